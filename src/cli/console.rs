@@ -1,0 +1,241 @@
+//! The terminal or pipe. Output is written by a thread of its own and write errors are ignored,
+//! so that a stuck terminal or a closed pipe neither stalls nor ends a run.
+
+use std::{
+    io::{self, IsTerminal, Write},
+    sync::{Arc, Mutex, OnceLock, PoisonError, mpsc},
+};
+
+use futures::{FutureExt, future::BoxFuture};
+use rustix::termios::{self, Termios};
+use serde::Serialize;
+use tokio::sync::oneshot;
+
+use super::{args::Global, exit::Exit};
+use crate::{
+    model::{Board, Control, Event, Notice, Record, Touch, text},
+    report::event::{describe, details},
+    transport::Operator,
+    tui,
+};
+
+/// Events beyond this, waiting for a reader that does not read, are dropped and counted.
+const BACKLOG: usize = 200_000;
+
+static TERMINAL_MODES: OnceLock<Termios> = OnceLock::new();
+
+/// Undoes the live screen, and a passphrase prompt that was left with echo off.
+pub fn restore_terminal() {
+    tui::leave();
+    if let Some(modes) = TERMINAL_MODES.get() {
+        let _ = termios::tcsetattr(io::stdin(), termios::OptionalActions::Now, modes);
+    }
+}
+
+pub fn abort(message: &str, exit: Exit) -> ! {
+    let (message, (done, finished)) = (format!("hafleet: {message}\n"), mpsc::channel());
+    std::thread::spawn(move || {
+        restore_terminal();
+        let _ = io::stderr().write_all(message.as_bytes());
+        done.send(())
+    });
+    let _ = finished.recv_timeout(std::time::Duration::from_secs(1));
+    std::process::exit(exit as i32)
+}
+
+enum Job {
+    Out(String),
+    Err(String),
+    Flush(oneshot::Sender<()>),
+}
+
+struct Screen {
+    questions: mpsc::Sender<tui::Question>,
+    closed: oneshot::Receiver<()>,
+    /// Summaries, for the scrollback.
+    kept: Vec<String>,
+}
+
+#[derive(Default)]
+struct State {
+    screen: Option<Screen>,
+    dropped: usize,
+}
+
+pub struct Console {
+    pub json: bool,
+    plain: bool,
+    /// Whether events are the command's output, or only remarks beside it.
+    streams: bool,
+    jobs: mpsc::Sender<Job>,
+    waiting: Arc<std::sync::atomic::AtomicUsize>,
+    state: Mutex<State>,
+    pub board: OnceLock<Arc<Mutex<Board>>>,
+    asking: tokio::sync::Mutex<()>,
+}
+
+/// Runs blocking terminal input on a thread that exiting does not wait for.
+async fn on_thread<T: Send + 'static>(read: impl FnOnce() -> T + Send + 'static) -> Option<T> {
+    let (result, answer) = oneshot::channel();
+    std::thread::spawn(move || result.send(read()).ok());
+    answer.await.ok()
+}
+
+impl Console {
+    pub fn new(global: &Global, streams: bool) -> Arc<Self> {
+        use std::sync::atomic::Ordering::Relaxed;
+        let (jobs, queue) = mpsc::channel();
+        let waiting = Arc::<std::sync::atomic::AtomicUsize>::default();
+        let counter = waiting.clone();
+        std::thread::spawn(move || {
+            for job in queue {
+                let _ = match job {
+                    Job::Out(text) => {
+                        io::stdout().write_all(text.as_bytes()).and_then(|()| io::stdout().flush()).ok()
+                    }
+                    Job::Err(text) => io::stderr().write_all(text.as_bytes()).ok(),
+                    Job::Flush(done) => done.send(()).ok(),
+                };
+                counter.fetch_sub(1, Relaxed);
+            }
+        });
+        let Global { json, plain, .. } = *global;
+        Arc::new(Self {
+            json,
+            plain,
+            streams,
+            jobs,
+            waiting,
+            state: Mutex::default(),
+            board: OnceLock::new(),
+            asking: ().into(),
+        })
+    }
+
+    fn send(&self, job: Job) {
+        self.waiting.fetch_add(1, std::sync::atomic::Ordering::Relaxed);
+        let _ = self.jobs.send(job);
+    }
+
+    fn state(&self) -> std::sync::MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn out(&self, text: String) {
+        self.send(Job::Out(text));
+    }
+
+    /// Lines for the operator beside the output. They are cleaned here.
+    pub fn remark(&self, text: &str) {
+        self.send(Job::Err(text.lines().map(|line| text::clean(line) + "\n").collect()));
+    }
+
+    /// The result of a read: as JSON if that was asked for, else as `text`.
+    pub fn answer(&self, document: &impl Serialize, text: impl FnOnce() -> String) {
+        self.out(if self.json { json_line(document) } else { text() });
+    }
+
+    pub async fn flush(&self) {
+        let dropped = std::mem::take(&mut self.state().dropped);
+        if dropped > 0 {
+            self.remark(&format!(
+                "hafleet: {dropped} events were not shown because nothing read them; the journal has them"
+            ));
+        }
+        let (done, flushed) = oneshot::channel();
+        self.send(Job::Flush(done));
+        let _ = flushed.await;
+    }
+
+    pub fn event(&self, notice: &Notice) {
+        let mut state = self.state();
+        if self.waiting.load(std::sync::atomic::Ordering::Relaxed) > BACKLOG {
+            state.dropped += 1;
+            return;
+        }
+        let event = &notice.record.event;
+        if self.json && self.streams {
+            return self.out(json_line(notice));
+        }
+        let Some((_, line)) = describe(event) else { return };
+        let mut lines = format!("{} {line}\n", notice.record.at.strftime("%H:%M:%S"));
+        if let Event::Ended(summary) = event {
+            lines.extend(details(summary).iter().map(|detail| format!("  {detail}\n")));
+        }
+        match &mut state.screen {
+            Some(screen) => screen.kept.extend(matches!(event, Event::Ended(_)).then_some(lines)),
+            None if self.streams => self.out(lines),
+            None => self.remark(&line),
+        }
+    }
+
+    pub fn has_screen(&self) -> bool {
+        let capable = std::env::var_os("TERM").is_none_or(|term| term != "dumb");
+        !self.json && !self.plain && capable && io::stdout().is_terminal() && io::stdin().is_terminal()
+    }
+
+    /// Starts the live screen, if there is a terminal for it. Returns whether there is.
+    pub async fn open_screen(&self, read_only: bool, steer: impl Fn(Control) + Send + 'static) -> bool {
+        let Some(board) = self.board.get().filter(|_| self.has_screen()).cloned() else { return false };
+        self.flush().await;
+        let ((questions, asked), (done, closed)) = (mpsc::channel(), oneshot::channel());
+        let app = tui::App::new(std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty()), read_only);
+        self.state().screen = Some(Screen { questions, closed, kept: Vec::new() });
+        // If the terminal goes away the run goes on without it.
+        std::thread::spawn(move || (tui::run(&board, app, &asked, steer), done.send(())));
+        true
+    }
+
+    pub async fn close_screen(&self) {
+        let Some(Screen { questions, closed, kept }) = self.state().screen.take() else { return };
+        drop(questions);
+        let _ = closed.await;
+        kept.into_iter().for_each(|lines| self.out(lines));
+    }
+
+    /// A line that the operator types; `None` without a terminal.
+    pub async fn prompt(&self, question: String) -> Option<String> {
+        if !io::stdin().is_terminal() {
+            return None;
+        }
+        self.send(Job::Err(question));
+        self.flush().await;
+        Some(on_thread(|| io::stdin().lines().next()).await?.and_then(Result::ok).unwrap_or_default())
+    }
+}
+
+pub fn json_line(document: &impl Serialize) -> String {
+    serde_json::to_string(document).expect("documents hold only text keys") + "\n"
+}
+
+impl Operator for Console {
+    fn touch(&self, touch: Option<Touch>) {
+        if let Some(board) = self.board.get() {
+            board.lock().unwrap_or_else(PoisonError::into_inner).touch = touch;
+        }
+        if let Some(touch) = touch {
+            self.event(&Notice {
+                change: None,
+                record: Record::now(Event::Progress { node: None, text: touch.to_string() }),
+            });
+        }
+    }
+
+    fn ask(&self, text: String) -> BoxFuture<'_, Option<String>> {
+        async move {
+            let _one_at_a_time = self.asking.lock().await;
+            let screen = self.state().screen.as_ref().map(|screen| screen.questions.clone());
+            if let Some(questions) = screen {
+                let (answer, answered) = oneshot::channel();
+                questions.send(tui::Question { text, answer }).ok()?;
+                drop(questions);
+                return answered.await.ok();
+            }
+            let modes = termios::tcgetattr(io::stdin()).ok()?;
+            TERMINAL_MODES.get_or_init(|| modes);
+            self.flush().await;
+            on_thread(move || rpassword::prompt_password(text::clean(&text))).await?.ok()
+        }
+        .boxed()
+    }
+}

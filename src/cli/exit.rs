@@ -1,0 +1,74 @@
+//! Exit codes, and the one error type that carries a message to go with them.
+
+use crate::{
+    engine::Refusal,
+    inventory::{LoadError, SelectError},
+    journal::StoreError,
+    model::Invalid,
+};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Exit {
+    Done = 0,
+    Internal = 1,
+    Usage = 2,
+    Refused = 3,
+    Incomplete = 4,
+    Held = 5,
+    Interrupted = 130,
+    Terminated = 143,
+}
+
+impl Exit {
+    pub fn done_if(complete: bool) -> Self {
+        if complete { Self::Done } else { Self::Incomplete }
+    }
+
+    pub fn because(self, message: impl ToString) -> Error {
+        Error { exit: self, message: message.to_string() }
+    }
+}
+
+#[derive(Debug)]
+pub struct Error {
+    pub exit: Exit,
+    pub message: String,
+}
+
+pub type Ending = Result<Exit, Error>;
+
+impl From<Refusal> for Error {
+    fn from(refusal: Refusal) -> Self {
+        let exit = match &refusal {
+            Refusal::Select(SelectError::Invalid(_)) => Exit::Usage,
+            Refusal::Held(_) | Refusal::Store(StoreError::Busy(_) | StoreError::Replaced) => Exit::Held,
+            Refusal::Interrupted => Exit::Interrupted,
+            _ => Exit::Refused,
+        };
+        exit.because(refusal)
+    }
+}
+
+impl From<SelectError> for Error {
+    fn from(error: SelectError) -> Self {
+        Refusal::from(error).into()
+    }
+}
+
+impl From<StoreError> for Error {
+    fn from(error: StoreError) -> Self {
+        Refusal::from(error).into()
+    }
+}
+
+impl From<LoadError> for Error {
+    fn from(error: LoadError) -> Self {
+        Exit::Usage.because(error)
+    }
+}
+
+impl From<Invalid> for Error {
+    fn from(error: Invalid) -> Self {
+        Exit::Usage.because(error)
+    }
+}

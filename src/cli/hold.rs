@@ -1,0 +1,111 @@
+//! `watch`, `--watch` and `--metrics`.
+
+use std::{collections::BTreeMap, net::SocketAddr, sync::Arc};
+
+use tokio_util::task::AbortOnDropHandle;
+
+use super::{
+    args::Holding,
+    exit::{Ending, Error, Exit},
+    rollout,
+    wiring::{Nodes, Shell, Wired},
+};
+use crate::{
+    engine::{self, Context},
+    model::{ChangeId, Period, text},
+    report,
+};
+
+pub async fn watch(shell: &Shell, id: Option<ChangeId>, forever: bool, holding: &Holding) -> Ending {
+    let wired = shell.wire(Nodes::Recorded).await?;
+    shell.warn_of_local_changes(&wired.cx.inventory()).await?;
+    let _metrics = serve_metrics(&wired.cx, holding.metrics).await?;
+    shell.open_screen(&wired.cx, false).await;
+    keep(shell, &wired, id.as_ref(), forever, holding.length, Exit::Done).await
+}
+
+/// Watches, then verifies what is still held. `so_far` is the exit if nothing is.
+pub async fn keep(
+    shell: &Shell,
+    wired: &Wired,
+    id: Option<&ChangeId>,
+    forever: bool,
+    length: Option<Period>,
+    so_far: Exit,
+) -> Ending {
+    let cx = &wired.cx;
+    cx.feed.board(|board| board.run.until = length.map(|length| jiff::Timestamp::now() + length.0));
+    let time_up = async {
+        tokio::time::sleep(length.map_or(std::time::Duration::MAX, |length| length.0)).await;
+        cx.stop.cancel();
+        std::future::pending().await
+    };
+    let open = tokio::select! {
+        open = engine::watch(cx, id, forever) => open?,
+        never = time_up => never,
+        never = shell.follow_inventory(wired) => match never {},
+    };
+    shell.console.close_screen().await;
+    let (reloads, repairs) = cx.feed.board(|board| {
+        board.nodes.values().fold((0, 0), |sum, view| (sum.0 + view.reloads, sum.1 + view.repairs))
+    });
+    if !open.is_empty() {
+        cx.feed.progress(
+            None,
+            format!(
+                "the watch has ended: {}, {}",
+                text::count(reloads as usize, "reload"),
+                text::count(repairs as usize, "repair")
+            ),
+        );
+    }
+    let mut exit = if open.is_empty() { so_far } else { Exit::Done };
+    for id in open.iter().map(|change| &change.id) {
+        let look = async {
+            let change = cx.find(id).await?.change?;
+            let verdicts = engine::verify(cx, &change).await;
+            Ok::<_, Error>(show_verdict(shell, &change, verdicts))
+        };
+        match shell.signals.stop.run_until_cancelled(look).await {
+            Some(Ok(Exit::Done)) => {}
+            Some(Ok(incomplete)) => exit = incomplete,
+            Some(Err(error)) => return Err(Exit::Incomplete.because(error.message)),
+            None => exit = Exit::Interrupted,
+        }
+        rollout::advise(shell, wired, id, exit).await;
+    }
+    Ok(shell.signals.received().unwrap_or(exit))
+}
+
+pub fn show_verdict(
+    shell: &Shell,
+    change: &crate::model::Change,
+    verdicts: BTreeMap<crate::model::NodeName, Option<String>>,
+) -> Exit {
+    let nodes = verdicts.len();
+    let problems: BTreeMap<_, _> =
+        verdicts.into_iter().filter_map(|(node, problem)| Some((node, problem?))).collect();
+    let document = serde_json::json!({
+        "event": "verdict", "fleet": change.fleet, "change": change.id, "phase": change.phase(),
+        "ok": problems.is_empty(), "nodes": nodes, "problems": problems,
+    });
+    shell.console.answer(&document, || report::findings::verdict(change, nodes, &problems));
+    Exit::done_if(problems.is_empty())
+}
+
+pub async fn serve_metrics(
+    cx: &Arc<Context>,
+    address: Option<SocketAddr>,
+) -> Result<Option<AbortOnDropHandle<()>>, Error> {
+    let Some(address) = address else { return Ok(None) };
+    let listener = tokio::net::TcpListener::bind(address).await;
+    let listener = listener
+        .map_err(|error| Exit::Usage.because(format!("cannot serve metrics at {address}: {error}")))?;
+    let feed = cx.feed.clone();
+    let page = async move || {
+        let body = feed.board(|board| report::metrics::render(board, jiff::Timestamp::now()));
+        ([("content-type", "application/openmetrics-text; version=1.0.0; charset=utf-8")], body)
+    };
+    let routes = axum::Router::new().route("/metrics", axum::routing::get(page));
+    Ok(Some(AbortOnDropHandle::new(tokio::spawn(async { drop(axum::serve(listener, routes).await) }))))
+}

@@ -1,0 +1,95 @@
+//! The commands that only look at the fleet: `status`, `verify`, `doctor` and `nodes`.
+
+use std::collections::BTreeMap;
+
+use serde_json::json;
+
+use super::{
+    args::Select,
+    exit::{Ending, Error, Exit},
+    hold,
+    wiring::{Nodes, Shell},
+};
+use crate::{
+    engine::{self, Context, Refusal},
+    inventory::Inventory,
+    model::{ChangeId, Node, NodeName, RowFilter, Severity, Sight},
+    report::{self, status::Status},
+};
+
+const SELECTED: Nodes = Nodes::Selected { dry_run: false };
+
+/// Each word with the rows that it stands for.
+pub fn resolve(inventory: &Inventory, words: &[String]) -> Result<Vec<(String, RowFilter)>, Error> {
+    words.iter().map(|word| Ok((word.clone(), inventory.row_filter(word)?))).collect()
+}
+
+async fn unless_stopped<T>(shell: &Shell, work: impl Future<Output = T>) -> Result<T, Error> {
+    Ok(shell.signals.stop.run_until_cancelled(work).await.ok_or(Refusal::Interrupted)?)
+}
+
+/// Reads the nodes, and refuses a word that matches nothing when every node could be read.
+pub async fn survey(
+    shell: &Shell,
+    cx: &Context,
+    nodes: &[Node],
+    words: &[(String, RowFilter)],
+) -> Result<(BTreeMap<NodeName, Sight>, Exit), Error> {
+    let sights = unless_stopped(shell, cx.fleet.survey(nodes)).await?;
+    let complete = sights.values().all(|sight| sight.snapshot().is_some());
+    if complete {
+        engine::every_word_matches(words, sights.values())?;
+    }
+    Ok((sights, Exit::done_if(complete)))
+}
+
+pub async fn status(shell: &Shell, patterns: &[String], select: &Select, live: bool) -> Ending {
+    let cx = shell.wire(SELECTED).await?.cx;
+    let inventory = cx.inventory();
+    let (nodes, words) = (inventory.select(&select.filter(&inventory)?), resolve(&inventory, patterns)?);
+    let filter = RowFilter(words.iter().flat_map(|(_, filter)| filter.0.clone()).collect());
+    let mut on_screen = live && shell.console.has_screen();
+    loop {
+        let (sights, exit) = survey(shell, &cx, &nodes, &words).await?;
+        if std::mem::take(&mut on_screen) {
+            cx.feed.board(|board| board.run.title = "status".into());
+            shell.open_screen(&cx, true).await;
+            engine::observe(&cx, &nodes).await;
+            shell.console.close_screen().await;
+            continue;
+        }
+        let status = Status::new(&inventory.name, &sights, &filter);
+        shell.console.answer(&status, || status.render());
+        if !live || cx.stop.is_cancelled() {
+            return Ok(exit);
+        }
+        unless_stopped(shell, tokio::time::sleep(std::time::Duration::from_secs(2))).await?;
+    }
+}
+
+pub async fn verify(shell: &Shell, id: &ChangeId) -> Ending {
+    let cx = shell.wire(Nodes::Recorded).await?.cx;
+    let change = cx.find(id).await?.change?;
+    Ok(hold::show_verdict(shell, &change, unless_stopped(shell, engine::verify(&cx, &change)).await?))
+}
+
+pub async fn doctor(shell: &Shell, select: &Select) -> Ending {
+    let cx = shell.wire(SELECTED).await?.cx;
+    let inventory = cx.inventory();
+    let nodes = inventory.select(&select.filter(&inventory)?);
+    let findings = unless_stopped(shell, engine::doctor::examine(&cx, &nodes)).await?;
+    let ok = findings.iter().all(|finding| finding.severity != Severity::Error);
+    shell.console.answer(&json!({"fleet": inventory.name, "ok": ok, "findings": findings}), || {
+        report::findings::doctor(&findings)
+    });
+    Ok(Exit::done_if(ok))
+}
+
+pub async fn nodes(shell: &Shell, select: &Select) -> Ending {
+    let inventory = shell.inventory(SELECTED).await?;
+    let nodes = inventory.select(&select.filter(&inventory)?);
+    shell
+        .console
+        .answer(&json!({"fleet": inventory.name, "nodes": nodes}), || report::findings::nodes(&nodes));
+    Ok(Exit::Done)
+}

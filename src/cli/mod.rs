@@ -1,0 +1,137 @@
+//! Arguments, wiring, signals and exit codes. Only this module reads the environment.
+
+mod args;
+mod console;
+mod demo;
+mod exit;
+mod hold;
+mod import;
+mod inspect;
+mod lab;
+mod manuals;
+mod old_scripts;
+mod records;
+mod rollout;
+mod signals;
+mod wiring;
+
+use std::{ffi::OsString, path::Path, process::ExitCode};
+
+pub use args::Cli;
+use args::Command;
+use clap::Parser;
+use exit::{Ending, Exit};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use wiring::Shell;
+
+use crate::{
+    engine::Request,
+    model::{Options, StepKind},
+};
+
+/// Runs the `hafleet` command with this process's arguments.
+pub fn main() -> ExitCode {
+    let Cli { global, command } = Cli::parse_from(arguments());
+    // A task that dies alone would leave its node unwatched and looking fine.
+    std::panic::set_hook(Box::new(|panic| {
+        console::abort(&format!("internal error: {panic}"), Exit::Internal)
+    }));
+    raise_file_limit();
+    crate::journal::use_ring_for_tls();
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    let runtime = runtime.unwrap_or_else(|error| console::abort(&error.to_string(), Exit::Internal));
+    let exit = runtime.block_on(run(global, command));
+    runtime.shutdown_background();
+    console::restore_terminal();
+    ExitCode::from(exit as u8)
+}
+
+/// Linked under an old script's name, the binary is that subcommand.
+fn arguments() -> Vec<OsString> {
+    let mut arguments: Vec<_> = std::env::args_os().collect();
+    let called = arguments.first().and_then(|path| Path::new(path).file_name());
+    if let Some(name) =
+        called.filter(|name| *name == "get-server-state" || *name == "set-server-state").map(OsString::from)
+    {
+        arguments.splice(..1, ["hafleet".into(), name]);
+    }
+    arguments
+}
+
+/// A large fleet needs more descriptors than the usual soft limit. macOS refuses "unlimited".
+fn raise_file_limit() {
+    let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
+    let wanted = maximum.unwrap_or(10_240).min(1 << 20);
+    if current.is_some_and(|current| current < wanted) {
+        let _ = setrlimit(Resource::Nofile, Rlimit { current: Some(wanted), maximum });
+    }
+}
+
+async fn run(global: args::Global, command: Command) -> Exit {
+    use Command as C;
+    let streams = matches!(
+        command,
+        C::Drain { .. }
+            | C::Maint { .. }
+            | C::Ready { .. }
+            | C::Shutdown { .. }
+            | C::Watch { .. }
+            | C::Resume { .. }
+            | C::Restore { .. }
+            | C::SetServerState(_)
+    );
+    let console = console::Console::new(&global, streams);
+    let signals = signals::Signals::install(streams)
+        .unwrap_or_else(|error| console::abort(&error.to_string(), Exit::Internal));
+    let ending =
+        dispatch(Shell { global, console: console.clone(), signals: signals.clone() }, command).await;
+    console.close_screen().await;
+    let exit = match ending.as_ref().map_or_else(|error| error.exit, |exit| *exit) {
+        Exit::Interrupted => signals.received().unwrap_or(Exit::Interrupted),
+        exit => exit,
+    };
+    if let Err(error) = ending {
+        if console.json {
+            console.out(console::json_line(
+                &serde_json::json!({"event": "error", "exit": exit as u8, "message": error.message}),
+            ));
+        }
+        console.remark(&format!("hafleet: {}", error.message));
+    }
+    console.flush().await;
+    exit
+}
+
+async fn dispatch(shell: Shell, command: Command) -> Ending {
+    let rows = |kind, rows: args::Rows, wait| {
+        rollout::step(&shell, kind, rollout::Patterns::Typed(rows.patterns), rows.step, wait)
+    };
+    match command {
+        Command::Status { patterns, live, select } => inspect::status(&shell, &patterns, &select, live).await,
+        Command::Drain { rows: given, wait } => rows(StepKind::Drain, given, wait).await,
+        Command::Maint { rows: given, drain } => rows(StepKind::Maint, given, drain).await,
+        Command::Ready { rows: given } => rows(StepKind::Ready, given, None).await,
+        Command::Shutdown { wait, step } => {
+            let wait = wait.or(Some(Options::SHUTDOWN_WAIT));
+            rollout::step(&shell, StepKind::Shutdown, rollout::Patterns::Typed(Vec::new()), step, wait).await
+        }
+        Command::Watch { id, forever, holding } => hold::watch(&shell, id, forever, &holding).await,
+        Command::Resume { id, wait, run } => rollout::go_on(&shell, id, Request::Resume, &run, wait).await,
+        Command::Restore { id, reason, run } => {
+            rollout::go_on(&shell, id, Request::Restore { reason }, &run, None).await
+        }
+        Command::Verify { id } => inspect::verify(&shell, &id).await,
+        Command::Release { id, nodes, dry_run } => records::release(&shell, &id, &nodes, dry_run).await,
+        Command::Changes => records::changes(&shell).await,
+        Command::Report { id } => records::report(&shell, &id).await,
+        Command::Migrate { id } => records::migrate(&shell, &id).await,
+        Command::Doctor(select) => inspect::doctor(&shell, &select).await,
+        Command::Nodes(select) => inspect::nodes(&shell, &select).await,
+        Command::Import(import) => import::run(&shell, import).await,
+        Command::GetServerState { old, filter } => old_scripts::get(shell, old, filter).await,
+        Command::SetServerState(set) => old_scripts::set(shell, set).await,
+        Command::Demo => demo::run(&shell).await,
+        Command::Lab { nodes, ssh, pins } => lab::run(&shell, nodes.into(), ssh, pins).await,
+        Command::Manuals { folder } => manuals::write(&folder),
+    }
+}

@@ -1,0 +1,116 @@
+//! The commands about changes themselves: `changes`, `report`, `release` and `migrate`.
+
+use jiff::Timestamp;
+use serde_json::json;
+
+use super::{
+    exit::{Ending, Error, Exit},
+    wiring::{Nodes, Shell},
+};
+use crate::{
+    engine,
+    inventory::{SelectError, range},
+    journal::{Catalog, Files, Known},
+    model::{ChangeId, NodeName, text},
+    report::{self, changes::Overview},
+};
+
+/// The inventory's changes; with no inventory, all in the state folder.
+async fn known(shell: &Shell) -> Result<(Catalog, Vec<Known>), Error> {
+    let inventory = shell.global.inventory.as_ref().map(|_| shell.load()).transpose()?;
+    if let Some(inventory) = &inventory {
+        shell.warn_of_local_changes(inventory).await?;
+    }
+    let catalog = Catalog::new(shell.store(inventory.as_ref())?);
+    let known =
+        catalog.select(|key| inventory.as_ref().is_none_or(|inventory| inventory.name == key.fleet)).await?;
+    Ok((catalog, known))
+}
+
+pub async fn changes(shell: &Shell) -> Ending {
+    let ((_, known), now) = (known(shell).await?, Timestamp::now());
+    let all: Vec<_> = known.iter().map(|known| Overview::new(known, now)).collect();
+    shell.console.answer(&json!({"changes": all}), || report::changes::render(&all, now));
+    Ok(Exit::done_if(known.iter().all(|known| known.change.is_ok())))
+}
+
+pub async fn report(shell: &Shell, id: &ChangeId) -> Ending {
+    let (catalog, known) = known(shell).await?;
+    let found = match known.iter().filter(|known| known.key.id == *id).collect::<Vec<_>>()[..] {
+        [only] => only,
+        [] => return Err(engine::unknown_change(id, &known).into()),
+        _ => return Err(Exit::Usage.because(format!("several fleets have a change {id}; name one with -i"))),
+    };
+    let replay = catalog.replay(&found.key).await?;
+    let document = json!({"change": Overview::new(found, Timestamp::now()), "records": replay.records});
+    shell.console.answer(&document, || report::markdown::render(&replay));
+    Ok(Exit::Done)
+}
+
+pub async fn release(shell: &Shell, id: &ChangeId, gone: &[NodeName], dry_run: bool) -> Ending {
+    let cx = shell.wire(Nodes::Recorded).await?.cx;
+    let change = cx.find(id).await?.change?;
+    if let Some(stranger) = gone.iter().find(|node| !change.members.contains_key(node)) {
+        return Err(
+            SelectError::no_match("node of the change", stranger.as_ref(), change.members.keys()).into()
+        );
+    }
+    let members =
+        || change.members.values().filter(|member| gone.is_empty() || gone.contains(&member.node.name));
+    let mut stays = Vec::new();
+    let mut say = |what: &str, applies: fn(&crate::model::Member) -> bool| {
+        let nodes = range::fold(members().filter(|member| applies(member)).map(|member| &member.node.name));
+        stays.extend((!nodes.is_empty()).then(|| format!("{what} on {nodes}")));
+    };
+    say("rows stay out of service until the next reload", |member| {
+        member.rows.values().any(|entry| entry.is_held())
+    });
+    say("agent checks stay off until the next reload", |member| {
+        member.rows.values().any(|entry| entry.is_held() && entry.mute_agent)
+    });
+    say("HAProxy stays stopped or out of rotation", |member| member.outage.is_some());
+    say("config management stays paused", |member| member.config_paused.is_some());
+    let what = if gone.is_empty() { id.to_string() } else { format!("{} from {id}", range::fold(gone)) };
+    if change.closed.is_none() {
+        let listed: String = stays.iter().map(|line| format!("\n  {line}")).collect();
+        shell.console.remark(&format!(
+            "Releasing {what} in fleet {}. It cannot be restored afterwards.{listed}",
+            change.fleet
+        ));
+    }
+    let mut pins_left = Default::default();
+    if !dry_run && change.closed.is_none() {
+        shell.confirm("the number of nodes", &members().count().to_string()).await?;
+        pins_left = engine::release(&cx, &change, gone).await?;
+    }
+    let released = !dry_run && (pins_left.is_empty() || !gone.is_empty());
+    shell.console.answer(
+        &json!({"change": id, "released": released, "stays": stays, "pins_left": pins_left}),
+        || {
+            let left: String = range::by_text(&pins_left)
+                .iter()
+                .map(|(nodes, why)| text::clean(&format!("pins remain on {nodes}: {why}")) + "\n")
+                .collect();
+            if released { format!("{left}released {what}\n") } else { left }
+        },
+    );
+    Ok(Exit::done_if(released || dry_run))
+}
+
+pub async fn migrate(shell: &Shell, id: &ChangeId) -> Ending {
+    let cx = shell.wire(Nodes::Recorded).await?.cx;
+    if cx.inventory().store.is_none() || shell.global.local_store {
+        return Err(
+            Exit::Usage.because("there is nowhere to move to: the inventory needs a [store] with etcd")
+        );
+    }
+    let kept = engine::migrate(&cx, &Files::new(&shell.state_folder()?), id).await?;
+    let text = || {
+        format!(
+            "{id} is now in etcd; its file is kept as {}. Start any watcher of it again.\n",
+            kept.display()
+        )
+    };
+    shell.console.answer(&json!({"change": id, "kept": kept.to_string_lossy()}), text);
+    Ok(Exit::Done)
+}

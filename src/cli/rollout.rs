@@ -1,0 +1,151 @@
+//! The commands that roll waves: plan, confirm, run, and say how to go on.
+
+use serde::Serialize;
+
+use super::{
+    args::{Run, StepArgs},
+    console::json_line,
+    exit::{Ending, Exit},
+    hold,
+    wiring::{Nodes, Shell, Wired},
+};
+use crate::{
+    engine::{self, Request, StepRequest},
+    model::{ChangeId, Options, Outcome, Period, Phase, RowFilter, StepKind},
+    plan::Plan,
+    report,
+};
+
+pub enum Patterns {
+    Typed(Vec<String>),
+    Resolved(String, RowFilter),
+}
+
+pub async fn step(
+    shell: &Shell,
+    kind: StepKind,
+    patterns: Patterns,
+    args: StepArgs,
+    wait: Option<Period>,
+) -> Ending {
+    let wired = shell.wire(Nodes::Selected { dry_run: args.run.dry_run }).await?;
+    let inventory = wired.cx.inventory();
+    let words = match patterns {
+        Patterns::Typed(words) => super::inspect::resolve(&inventory, &words)?,
+        Patterns::Resolved(word, filter) => vec![(word, filter)],
+    };
+    let request = StepRequest {
+        kind,
+        select: args.select.filter(&inventory)?,
+        words,
+        reason: args.joining.reason,
+        expires: args.expires,
+    };
+    let flags = |base| Options { wait, pause_config: args.pause_config, ..args.run.over(base) };
+    roll(
+        shell,
+        &wired,
+        args.joining.change.unwrap_or_else(ChangeId::adhoc),
+        Request::Step(request),
+        &args.run,
+        &flags,
+    )
+    .await
+}
+
+/// `resume` and `restore`.
+pub async fn go_on(shell: &Shell, id: ChangeId, request: Request, run: &Run, wait: Option<Period>) -> Ending {
+    let wired = shell.wire(Nodes::Recorded).await?;
+    roll(shell, &wired, id, request, run, &|base: Options| Options {
+        wait: wait.or(base.wait),
+        ..run.over(base)
+    })
+    .await
+}
+
+#[derive(Serialize)]
+#[serde(tag = "event", rename = "plan")]
+struct PlanEvent<'a> {
+    #[serde(flatten)]
+    plan: &'a Plan,
+}
+
+async fn roll(
+    shell: &Shell,
+    wired: &Wired,
+    id: ChangeId,
+    request: Request,
+    run: &Run,
+    flags: &dyn Fn(Options) -> Options,
+) -> Ending {
+    let (cx, console) = (&wired.cx, &shell.console);
+    if run.holding.length.is_some() && !run.watch {
+        return Err(Exit::Usage.because("--for is how long to --watch; give both"));
+    }
+    shell.warn_of_local_changes(&cx.inventory()).await?;
+    let _metrics = hold::serve_metrics(cx, run.holding.metrics.filter(|_| !run.dry_run)).await?;
+    let prepared = engine::prepare(cx, &id, request, flags).await?;
+    let plan = &prepared.plan;
+    if !plan.refusals.is_empty() {
+        if console.json || run.dry_run {
+            console.answer(&PlanEvent { plan }, || report::plan::render(plan));
+        }
+        return Err(Exit::Refused.because(report::plan::refusals(plan)));
+    }
+    console.out(if console.json { json_line(&PlanEvent { plan }) } else { report::plan::render(plan) });
+    if run.dry_run {
+        return Ok(Exit::Done);
+    }
+    if console.json && !shell.global.yes {
+        console.remark(&report::plan::render(plan));
+    }
+    shell.confirm("the number of nodes", &plan.nodes.len().to_string()).await?;
+
+    shell.open_screen(cx, false).await;
+    let summary = engine::execute(cx, prepared).await?;
+    let mut exit = match summary.outcome {
+        Outcome::Done => Exit::Done,
+        Outcome::Incomplete => Exit::Incomplete,
+        Outcome::Interrupted => Exit::Interrupted,
+    };
+    if run.watch && !cx.stop.is_cancelled() {
+        if exit != Exit::Done {
+            cx.feed.alarm(
+                None,
+                format!("the rollout is INCOMPLETE; holding what it reached. `resume {id}` goes on"),
+            );
+        }
+        // What the watch finds last decides, since another terminal may have finished the rollout.
+        return hold::keep(shell, wired, Some(&id), false, run.holding.length, exit).await;
+    }
+    console.close_screen().await;
+    if let (Exit::Interrupted, Some(signal)) = (exit, shell.signals.received()) {
+        exit = signal;
+    }
+    advise(shell, wired, &id, exit).await;
+    Ok(exit)
+}
+
+/// Says what is left open, and the ways on and back.
+pub async fn advise(shell: &Shell, wired: &Wired, id: &ChangeId, exit: Exit) {
+    let known = wired.cx.find(id).await.ok();
+    let watched = known.as_ref().is_some_and(|known| known.listing.holder.is_some());
+    let phase = known.and_then(|known| known.change.ok()).map(|change| change.phase());
+    let hafleet = shell.invocation();
+    let (go_on, go_back) =
+        (format!("  to go on:    {hafleet} resume {id}"), format!("  to go back:  {hafleet} restore {id}"));
+    let watch = format!("  to hold:     {hafleet} watch {id}");
+    let lines = match phase {
+        Some(Phase::Restored | Phase::Released | Phase::Idle) => return,
+        Some(Phase::Restoring) => {
+            vec![go_on, watch, format!("  to go out again: repeat the step with --change {id}")]
+        }
+        Some(Phase::Holding) if exit != Exit::Incomplete => vec![watch, go_back],
+        _ => vec![go_on, go_back, watch],
+    };
+    let attended =
+        if watched { "A watcher has it." } else { "Its holds are no longer being repaired by this process." };
+    shell
+        .console
+        .remark(&format!("{id} is open, and nothing has been undone. {attended}\n{}", lines.join("\n")));
+}

@@ -1,0 +1,251 @@
+//! Read only: can every node be reached and controlled, and what would get in the way?
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
+
+use super::{Context, failure::Failure, link::Link};
+use crate::{
+    haproxy::ProtocolError,
+    model::{Agent, Diagnosis, Node, NodeName, Severity, Snapshot, Topic, Via, text},
+    transport::{Route, TransportError, quote},
+};
+
+/// A diagnosis of one node, before like ones are put together.
+type Seen = (Severity, Topic, String, &'static str);
+
+pub async fn examine(cx: &Context, nodes: &[Node]) -> Vec<Diagnosis> {
+    let mut seen = cx.fleet.each(nodes, examine_node).await;
+    let backends =
+        |name: &NodeName| Some(BTreeSet::from_iter(seen[name].0.as_ref()?.backends.keys().cloned()));
+    let mut by_role = BTreeMap::<_, BTreeMap<_, Vec<_>>>::new();
+    for node in nodes {
+        backends(&node.name)
+            .into_iter()
+            .for_each(|set| by_role.entry(&node.role).or_default().entry(set).or_default().push(&node.name));
+    }
+    for (role, sets) in by_role {
+        let Some((usual, _)) = sets.iter().max_by_key(|(_, nodes)| nodes.len()) else { continue };
+        for (set, names) in sets.iter().filter(|(set, _)| *set != usual) {
+            let lacking = usual.difference(set).map(|name| format!("lacks {name}"));
+            let differences =
+                text::some_of(lacking.chain(set.difference(usual).map(|name| format!("has {name}"))), 4);
+            let finding = (
+                Severity::Warning,
+                Topic::Backends,
+                format!("differs from the other {role} nodes: {differences}"),
+                "check its role, and whether config management has run",
+            );
+            names.iter().for_each(|name| {
+                seen.get_mut(*name).into_iter().for_each(|(_, all)| all.push(finding.clone()))
+            });
+        }
+    }
+    let mut grouped = BTreeMap::<Seen, Vec<NodeName>>::new();
+    for (name, (_, findings)) in seen {
+        findings.into_iter().for_each(|finding| grouped.entry(finding).or_default().push(name.clone()));
+    }
+    let signatures = cx.fleet.transports.signatures();
+    let uncounted = if nodes.iter().any(|node| node.via == Via::Openssh) {
+        ", and up to two for each openssh node"
+    } else {
+        ""
+    };
+    let fix = if signatures > 1 {
+        "with a hardware key, `session_certificate = true` makes it one touch"
+    } else {
+        ""
+    };
+    grouped.insert(
+        (
+            Severity::Ok,
+            Topic::Touches,
+            format!(
+                "a run on these nodes costs {} from the agent{uncounted}",
+                text::count(signatures, "signature")
+            ),
+            fix,
+        ),
+        Vec::new(),
+    );
+    let diagnosis = |((severity, topic, finding, fix), nodes): (Seen, _)| Diagnosis {
+        severity,
+        topic,
+        finding,
+        fix: (!fix.is_empty()).then_some(fix),
+        nodes,
+    };
+    grouped.into_iter().map(diagnosis).collect()
+}
+
+async fn examine_node(link: Arc<Link>) -> (Option<Arc<Snapshot>>, Vec<Seen>) {
+    use Severity::{Error, Ok as Fine, Warning};
+    let snapshot = match link.patiently(|| link.read()).await {
+        Ok(snapshot) => snapshot,
+        Err(failure) => {
+            let (topic, fix) = advice(&failure);
+            return (None, vec![(Error, topic, failure.to_string(), fix)]);
+        }
+    };
+    let route = match link.reach.route(&link.node.socket) {
+        Some(Route::Socat) if link.node.sudo => "through sudo and socat",
+        Some(Route::Socat) => "through socat",
+        Some(Route::Forwarded) => "forwarded over ssh",
+        _ => "directly",
+    };
+    let mut seen = vec![(Fine, Topic::Route, format!("the socket is reached {route}"), "")];
+    seen.push(match snapshot.admin_level {
+        true => (Fine, Topic::Level, "the socket is at admin level".into(), ""),
+        false => (
+            Error,
+            Topic::Level,
+            "the socket is below admin level".into(),
+            "add `level admin` to its `stats socket` line",
+        ),
+    });
+    seen.push(match snapshot.release() {
+        release if release < (2, 6) => (
+            Warning,
+            Topic::Version,
+            format!("HAProxy {}", snapshot.version),
+            "hafleet is tested with 2.6 and later",
+        ),
+        _ => (Fine, Topic::Version, format!("HAProxy {}", snapshot.version), ""),
+    });
+    seen.push(match link.old_workers().await {
+        Ok(None) => (
+            Warning,
+            Topic::Master,
+            "no master socket: reloads are found by polling, and old workers are not counted".into(),
+            "set `master_socket`",
+        ),
+        Ok(Some(old)) if old.is_empty() => {
+            (Fine, Topic::Master, "the master socket answers, and there are no old workers".into(), "")
+        }
+        Ok(Some(old)) => (
+            Warning,
+            Topic::OldWorkers,
+            format!("{} still running, which no command can change", text::count(old.len(), "old worker")),
+            "wait for their sessions, or set `hard-stop-after`",
+        ),
+        Err(failure) => {
+            (Error, Topic::Master, failure.to_string(), "check `master_socket` against HAProxy's -S option")
+        }
+    });
+    let agents: Vec<_> =
+        snapshot.rows.iter().filter(|(_, row)| row.agent == Agent::Enabled).map(|(id, _)| id).collect();
+    if !agents.is_empty() {
+        seen.push((
+            Warning,
+            Topic::Agents,
+            format!("agent checks can undo a hold of {}", text::some_of(agents, 3)),
+            "`--allow agent-managed` switches them off for the hold",
+        ));
+    }
+    if let Some((backend, server)) = snapshot.unaddressable.first() {
+        seen.push((
+            Warning,
+            Topic::Backends,
+            format!("{:?} cannot be addressed", format!("{backend}/{server}")),
+            "give it a unique name of letters, digits and _.:-",
+        ));
+    }
+    seen.push(pins(&link, &snapshot).await);
+    (Some(snapshot), seen)
+}
+
+fn advice(failure: &Failure) -> (Topic, &'static str) {
+    let mut cause = match failure {
+        Failure::Transport(cause) => cause,
+        Failure::Protocol(ProtocolError::Silent(_)) => {
+            return (Topic::Route, "see whether HAProxy hangs, or its `stats maxconn` is used up");
+        }
+        _ => {
+            return (
+                Topic::Route,
+                "check `socket` and `sudo` in the inventory; docs/ssh.md has the sudoers lines",
+            );
+        }
+    };
+    while let TransportError::Bastion { cause: inner, .. } = cause {
+        cause = inner;
+    }
+    match cause {
+        TransportError::NotListening(_) | TransportError::Command(_) => {
+            (Topic::Route, "start HAProxy, or correct `socket` in the inventory")
+        }
+        TransportError::Login { .. } | TransportError::HostKey { .. } => {
+            (Topic::Login, "make `ssh NODE` work; for GSSAPI or PKCS#11 set via = \"openssh\"")
+        }
+        _ => (Topic::Reachability, "check the name, the ssh config and the network"),
+    }
+}
+
+/// The runtime API does not show the config, so the files on the worker's command line are searched.
+async fn pins(link: &Link, snapshot: &Snapshot) -> Seen {
+    const LINES: &str = "haproxy.cfg needs `server-state-file PATH` in global and `load-server-state-from-file global` in defaults";
+    let Some(file) = &link.node.state_file else {
+        return (
+            Severity::Warning,
+            Topic::Pins,
+            "no state file: a reload leaks until a watcher repairs it".into(),
+            "set `state_file` (docs/holds.md)",
+        );
+    };
+    if !link.node.has_shell() {
+        return (
+            Severity::Error,
+            Topic::Pins,
+            "a direct TCP node has no shell to write pins with".into(),
+            "remove `state_file`, or use ssh",
+        );
+    }
+    let script = format!(
+        "f={}; if [ -n '{}' ]; then sudo -n -l mv -f \"$f.hafleet\" \"$f\" >/dev/null; else [ -w \"${{f%/*}}\" ]; fi || echo unwritable; \
+         for word in $(ps -ww -o args= -p {}); do [ \"$last\" = -f ] && grep -rhs state- \"$word\"; [ \"$last\" = -f ] && [ -r \"$word\" ] && echo readable; last=$word; done; true",
+        quote(file),
+        link.reach.sudo(),
+        snapshot.worker.pid
+    );
+    let look = async {
+        link.read_state_file().await?;
+        Ok::<_, Failure>(link.reach.run(&script, b"", link.timeout).await?.success()?)
+    };
+    let printed = match look.await {
+        Ok(printed) => printed,
+        Err(failure) => {
+            return (Severity::Error, Topic::Pins, failure.to_string(), "docs/ssh.md has the sudoers lines");
+        }
+    };
+    let has = |words: &[&str]| {
+        printed.lines().any(|line| line.split_whitespace().take(words.len()).eq(words.iter().copied()))
+    };
+    let name = file.rsplit('/').next().unwrap_or(file);
+    let names_it =
+        printed.lines().any(|line| line.trim_start().starts_with("server-state-file") && line.contains(name));
+    if has(&["unwritable"]) {
+        (
+            Severity::Error,
+            Topic::Pins,
+            "the state file cannot be replaced".into(),
+            "set `sudo = true`; docs/ssh.md has the sudoers lines",
+        )
+    } else if !has(&["readable"]) {
+        (
+            Severity::Warning,
+            Topic::Pins,
+            "the state file can be written, but the config cannot be read to see that it is loaded".into(),
+            LINES,
+        )
+    } else if names_it && has(&["load-server-state-from-file", "global"]) {
+        (Severity::Ok, Topic::Pins, "pins can work".into(), "")
+    } else {
+        (
+            Severity::Warning,
+            Topic::Pins,
+            "the config does not load the state file, so pins would not work".into(),
+            LINES,
+        )
+    }
+}

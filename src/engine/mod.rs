@@ -1,0 +1,113 @@
+//! Makes the fleet what a change wants it to be.
+//!
+//! There is one reconciler, the `keeper` of each node. A rollout, a resume and a restore only
+//! record new intents for it wave by wave; a watch records none. The views get everything
+//! through the [`Feed`].
+
+pub mod doctor;
+mod drain;
+mod error_gate;
+mod failure;
+mod feed;
+mod fleet;
+mod gates;
+mod hooks;
+mod keeper;
+mod link;
+mod master;
+mod pace;
+mod pins;
+mod prepare;
+mod reconcile;
+mod release;
+mod rollout;
+mod shutdown;
+mod tenure;
+mod verify;
+mod visit;
+mod watch;
+
+use std::{sync::Arc, time::Duration};
+
+pub use failure::Refusal;
+pub use feed::Feed;
+pub use fleet::Fleet;
+use jiff::Timestamp;
+pub use pace::Steering;
+pub use prepare::{Prepared, Request, StepRequest, every_word_matches, prepare};
+pub use release::{migrate, release};
+pub use rollout::execute;
+use tokio_util::sync::CancellationToken;
+pub use verify::{observe, verify};
+pub use watch::watch;
+
+use crate::{
+    inventory::Inventory,
+    journal::{Catalog, Key, Known},
+    model::{Attendance, Change, ChangeId, Holder, Node, text},
+};
+
+/// What all the work of one process shares.
+pub struct Context {
+    /// Follows the file and the discovery command during a watch.
+    pub inventory: tokio::sync::watch::Receiver<Arc<Inventory>>,
+    pub catalog: Catalog,
+    pub fleet: Fleet,
+    pub feed: Arc<Feed>,
+    pub steering: Steering,
+    /// Ends waits and waves. A write in flight is finished and read back.
+    pub stop: CancellationToken,
+    pub operator: String,
+    pub poll: Duration,
+    pub prometheus_token: Option<String>,
+}
+
+impl Context {
+    pub fn inventory(&self) -> Arc<Inventory> {
+        self.inventory.borrow().clone()
+    }
+
+    fn key(&self, id: &ChangeId) -> Key {
+        Key { fleet: self.inventory().name.clone(), id: id.clone() }
+    }
+
+    fn holder(&self, doing: Attendance) -> Holder {
+        Holder { operator: self.operator.clone(), pid: std::process::id(), doing, since: Timestamp::now() }
+    }
+
+    /// A change's nodes: as the inventory has them now, or else as the journal does.
+    fn members(&self, change: &Change) -> Vec<Node> {
+        let inventory = self.inventory();
+        change
+            .members
+            .iter()
+            .map(|(name, member)| inventory.nodes.get(name).unwrap_or(&member.node).clone())
+            .collect()
+    }
+
+    /// This fleet's change of that name, if there is one.
+    async fn lookup(&self, id: &ChangeId) -> Result<Option<Known>, Refusal> {
+        let key = self.key(id);
+        let named =
+            self.catalog.select(|it| it.id == *id && (it.fleet == key.fleet || !id.is_adhoc())).await?;
+        match (named.iter().find(|known| known.key == key), named.first()) {
+            (None, Some(other)) => {
+                Err(Refusal::OtherFleet { id: key.id, theirs: other.key.fleet.clone(), ours: key.fleet })
+            }
+            (ours, _) => Ok(ours.cloned()),
+        }
+    }
+
+    pub async fn find(&self, id: &ChangeId) -> Result<Known, Refusal> {
+        match self.lookup(id).await? {
+            Some(known) => Ok(known),
+            None => Err(unknown_change(id, &self.catalog.of_fleet(&self.inventory().name).await?)),
+        }
+    }
+}
+
+pub fn unknown_change(id: &ChangeId, known: &[Known]) -> Refusal {
+    let ids = text::nearest(id.as_ref(), known.iter().map(|known| &known.key.id), usize::MAX);
+    let known = if ids.is_empty() { "none".into() } else { text::some_of(ids.iter().map(|(_, id)| id), 20) };
+    Refusal::UnknownChange { id: id.clone(), known }
+}

@@ -1,0 +1,338 @@
+//! When waves start and nodes are released. It knows nothing of what a visit does.
+
+use std::time::Duration;
+
+use futures::{StreamExt, future::join_all, stream::FuturesUnordered};
+use governor::{Quota, RateLimiter, clock::Clock, nanos::Nanos};
+use jiff::Timestamp;
+use tokio::{
+    sync::{Notify, watch},
+    time::Instant,
+};
+use tokio_util::sync::CancellationToken;
+
+use super::Feed;
+use crate::{
+    model::{Control, NodeName, Options, Period},
+    plan::{StagePlan, Wave},
+};
+
+/// How long a live screen waits for `retry` before failures end the run.
+const CHANCE_TO_RETRY: Duration = Duration::from_secs(15);
+
+/// The operator's hand on a rollout.
+#[derive(Default)]
+pub struct Steering {
+    paused: watch::Sender<bool>,
+    next: Notify,
+    retry: Notify,
+    /// Somebody is there to press a key.
+    pub attended: std::sync::atomic::AtomicBool,
+}
+
+impl Steering {
+    pub fn steer(&self, control: Control, feed: &Feed) {
+        match control {
+            Control::TogglePause => self.paused.send_modify(|paused| *paused = !*paused),
+            Control::NextWave => {
+                self.paused.send_replace(false);
+                self.next.notify_waiters();
+            }
+            Control::Retry => self.retry.notify_one(),
+            Control::Quit | Control::Interrupt => {}
+        }
+        feed.board(|board| board.run.paused = *self.paused.borrow());
+    }
+
+    pub(super) async fn retry_asked(&self) {
+        self.retry.notified().await;
+    }
+}
+
+pub enum Halt {
+    Interrupted,
+    Stopped(String),
+}
+
+pub trait Work {
+    /// The gates and guards. The wave starts if this returns.
+    async fn admit(&self, stage: &StagePlan, wave: &Wave) -> Result<(), Halt>;
+    fn begin(&self, stage: &StagePlan, wave: &Wave);
+    async fn visit(&self, stage: &StagePlan, node: &NodeName);
+    /// Why no further wave may start.
+    fn blocked(&self, options: &Options) -> Option<String>;
+    /// Visits the nodes that failed again.
+    async fn retry(&self);
+}
+
+pub struct Pacer<'a, W> {
+    pub work: &'a W,
+    pub steering: &'a Steering,
+    pub stop: &'a CancellationToken,
+    pub feed: &'a Feed,
+}
+
+impl<W: Work> Pacer<'_, W> {
+    pub async fn roll(&self, stages: &[StagePlan]) -> Result<(), Halt> {
+        let mut moved = false;
+        for stage in stages {
+            self.unblocked(&stage.options).await?;
+            join_all(stage.idle.iter().map(|node| self.work.visit(stage, node))).await;
+            // A lane that halts does not cut another's wave short; `blocked` stops that one next.
+            join_all(stage.lanes().map(|lane| self.lane(stage, lane, moved)))
+                .await
+                .into_iter()
+                .collect::<Result<(), _>>()?;
+            moved |= !stage.waves.is_empty();
+        }
+        match stages.last() {
+            Some(stage) => self.unblocked(&stage.options).await,
+            None => Ok(()),
+        }
+    }
+
+    async fn lane(&self, stage: &StagePlan, waves: &[Wave], mut moved: bool) -> Result<(), Halt> {
+        let options = &stage.options;
+        let quota = Quota::per_second(options.rate).allow_burst(std::num::NonZeroU32::MIN);
+        let limiter = RateLimiter::direct_with_clock(quota, TokioClock(Instant::now()));
+        for wave in waves {
+            self.unblocked(options).await?;
+            // Counted from the end of the wave before, so that no backlog builds up while asleep.
+            if std::mem::replace(&mut moved, true) {
+                self.rest(options.interval).await?;
+            }
+            loop {
+                self.attend(self.steering.paused.subscribe().wait_for(|paused| !paused)).await?;
+                self.unblocked(options).await?;
+                self.stop
+                    .run_until_cancelled(self.work.admit(stage, wave))
+                    .await
+                    .ok_or(Halt::Interrupted)??;
+                if !*self.steering.paused.borrow() {
+                    break;
+                }
+            }
+            self.unblocked(options).await?;
+            self.work.begin(stage, wave);
+            let released = futures::stream::iter(&wave.nodes).then(async |node| {
+                while let Err(wait) = limiter.check() {
+                    tokio::time::sleep(wait.wait_time_from(limiter.clock().now())).await;
+                }
+                node
+            });
+            let mut released = std::pin::pin!(released.take_until(self.stop.cancelled()).fuse());
+            let mut visits = FuturesUnordered::new();
+            loop {
+                tokio::select! {
+                    Some(node) = released.next() => visits.push(self.work.visit(stage, node)),
+                    Some(()) = visits.next() => {}
+                    else => break,
+                }
+            }
+        }
+        Ok(())
+    }
+
+    async fn rest(&self, interval: Period) -> Result<(), Halt> {
+        if !interval.0.is_zero() {
+            self.feed.progress(None, format!("next wave in {interval}"));
+        }
+        self.feed.board(|board| board.run.next_wave = Some(Timestamp::now() + interval.0));
+        let rested = self.attend(tokio::time::timeout(interval.0, self.steering.next.notified())).await;
+        self.feed.board(|board| board.run.next_wave = None);
+        rested
+    }
+
+    /// Waits for `event`, retrying failed nodes whenever the operator asks.
+    async fn attend<T>(&self, event: impl Future<Output = T>) -> Result<(), Halt> {
+        let mut event = std::pin::pin!(event);
+        loop {
+            tokio::select! {
+                biased;
+                () = self.stop.cancelled() => return Err(Halt::Interrupted),
+                () = self.steering.retry_asked() => self.work.retry().await,
+                _ = &mut event => return Ok(()),
+            }
+        }
+    }
+
+    async fn unblocked(&self, options: &Options) -> Result<(), Halt> {
+        loop {
+            if self.stop.is_cancelled() {
+                return Err(Halt::Interrupted);
+            }
+            let Some(reason) = self.work.blocked(options) else { return Ok(()) };
+            if !self.steering.attended.load(std::sync::atomic::Ordering::Relaxed) {
+                return Err(Halt::Stopped(reason));
+            }
+            self.feed.board(|board| board.run.giving_up = Some(Timestamp::now() + CHANCE_TO_RETRY));
+            let asked = self
+                .stop
+                .run_until_cancelled(tokio::time::timeout(CHANCE_TO_RETRY, self.steering.retry_asked()))
+                .await;
+            self.feed.board(|board| board.run.giving_up = None);
+            match asked {
+                Some(Ok(())) => self.work.retry().await,
+                _ => return Err(Halt::Stopped(reason)),
+            }
+        }
+    }
+}
+
+/// governor's own clock would ignore tokio's, and with it a paused one.
+struct TokioClock(Instant);
+
+impl Clock for TokioClock {
+    type Instant = Nanos;
+
+    fn now(&self) -> Nanos {
+        self.0.elapsed().into()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{
+        cell::RefCell,
+        collections::BTreeMap,
+        sync::{Arc, Mutex},
+    };
+
+    use super::*;
+    use crate::{
+        inventory::Inventory,
+        model::{Board, Change, ChangeId, Event, Record, Sight, Stage, Step, StepKind, StepNo},
+        plan::{Inputs, Plan},
+        testing::{row, snapshot},
+    };
+
+    /// Notes when each node is visited; a visit takes 100 ms.
+    struct Log {
+        started: Instant,
+        waves: RefCell<Vec<u64>>,
+        visits: RefCell<Vec<Duration>>,
+        blocked_after: usize,
+    }
+
+    impl Work for Log {
+        async fn admit(&self, _: &StagePlan, _: &Wave) -> Result<(), Halt> {
+            Ok(())
+        }
+        fn begin(&self, _: &StagePlan, _: &Wave) {
+            self.waves.borrow_mut().push(self.started.elapsed().as_secs());
+        }
+        async fn visit(&self, _: &StagePlan, _: &NodeName) {
+            self.visits.borrow_mut().push(self.started.elapsed());
+            tokio::time::sleep(Duration::from_millis(100)).await;
+        }
+        fn blocked(&self, _: &Options) -> Option<String> {
+            (self.visits.borrow().len() > self.blocked_after).then(String::new)
+        }
+        async fn retry(&self) {}
+    }
+
+    /// The plan of a maint on the example fleet.
+    fn plan(zones: &[&str], options: Options) -> Plan {
+        let inventory =
+            Inventory::load(concat!(env!("CARGO_MANIFEST_DIR"), "/inventory/example-77.toml").as_ref())
+                .unwrap();
+        let select = inventory
+            .node_filter(&Vec::from_iter(zones.iter().map(|zone| zone.to_string())), &[], &[])
+            .unwrap();
+        let nodes = inventory.select(&select);
+        let sight = Sight::Up(snapshot([("w/a", row(1)), ("w/b", row(1))]).into());
+        let sights: BTreeMap<_, _> = nodes.iter().map(|node| (node.name.clone(), sight.clone())).collect();
+        let (number, rows) = (StepNo(1), inventory.row_filter("a").unwrap());
+        let step = Step {
+            number,
+            kind: StepKind::Maint,
+            select,
+            rows,
+            nodes,
+            options: options.clone(),
+            operator: String::new(),
+            reason: String::new(),
+            expires: None,
+        };
+        let mut change = Change::new(ChangeId::adhoc(), inventory.name.clone());
+        change.apply(&Record::now(Event::Step { step: step.into() }));
+        let inputs = Inputs {
+            inventory: &inventory,
+            change: &change,
+            others: &[],
+            sights: &sights,
+            unreachable: BTreeMap::new(),
+            holds_everything: true,
+        };
+        Plan::new(inputs, vec![(Stage::Do(number), options)])
+    }
+
+    async fn roll(
+        plan: &Plan,
+        blocked_after: usize,
+        operator: impl AsyncFnOnce(&Steering, &Feed),
+    ) -> (Log, Duration) {
+        let log = Log {
+            started: Instant::now(),
+            waves: RefCell::default(),
+            visits: RefCell::default(),
+            blocked_after,
+        };
+        let feed = Feed::new(Arc::new(Mutex::new(Board::new(plan.fleet.clone(), Timestamp::now()))), drop);
+        let (steering, stop) = (Steering::default(), CancellationToken::new());
+        let pacer = Pacer { work: &log, steering: &steering, stop: &stop, feed: &feed };
+        let (rolled, ()) = tokio::join!(pacer.roll(&plan.stages), operator(&steering, &feed));
+        assert_eq!(rolled.is_ok(), blocked_after == usize::MAX);
+        let took = log.started.elapsed();
+        (log, took)
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn by_default_a_zone_of_23_takes_four_waves_and_three_minutes() {
+        let plan = plan(&["b"], Options::default());
+        let (log, took) = roll(&plan, usize::MAX, async |_, _| {}).await;
+        assert_eq!((log.waves.take(), log.visits.take().len()), (vec![0, 60, 120, 180], 23));
+        assert_eq!((took.as_secs(), plan.expected.0.as_secs()), (180, 180));
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn zones_follow_one_another_unless_they_are_parallel() {
+        for (parallel_zones, seconds) in [(false, 420), (true, 180)] {
+            let plan = plan(&["b", "c"], Options { parallel_zones, ..Options::default() });
+            let (log, took) = roll(&plan, usize::MAX, async |_, _| {}).await;
+            assert_eq!(
+                (log.waves.take().len(), took.as_secs() / 10 * 10, plan.expected.0.as_secs()),
+                (8, seconds, seconds)
+            );
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn the_rate_limit_allows_no_burst() {
+        let options =
+            Options { wave: "100%".parse().unwrap(), rate: 2.try_into().unwrap(), ..Options::default() };
+        let visits = roll(&plan(&["b"], options), usize::MAX, async |_, _| {}).await.0.visits.take();
+        assert!(visits.windows(2).all(|pair| pair[1] - pair[0] >= Duration::from_millis(500)));
+        assert_eq!(visits[22].as_secs(), 11);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_failure_finishes_its_wave_and_starts_no_other() {
+        let (log, took) = roll(&plan(&["b"], Options::default()), 7, async |_, _| {}).await;
+        assert_eq!((log.visits.take().len(), took.as_secs()), (12, 60));
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_long_pause_is_followed_by_no_burst_and_the_next_wave_can_be_called_early() {
+        let operator = async |steering: &Steering, feed: &Feed| {
+            for (after, control) in
+                [(10, Control::TogglePause), (990, Control::TogglePause), (70, Control::NextWave)]
+            {
+                tokio::time::sleep(Duration::from_secs(after)).await;
+                steering.steer(control, feed);
+            }
+        };
+        let (log, _) = roll(&plan(&["b"], Options::default()), usize::MAX, operator).await;
+        assert_eq!(log.waves.take(), [0, 1000, 1060, 1070]);
+    }
+}

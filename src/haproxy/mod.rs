@@ -1,0 +1,27 @@
+//! HAProxy's runtime protocol and state-file format, over any byte stream.
+
+mod client;
+mod command;
+mod frame;
+mod master;
+pub mod parse;
+pub mod state_file;
+
+pub use client::{Client, Reading};
+pub use command::Command;
+pub use frame::{Reader, Writer};
+pub use master::{Master, Processes};
+
+#[derive(Debug, thiserror::Error)]
+pub enum ProtocolError {
+    #[error("{0}")]
+    Io(#[from] std::io::Error),
+    #[error("the connection closed before HAProxy had answered")]
+    Closed,
+    #[error("timed out: no answer from the socket in {0}")]
+    Silent(crate::model::Period),
+    #[error("the reply is larger than the limit of 64 MB")]
+    TooLarge,
+    #[error("cannot understand the reply to `{command}`: {why}")]
+    Garbled { command: &'static str, why: String },
+}

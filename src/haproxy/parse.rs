@@ -1,0 +1,395 @@
+//! Parsers for replies. Columns differ between versions, so they are found by header. A reply
+//! that is cut off or inconsistent is an error, never a shorter list.
+
+use std::{collections::BTreeMap, str::FromStr, sync::Arc, time::Duration};
+
+use jiff::Timestamp;
+
+use super::{Processes, ProtocolError};
+use crate::model::{
+    AdminBits, Agent, Check, Frontend, Health, Load, ProxyName, Row, RowId, Snapshot, Worker,
+};
+
+fn garbled(command: &'static str, why: impl AsRef<str>) -> ProtocolError {
+    ProtocolError::Garbled { command, why: why.as_ref().chars().take(160).collect() }
+}
+
+/// The first line of a reply, without the prefix that `severity-output` adds.
+pub fn message(reply: &str) -> &str {
+    let line = reply.lines().next().unwrap_or_default();
+    line.strip_prefix('[').and_then(|rest| rest.split_once("]: ")).map_or(line, |(_, text)| text)
+}
+
+#[derive(Debug, Clone)]
+pub struct Info {
+    pub worker: Worker,
+    pub uptime: Duration,
+    pub version: String,
+    pub stopping: bool,
+}
+
+pub fn info(reply: &str) -> Result<Info, ProtocolError> {
+    let mut values = [None; 5];
+    for (key, value) in reply.lines().filter_map(|line| line.split_once(':')) {
+        if let Some(at) = ["Pid", "Stopping", "Version", "Uptime_sec", "Start_time_sec"]
+            .iter()
+            .position(|name| *name == key)
+        {
+            values[at] = Some(value.trim());
+        }
+    }
+    let seconds = |text: Option<&str>| Duration::try_from_secs_f64(text?.parse().ok()?).ok();
+    let parsed = || {
+        let started_us = seconds(values[4]).unwrap_or_default().as_micros().try_into().ok()?;
+        Some(Info {
+            worker: Worker { pid: values[0]?.parse().ok()?, started_us },
+            stopping: values[1]? != "0",
+            version: values[2]?.into(),
+            uptime: seconds(values[3])?,
+        })
+    };
+    parsed().ok_or_else(|| garbled("show info", message(reply)))
+}
+
+/// The places of `names` in a header.
+fn columns<const N: usize>(
+    command: &'static str,
+    header: &[&str],
+    names: [&str; N],
+) -> Result<[usize; N], ProtocolError> {
+    let mut places = [0; N];
+    for (place, name) in places.iter_mut().zip(names) {
+        let found = header.iter().position(|column| *column == name);
+        *place = found.ok_or_else(|| garbled(command, format!("it has no column {name}")))?;
+    }
+    Ok(places)
+}
+
+/// `show stat`. Its rows lack what only `show servers state` knows.
+#[derive(Debug, Default)]
+pub struct Stat {
+    pub rows: BTreeMap<RowId, Row>,
+    pub unaddressable: Vec<(String, String)>,
+    pub backends: BTreeMap<ProxyName, Load>,
+    pub frontends: BTreeMap<ProxyName, Frontend>,
+}
+
+pub fn stat(reply: &str) -> Result<Stat, ProtocolError> {
+    const COMMAND: &str = "show stat";
+    let body = reply.strip_prefix("# ").ok_or_else(|| garbled(COMMAND, message(reply)))?;
+    let header: Vec<_> = body.lines().next().unwrap_or_default().split(',').collect();
+    let [proxy, name, kind, status, qcur, scur, stot, rate, bck, tracked, lastsess] = columns(
+        COMMAND,
+        &header,
+        ["pxname", "svname", "type", "status", "qcur", "scur", "stot", "rate", "bck", "tracked", "lastsess"],
+    )?;
+    let [last_check, score, rise, fall] =
+        columns(COMMAND, &header, ["check_status", "check_health", "check_rise", "check_fall"])?;
+    let responses = columns(
+        COMMAND,
+        &header,
+        ["hrsp_1xx", "hrsp_2xx", "hrsp_3xx", "hrsp_4xx", "hrsp_5xx", "hrsp_other"],
+    )?;
+
+    let mut stat = Stat::default();
+    let mut statuses = BTreeMap::<String, Arc<str>>::new();
+    let mut reader = csv::ReaderBuilder::new().flexible(true).from_reader(body.as_bytes());
+    let mut line = csv::StringRecord::new();
+    while reader.read_record(&mut line).map_err(|error| garbled(COMMAND, error.to_string()))? {
+        if line.len() < header.len() {
+            return Err(garbled(COMMAND, format!("a row has {} of {} columns", line.len(), header.len())));
+        }
+        let counter = |at: usize| line[at].parse::<u64>().unwrap_or(0);
+        let small = |at: usize| line[at].parse::<u32>().unwrap_or(0);
+        let sessions =
+            || line[scur].parse::<u64>().map_err(|_| garbled(COMMAND, "a row has no session count"));
+        // By type, not by name: a server may be called BACKEND.
+        match (&line[kind], line[proxy].parse::<ProxyName>()) {
+            ("0", Ok(proxy)) => {
+                let open = matches!(&line[status], "OPEN" | "FULL");
+                let frontend = Frontend {
+                    open,
+                    sessions: sessions()?,
+                    total_sessions: counter(stot),
+                    rate: counter(rate),
+                };
+                stat.frontends.insert(proxy, frontend);
+            }
+            ("1", Ok(proxy)) => {
+                let total = responses.map(counter).into_iter().fold(0, u64::saturating_add);
+                stat.backends.insert(
+                    proxy,
+                    Load { responses: total, errors: counter(responses[4]), queue: counter(qcur) },
+                );
+            }
+            ("2", _) => {
+                let Some(id) =
+                    RowId::new(&line[proxy], &line[name]).ok().filter(|id| !stat.rows.contains_key(id))
+                else {
+                    stat.unaddressable.push((line[proxy].into(), line[name].into()));
+                    continue;
+                };
+                let last_passed = match line[last_check].trim_start_matches("* ") {
+                    "" | "INI" | "UNK" => None,
+                    result => Some(matches!(result, "L4OK" | "L6OK" | "L7OK" | "L7OKC" | "PROCOK")),
+                };
+                let row = Row {
+                    bits: AdminBits(0),
+                    health: Health::Unknown,
+                    status: statuses
+                        .entry(line[status].into())
+                        .or_insert_with(|| line[status].into())
+                        .clone(),
+                    weight: 0,
+                    backup: &line[bck] == "1",
+                    tracks: Some(&line[tracked])
+                        .filter(|name| !name.is_empty())
+                        .and_then(|name| name.parse().ok()),
+                    check: Some(Check {
+                        last_passed,
+                        score: small(score),
+                        rise: small(rise),
+                        fall: small(fall),
+                    }),
+                    agent: Agent::None,
+                    port: 0,
+                    sessions: sessions()?.saturating_add(counter(qcur)),
+                    total_sessions: counter(stot),
+                    idle_for: line[lastsess].parse().ok().map(Duration::from_secs),
+                    rate: counter(rate),
+                };
+                stat.rows.insert(id, row);
+            }
+            _ => {}
+        }
+    }
+    Ok(stat)
+}
+
+/// Joins `show servers state` and `show stat`. Every server must be in both.
+pub fn snapshot(
+    at: Timestamp,
+    info: Info,
+    admin_level: bool,
+    state: &str,
+    stat_reply: &str,
+) -> Result<Snapshot, ProtocolError> {
+    const COMMAND: &str = "show servers state";
+    fn number<T: FromStr>(text: &str) -> Result<T, ProtocolError> {
+        text.parse().map_err(|_| garbled(COMMAND, format!("{text:?} is not a number")))
+    }
+    let Stat { rows: mut unjoined, unaddressable, backends, frontends } = stat(stat_reply)?;
+    let mut lines = state.lines().filter(|line| !line.is_empty());
+    let header = lines.nth(1).and_then(|line| line.strip_prefix("# "));
+    let header: Vec<_> = header.ok_or_else(|| garbled(COMMAND, message(state)))?.split(' ').collect();
+    let [backend, server, op, admin, weight, check, agent, port] = columns(
+        COMMAND,
+        &header,
+        [
+            "be_name",
+            "srv_name",
+            "srv_op_state",
+            "srv_admin_state",
+            "srv_uweight",
+            "srv_check_state",
+            "srv_agent_state",
+            "srv_port",
+        ],
+    )?;
+    let mut rows = BTreeMap::new();
+    for line in lines {
+        let fields: Vec<_> = line.split(' ').collect();
+        if fields.len() < header.len() {
+            return Err(garbled(COMMAND, format!("a row is cut off: {line}")));
+        }
+        let Some(id) =
+            RowId::new(fields[backend], fields[server]).ok().filter(|_| fields.len() == header.len())
+        else {
+            continue; // a name with a space or another unsafe character, listed as unaddressable
+        };
+        let Some(mut row) = unjoined.remove(&id) else {
+            if rows.contains_key(&id) {
+                continue;
+            }
+            return Err(garbled("show stat", format!("it lacks {id}")));
+        };
+        row.bits = AdminBits(number(fields[admin])?);
+        row.weight = number(fields[weight])?;
+        row.port = number(fields[port])?;
+        row.health = match fields[op] {
+            "0" => Health::Down,
+            "1" => Health::Starting,
+            "2" => Health::Up,
+            "3" => Health::Stopping,
+            _ => Health::Unknown,
+        };
+        // In both state columns 0x02 is "configured" and 0x04 "enabled".
+        if number::<u32>(fields[check])? & 0x04 == 0 {
+            row.check = None;
+        }
+        row.agent = match number::<u32>(fields[agent])? & 0x06 {
+            0x06 => Agent::Enabled,
+            0x02 => Agent::Disabled,
+            _ => Agent::None,
+        };
+        rows.insert(id, row);
+    }
+    if let Some(id) = unjoined.keys().next() {
+        return Err(garbled(COMMAND, format!("it lacks {id}")));
+    }
+    let Info { worker, uptime, version, .. } = info;
+    Ok(Snapshot { at, worker, uptime, version, admin_level, rows, unaddressable, backends, frontends })
+}
+
+pub fn processes(reply: &str) -> Result<Processes, ProtocolError> {
+    let mut found = Processes::default();
+    let mut old = false;
+    for line in reply.lines() {
+        let mut words = line.split_whitespace();
+        match (words.next().map(str::parse), words.next()) {
+            (Some(Ok(pid)), Some("master")) => {
+                found.master = pid;
+                found.reloads = words.next().and_then(|count| count.parse().ok()).unwrap_or(0);
+            }
+            (Some(Ok(pid)), Some("worker")) if old => found.old_workers.push(pid),
+            (Some(Ok(pid)), Some("worker")) => found.workers.push(pid),
+            _ => old |= line.starts_with("# old workers"),
+        }
+    }
+    if found.master == 0 {
+        return Err(garbled("show proc", format!("is this a master socket? {}", message(reply))));
+    }
+    Ok(found)
+}
+
+/// The sessions in `show sess` that are on a server: each one's handle and row.
+pub fn sessions(reply: &str) -> impl Iterator<Item = (u64, RowId)> {
+    reply.lines().filter_map(|line| {
+        let (handle, rest) = line.strip_prefix("0x")?.split_once(':')?;
+        let field = |key| rest.split(' ').find_map(|word| word.strip_prefix(key));
+        Some((u64::from_str_radix(handle, 16).ok()?, RowId::new(field("be=")?, field("srv=")?).ok()?))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::{
+        model::Admin,
+        testing::{VERSIONS, reply},
+    };
+
+    fn read(version: &str, edit_stat: impl Fn(String) -> String) -> Result<Snapshot, ProtocolError> {
+        let info = info(&reply(version, "show-info.txt"))?;
+        let stat = edit_stat(reply(version, "show-stat.csv"));
+        snapshot(Timestamp::UNIX_EPOCH, info, true, &reply(version, "show-servers-state.txt"), &stat)
+    }
+
+    #[test]
+    fn captured_replies_give_the_right_states() {
+        for version in VERSIONS {
+            let snapshot = read(version, |stat| stat).unwrap();
+            let row = |id: &str| &snapshot.rows[&id.parse().unwrap()];
+            assert_eq!(snapshot.rows.len(), 29);
+            assert!(snapshot.version.starts_with(version));
+            for (id, own, effective, usable) in [
+                ("b/up", Admin::Ready, Admin::Ready, true),
+                ("b/nocheck", Admin::Ready, Admin::Ready, true),
+                ("b/downdrain", Admin::Drain, Admin::Drain, false),
+                ("b/w0", Admin::Ready, Admin::Ready, false),
+                ("b/dis", Admin::Maint, Admin::Maint, false),
+                ("b/disready", Admin::Ready, Admin::Ready, true),
+                ("b/tpl1", Admin::Ready, Admin::Ready, false),
+                ("t/tm", Admin::Ready, Admin::Maint, false),
+                ("t/td", Admin::Ready, Admin::Drain, false),
+                ("n/nolb", Admin::Ready, Admin::Ready, false),
+            ] {
+                let row = row(id);
+                assert_eq!(
+                    (row.bits.own(), row.bits.effective(), row.usable()),
+                    (own, effective, usable),
+                    "{version} {id}"
+                );
+            }
+            assert!(row("b/up").freshly_passed() && row("b/bk").backup && row("b/nocheck").check.is_none());
+            assert_eq!(row("t/tm").tracks, "b/maint".parse().ok());
+            assert_eq!(row("b/aok").agent, Agent::Enabled);
+        }
+    }
+
+    #[test]
+    fn captured_master_replies_show_the_old_worker_and_its_session() {
+        for version in VERSIONS {
+            assert!(info(&reply(version, "show-info-old-worker.txt")).unwrap().stopping);
+            let found = processes(&reply(version, "master-show-proc.txt")).unwrap();
+            assert_eq!((found.reloads, found.workers.len(), found.old_workers.len()), (1, 1, 1));
+            let old = stat(&reply(version, "master-old-show-stat.csv")).unwrap();
+            let listing = reply(version, "master-old-show-sess.txt");
+            let open: Vec<_> = sessions(&listing).map(|(_, row)| old.rows[&row].sessions).collect();
+            assert_eq!(open, [1], "{version}");
+        }
+    }
+
+    #[test]
+    fn a_quoted_comma_keeps_columns_aligned_and_a_blank_line_is_nothing() {
+        let edit = |stat: String| {
+            stat.replace("Layer4 check passed", "\"passed, at last\"").replace("\nb,down,", "\n\nb,down,")
+        };
+        assert_eq!(read("2.8.0", edit).unwrap().rows, read("2.8.0", |stat| stat).unwrap().rows);
+    }
+
+    #[test]
+    fn a_cut_off_or_missing_row_is_an_error_and_never_an_idle_server() {
+        assert!(read("2.8.0", |stat| stat[..stat.len() / 2].into()).is_err());
+        assert!(
+            read("2.8.0", |stat| stat
+                .lines()
+                .filter(|line| !line.starts_with("b,up,"))
+                .collect::<Vec<_>>()
+                .join("\n"))
+            .is_err()
+        );
+        assert!(read("2.8.0", |stat| stat.replace("b,up,0,0,0,", "b,up,0,0,,")).is_err());
+    }
+
+    #[test]
+    fn an_unknown_state_is_not_healthy_and_an_unsafe_name_is_set_aside() {
+        let state = reply("2.8.0", "show-servers-state.txt")
+            .replace(" up 127.0.0.1 2 ", " up 127.0.0.1 9 ")
+            .replace("5 n 1", "5 a;b 1");
+        let stat = reply("2.8.0", "show-stat.csv").replace("\nn,", "\na;b,");
+        let info = info(&reply("2.8.0", "show-info.txt")).unwrap();
+        let snapshot = snapshot(Timestamp::UNIX_EPOCH, info, true, &state, &stat).unwrap();
+        assert!(!snapshot.rows[&"b/up".parse().unwrap()].usable());
+        assert_eq!(snapshot.unaddressable, [("a;b".into(), "nolb".into())]);
+    }
+
+    #[test]
+    fn severity_prefixes_are_not_part_of_a_message() {
+        assert_eq!(
+            [message("[3]: No such server."), message("[err]: No such server.\n")],
+            ["No such server."; 2]
+        );
+    }
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded())]
+
+        #[test]
+        fn damaged_replies_never_panic_or_invent_rows(at in 0..9000usize, cut in 0..40usize, bytes in prop::collection::vec(any::<u8>(), 0..12)) {
+            let damage = |name| {
+                let mut text = reply("3.4.0", name).into_bytes();
+                let at = at % text.len();
+                text.splice(at..(at + cut).min(text.len()), bytes.clone());
+                String::from_utf8_lossy(&text).into_owned()
+            };
+            let _ = (info(&damage("show-info.txt")), processes(&damage("master-show-proc.txt")));
+            let whole = info(&reply("3.4.0", "show-info.txt")).unwrap();
+            let joined = snapshot(Timestamp::UNIX_EPOCH, whole, true, &damage("show-servers-state.txt"), &damage("show-stat.csv"));
+            prop_assert!(joined.map_or(true, |snapshot| snapshot.rows.len() <= 29));
+            prop_assert!(sessions(&damage("master-old-show-sess.txt")).count() <= 2);
+        }
+    }
+}

@@ -1,0 +1,134 @@
+//! Other tools' node lists, turned into nodes and then into an inventory file.
+
+mod field;
+mod sources;
+
+use std::{collections::BTreeMap, fmt::Write};
+
+pub use field::Field;
+use serde::{Deserialize, Serialize};
+
+use super::range;
+use crate::model::{FleetName, Host, Invalid, NodeName, Role, Zone, keyword, text};
+
+keyword!(Format {
+    Knife = "knife",
+    Ansible = "ansible",
+    Gcloud = "gcloud",
+    Aws = "aws",
+    Consul = "consul",
+    Hosts = "hosts",
+});
+
+/// Where to find what is not in a format's usual places.
+#[derive(Debug, Clone, Default)]
+pub struct Mapping {
+    pub zone: Option<Field>,
+    pub role: Option<Field>,
+    pub host: Option<Field>,
+}
+
+/// A node as another tool knows it.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Found {
+    pub name: NodeName,
+    pub zone: Option<Zone>,
+    pub role: Option<Role>,
+    pub host: Option<Host>,
+    pub port: Option<u16>,
+    pub user: Option<Host>,
+}
+
+pub struct Findings {
+    pub nodes: Vec<Found>,
+    /// Instances left out because they are not running.
+    pub dead: usize,
+}
+
+pub(super) fn find(format: Format, input: &str, mapping: &Mapping) -> Result<Findings, Invalid> {
+    let source = sources::of(format);
+    let unexpected = |why: &str| Invalid(format!("{why}; expected {}", source.expected));
+    let input = text::without_bom(input);
+    if input.trim().is_empty() {
+        return Err(unexpected("the input is empty"));
+    }
+    let records = (source.records)(input).map_err(|Invalid(why)| unexpected(&why))?;
+    let listed = records.len();
+    let alive: Vec<_> = records.into_iter().filter(|record| record.alive).collect();
+    let dead = listed - alive.len();
+    let mut nodes = BTreeMap::new();
+    for record in alive {
+        let pick = |named: &Option<Field>, usual: &[&str]| match named {
+            Some(field) => field.pick(&record.name, &record.data),
+            None => usual.iter().find_map(|path| field::at(&record.data, path)),
+        };
+        // Clouds give a zone as the last part of a URL.
+        let zone = pick(&mapping.zone, source.zone)
+            .map(|zone| zone.rsplit('/').next().unwrap_or_default().to_owned());
+        let host = pick(&mapping.host, source.host).filter(|host| *host != record.name);
+        let found = (|| {
+            Ok(Found {
+                name: record.name.parse()?,
+                zone: parsed(zone)?,
+                role: parsed(pick(&mapping.role, source.role))?,
+                host: parsed(host)?,
+                port: parsed(pick(&None, source.port))?,
+                user: parsed(pick(&None, source.user))?,
+            })
+        })()
+        .map_err(|Invalid(why)| Invalid(format!("the node {:?}: {why}", record.name)))?;
+        if nodes.insert(found.name.clone(), found.clone()).is_some_and(|earlier| earlier != found) {
+            return Err(Invalid(format!("two different nodes are both named {}", found.name)));
+        }
+    }
+    if nodes.is_empty() {
+        return Err(unexpected(&format!("no running node is listed ({dead} dead)")));
+    }
+    Ok(Findings { nodes: nodes.into_values().collect(), dead })
+}
+
+fn parsed<T: std::str::FromStr<Err: std::fmt::Display>>(text: Option<String>) -> Result<Option<T>, Invalid> {
+    text.map(|text| text.parse().map_err(|error: T::Err| Invalid(error.to_string()))).transpose()
+}
+
+/// The text of an inventory, and what went into it.
+pub fn import(
+    format: Format,
+    input: &str,
+    mapping: &Mapping,
+    name: &FleetName,
+) -> Result<(String, Findings), Invalid> {
+    let findings = find(format, input, mapping)?;
+    let zoneless: Vec<_> =
+        findings.nodes.iter().filter(|node| node.zone.is_none()).map(|node| &node.name).collect();
+    if !zoneless.is_empty() {
+        return Err(Invalid(format!(
+            "no zone found for {}; say where it is with --zone-from PATH, --zone-from '/PATTERN/' or --zone-from =ZONE",
+            range::fold(zoneless)
+        )));
+    }
+    let mut alike = BTreeMap::<_, Vec<_>>::new();
+    for node in &findings.nodes {
+        alike
+            .entry((&node.zone, &node.role, &node.host, node.port, &node.user))
+            .or_default()
+            .push(&node.name);
+    }
+    let mut out = format!(
+        "name = \"{name}\"\n\n[defaults]\nvia = \"ssh\"\nsocket = \"/run/haproxy/admin.sock\"\nsudo = true\n\
+         # master_socket = \"/run/haproxy-master.sock\"\n"
+    );
+    // Names hold no quote or backslash, so they need no escaping.
+    for ((zone, role, host, port, user), names) in alike {
+        let _ = write!(out, "\n[[nodes]]\nname = \"{}\"\n", range::fold(names));
+        let texts = [
+            ("zone", zone.as_ref().map(AsRef::<str>::as_ref)),
+            ("role", role.as_ref().map(AsRef::as_ref)),
+            ("host", host.as_ref().map(AsRef::as_ref)),
+            ("user", user.as_ref().map(AsRef::as_ref)),
+        ];
+        out.extend(texts.iter().filter_map(|(key, value)| Some(format!("{key} = \"{}\"\n", (*value)?))));
+        out.extend(port.map(|port| format!("port = {port}\n")));
+    }
+    Ok((out, findings))
+}

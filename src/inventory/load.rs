@@ -1,0 +1,311 @@
+//! Reads an inventory file, and says where and why it is wrong.
+
+use std::{
+    collections::BTreeMap,
+    io::{self, Read},
+    ops::Range,
+    path::{Path, PathBuf},
+};
+
+use serde::Deserialize;
+use toml::Spanned;
+
+use super::{
+    Discovery, Gates, Guards, Hooks, Inventory, Prometheus, Shutdown, SshSettings, StoreSettings,
+    import::Found, range,
+};
+use crate::model::{
+    FleetName, Hook, Host, Invalid, Node, NodeName, Role, RowPattern, Socket, Via, Zone, text,
+};
+
+const DEFAULT_SOCKET: &str = "/run/haproxy/admin.sock";
+const LARGEST_INPUT: u64 = 256 << 20;
+
+#[derive(Debug, thiserror::Error)]
+pub enum LoadError {
+    #[error("cannot read {}: {source}", path.display())]
+    Read { path: PathBuf, source: io::Error },
+    #[error("{}:{line}: {cause}\n  {line} | {excerpt}", path.display())]
+    Invalid { path: PathBuf, line: usize, excerpt: String, cause: String },
+}
+
+/// UTF-8 text of a bounded size.
+pub fn read_text(input: impl Read) -> io::Result<String> {
+    let text = io::read_to_string(input.take(LARGEST_INPUT + 1))?;
+    if text.len() as u64 > LARGEST_INPUT {
+        return Err(io::Error::other("it is larger than the limit of 256 MB"));
+    }
+    Ok(text)
+}
+
+/// A `[[nodes]]` entry, or `[defaults]`.
+#[derive(Debug, Clone, Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct NodeKeys {
+    name: Option<Spanned<String>>,
+    zone: Option<Zone>,
+    role: Option<Role>,
+    host: Option<Spanned<String>>,
+    port: Option<u16>,
+    user: Option<Host>,
+    via: Option<Via>,
+    socket: Option<Socket>,
+    sudo: Option<bool>,
+    master_socket: Option<Socket>,
+    state_file: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct File {
+    name: FleetName,
+    #[serde(default)]
+    defaults: NodeKeys,
+    #[serde(default)]
+    ssh: SshSettings,
+    #[serde(default)]
+    groups: BTreeMap<String, Vec<RowPattern>>,
+    #[serde(default)]
+    guards: Guards,
+    #[serde(default)]
+    gates: Gates,
+    hooks: Option<Spanned<Hooks>>,
+    #[serde(default)]
+    shutdown: Shutdown,
+    discovery: Option<Spanned<Discovery>>,
+    prometheus: Option<Prometheus>,
+    store: Option<Spanned<StoreSettings>>,
+    #[serde(default)]
+    nodes: Vec<Spanned<NodeKeys>>,
+}
+
+type Fault = (Range<usize>, String);
+
+impl Inventory {
+    pub fn load(path: &Path) -> Result<Self, LoadError> {
+        let text = std::fs::File::open(path).and_then(read_text);
+        Self::parse(path, &text.map_err(|source| LoadError::Read { path: path.into(), source })?)
+    }
+
+    pub fn parse(path: &Path, text: &str) -> Result<Self, LoadError> {
+        let text = text::without_bom(text).replace("\r\n", "\n");
+        build(path, &text).map_err(|(span, cause)| {
+            let line = text.bytes().take(span.start).filter(|byte| *byte == b'\n').count();
+            let excerpt = text.lines().nth(line).unwrap_or_default().chars().take(120).collect();
+            LoadError::Invalid { path: path.into(), line: line + 1, excerpt, cause }
+        })
+    }
+
+    /// Adds discovered nodes. One that the file lists too keeps the file's definition.
+    pub fn with_discovered(mut self, found: &[Found]) -> Result<Self, Invalid> {
+        for Found { name, zone, role, host, port, user } in found {
+            let keys = NodeKeys {
+                zone: zone.clone(),
+                role: role.clone(),
+                port: *port,
+                user: user.clone(),
+                ..NodeKeys::default()
+            };
+            if !self.nodes.contains_key(name) {
+                let node = resolve(name.clone(), host.clone(), &keys, &self.defaults, &self.path)?;
+                self.nodes.insert(name.clone(), node);
+            }
+        }
+        Ok(self)
+    }
+}
+
+fn build(path: &Path, text: &str) -> Result<Inventory, Fault> {
+    let mut file: File =
+        toml::from_str(text).map_err(|e| (e.span().unwrap_or(0..0), with_hint(e.message())))?;
+    check_sections(&file)?;
+    let mut nodes = BTreeMap::new();
+    for entry in &file.nodes {
+        let keys = entry.get_ref();
+        let name = keys.name.as_ref().ok_or((entry.span(), "this node has no `name`".into()))?;
+        let at_name = |cause: String| (name.span(), cause);
+        let names: Vec<NodeName> = expanded(name)?;
+        if nodes.len() + names.len() > range::MOST_NODES {
+            return Err(at_name(format!("the fleet goes past the limit of {} nodes", range::MOST_NODES)));
+        }
+        let hosts = match keys.host.as_ref().or(file.defaults.host.as_ref()) {
+            Some(host) => match expanded::<Host>(host)? {
+                hosts if hosts.len() == 1 || hosts.len() == names.len() => hosts,
+                hosts => {
+                    return Err((host.span(), format!("{} hosts for {} names", hosts.len(), names.len())));
+                }
+            },
+            None => Vec::new(),
+        };
+        let mut hosts = hosts.into_iter().cycle();
+        for name in names {
+            let node =
+                resolve(name.clone(), hosts.next(), keys, &file.defaults, path).map_err(|e| at_name(e.0))?;
+            if nodes.insert(name.clone(), node).is_some() {
+                return Err(at_name(format!("duplicate node: {name} is listed twice")));
+            }
+        }
+    }
+    if nodes.is_empty() && file.discovery.is_none() {
+        return Err((0..0, "the inventory has neither [[nodes]] nor [discovery]".into()));
+    }
+    let mut store = file.store.map(Spanned::into_inner);
+    let store_files = store.iter_mut().flat_map(|store| [&mut store.ca, &mut store.cert, &mut store.key]);
+    for named in store_files.chain([&mut file.ssh.config]).flatten() {
+        *named = beside(path, &*named);
+    }
+    Ok(Inventory {
+        path: path.into(),
+        name: file.name,
+        nodes,
+        groups: file.groups,
+        ssh: file.ssh,
+        guards: file.guards,
+        gates: file.gates,
+        hooks: file.hooks.map(Spanned::into_inner).unwrap_or_default(),
+        shutdown: file.shutdown,
+        discovery: file.discovery.map(Spanned::into_inner),
+        prometheus: file.prometheus,
+        store,
+        defaults: file.defaults,
+    })
+}
+
+fn check_sections(file: &File) -> Result<(), Fault> {
+    if let Some(name) = &file.defaults.name {
+        return Err((name.span(), "[defaults] takes any node key but `name`".into()));
+    }
+    if let Some(hooks) = &file.hooks {
+        for (out, back) in
+            [(Hook::PauseConfig, Hook::ResumeConfig), (Hook::LeaveRotation, Hook::JoinRotation)]
+        {
+            if hooks.get_ref().has(out) && !hooks.get_ref().has(back) {
+                return Err((
+                    hooks.span(),
+                    format!("`{out}` needs `{back}`, or a restore could not undo it"),
+                ));
+            }
+        }
+    }
+    if let Some(discovery) = file.discovery.as_ref().filter(|it| it.get_ref().command.is_empty()) {
+        return Err((discovery.span(), "the discovery `command` is empty".into()));
+    }
+    if let Some(store) = &file.store {
+        let StoreSettings { etcd, cert, key, .. } = store.get_ref();
+        if etcd.is_empty()
+            || !etcd.iter().all(|url| url.starts_with("http://") || url.starts_with("https://"))
+        {
+            return Err((store.span(), "`etcd` is a list of one or more http:// or https:// URLs".into()));
+        }
+        if cert.is_some() != key.is_some() {
+            return Err((store.span(), "`cert` and `key` go together".into()));
+        }
+    }
+    Ok(())
+}
+
+fn expanded<T: std::str::FromStr<Err = Invalid>>(list: &Spanned<String>) -> Result<Vec<T>, Fault> {
+    let names =
+        range::expand(list.get_ref()).and_then(|names| names.iter().map(|name| name.parse()).collect());
+    names.map_err(|Invalid(cause)| (list.span(), cause))
+}
+
+fn resolve(
+    name: NodeName,
+    host: Option<Host>,
+    keys: &NodeKeys,
+    defaults: &NodeKeys,
+    file: &Path,
+) -> Result<Node, Invalid> {
+    macro_rules! key {
+        ($key:ident) => {
+            keys.$key.clone().or_else(|| defaults.$key.clone())
+        };
+    }
+    let via = key!(via).unwrap_or(Via::Ssh);
+    // Paths on a direct node are on this machine, where "relative" can only mean "to this file".
+    let place = |path: String| match via {
+        Via::Direct => beside(file, &path).to_string_lossy().into_owned(),
+        _ => path,
+    };
+    let place_socket = |socket| match socket {
+        Socket::Unix(path) => Socket::Unix(place(path)),
+        tcp => tcp,
+    };
+    Ok(Node {
+        zone: key!(zone).ok_or_else(|| Invalid(format!("the node {name} has no `zone`")))?,
+        role: key!(role).unwrap_or_default(),
+        via,
+        host: host.unwrap_or_else(|| Host::from(&name)),
+        port: key!(port),
+        user: key!(user),
+        socket: place_socket(key!(socket).unwrap_or_else(|| Socket::Unix(DEFAULT_SOCKET.into()))),
+        sudo: key!(sudo).unwrap_or(false),
+        master_socket: key!(master_socket).map(place_socket),
+        state_file: key!(state_file).map(|path| place(path.trim().into())),
+        name,
+    })
+}
+
+fn beside(file: &Path, path: impl AsRef<Path>) -> PathBuf {
+    let joined = file.parent().unwrap_or(file).join(path);
+    std::path::absolute(&joined).unwrap_or(joined)
+}
+
+/// serde lists the expected keys in backticks after the unknown one.
+fn with_hint(message: &str) -> String {
+    let mut quoted = message.split('`').skip(1).step_by(2);
+    match quoted.next().filter(|_| message.starts_with("unknown field")) {
+        Some(typed) => message.replacen("field", "key", 1) + &text::did_you_mean(typed, quoted),
+        None => message.replacen("missing field", "missing key", 1),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SMALL: &str = "name = \"t\"\n[[nodes]]\nname = \"lb-[1-2]\"\nzone = \"z-b\"\n";
+
+    fn parse(text: &str) -> Result<Inventory, String> {
+        Inventory::parse(Path::new("/etc/t.toml"), text).map_err(|error| error.to_string())
+    }
+
+    #[test]
+    fn a_file_as_people_save_it_equals_a_clean_one() {
+        let clean = parse(SMALL).unwrap().nodes;
+        let windows = format!("\u{feff}# ours\n\n{SMALL}via = \"SSH\"").replace('\n', " \r\n");
+        assert_eq!(parse(&windows).unwrap().nodes, clean);
+        assert_eq!(
+            parse(&SMALL.replace("\"z-b\"", "\" z-b \"").replace("2]\"", "2] \"")).unwrap().nodes,
+            clean
+        );
+    }
+
+    #[test]
+    fn errors_give_file_line_cause_and_a_suggestion() {
+        for (extra, expected) in [
+            ("sokcet = \"/s\"", &["/etc/t.toml:5:", "unknown key `sokcet`", "did you mean `socket`?"][..]),
+            ("Role = \"a\"", &[":5:", "did you mean `role`?"]),
+            ("via = \"diretc\"", &[":5:", "did you mean `direct`?"]),
+            ("[[nodes]]\nname = \"lb-2\"\nzone = \"z\"", &[":6:", "lb-2 is listed twice"]),
+            ("[[nodes]]\nname = \"x\"", &[":6:", "x has no `zone`"]),
+            ("[[nodes]]\nname = \"x[1-200000]\"", &[":6:", "limit of 100000"]),
+            ("[[nodes]]\nname = \"x;y\"", &[":6:", "not a valid node name"]),
+            ("host = \"h[1-3]\"", &[":5:", "3 hosts for 2 names"]),
+            ("[hooks]\npause_config = \"true\"", &["needs `resume_config`"]),
+            ("[guards]\nmax_share_growth = nan", &[":6:", "1 or more"]),
+        ] {
+            let error = parse(&format!("{SMALL}{extra}\n")).unwrap_err();
+            assert!(expected.iter().all(|part| error.contains(part)), "{extra}: {error}");
+        }
+    }
+
+    #[test]
+    fn hosts_pair_with_names_and_local_paths_are_relative_to_the_file() {
+        let nodes =
+            parse(&format!("{SMALL}host = \"h[8-9]\"\nvia = \"direct\"\nsocket = \"a.sock\"")).unwrap().nodes;
+        let second = nodes.values().nth(1).unwrap();
+        assert_eq!((second.host.as_ref(), second.socket.to_string().as_str()), ("h9", "/etc/a.sock"));
+    }
+}

@@ -1,0 +1,35 @@
+//! The fleet as its operators describe it: loading, ranges, selection, import and discovery.
+
+mod discover;
+mod import;
+mod load;
+pub mod range;
+mod select;
+mod settings;
+
+use std::{collections::BTreeMap, path::PathBuf};
+
+pub use discover::discover;
+pub use import::{Field, Format, Mapping, import};
+pub use load::{LoadError, read_text};
+pub use select::SelectError;
+pub use settings::{Discovery, Gates, Guards, Hooks, Prometheus, Shutdown, SshSettings, StoreSettings};
+
+use crate::model::{FleetName, Node, NodeName, RowPattern};
+
+#[derive(Debug, Clone)]
+pub struct Inventory {
+    pub path: PathBuf,
+    pub name: FleetName,
+    pub nodes: BTreeMap<NodeName, Node>,
+    pub groups: BTreeMap<String, Vec<RowPattern>>,
+    pub ssh: SshSettings,
+    pub guards: Guards,
+    pub gates: Gates,
+    pub hooks: Hooks,
+    pub shutdown: Shutdown,
+    pub discovery: Option<Discovery>,
+    pub prometheus: Option<Prometheus>,
+    pub store: Option<StoreSettings>,
+    defaults: load::NodeKeys,
+}

@@ -1,0 +1,40 @@
+//! hafleet moves traffic across a fleet of HAProxy nodes: in paced waves, verified on every
+//! node, and held in place through reloads.
+//!
+//! The product is the command line, and [`main`] is this library's whole interface.
+
+mod cli;
+mod engine;
+mod haproxy;
+mod inventory;
+mod journal;
+mod lab;
+mod model;
+mod plan;
+mod report;
+#[cfg(test)]
+mod testing;
+mod transport;
+mod tui;
+
+pub use cli::main;
+
+/// For this package's own tests and benchmarks. It is not an interface, and changes freely.
+#[doc(hidden)]
+pub mod unstable {
+    pub use crate::{
+        cli::Cli,
+        haproxy::{parse, state_file},
+        inventory::{Inventory, range},
+        journal::{Key, format},
+        plan::{Inputs, Plan},
+        transport::KnownHosts,
+        tui::{App, draw},
+    };
+    pub mod lab {
+        pub use crate::lab::*;
+    }
+    pub mod model {
+        pub use crate::model::*;
+    }
+}

@@ -1,0 +1,264 @@
+//! Everything that happens in a run. These shapes are both the journal format and the JSON
+//! stream, so fields may be added but never renamed or removed.
+
+use std::{collections::BTreeMap, fmt};
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::{
+    Admin, Baseline, ChangeId, FleetName, Guard, Hook, Load, Node, NodeName, Options, ProxyName, RowId,
+    Stage, Step, StepNo, Worker, Zone, keyword, text,
+};
+
+keyword!(
+    /// What a process does with a change. A rollout can take it from a watcher, never the reverse.
+    Attendance { Rollout = "rollout", Watch = "watch" }
+);
+
+/// The process that may write a change.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Holder {
+    pub operator: String,
+    pub pid: u32,
+    pub doing: Attendance,
+    pub since: Timestamp,
+}
+
+impl fmt::Display for Holder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { operator, pid, doing, since } = self;
+        write!(f, "{operator} ({doing}, pid {pid}, since {})", text::utc(*since))
+    }
+}
+
+keyword!(
+    /// Why a worker was replaced, or a hold found broken.
+    Cause {
+        Reload = "reload",
+        GraceReload = "grace-reload",
+        Restart = "restart",
+        Reboot = "reboot",
+        /// A reload or restart while nobody could see the node.
+        Unseen = "unseen-reload",
+        /// The same worker: a person or another tool.
+        Drift = "drift",
+    }
+);
+
+keyword!(Closure { Restored = "restored", Released = "released" });
+
+keyword!(Outcome { Done = "done", Incomplete = "incomplete", Interrupted = "interrupted" });
+
+/// How a run ended.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Summary {
+    pub outcome: Outcome,
+    pub nodes: usize,
+    pub rows_changed: usize,
+    /// Sessions still open on rows that the run took out.
+    pub sessions: u64,
+    pub old_workers_counted: bool,
+    pub elapsed_ms: u64,
+    /// What stopped the waves early.
+    pub stopped_by: Option<String>,
+    /// Every node that is not as the change wants it, and why.
+    pub problems: BTreeMap<NodeName, String>,
+}
+
+/// What is about to be done to one row.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Intent {
+    pub row: RowId,
+    pub before: Baseline,
+    /// The strictest state that is ours to lift.
+    pub from: Admin,
+    pub to: Admin,
+    /// The row's agent check is switched off for the hold.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub mute_agent: bool,
+}
+
+/// A point in the life of a whole node. Those in -ing are recorded before the act.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "phase", rename_all = "snake_case")]
+pub enum Milestone {
+    PausingConfig,
+    /// Somebody else had paused it, so it is not ours to resume.
+    ConfigFoundPaused,
+    Leaving {
+        frontends: Vec<ProxyName>,
+        /// Backends that had a usable server, and must have one again before the node returns.
+        serving: Vec<ProxyName>,
+        /// Other people's runtime states, which the stop would lose.
+        parked: BTreeMap<RowId, Admin>,
+    },
+    Stopping {
+        pids: Vec<u32>,
+    },
+    Stopped,
+    FoundRunning,
+    Starting,
+    InRotation,
+    ConfigResumed,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(tag = "event", rename_all = "snake_case")]
+pub enum Event {
+    Opened {
+        format: u32,
+        id: ChangeId,
+        fleet: FleetName,
+    },
+    Taken {
+        by: Holder,
+        from: Option<Holder>,
+    },
+    Step {
+        step: Box<Step>,
+    },
+    Restore {
+        operator: String,
+        reason: String,
+        options: Options,
+    },
+    Override {
+        guard: Guard,
+        detail: String,
+    },
+    Gate {
+        passed: bool,
+        detail: String,
+    },
+    Wave {
+        stage: Stage,
+        zone: Zone,
+        number: usize,
+        of: usize,
+        nodes: Vec<NodeName>,
+    },
+    Intent {
+        stage: Stage,
+        node: NodeName,
+        worker: Worker,
+        rows: Vec<Intent>,
+        load: BTreeMap<ProxyName, Load>,
+    },
+    /// These rows were read back as intended.
+    Settled {
+        node: NodeName,
+        rows: Vec<RowId>,
+    },
+    /// These rows could not return safely, and stay held.
+    Kept {
+        node: NodeName,
+        rows: Vec<RowId>,
+    },
+    /// Somebody else changed this row, so a restore leaves it.
+    Left {
+        node: NodeName,
+        row: RowId,
+        found: Admin,
+    },
+    Milestone {
+        step: StepNo,
+        node: NodeName,
+        #[serde(flatten)]
+        milestone: Milestone,
+    },
+    Hook {
+        node: NodeName,
+        hook: Hook,
+        status: Option<i32>,
+        output: String,
+    },
+    Done {
+        stage: Stage,
+        node: NodeName,
+        changed: usize,
+        sessions: u64,
+    },
+    Failed {
+        stage: Stage,
+        node: NodeName,
+        error: String,
+    },
+    Newcomer {
+        step: StepNo,
+        node: Node,
+    },
+    Forgotten {
+        node: NodeName,
+        operator: String,
+    },
+    /// A new worker has been read, and every hold is in place on it.
+    Reloaded {
+        node: NodeName,
+        cause: Cause,
+        worker: Worker,
+    },
+    ReloadFailed {
+        node: NodeName,
+    },
+    Repaired {
+        node: NodeName,
+        cause: Cause,
+        rows: Vec<RowId>,
+        exposure_ms: u64,
+    },
+    Contested {
+        node: NodeName,
+        row: RowId,
+    },
+    Lost {
+        node: NodeName,
+        error: String,
+    },
+    Blind {
+        node: NodeName,
+        from: Timestamp,
+        to: Timestamp,
+    },
+    Note {
+        node: Option<NodeName>,
+        text: String,
+    },
+    Alarm {
+        node: Option<NodeName>,
+        text: String,
+    },
+    /// Shown, never journaled.
+    Progress {
+        node: Option<NodeName>,
+        text: String,
+    },
+    /// A run is over, and every node has been read once more.
+    Ended(Summary),
+    Closed {
+        how: Closure,
+        operator: String,
+    },
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Record {
+    pub at: Timestamp,
+    #[serde(flatten)]
+    pub event: Event,
+}
+
+impl Record {
+    pub fn now(event: Event) -> Self {
+        Self { at: Timestamp::now(), event }
+    }
+}
+
+/// A record on its way to the views.
+#[derive(Debug, Clone, Serialize)]
+pub struct Notice {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub change: Option<ChangeId>,
+    #[serde(flatten)]
+    pub record: Record,
+}

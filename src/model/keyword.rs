@@ -1,0 +1,46 @@
+//! Macros for types that users and the journal spell as text.
+
+/// Serializes through `Display` and deserializes through `FromStr`, so stored values are
+/// validated exactly like typed ones.
+macro_rules! serde_as_text {
+    ($type:ty) => {
+        impl serde::Serialize for $type {
+            fn serialize<S: serde::Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+                out.collect_str(self)
+            }
+        }
+        impl<'de> serde::Deserialize<'de> for $type {
+            fn deserialize<D: serde::Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+                let text = String::deserialize(input)?;
+                text.trim().parse().map_err(serde::de::Error::custom)
+            }
+        }
+    };
+}
+
+/// An enum of fixed words, read in any letter case.
+macro_rules! keyword {
+    ($(#[$meta:meta])* $name:ident { $($(#[$inner:meta])* $variant:ident = $word:literal),+ $(,)? }) => {
+        $(#[$meta])*
+        #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        pub enum $name { $($(#[$inner])* $variant),+ }
+
+        impl std::fmt::Display for $name {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.pad(match self { $(Self::$variant => $word),+ })
+            }
+        }
+        impl std::str::FromStr for $name {
+            type Err = $crate::model::Invalid;
+            fn from_str(text: &str) -> Result<Self, Self::Err> {
+                $(if text.eq_ignore_ascii_case($word) { return Ok(Self::$variant); })+
+                let words = [$($word),+];
+                let hint = $crate::model::text::did_you_mean(text, words);
+                Err($crate::model::Invalid(format!("{text:?} is not one of {}{hint}", words.join(", "))))
+            }
+        }
+        $crate::model::serde_as_text!($name);
+    };
+}
+
+pub(crate) use {keyword, serde_as_text};

@@ -1,0 +1,35 @@
+//! Plain data that every other module shares. Nothing here does I/O.
+
+mod board;
+mod change;
+mod diagnosis;
+mod event;
+mod filter;
+mod keyword;
+mod name;
+mod node;
+mod quantity;
+mod row;
+mod step;
+pub mod text;
+
+pub use board::{Activity, Board, Condition, Control, GateState, NodeView, RunView, Touch};
+pub use change::{Change, Entry, Member, Outage, OutageState, Phase, Standing, StepProgress};
+pub use diagnosis::{Diagnosis, Severity, Topic};
+pub use event::{
+    Attendance, Cause, Closure, Event, Holder, Intent, Milestone, Notice, Outcome, Record, Summary,
+};
+pub use filter::{Glob, NodeFilter, RowFilter, RowPattern};
+pub(crate) use keyword::{keyword, serde_as_text};
+pub use name::{ChangeId, FleetName, Host, NodeName, ProxyName, Role, RowId, ServerName, Zone};
+pub use node::{Hook, Node, Socket, Via};
+pub use quantity::{Amount, Period, WaveSizes};
+pub use row::{
+    Admin, AdminBits, Agent, Baseline, Check, Frontend, Health, Load, Row, Sight, Snapshot, Worker,
+};
+pub use step::{Guard, Options, Stage, Step, StepKind, StepNo};
+
+/// Why a piece of text is not a value of one of the model's types.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct Invalid(pub String);

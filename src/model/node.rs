@@ -1,0 +1,81 @@
+//! One HAProxy instance, and how to reach it.
+
+use std::{fmt, str::FromStr};
+
+use serde::{Deserialize, Serialize};
+
+use super::{Host, Invalid, NodeName, Role, Zone, keyword, serde_as_text};
+
+keyword!(Via { Ssh = "ssh", Openssh = "openssh", Direct = "direct" });
+
+keyword!(
+    /// A command from the inventory's `[hooks]`.
+    Hook {
+        ConfigIsPaused = "config_is_paused",
+        PauseConfig = "pause_config",
+        ResumeConfig = "resume_config",
+        LeaveRotation = "leave_rotation",
+        JoinRotation = "join_rotation",
+        Stop = "stop",
+        Start = "start",
+    }
+);
+
+/// Where HAProxy listens, as seen from the node.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub enum Socket {
+    Unix(String),
+    Tcp { host: Host, port: u16 },
+}
+
+impl FromStr for Socket {
+    type Err = Invalid;
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        if let Some((host, port)) = text.rsplit_once(':').filter(|_| !text.contains('/')) {
+            let port = port.parse().map_err(|_| Invalid(format!("{port:?} is not a port")))?;
+            return Ok(Self::Tcp { host: host.trim_matches(['[', ']']).parse()?, port });
+        }
+        if text.is_empty() || text.contains(char::is_control) {
+            return Err(Invalid(format!("{text:?} is neither a socket's path nor host:port")));
+        }
+        Ok(Self::Unix(text.into()))
+    }
+}
+
+impl fmt::Display for Socket {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Unix(path) => f.write_str(path),
+            Self::Tcp { host, port } if host.as_ref().contains(':') => write!(f, "[{host}]:{port}"),
+            Self::Tcp { host, port } => write!(f, "{host}:{port}"),
+        }
+    }
+}
+
+serde_as_text!(Socket);
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Node {
+    pub name: NodeName,
+    pub zone: Zone,
+    pub role: Role,
+    pub via: Via,
+    pub host: Host,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub port: Option<u16>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub user: Option<Host>,
+    pub socket: Socket,
+    pub sudo: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub master_socket: Option<Socket>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub state_file: Option<String>,
+}
+
+impl Node {
+    /// Hooks and pins need a shell on the node, which a bare TCP socket does not give.
+    pub fn has_shell(&self) -> bool {
+        self.via != Via::Direct || matches!(self.socket, Socket::Unix(_))
+    }
+}

@@ -1,0 +1,147 @@
+//! One command inside a change, with everything needed to finish it later.
+
+use std::{collections::BTreeSet, fmt, num::NonZeroU32};
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::{Admin, Node, NodeFilter, Period, RowFilter, WaveSizes, keyword, text};
+
+keyword!(StepKind { Drain = "drain", Maint = "maint", Ready = "ready", Shutdown = "shutdown" });
+
+impl StepKind {
+    /// The state that the step's rows should reach; a shutdown has no rows.
+    pub fn target(self) -> Option<Admin> {
+        match self {
+            Self::Drain => Some(Admin::Drain),
+            Self::Maint => Some(Admin::Maint),
+            Self::Ready => Some(Admin::Ready),
+            Self::Shutdown => None,
+        }
+    }
+}
+
+impl From<Admin> for StepKind {
+    fn from(target: Admin) -> Self {
+        match target {
+            Admin::Ready => Self::Ready,
+            Admin::Drain => Self::Drain,
+            Admin::Maint => Self::Maint,
+        }
+    }
+}
+
+keyword!(Guard {
+    EmptyBackend = "empty-backend",
+    Concentration = "concentration",
+    AgentManaged = "agent-managed",
+    ConfigDisabled = "config-disabled",
+    MinNodes = "min-nodes",
+    SecondZone = "second-zone",
+});
+
+/// A step's place in its change, from 1.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct StepNo(pub usize);
+
+impl fmt::Display for StepNo {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+/// A step being rolled out or unwound.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Stage {
+    Do(StepNo),
+    Undo(StepNo),
+}
+
+impl Stage {
+    pub fn step(self) -> StepNo {
+        let (Self::Do(step) | Self::Undo(step)) = self;
+        step
+    }
+}
+
+impl fmt::Display for Stage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Do(step) => write!(f, "step {step}"),
+            Self::Undo(step) => write!(f, "undo of step {step}"),
+        }
+    }
+}
+
+/// How a rollout or restore is paced, gated and guarded.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Options {
+    pub wave: WaveSizes,
+    pub interval: Period,
+    pub rate: NonZeroU32,
+    pub parallel_zones: bool,
+    pub max_failures: usize,
+    /// `--drain` on a maint, `--wait` on a drain or shutdown.
+    pub wait: Option<Period>,
+    pub cut_sessions: bool,
+    pub check_timeout: Period,
+    pub gates: Vec<String>,
+    pub gate_queries: Vec<String>,
+    pub gate_timeout: Period,
+    pub pause_config: bool,
+    pub allow: BTreeSet<Guard>,
+}
+
+impl Options {
+    pub const SHUTDOWN_WAIT: Period = Period::secs(600);
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            wave: WaveSizes::default(),
+            interval: Period::secs(60),
+            rate: const { NonZeroU32::new(100).unwrap() },
+            parallel_zones: false,
+            max_failures: 0,
+            wait: None,
+            cut_sessions: false,
+            check_timeout: Period::secs(30),
+            gates: Vec::new(),
+            gate_queries: Vec::new(),
+            gate_timeout: Period::secs(300),
+            pause_config: false,
+            allow: BTreeSet::new(),
+        }
+    }
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Step {
+    pub number: StepNo,
+    pub kind: StepKind,
+    pub select: NodeFilter,
+    pub rows: RowFilter,
+    /// Whole definitions, so that an inventory that shrinks cannot shrink the change.
+    pub nodes: Vec<Node>,
+    pub options: Options,
+    pub operator: String,
+    pub reason: String,
+    pub expires: Option<Timestamp>,
+}
+
+impl fmt::Display for Step {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", self.kind)?;
+        self.rows.0.iter().try_for_each(|pattern| write!(f, " {pattern}"))?;
+        let NodeFilter { zones, roles, names } = &self.select;
+        for (flag, globs) in [("-z", zones), ("--role", roles), ("--node", names)] {
+            if !globs.is_empty() {
+                write!(f, " {flag} {}", text::some_of(globs, 3))?;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,160 @@
+//! Reasons not to go ahead, computed from live state. Each has a word for `--allow`.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::Serialize;
+
+use super::traffic::{self, Overlay, percent};
+use crate::{
+    inventory::{Guards, Inventory, range},
+    model::{Admin, Agent, Change, Glob, Guard, Intent, Node, NodeName, Role, Sight, Snapshot, Stage, text},
+};
+
+/// One objection, with all the nodes that it holds for.
+#[derive(Debug, Clone, Serialize)]
+pub struct Finding {
+    pub guard: Guard,
+    pub detail: String,
+    pub nodes: Vec<NodeName>,
+}
+
+impl std::fmt::Display for Finding {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{} (on {})", self.detail, range::fold(&self.nodes))
+    }
+}
+
+#[derive(Default)]
+pub struct Findings(BTreeMap<(Guard, String), BTreeSet<NodeName>>);
+
+impl Findings {
+    fn add(&mut self, guard: Guard, detail: String, node: &NodeName) {
+        self.0.entry((guard, detail)).or_default().insert(node.clone());
+    }
+
+    pub fn into_vec(self) -> Vec<Finding> {
+        let finding = |((guard, detail), nodes): (_, BTreeSet<_>)| Finding {
+            guard,
+            detail,
+            nodes: nodes.into_iter().collect(),
+        };
+        self.0.into_iter().map(finding).collect()
+    }
+
+    /// Why the work must not go on, unless every finding has been allowed.
+    pub fn verdict(self, allowed: &BTreeSet<Guard>) -> Result<(), String> {
+        let refused = self.into_vec().into_iter().filter(|finding| !allowed.contains(&finding.guard));
+        let refused: Vec<_> =
+            refused.map(|finding| format!("{finding}; --allow {} overrides", finding.guard)).collect();
+        if refused.is_empty() { Ok(()) } else { Err(format!("guard: {}", text::some_of(refused, 3))) }
+    }
+
+    /// The guards on one node's rows.
+    pub fn check_rows(
+        &mut self,
+        limits: &Guards,
+        stage: Stage,
+        node: &NodeName,
+        snapshot: &Snapshot,
+        intents: &[Intent],
+    ) {
+        // A restore puts back a split that was there before, so only an empty backend stops it.
+        let forward = matches!(stage, Stage::Do(_));
+        for shift in traffic::shifts(snapshot, &overlay(intents)) {
+            let traffic::Shift { backend, before, after, rows } = &shift;
+            if after.shares.is_empty() && !Glob::any(&limits.may_empty, backend) {
+                let detail =
+                    format!("{backend} would have no usable server; it has {} now", before.shares.len());
+                self.add(Guard::EmptyBackend, detail, node);
+            }
+            let capacity = rows.iter().filter(|(_, row)| !row.backup && !row.bits.unresolved());
+            let full_weight: f64 = capacity.map(|(_, row)| f64::from(row.weight)).sum();
+            // A returning server has no share yet, so it is held to the one it has when all serve.
+            let growth = rows.iter().filter(|(_, row)| forward && !row.backup).filter_map(|(id, row)| {
+                let usual = before.share(&id.server).unwrap_or(f64::from(row.weight) / full_weight);
+                Some((&id.server, usual, after.share(&id.server)?))
+            });
+            let worst = growth.max_by(|a, b| (a.2 / a.1).total_cmp(&(b.2 / b.1)));
+            if let Some((server, usual, share)) =
+                worst.filter(|(_, usual, share)| share / usual > limits.max_share_growth + 1e-9)
+            {
+                let (times, limit) = (share / usual, limits.max_share_growth);
+                let (usual, share) = (percent(usual), percent(share));
+                let detail = format!(
+                    "{backend}/{server} would go from {usual} to {share} of its backend: {times:.1} times, limit {limit}"
+                );
+                self.add(Guard::Concentration, detail, node);
+            }
+        }
+        for intent in intents.iter().filter(|_| forward) {
+            let Some(row) = snapshot.rows.get(&intent.row) else { continue };
+            let lifts = intent.to < row.bits.own() && intent.to < intent.from;
+            if row.agent == Agent::Enabled && (intent.to != Admin::Ready || lifts) {
+                self.add(
+                    Guard::AgentManaged,
+                    format!("{} has an agent check that could undo the write", intent.row),
+                    node,
+                );
+            }
+            if lifts && row.bits.own() == Admin::Maint && row.bits.config_disabled() {
+                self.add(Guard::ConfigDisabled, format!("{} is disabled in the config", intent.row), node);
+            }
+        }
+    }
+
+    /// The guards on a shutdown of `leaving`. Returns how much more load the other nodes take.
+    pub fn check_shutdown(
+        &mut self,
+        inventory: &Inventory,
+        leaving: &[&Node],
+        changes: &[&Change],
+        sights: &BTreeMap<NodeName, Sight>,
+    ) -> Vec<String> {
+        let gone: BTreeMap<_, _> =
+            (changes.iter().flat_map(|change| change.claimed_nodes()).chain(leaving.iter().copied()))
+                .map(|node| (&node.name, &node.zone))
+                .collect();
+        let zones: BTreeSet<_> = gone.values().collect();
+        let serving = |node: &&Node| {
+            let snapshot = sights.get(&node.name).and_then(Sight::snapshot);
+            snapshot.is_some_and(|snapshot| snapshot.frontends.values().any(|frontend| frontend.open))
+        };
+        let mut load = Vec::new();
+        for role in leaving.iter().map(|node| &node.role).collect::<BTreeSet<&Role>>() {
+            let all: Vec<_> = inventory.nodes.values().filter(|node| node.role == *role).collect();
+            let going: Vec<_> = leaving.iter().copied().filter(|node| node.role == *role).collect();
+            let left =
+                all.iter().copied().filter(serving).filter(|node| !gone.contains_key(&node.name)).count();
+            let now = left + going.iter().copied().filter(serving).count();
+            let (total, needed) = (all.len(), inventory.guards.min_nodes_up.of(all.len()));
+            load.push(match left {
+                0 => format!("{role}: no node is left serving"),
+                _ => format!(
+                    "{role}: {now} nodes serving -> {left}, each taking {} more",
+                    percent(now as f64 / left as f64 - 1.0)
+                ),
+            });
+            for node in going {
+                if left < needed {
+                    self.add(
+                        Guard::MinNodes,
+                        format!("{left} of {total} {role} nodes would be serving; {needed} must"),
+                        &node.name,
+                    );
+                }
+                if zones.len() > 1 {
+                    self.add(
+                        Guard::SecondZone,
+                        format!("nodes would be down in {}", text::join(&zones, " and ")),
+                        &node.name,
+                    );
+                }
+            }
+        }
+        load
+    }
+}
+
+pub fn overlay(intents: &[Intent]) -> Overlay<'_> {
+    intents.iter().map(|intent| (&intent.row, intent.to)).collect()
+}

@@ -1,0 +1,248 @@
+//! Decides what to do, with no I/O and no clock: intents, order, waves, guards and verdicts.
+
+pub mod guards;
+pub mod intents;
+pub mod moves;
+mod traffic;
+pub mod verdict;
+mod warnings;
+mod waves;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
+
+use guards::{Finding, Findings};
+use serde::Serialize;
+pub use waves::Wave;
+
+use crate::{
+    inventory::Inventory,
+    model::{
+        Admin, Change, ChangeId, FleetName, Node, NodeName, Options, Period, RowId, Sight, Stage, StepKind,
+    },
+};
+
+#[derive(Debug, Clone, Serialize)]
+pub struct RowMove {
+    pub row: RowId,
+    pub from: Admin,
+    pub to: Admin,
+    pub nodes: Vec<NodeName>,
+}
+
+#[derive(Debug, Clone, Serialize)]
+pub struct StagePlan {
+    pub stage: Stage,
+    pub title: String,
+    pub options: Options,
+    /// Nodes that need no change. They are recorded and verified, with no wave and no pause.
+    pub idle: Vec<NodeName>,
+    pub waves: Vec<Wave>,
+    pub moves: Vec<RowMove>,
+}
+
+#[derive(Debug, Clone, Serialize)]
+pub struct TrafficShift {
+    pub backend: crate::model::ProxyName,
+    pub before: String,
+    pub after: String,
+    /// Several backups take over, and the runtime API cannot tell whether all do or the first.
+    pub uncertain: bool,
+    pub nodes: Vec<NodeName>,
+}
+
+#[derive(Debug, Clone, Serialize)]
+pub struct Plan {
+    pub fleet: FleetName,
+    pub change: ChangeId,
+    /// The nodes that have something selected; their number confirms the plan.
+    pub nodes: BTreeSet<NodeName>,
+    pub stages: Vec<StagePlan>,
+    pub traffic: Vec<TrafficShift>,
+    /// For a shutdown, what the remaining nodes take on.
+    pub load: Vec<String>,
+    pub unreachable: BTreeMap<NodeName, String>,
+    pub refusals: Vec<Finding>,
+    pub overrides: Vec<Finding>,
+    pub warnings: Vec<String>,
+    /// The pauses and the rate limit; waits for sessions, checks and gates come on top.
+    pub expected: Period,
+}
+
+pub struct Inputs<'a> {
+    pub inventory: &'a Inventory,
+    /// With the step or restore already applied.
+    pub change: &'a Change,
+    pub others: &'a [Arc<Change>],
+    pub sights: &'a BTreeMap<NodeName, Sight>,
+    pub unreachable: BTreeMap<NodeName, String>,
+    /// Whether the run also keeps the holds of earlier steps in place.
+    pub holds_everything: bool,
+}
+
+/// The stages that are still to be done, in order.
+pub fn stages(change: &Change) -> Vec<Stage> {
+    if change.restoring.is_none() {
+        return change
+            .live_steps()
+            .filter(|it| !it.pending.is_empty())
+            .map(|it| Stage::Do(it.step.number))
+            .collect();
+    }
+    let owed: BTreeSet<_> = change.members.values().flat_map(|member| member.owed()).collect();
+    owed.into_iter().rev().map(Stage::Undo).collect()
+}
+
+/// The nodes on which a stage has work left.
+pub fn nodes_of(change: &Change, stage: Stage) -> Vec<&Node> {
+    let members = change.members.values().filter(|member| match stage {
+        Stage::Do(step) => change.step(step).pending.contains(&member.node.name),
+        Stage::Undo(step) => member.owed().contains(&step),
+    });
+    members.map(|member| &member.node).collect()
+}
+
+impl Plan {
+    pub fn new(inputs: Inputs, stages: Vec<(Stage, Options)>) -> Self {
+        let mut plan = Self {
+            fleet: inputs.change.fleet.clone(),
+            change: inputs.change.id.clone(),
+            nodes: BTreeSet::new(),
+            stages: Vec::new(),
+            traffic: Vec::new(),
+            load: Vec::new(),
+            unreachable: inputs.unreachable.clone(),
+            refusals: Vec::new(),
+            overrides: Vec::new(),
+            warnings: warnings::of(&inputs, &stages),
+            expected: Period::secs(0),
+        };
+        let mut so_far = BTreeMap::new();
+        for (stage, options) in stages {
+            plan.add_stage(&inputs, stage, options, &mut so_far);
+        }
+        let mut shifts = BTreeMap::<_, Vec<_>>::new();
+        for (node, intents) in &so_far {
+            let Some(snapshot) = inputs.sights.get(node).and_then(Sight::snapshot) else { continue };
+            for traffic::Shift { backend, before, after, .. } in
+                traffic::shifts(snapshot, &guards::overlay(intents))
+            {
+                let uncertain = after.backups && after.shares.len() > 1;
+                if before != after {
+                    shifts
+                        .entry((backend, before.to_string(), after.to_string(), uncertain))
+                        .or_default()
+                        .push(node.clone());
+                }
+            }
+        }
+        for ((backend, before, after, uncertain), nodes) in shifts {
+            plan.traffic.push(TrafficShift { backend: backend.clone(), before, after, uncertain, nodes });
+        }
+        plan.expected = Period(expected(&plan.stages));
+        plan
+    }
+
+    pub fn wave_count(&self) -> usize {
+        self.stages.iter().map(|stage| stage.waves.len()).sum()
+    }
+
+    fn add_stage(
+        &mut self,
+        inputs: &Inputs,
+        stage: Stage,
+        options: Options,
+        so_far: &mut BTreeMap<NodeName, Vec<crate::model::Intent>>,
+    ) {
+        let change = inputs.change;
+        let step = &change.step(stage.step()).step;
+        let mut nodes = nodes_of(change, stage);
+        nodes.retain(|node| !inputs.unreachable.contains_key(&node.name));
+        let mut findings = Findings::default();
+        let mut moves = BTreeMap::<_, Vec<_>>::new();
+        let (mut busy, mut unselected) = (BTreeSet::new(), BTreeSet::new());
+        for node in &nodes {
+            let snapshot = inputs.sights.get(&node.name).and_then(Sight::snapshot);
+            let Some(snapshot) = snapshot.filter(|_| step.kind != StepKind::Shutdown) else {
+                busy.insert(&node.name);
+                continue;
+            };
+            let intents = intents::intents(change, stage, node, snapshot);
+            if intents.is_empty() {
+                unselected.insert(&node.name);
+            }
+            for intent in &intents {
+                let Some(now) = snapshot.rows.get(&intent.row).map(|row| row.bits.own()) else { continue };
+                // A lapsed hold is repaired before the waves begin, and leaves from there.
+                let from = if inputs.holds_everything && intent.to < intent.from {
+                    now.max(intent.from)
+                } else {
+                    now
+                };
+                if from < intent.to || (from > intent.to && intent.from > intent.to) {
+                    moves.entry((intent.row.clone(), from, intent.to)).or_default().push(node.name.clone());
+                    busy.insert(&node.name);
+                }
+            }
+            let all = so_far.entry(node.name.clone()).or_default();
+            all.extend(intents);
+            findings.check_rows(&inputs.inventory.guards, stage, &node.name, snapshot, all);
+        }
+        if step.kind == StepKind::Shutdown && stage == Stage::Do(step.number) {
+            let changes: Vec<_> = inputs.others.iter().map(AsRef::as_ref).chain([change]).collect();
+            self.load = findings.check_shutdown(inputs.inventory, &nodes, &changes, inputs.sights);
+        }
+        let (allowed, refused): (Vec<_>, Vec<_>) =
+            findings.into_vec().into_iter().partition(|it| options.allow.contains(&it.guard));
+        self.overrides.extend(allowed);
+        self.refusals.extend(refused);
+        self.nodes
+            .extend(nodes.iter().map(|node| &node.name).filter(|name| !unselected.contains(name)).cloned());
+
+        let progress = change.step(step.number);
+        let in_step = |node: &&Node| {
+            progress.pending.contains(&node.name)
+                || progress.reached.contains(&node.name)
+                || busy.contains(&node.name)
+        };
+        let all: Vec<_> = change
+            .members
+            .values()
+            .map(|member| &member.node)
+            .filter(in_step)
+            .filter(|node| !unselected.contains(&node.name))
+            .collect();
+        self.stages.push(StagePlan {
+            stage,
+            title: step.to_string(),
+            idle: nodes.iter().map(|node| &node.name).filter(|name| !busy.contains(name)).cloned().collect(),
+            waves: waves::cut(&all, |node| busy.contains(&node.name), &options.wave),
+            moves: moves
+                .into_iter()
+                .map(|((row, from, to), nodes)| RowMove { row, from, to, nodes })
+                .collect(),
+            options,
+        });
+    }
+}
+
+impl StagePlan {
+    /// The waves that follow one another: all of them, or one zone's with `--parallel-zones`.
+    pub fn lanes(&self) -> impl Iterator<Item = &[Wave]> {
+        self.waves.chunk_by(|a, b| a.zone == b.zone || !self.options.parallel_zones)
+    }
+}
+
+fn expected(stages: &[StagePlan]) -> Duration {
+    let length = |stage: &StagePlan| {
+        let Options { interval, rate, .. } = stage.options;
+        let wave = |wave: &Wave| interval.0 + Duration::from_secs(wave.nodes.len() as u64 - 1) / rate.get();
+        stage.lanes().map(|lane| lane.iter().map(wave).sum::<Duration>()).max()
+    };
+    let last_pause =
+        stages.iter().rfind(|stage| !stage.waves.is_empty()).map(|stage| stage.options.interval.0);
+    stages.iter().filter_map(length).sum::<Duration>() - last_pause.unwrap_or_default()
+}

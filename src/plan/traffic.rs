@@ -1,0 +1,86 @@
+//! Who gets each backend's requests, now and after a set of moves.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+
+use crate::model::{Admin, ProxyName, Row, RowId, ServerName, Snapshot, text};
+
+/// States that rows are about to be given.
+pub type Overlay<'a> = BTreeMap<&'a RowId, Admin>;
+
+#[derive(Debug, Clone, PartialEq, Serialize)]
+pub struct Split {
+    /// Each usable server's share, from 0 to 1.
+    pub shares: Vec<(ServerName, f64)>,
+    /// No active server is usable. The runtime API does not say whether `option allbackups` is
+    /// set; without it the first backup takes everything.
+    pub backups: bool,
+}
+
+impl Split {
+    pub fn share(&self, server: &ServerName) -> Option<f64> {
+        self.shares.binary_search_by(|(name, _)| name.cmp(server)).ok().map(|at| self.shares[at].1)
+    }
+}
+
+impl std::fmt::Display for Split {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let mut heaviest: Vec<_> = self.shares.iter().collect();
+        heaviest.sort_by(|a, b| b.1.total_cmp(&a.1));
+        let shown = heaviest.iter().take(4).map(|(server, share)| format!("{server} {}", percent(*share)));
+        match heaviest.len() {
+            0 => f.write_str("nobody"),
+            1..=4 => f.write_str(&text::join(shown, " + ")),
+            many => write!(f, "{} + {} more", text::join(shown, " + "), many - 4),
+        }
+    }
+}
+
+pub fn percent(share: f64) -> String {
+    format!("{:.*}%", usize::from(share < 0.01), share * 100.0)
+}
+
+pub struct Shift<'a> {
+    pub backend: &'a ProxyName,
+    pub rows: Vec<(&'a RowId, &'a Row)>,
+    pub before: Split,
+    pub after: Split,
+}
+
+/// The backends whose split the overlay changes, through `track` too.
+pub fn shifts<'a>(snapshot: &'a Snapshot, overlay: &Overlay) -> Vec<Shift<'a>> {
+    let rows: Vec<_> = snapshot.rows.iter().collect();
+    let changed = |rows: &&[(&RowId, &Row)]| {
+        rows.iter().any(|(id, row)| usable_after(snapshot, overlay, id, row) != row.usable())
+    };
+    let shift = |rows: &[(&'a RowId, &'a Row)]| Shift {
+        backend: &rows[0].0.backend,
+        rows: rows.into(),
+        before: split(rows, |_, row| row.usable()),
+        after: split(rows, |id, row| usable_after(snapshot, overlay, id, row)),
+    };
+    rows.chunk_by(|a, b| a.0.backend == b.0.backend).filter(changed).map(shift).collect()
+}
+
+fn usable_after(snapshot: &Snapshot, overlay: &Overlay, id: &RowId, row: &Row) -> bool {
+    let next = |(_, row): &(&RowId, &Row)| snapshot.rows.get_key_value(row.tracks.as_ref()?);
+    let mut chain = std::iter::successors(Some((id, row)), next).take(16);
+    // MAINT hides a server's health; one that returns is taken to be well.
+    row.weight > 0
+        && !row.bits.unresolved()
+        && (row.health.takes_traffic() || row.bits.effective() == Admin::Maint)
+        && chain.all(|(id, row)| overlay.get(id).copied().unwrap_or(row.bits.own()) == Admin::Ready)
+}
+
+fn split(rows: &[(&RowId, &Row)], usable: impl Fn(&RowId, &Row) -> bool) -> Split {
+    let (spare, active): (Vec<_>, Vec<_>) =
+        rows.iter().filter(|(id, row)| usable(id, row)).partition(|(_, row)| row.backup);
+    let backups = active.is_empty() && !spare.is_empty();
+    let taking: Vec<&(&RowId, &Row)> = if backups { spare } else { active };
+    let total: f64 = taking.iter().map(|(_, row)| f64::from(row.weight)).sum();
+    Split {
+        shares: taking.iter().map(|(id, row)| (id.server.clone(), f64::from(row.weight) / total)).collect(),
+        backups,
+    }
+}

@@ -1,0 +1,173 @@
+//! An event as one line for people: in the plain log, on the screen and in the report.
+
+use std::time::Duration;
+
+use crate::{
+    inventory::range,
+    model::{
+        Cause, Event, Milestone, NodeName, Outcome, Summary,
+        text::{self, count, some_of},
+    },
+};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Tone {
+    Quiet,
+    Plain,
+    Good,
+    Notable,
+    Bad,
+}
+
+/// `None` for bookkeeping. The text is safe on a terminal.
+pub fn describe(event: &Event) -> Option<(Tone, String)> {
+    let on = |node: &Option<NodeName>| node.as_ref().map(|node| format!("{node}: ")).unwrap_or_default();
+    let (tone, line) = match event {
+        Event::Opened { .. } | Event::Intent { .. } | Event::Settled { .. } => return None,
+        Event::Taken { by, from: None } => (Tone::Quiet, format!("{} by {}", by.doing, by.operator)),
+        Event::Taken { by, from: Some(from) } => {
+            (Tone::Notable, format!("{} by {}, taken over from {from}", by.doing, by.operator))
+        }
+        Event::Step { step } => (Tone::Plain, format!("step {}: {step}", step.number)),
+        Event::Restore { operator, reason, .. } => {
+            (Tone::Plain, format!("restore by {operator} {reason}").trim_end().into())
+        }
+        Event::Override { guard, detail } => (Tone::Notable, format!("OVERRIDE {guard}: {detail}")),
+        Event::Gate { passed: true, detail } => (Tone::Quiet, format!("gates passed {detail}")),
+        Event::Gate { passed: false, detail } => (Tone::Bad, format!("GATE FAILS: {detail}")),
+        Event::Wave { zone, number, of, nodes, .. } => {
+            (Tone::Plain, format!("wave {number} of {of} in {zone}: {}", range::fold(nodes)))
+        }
+        Event::Kept { node, rows } => {
+            (Tone::Bad, format!("{node}: not safe to return, so still held: {}", some_of(rows, 4)))
+        }
+        Event::Left { node, row, found } => {
+            (Tone::Notable, format!("{node}: {row} is left in {}: somebody else changed it", found.label()))
+        }
+        Event::Milestone { node, milestone, .. } => {
+            let tone = if *milestone == Milestone::FoundRunning { Tone::Notable } else { Tone::Plain };
+            (tone, format!("{node}: {}", passed(milestone)))
+        }
+        Event::Hook { node, hook, status, output } => {
+            let status = status.map_or("did not finish".into(), |status| format!("exited {status}"));
+            (Tone::Quiet, format!("{node}: hook {hook} {status} {output}").trim_end().into())
+        }
+        Event::Done { node, changed, sessions, .. } => {
+            let rows = if *changed > 0 {
+                format!(", {} changed and read back", count(*changed, "row"))
+            } else {
+                String::new()
+            };
+            let open = if *sessions > 0 {
+                format!(", {} still open", count(*sessions as usize, "session"))
+            } else {
+                String::new()
+            };
+            (Tone::Good, format!("{node}: done{rows}{open}"))
+        }
+        Event::Failed { node, error, .. } => (Tone::Bad, format!("{node}: FAILED: {error}")),
+        Event::Newcomer { step, node } => {
+            (Tone::Notable, format!("{}: new node, joins step {step}", node.name))
+        }
+        Event::Forgotten { node, operator } => (Tone::Notable, format!("{node}: let go by {operator}")),
+        Event::Reloaded { node, cause, worker } => {
+            (Tone::Notable, format!("{node}: {cause}, new worker {}", worker.pid))
+        }
+        Event::ReloadFailed { node } => {
+            (Tone::Notable, format!("{node}: a reload failed; the worker and its holds are unchanged"))
+        }
+        Event::Repaired { node, cause, rows, exposure_ms } => {
+            let exposure = format!("exposure at most {}", exposure(*exposure_ms));
+            match cause {
+                Cause::Drift => (
+                    Tone::Bad,
+                    format!(
+                        "{node}: DRIFT with no reload (a person or a tool): REPAIRED {}, {exposure}",
+                        some_of(rows, 3)
+                    ),
+                ),
+                _ => (
+                    Tone::Notable,
+                    format!("{node}: REPAIRED {} after {cause}, {exposure}", count(rows.len(), "row")),
+                ),
+            }
+        }
+        Event::Contested { node, row } => (
+            Tone::Bad,
+            format!("{node}: ALARM {row} was changed back five times in a minute; no longer repairing it"),
+        ),
+        Event::Lost { node, error } => (Tone::Bad, format!("{node}: LOST: {error}")),
+        Event::Blind { node, from, to } => (
+            Tone::Notable,
+            format!(
+                "{node}: seen again; blind for {} from {}",
+                text::about(text::between(*from, *to)),
+                from.strftime("%H:%M:%S")
+            ),
+        ),
+        Event::Note { node, text } => (Tone::Plain, format!("{}{text}", on(node))),
+        Event::Alarm { node, text } => (Tone::Bad, format!("{}ALARM {text}", on(node))),
+        Event::Progress { node, text } => (Tone::Quiet, format!("{}{text}", on(node))),
+        Event::Ended(summary) => {
+            (if summary.outcome == Outcome::Done { Tone::Good } else { Tone::Bad }, headline(summary))
+        }
+        Event::Closed { how, operator } => (Tone::Plain, format!("{how} by {operator}")),
+    };
+    Some((tone, text::clean(&line)))
+}
+
+/// An upper bound stays one: it is rounded up.
+pub fn exposure(millis: u64) -> String {
+    let unit = match millis {
+        0..1000 => 1,
+        1000..10_000 => 100,
+        _ => 1000,
+    };
+    text::about(Duration::from_millis(millis.div_ceil(unit).saturating_mul(unit)))
+}
+
+fn passed(milestone: &Milestone) -> &'static str {
+    match milestone {
+        Milestone::PausingConfig => "pausing config management",
+        Milestone::ConfigFoundPaused => "config management is already paused, and will stay so",
+        Milestone::Leaving { .. } => "leaving the rotation",
+        Milestone::Stopping { .. } => "stopping HAProxy",
+        Milestone::Stopped => "stopped, and confirmed",
+        Milestone::FoundRunning => "FOUND RUNNING; taking it out again",
+        Milestone::Starting => "starting, out of rotation",
+        Milestone::InRotation => "back in rotation",
+        Milestone::ConfigResumed => "config management resumed",
+    }
+}
+
+fn headline(summary: &Summary) -> String {
+    let Summary { outcome, nodes, problems, .. } = summary;
+    let (rows, took) =
+        (count(summary.rows_changed, "row"), text::about(Duration::from_millis(summary.elapsed_ms)));
+    match outcome {
+        Outcome::Done => format!("done: {} verified, {rows} changed, in {took}", count(*nodes, "node")),
+        _ => format!(
+            "{}: {} of {} not done, {rows} changed, in {took}",
+            outcome.to_string().to_uppercase(),
+            problems.len(),
+            count(*nodes, "node")
+        ),
+    }
+}
+
+/// The lines under a run's last one: every node that is not done, and why.
+pub fn details(summary: &Summary) -> Vec<String> {
+    let mut lines = Vec::from_iter(summary.stopped_by.iter().map(|why| format!("stopped: {why}")));
+    lines.extend(range::by_text(&summary.problems).into_iter().map(|(nodes, why)| format!("{nodes}: {why}")));
+    if summary.sessions > 0 {
+        lines.push(format!(
+            "{} still open on the rows taken out",
+            count(summary.sessions as usize, "session")
+        ));
+    }
+    if !summary.old_workers_counted {
+        lines
+            .push("sessions on old workers are unknown: they are not counted without a master socket".into());
+    }
+    lines.iter().map(|line| text::clean(line)).collect()
+}

@@ -1,0 +1,69 @@
+//! What unit tests share.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use jiff::Timestamp;
+use proptest::test_runner::{Config, RngSeed};
+
+use crate::model::{AdminBits, Agent, Health, Node, Row, Snapshot, Socket, Via, Worker};
+
+pub const VERSIONS: [&str; 3] = ["2.6.12", "2.8.0", "3.4.0"];
+
+/// A reply captured from that version of HAProxy.
+pub fn reply(version: &str, name: &str) -> String {
+    std::fs::read_to_string(format!("{}/tests/fixtures/replies/{version}/{name}", env!("CARGO_MANIFEST_DIR")))
+        .unwrap()
+}
+
+pub fn seeded() -> Config {
+    Config { rng_seed: RngSeed::Fixed(2025), failure_persistence: None, ..Config::default() }
+}
+
+pub fn node(name: &str, zone: &str, role: &str) -> Node {
+    Node {
+        name: name.parse().unwrap(),
+        zone: zone.parse().unwrap(),
+        role: role.parse().unwrap(),
+        via: Via::Direct,
+        host: name.parse().unwrap(),
+        port: None,
+        user: None,
+        socket: Socket::Unix("/nonexistent".into()),
+        sudo: false,
+        master_socket: None,
+        state_file: None,
+    }
+}
+
+/// A healthy, unchecked, active server.
+pub fn row(weight: u32) -> Row {
+    Row {
+        bits: AdminBits(0),
+        health: Health::Up,
+        status: "UP".into(),
+        weight,
+        backup: false,
+        tracks: None,
+        check: None,
+        agent: Agent::None,
+        port: 80,
+        sessions: 0,
+        total_sessions: 0,
+        idle_for: None,
+        rate: 0,
+    }
+}
+
+pub fn snapshot(rows: impl IntoIterator<Item = (&'static str, Row)>) -> Snapshot {
+    Snapshot {
+        at: Timestamp::UNIX_EPOCH,
+        worker: Worker { pid: 1, started_us: 1 },
+        uptime: Duration::ZERO,
+        version: "2.8.0".into(),
+        admin_level: true,
+        rows: rows.into_iter().map(|(id, row)| (id.parse().unwrap(), row)).collect(),
+        unaddressable: Vec::new(),
+        backends: BTreeMap::new(),
+        frontends: BTreeMap::new(),
+    }
+}

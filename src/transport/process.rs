@@ -1,0 +1,253 @@
+//! A running command as a [`Pipe`]. If it fails, the stream ends in an error that carries its
+//! status and what it said, so that whoever reads learns the cause.
+
+use std::{io, process::Stdio, time::Duration};
+
+use bytes::Bytes;
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    process::Command,
+    sync::mpsc,
+};
+use tokio_stream::wrappers::ReceiverStream;
+use tokio_util::io::StreamReader;
+
+use super::{Pipe, TransportError, within};
+use crate::haproxy::Reader;
+
+/// Printed before a script's own output, to set it apart from what a login profile prints.
+const MARK: &str = "--hafleet-begins--";
+const MOST_KEPT: usize = 4096;
+const LARGEST_OUTPUT: u64 = 64 << 20;
+
+/// `text` as one word of a POSIX shell. A NUL, which no word can hold, is dropped.
+pub fn quote(text: &str) -> String {
+    shlex::try_quote(&text.replace('\0', "")).unwrap_or_default().into_owned()
+}
+
+/// A command line that runs `script` in sh, whatever the login shell is.
+pub fn marked(script: &str) -> String {
+    format!("sh -c {}", quote(&format!("echo {MARK}; {script}")))
+}
+
+#[derive(Debug, thiserror::Error)]
+pub struct Exit {
+    pub status: Option<i32>,
+    pub stderr: String,
+}
+
+impl Exit {
+    pub fn of(error: &io::Error) -> Option<&Self> {
+        error.get_ref()?.downcast_ref()
+    }
+
+    fn said(&self, phrases: &[&str]) -> bool {
+        phrases.iter().any(|phrase| self.stderr.contains(phrase))
+    }
+
+    pub fn socat_missing(&self) -> bool {
+        self.said(&["socat: not found", "socat: command not found"])
+    }
+
+    /// socat ran, and found nobody behind the socket.
+    pub fn refused(&self) -> bool {
+        self.said(&["socat["]) && self.said(&["Connection refused", "No such file or directory"])
+    }
+}
+
+impl std::fmt::Display for Exit {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let last = self.stderr.lines().rfind(|line| !line.trim().is_empty()).unwrap_or_default();
+        // socat begins its lines with a time and a pid, which would keep like errors apart.
+        let said = last.split_once("] E ").map_or(last, |(_, cause)| cause);
+        if self.socat_missing() {
+            write!(f, "the socket cannot be forwarded and socat is not installed; install socat on the node")
+        } else if self.said(&[
+            "a password is required",
+            "a terminal is required",
+            "must have a tty",
+            "is not allowed to execute",
+        ]) {
+            write!(f, "sudo wants a password or does not allow the command ({said}); add a NOPASSWD rule")
+        } else if self.said(&["socat["]) && self.said(&["Permission denied"]) {
+            write!(
+                f,
+                "permission denied on the socket ({said}); set `sudo = true`, or give the socket a group"
+            )
+        } else {
+            match self.status {
+                Some(status) => write!(f, "exit status {status}: {said}"),
+                None => write!(f, "the command was cut off before it ended {said}"),
+            }
+        }
+    }
+}
+
+/// The sending side of a command's output.
+pub struct Pump {
+    out: mpsc::Sender<io::Result<Bytes>>,
+    /// What has come before the mark, while the mark is still awaited.
+    preamble: Option<Vec<u8>>,
+    stderr: Vec<u8>,
+}
+
+impl Pump {
+    pub fn new(marked: bool) -> (Self, Reader) {
+        let (out, output) = mpsc::channel(4);
+        let pump = Self { out, preamble: marked.then(Vec::new), stderr: Vec::new() };
+        (pump, Box::new(StreamReader::new(ReceiverStream::new(output))))
+    }
+
+    pub async fn stdout(&mut self, mut data: Bytes) {
+        if let Some(seen) = &mut self.preamble {
+            seen.extend(&data);
+            let mark = format!("{MARK}\n");
+            let Some(at) = memchr::memmem::find(seen, mark.as_bytes()) else {
+                seen.drain(..seen.len().saturating_sub(MOST_KEPT));
+                return;
+            };
+            data = seen.split_off(at + mark.len()).into();
+            self.preamble = None;
+        }
+        let _ = self.out.send(Ok(data)).await;
+    }
+
+    pub fn stderr(&mut self, data: &[u8]) {
+        self.stderr.extend(data);
+        self.stderr.drain(..self.stderr.len().saturating_sub(MOST_KEPT));
+    }
+
+    /// Resolves when nobody reads any more.
+    pub async fn abandoned(&self) {
+        self.out.closed().await;
+    }
+
+    pub async fn end(mut self, mut status: Option<i32>) {
+        if let Some(instead) = self.preamble.take() {
+            // A forced command or a profile that exits: its status is not our script's.
+            self.stderr.splice(0..0, instead);
+            status = status.filter(|status| *status > 1);
+        }
+        if status != Some(0) {
+            let exit = Exit { status, stderr: String::from_utf8_lossy(&self.stderr).into() };
+            let _ = self.out.send(Err(io::Error::other(exit))).await;
+        }
+    }
+}
+
+/// Whether a child may ask questions on the terminal. One that may not gets a process group of
+/// its own, so that Ctrl-C does not reach it and its descendants can be ended with it.
+#[derive(PartialEq, Eq)]
+pub enum Terminal {
+    Shared,
+    Detached,
+}
+
+pub fn spawn(mut command: Command, marked: bool, terminal: Terminal) -> Result<Pipe, TransportError> {
+    if terminal == Terminal::Detached {
+        command.process_group(0);
+    }
+    command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true);
+    let failed = |cause: String| TransportError::Command(format!("cannot start a command: {cause}"));
+    let mut child = command.spawn().map_err(|error| failed(error.to_string()))?;
+    let (Some(stdin), Some(mut stdout), Some(mut stderr)) =
+        (child.stdin.take(), child.stdout.take(), child.stderr.take())
+    else {
+        return Err(failed("it has no pipes".into()));
+    };
+    let group = child.id().and_then(|pid| rustix::process::Pid::from_raw(pid.cast_signed()));
+    let (mut pump, reader) = Pump::new(marked);
+    tokio::spawn(async move {
+        let (mut out, mut err) = ([0; 8192], [0; 1024]);
+        let (mut out_open, mut err_open, mut status) = (true, true, None);
+        while out_open || err_open || status.is_none() {
+            tokio::select! {
+                biased;
+                () = pump.abandoned() => {
+                    if let Some(group) = group.filter(|_| terminal == Terminal::Detached && status.is_none()) {
+                        let _ = rustix::process::kill_process_group(group, rustix::process::Signal::KILL);
+                    }
+                    return;
+                }
+                read = stdout.read(&mut out), if out_open => match read {
+                    Ok(length @ 1..) => pump.stdout(Bytes::copy_from_slice(&out[..length])).await,
+                    _ => out_open = false,
+                },
+                read = stderr.read(&mut err), if err_open => match read {
+                    Ok(length @ 1..) => pump.stderr(&err[..length]),
+                    _ => err_open = false,
+                },
+                exit = child.wait(), if status.is_none() => status = Some(exit.ok().and_then(|exit| exit.code())),
+                // A daemon that the command started may keep the pipes open for ever.
+                () = tokio::time::sleep(Duration::from_millis(100)), if status.is_some() => break,
+            }
+        }
+        pump.end(status.flatten()).await;
+    });
+    Ok(Pipe { reader, writer: Box::new(stdin) })
+}
+
+pub fn shell(line: &str) -> Command {
+    let mut command = Command::new("sh");
+    command.args(["-c", line]);
+    command
+}
+
+/// A command that has ended.
+pub struct Output {
+    pub stdout: String,
+    pub failure: Option<Exit>,
+}
+
+impl Output {
+    pub fn status(&self) -> Option<i32> {
+        self.failure.as_ref().map_or(Some(0), |exit| exit.status)
+    }
+
+    /// The end of what it printed, short enough to record.
+    pub fn tail(&self) -> String {
+        let said = format!("{}{}", self.stdout, self.failure.as_ref().map_or("", |exit| &exit.stderr));
+        let said = said.trim();
+        said.chars().skip(said.chars().count().saturating_sub(2000)).collect()
+    }
+
+    pub fn success(self) -> Result<String, TransportError> {
+        self.failure.map_or(Ok(self.stdout), |exit| Err(TransportError::Command(exit.to_string())))
+    }
+}
+
+pub async fn finish(pipe: Pipe, input: &[u8], limit: Duration) -> Result<Output, TransportError> {
+    let Pipe { reader, mut writer } = pipe;
+    let feed = async move {
+        // A command that does not read its input is judged by its status.
+        let _ = writer.write_all(input).await;
+        let _ = writer.shutdown().await;
+        drop(writer);
+        std::future::pending().await
+    };
+    let (mut stdout, mut reader) = (Vec::new(), reader.take(LARGEST_OUTPUT));
+    let read = async {
+        tokio::select! { read = reader.read_to_end(&mut stdout) => read, never = feed => never }
+    };
+    let failure = match within(limit, "the command", read).await? {
+        Ok(length) if length as u64 == LARGEST_OUTPUT => {
+            return Err(TransportError::Command("the command printed more than 64 MB".into()));
+        }
+        Ok(_) => None,
+        Err(error) => {
+            Some(error.downcast::<Exit>().map_err(|other| TransportError::Command(other.to_string()))?)
+        }
+    };
+    Ok(Output { stdout: String::from_utf8_lossy(&stdout).into(), failure })
+}
+
+/// Runs a user's shell command on this machine.
+pub async fn run_local(
+    line: &str,
+    environment: &[(&str, String)],
+    limit: Duration,
+) -> Result<Output, TransportError> {
+    let mut command = shell(line);
+    command.envs(environment.iter().cloned());
+    finish(spawn(command, false, Terminal::Detached)?, b"", limit).await
+}

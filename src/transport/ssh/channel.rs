@@ -1,0 +1,97 @@
+//! Channels on a pooled connection: forwarded sockets and commands.
+
+use std::time::Duration;
+
+use russh::{Channel, ChannelMsg, client::Msg};
+
+use super::{Remote, Session};
+use crate::{
+    model::Socket,
+    transport::{Pipe, TransportError, process::Pump, within},
+};
+
+const MOST_CONNECTIONS: usize = 4;
+
+impl Remote {
+    /// `None` if the server refuses the channel. A connection that has died unnoticed is
+    /// replaced once.
+    async fn open<F>(
+        &self,
+        index: usize,
+        open: impl Fn(Session) -> F,
+    ) -> Result<Option<Channel<Msg>>, TransportError>
+    where
+        F: Future<Output = Result<Channel<Msg>, russh::Error>>,
+    {
+        let mut replaced = false;
+        loop {
+            let session = self.session(index).await?;
+            match within(self.pool.settings.timeout, "opening an ssh channel", open(session.clone())).await? {
+                Ok(channel) => return Ok(Some(channel)),
+                Err(russh::Error::ChannelOpenFailure(_)) => return Ok(None),
+                Err(error) => {
+                    self.discard(&session).await;
+                    if std::mem::replace(&mut replaced, true) {
+                        return Err(TransportError::connect(&self.target().await?.alias, error));
+                    }
+                }
+            }
+        }
+    }
+
+    pub async fn forward(&self, socket: &Socket) -> Result<Option<Pipe>, TransportError> {
+        let channel = self.open(0, |session| async move {
+            match socket {
+                Socket::Unix(path) => session.channel_open_direct_streamlocal(path).await,
+                Socket::Tcp { host, port } => {
+                    session.channel_open_direct_tcpip(host.as_ref(), (*port).into(), "127.0.0.1", 0).await
+                }
+            }
+        });
+        Ok(channel.await?.map(|channel| Pipe::of(channel.into_stream())))
+    }
+
+    async fn open_session(&self) -> Result<Channel<Msg>, TransportError> {
+        for index in 0..MOST_CONNECTIONS {
+            // sshd frees a closed channel's place a moment later; another login may cost a touch.
+            for pause in [0, 20, 100] {
+                tokio::time::sleep(Duration::from_millis(pause)).await;
+                if let Some(channel) =
+                    self.open(index, |session| async move { session.channel_open_session().await }).await?
+                {
+                    return Ok(channel);
+                }
+            }
+        }
+        Err(TransportError::Command("sshd refuses to run commands; see its MaxSessions".into()))
+    }
+
+    pub async fn exec(&self, line: &str) -> Result<Pipe, TransportError> {
+        let mut channel = self.open_session().await?;
+        channel.exec(true, line).await.map_err(|error| TransportError::Command(error.to_string()))?;
+        let writer = Box::new(Box::pin(channel.make_writer()));
+        let (mut pump, reader) = Pump::new(true);
+        tokio::spawn(async move {
+            let (mut status, mut ended) = (None, false);
+            while !(ended && status.is_some()) {
+                let message = tokio::select! {
+                    message = channel.wait() => message,
+                    () = pump.abandoned() => None,
+                };
+                match message {
+                    Some(ChannelMsg::Data { data }) => pump.stdout(data).await,
+                    Some(ChannelMsg::ExtendedData { data, .. }) => pump.stderr(&data),
+                    Some(ChannelMsg::ExitStatus { exit_status }) => status = i32::try_from(exit_status).ok(),
+                    Some(ChannelMsg::Eof) => ended = true,
+                    Some(ChannelMsg::Close | ChannelMsg::Failure) | None => break,
+                    Some(_) => {}
+                }
+            }
+            // A dropped channel stays open, and counts against MaxSessions.
+            let _ = channel.eof().await;
+            let _ = channel.close().await;
+            pump.end(status).await;
+        });
+        Ok(Pipe { reader, writer })
+    }
+}

@@ -1,0 +1,166 @@
+//! The keys and certificates that can be offered to a host, in the order ssh would offer them.
+
+use std::{
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use russh::keys::{
+    Certificate, PrivateKey, PublicKey,
+    agent::{AgentIdentity, client::AgentClient},
+    ssh_key::public::KeyData,
+};
+use tokio::sync::OnceCell;
+
+use super::{Shared, config::Target};
+use crate::transport::Operator;
+
+#[derive(Clone)]
+pub enum Secret {
+    Agent { socket: PathBuf, identity: AgentIdentity },
+    File(PathBuf),
+    Memory(Arc<PrivateKey>),
+}
+
+#[derive(Clone)]
+pub struct Offer {
+    /// Tells offers apart across connections, and names them in errors.
+    pub label: String,
+    pub secret: Secret,
+    pub certificate: Option<Certificate>,
+}
+
+impl Offer {
+    pub fn uses_agent(&self) -> bool {
+        matches!(self.secret, Secret::Agent { .. })
+    }
+}
+
+#[derive(Default)]
+pub struct Keyring {
+    agents: Shared<PathBuf, OnceCell<Vec<AgentIdentity>>>,
+    files: Shared<PathBuf, OnceCell<Result<Arc<PrivateKey>, String>>>,
+}
+
+impl Keyring {
+    /// The offers, and what went wrong while looking for them.
+    pub async fn offers(&self, target: &Target) -> (Vec<Offer>, Option<String>) {
+        let (mut in_agent, trouble) = match self.agent_identities(target.agent.as_deref()).await {
+            Ok(identities) => (identities, None),
+            Err(trouble) => (Vec::new(), Some(trouble)),
+        };
+        let beside = target.identity_files.iter().map(|file| with_suffix(file, "-cert.pub"));
+        let certificate_files = target.certificate_files.iter().cloned().chain(beside);
+        let certificates: Vec<_> =
+            certificate_files.filter_map(|file| Certificate::read_file(&file).ok()).collect();
+        let offers_for = |label: String, secret: Secret, key: Option<&KeyData>| {
+            let certified =
+                certificates.iter().filter(|it| Some(it.public_key()) == key).map(|certificate| Offer {
+                    label: format!("{label} (certificate {})", certificate.key_id()),
+                    secret: secret.clone(),
+                    certificate: Some(certificate.clone()),
+                });
+            certified
+                .chain([Offer { label: label.clone(), secret: secret.clone(), certificate: None }])
+                .collect::<Vec<_>>()
+        };
+        let from_agent = |identity: AgentIdentity| {
+            let key = identity.public_key().key_data().clone();
+            let label = format!("agent key {}", key.fingerprint(Default::default()));
+            let secret = Secret::Agent {
+                socket: target.agent.clone().unwrap_or_default(),
+                identity: identity.clone(),
+            };
+            match identity {
+                AgentIdentity::Certificate { certificate, .. } => {
+                    vec![Offer {
+                        label: format!("{label} (certificate {})", certificate.key_id()),
+                        secret,
+                        certificate: Some(certificate),
+                    }]
+                }
+                AgentIdentity::PublicKey { .. } => offers_for(label, secret, Some(&key)),
+            }
+        };
+        let (mut offers, mut files) = (Vec::new(), Vec::new());
+        for file in &target.identity_files {
+            let key = public_half(file);
+            let same = |identity: &mut AgentIdentity| Some(identity.public_key().key_data()) == key.as_ref();
+            let held: Vec<_> = in_agent.extract_if(.., same).collect();
+            if held.is_empty() && file.exists() {
+                files.extend(offers_for(
+                    file.display().to_string(),
+                    Secret::File(file.clone()),
+                    key.as_ref(),
+                ));
+            }
+            offers.extend(held.into_iter().flat_map(from_agent));
+        }
+        if !target.identities_only {
+            offers.extend(in_agent.into_iter().flat_map(from_agent));
+        }
+        offers.extend(files);
+        (offers, trouble)
+    }
+
+    async fn agent_identities(&self, socket: Option<&Path>) -> Result<Vec<AgentIdentity>, String> {
+        let Some(socket) = socket else { return Ok(Vec::new()) };
+        let list = async || {
+            let ask = async { AgentClient::connect_uds(socket).await?.request_identities().await };
+            match tokio::time::timeout(std::time::Duration::from_secs(10), ask).await {
+                Ok(Ok(identities)) if identities.is_empty() => Err("the agent holds no keys".into()),
+                Ok(listed) => listed.map_err(|error| format!("the agent at {}: {error}", socket.display())),
+                Err(_) => Err("the agent does not answer".into()),
+            }
+        };
+        self.agents.get(socket.into(), OnceCell::new).get_or_try_init(list).await.cloned()
+    }
+
+    /// A key file's secret. Its passphrase is asked for once for the whole run.
+    pub async fn unlock(
+        &self,
+        file: &Path,
+        operator: Option<&dyn Operator>,
+    ) -> Result<Arc<PrivateKey>, String> {
+        let load = async || {
+            let mut loaded = russh::keys::load_secret_key(file, None);
+            if matches!(loaded, Err(russh::keys::Error::KeyIsEncrypted)) {
+                for _ in 0..3 {
+                    let Some(operator) = operator else { break };
+                    let asked = operator.ask(format!("Passphrase for {}: ", file.display())).await;
+                    let Some(passphrase) = asked.filter(|answer| !answer.is_empty()) else { break };
+                    if let Ok(key) = russh::keys::load_secret_key(file, Some(&passphrase)) {
+                        loaded = Ok(key);
+                        break;
+                    }
+                }
+            }
+            match loaded {
+                Ok(key) if key.algorithm().as_str().starts_with("sk-") => {
+                    Err("is a security key's handle: add it to an agent, or set via = \"openssh\"".into())
+                }
+                Ok(key) => Ok(Arc::new(key)),
+                Err(russh::keys::Error::KeyIsEncrypted) => {
+                    Err("needs its passphrase: use a terminal or an agent".into())
+                }
+                Err(error) => Err(error.to_string()),
+            }
+        };
+        self.files.get(file.into(), OnceCell::new).get_or_init(load).await.clone()
+    }
+}
+
+fn with_suffix(file: &Path, suffix: &str) -> PathBuf {
+    let mut name = file.as_os_str().to_owned();
+    name.push(suffix);
+    name.into()
+}
+
+/// An IdentityFile may be a private key, or the public half of one in the agent.
+fn public_half(file: &Path) -> Option<KeyData> {
+    let public = [with_suffix(file, ".pub"), file.into()]
+        .iter()
+        .find_map(|name| russh::keys::load_public_key(name).ok());
+    let embedded = || Some(PrivateKey::from_openssh(std::fs::read(file).ok()?).ok()?.public_key().clone());
+    public.or_else(embedded).as_ref().map(PublicKey::key_data).cloned()
+}

@@ -1,0 +1,178 @@
+//! Pooled russh connections: one login a host for the whole run, bastions included.
+
+mod auth;
+mod certificate;
+mod channel;
+mod config;
+mod identity;
+mod known_hosts;
+mod login;
+mod signer;
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, Mutex, PoisonError},
+    time::Duration,
+};
+
+pub use config::destination;
+use futures::{FutureExt, future::BoxFuture};
+pub use known_hosts::KnownHosts;
+use tokio::{
+    sync::{OnceCell, Semaphore},
+    time::Instant,
+};
+
+use super::{Settings, TransportError};
+use crate::model::Node;
+
+type Session = Arc<russh::client::Handle<login::Handler>>;
+
+/// A map whose values are made on first use and then shared.
+struct Shared<K, V>(Mutex<HashMap<K, Arc<V>>>);
+
+impl<K: std::hash::Hash + Eq, V> Shared<K, V> {
+    fn get(&self, key: K, make: impl FnOnce() -> V) -> Arc<V> {
+        let mut map = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        map.entry(key).or_insert_with(|| Arc::new(make())).clone()
+    }
+}
+
+impl<K, V> Default for Shared<K, V> {
+    fn default() -> Self {
+        Self(Mutex::default())
+    }
+}
+
+pub struct Pool {
+    settings: Settings,
+    hops: Shared<Vec<String>, Hop>,
+    /// Limits `ssh -G` processes, so that the first nodes can log in while the rest resolve.
+    resolvers: Semaphore,
+    /// Unauthenticated connections to each sshd, kept under its MaxStartups.
+    startups: Shared<(String, u16), Semaphore>,
+    known_hosts: known_hosts::Files,
+    keyring: identity::Keyring,
+    queue: signer::Queue,
+    certificates: certificate::Issuer,
+    answers: auth::Answers,
+}
+
+impl Pool {
+    pub fn new(settings: Settings) -> Arc<Self> {
+        Arc::new(Self {
+            hops: Shared::default(),
+            resolvers: Semaphore::new(
+                std::thread::available_parallelism().map_or(4, |cores| cores.get() * 2),
+            ),
+            startups: Shared::default(),
+            known_hosts: known_hosts::Files::default(),
+            keyring: identity::Keyring::default(),
+            queue: signer::Queue::new(settings.operator.clone()),
+            certificates: certificate::Issuer::default(),
+            answers: auth::Answers::default(),
+            settings,
+        })
+    }
+
+    pub fn host(self: &Arc<Self>, node: &Node) -> Remote {
+        self.remote(destination(node), &[])
+    }
+
+    pub fn signatures(&self) -> usize {
+        self.queue.given()
+    }
+
+    fn remote(self: &Arc<Self>, arguments: Vec<String>, beyond: &[Vec<String>]) -> Remote {
+        let hop = self.hops.get(arguments.clone(), Hop::default);
+        Remote { pool: self.clone(), hop, path: [beyond, &[arguments]].concat() }
+    }
+}
+
+#[derive(Default)]
+struct Hop {
+    target: OnceCell<config::Target>,
+    state: tokio::sync::Mutex<HopState>,
+}
+
+#[derive(Default)]
+struct HopState {
+    /// One, unless the server's MaxSessions is too low for all of our channels.
+    sessions: Vec<Session>,
+    failures: u32,
+    /// Until then callers get this error instead of another login: sshd penalises sources that
+    /// retry quickly, and nodes see the bastion's address, which colleagues share.
+    holdoff: Option<(Instant, TransportError)>,
+}
+
+/// One host in the pool.
+pub struct Remote {
+    pool: Arc<Pool>,
+    hop: Arc<Hop>,
+    /// The `ssh` arguments of the node, then of each bastion on the way back to this host.
+    path: Vec<Vec<String>>,
+}
+
+impl Remote {
+    async fn target(&self) -> Result<&config::Target, TransportError> {
+        let resolve = async || {
+            // A bastion goes ahead of the nodes that are waiting for it.
+            let _turn = match self.path.len() {
+                1 => self.pool.resolvers.acquire().await.ok(),
+                _ => None,
+            };
+            let target = config::resolve(&self.pool.settings, &self.path[self.path.len() - 1]).await?;
+            self.pool.certificates.expect_user(&target.user);
+            Ok(target)
+        };
+        self.hop.target.get_or_try_init(resolve).await
+    }
+
+    fn bastion(&self, target: &config::Target) -> Result<Option<Self>, TransportError> {
+        let Some(arguments) = target.jump() else { return Ok(None) };
+        if self.path.contains(&arguments) {
+            return Err(TransportError::Config {
+                host: target.alias.clone(),
+                cause: "ProxyJump goes in a circle".into(),
+            });
+        }
+        Ok(Some(self.pool.remote(arguments, &self.path)))
+    }
+
+    /// The `index`th connection, logging in if there is none. Concurrent callers share one login.
+    fn session(&self, index: usize) -> BoxFuture<'_, Result<Session, TransportError>> {
+        async move {
+            let mut state = self.hop.state.lock().await;
+            state.sessions.retain(|session| !session.is_closed());
+            if let Some(session) = state.sessions.get(index) {
+                return Ok(session.clone());
+            }
+            if let Some((_, error)) = state.holdoff.as_ref().filter(|(until, _)| Instant::now() < *until) {
+                return Err(error.clone());
+            }
+            match login::log_in(self).await {
+                Ok(session) => {
+                    state.failures = 0;
+                    state.sessions.push(session.clone());
+                    Ok(session)
+                }
+                Err(error) => {
+                    let (first, longest) = match error {
+                        TransportError::Bastion { .. } => (0, 0),
+                        TransportError::Login { .. } | TransportError::HostKey { .. } => (15_000, 120_000),
+                        _ => (250, 10_000),
+                    };
+                    let pause = Duration::from_millis(longest.min(first << state.failures.min(8)));
+                    state.failures += 1;
+                    state.holdoff = Some((Instant::now() + pause, error.clone()));
+                    Err(error)
+                }
+            }
+        }
+        .boxed()
+    }
+
+    async fn discard(&self, session: &Session) {
+        self.hop.state.lock().await.sessions.retain(|kept| !Arc::ptr_eq(kept, session));
+    }
+}

@@ -1,0 +1,135 @@
+//! The keys, in one table that the help overlay shows too.
+
+use crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
+
+use super::app::{App, Mode};
+use crate::model::Control;
+
+#[derive(Clone, Copy)]
+enum Action {
+    Steer(Control),
+    Move(isize),
+    Show(Mode),
+    Back,
+}
+
+pub struct Binding {
+    keys: &'static [(KeyCode, Action)],
+    pub label: &'static str,
+    pub help: &'static str,
+}
+
+const FAR: isize = isize::MAX / 4;
+
+pub const BINDINGS: &[Binding] = {
+    use Action::{Back, Move, Show, Steer};
+    use KeyCode::{Char, Down, End, Enter, Esc, Home, PageDown, PageUp, Up};
+    &[
+        Binding {
+            keys: &[(Char('p'), Steer(Control::TogglePause)), (Char(' '), Steer(Control::TogglePause))],
+            label: "p space",
+            help: "pause or continue the waves; repairs go on",
+        },
+        Binding {
+            keys: &[(Char('n'), Steer(Control::NextWave))],
+            label: "n",
+            help: "start the next wave now; gates still apply",
+        },
+        Binding {
+            keys: &[(Char('r'), Steer(Control::Retry))],
+            label: "r",
+            help: "retry the nodes that failed",
+        },
+        Binding {
+            keys: &[(Up, Move(-1)), (Char('k'), Move(-1)), (Down, Move(1)), (Char('j'), Move(1))],
+            label: "↑ ↓ j k",
+            help: "move",
+        },
+        Binding {
+            keys: &[
+                (PageUp, Move(-10)),
+                (PageDown, Move(10)),
+                (Home, Move(-FAR)),
+                (Char('g'), Move(-FAR)),
+                (End, Move(FAR)),
+                (Char('G'), Move(FAR)),
+            ],
+            label: "PgUp PgDn g G",
+            help: "move by ten, to the top, to the end",
+        },
+        Binding { keys: &[(Enter, Show(Mode::Node(0)))], label: "enter", help: "open the node's rows" },
+        Binding {
+            keys: &[(Char('/'), Show(Mode::Filtering))],
+            label: "/",
+            help: "filter by name, zone, role or state",
+        },
+        Binding { keys: &[(Esc, Back)], label: "esc", help: "close, or clear the filter" },
+        Binding { keys: &[(Char('?'), Show(Mode::Help))], label: "?", help: "this help" },
+        Binding {
+            keys: &[(Char('q'), Show(Mode::Quitting))],
+            label: "q ctrl-c",
+            help: "quit; nothing is undone",
+        },
+    ]
+};
+
+pub fn press(app: &mut App, key: KeyEvent) -> Option<Control> {
+    // In raw mode Ctrl-C is a key, not a signal.
+    if key.modifiers.contains(KeyModifiers::CONTROL) {
+        app.stopping |= key.code == KeyCode::Char('c');
+        return (key.code == KeyCode::Char('c')).then_some(Control::Interrupt);
+    }
+    if !app.questions.is_empty() {
+        if let Some(accepted) = edit(&mut app.typed, key.code) {
+            let (question, typed) = (app.questions.pop_front()?, std::mem::take(&mut app.typed));
+            if accepted {
+                let _ = question.answer.send(typed);
+            }
+        }
+        return None;
+    }
+    let action = BINDINGS
+        .iter()
+        .flat_map(|binding| binding.keys)
+        .find(|(code, _)| *code == key.code)
+        .map(|(_, action)| *action);
+    match (app.mode, action) {
+        (Mode::Filtering, _) => {
+            if !edit(&mut app.filter, key.code)? {
+                app.filter.clear();
+            }
+            app.mode = Mode::Browsing;
+        }
+        (Mode::Quitting, _) if matches!(key.code, KeyCode::Char('q' | 'y')) => return quit(app),
+        (Mode::Browsing, Some(Action::Show(Mode::Quitting))) if app.read_only => return quit(app),
+        (Mode::Quitting | Mode::Help, _) | (Mode::Node(_), Some(Action::Back | Action::Show(_))) => {
+            app.mode = Mode::Browsing
+        }
+        (_, Some(Action::Steer(control))) => return Some(control),
+        (Mode::Node(scrolled), Some(Action::Move(by))) => {
+            app.mode = Mode::Node(scrolled.saturating_add_signed(by))
+        }
+        (_, Some(Action::Move(by))) => app.pending_move = app.pending_move.saturating_add(by),
+        (_, Some(Action::Show(mode))) => app.mode = mode,
+        (_, Some(Action::Back)) => (app.filter, app.selected) = (String::new(), None),
+        (_, None) => {}
+    }
+    None
+}
+
+fn quit(app: &mut App) -> Option<Control> {
+    (app.mode, app.stopping) = (Mode::Browsing, true);
+    Some(Control::Quit)
+}
+
+/// Edits a line. `Some` once it has been accepted (true) or given up (false).
+fn edit(line: &mut String, key: KeyCode) -> Option<bool> {
+    match key {
+        KeyCode::Enter => return Some(true),
+        KeyCode::Esc => return Some(false),
+        KeyCode::Backspace => drop(line.pop()),
+        KeyCode::Char(c) => line.push(c),
+        _ => {}
+    }
+    None
+}
