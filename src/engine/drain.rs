@@ -45,6 +45,11 @@ impl Keeper {
         Ok(self.link.old_workers().await?.map(on_rows))
     }
 
+    /// Sessions on the rows at the last read.
+    pub(super) fn sessions(&self, rows: &[RowId]) -> u64 {
+        self.link.last().map_or(0, |snapshot| usage_of(rows, &snapshot, None).open)
+    }
+
     /// Polls `measure` until it shows idleness. Returns what remains if the time runs out.
     pub(super) async fn wait_for_idle<F>(
         &self,

@@ -89,7 +89,8 @@ impl Keeper {
     pub async fn run(self: Arc<Self>) {
         let cx = &self.duty.cx;
         let mut signal = self.master.subscribe();
-        let mut listener = None;
+        let listen = master::listen(self.link.clone(), self.duty.clone(), self.master.clone());
+        let _listener = AbortOnDropHandle::new(tokio::spawn(listen));
         let now = Instant::now();
         let mut vigil = Vigil {
             seen: Timestamp::now(),
@@ -100,10 +101,6 @@ impl Keeper {
         };
         let mut look = Look::Recent;
         loop {
-            if listener.is_none() && self.member(Member::holds) {
-                let listen = master::listen(self.link.clone(), self.duty.clone(), self.master.clone());
-                listener = Some(AbortOnDropHandle::new(tokio::spawn(listen)));
-            }
             let pause = match self.round(&mut vigil, std::mem::replace(&mut look, Look::Fresh)).await {
                 Ok(pause) => pause,
                 Err(_) => return, // halted, or the journal is broken, which ends the tenure

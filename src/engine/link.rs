@@ -2,6 +2,7 @@
 //! told to stop, and finds the next.
 
 use std::{
+    collections::VecDeque,
     sync::{Arc, Mutex, PoisonError},
     time::Duration,
 };
@@ -36,8 +37,8 @@ pub struct Link {
 struct Known {
     /// The last read, while nothing has cast doubt on it.
     snapshot: Option<Arc<Snapshot>>,
-    /// The last worker that we saw go, and how it went.
-    farewell: Option<(Worker, Cause)>,
+    /// The last few workers that we saw go, newest first, and how each went.
+    farewells: VecDeque<(Worker, Cause)>,
 }
 
 impl Link {
@@ -62,12 +63,14 @@ impl Link {
     }
 
     pub fn how_it_went(&self, worker: Worker) -> Option<Cause> {
-        self.known().farewell.filter(|(gone, _)| *gone == worker).map(|(_, cause)| cause)
+        self.known().farewells.iter().find(|(gone, _)| *gone == worker).map(|(_, cause)| *cause)
     }
 
     fn goes(&self, worker: Worker, cause: Cause) {
         let mut known = self.known();
-        (known.snapshot, known.farewell) = (None, Some((worker, cause)));
+        known.snapshot = None;
+        known.farewells.truncate(16);
+        known.farewells.push_front((worker, cause));
     }
 
     /// A read with bounded retries, as a result for people.
@@ -197,7 +200,7 @@ impl Link {
         };
         let (client, snapshot) = tokio::join!(see_off, self.connect(reloading)).1?;
         // The same worker after all: only the connection had gone.
-        self.known().farewell.take_if(|(gone, _)| *gone == snapshot.worker);
+        self.known().farewells.retain(|(gone, _)| *gone != snapshot.worker);
         *slot = Some((client, snapshot.worker));
         Ok((snapshot.into(), Vec::new()))
     }
@@ -222,7 +225,11 @@ impl Link {
                 Err(Failure::Stopping) if started.elapsed() < self.timeout => {}
                 Err(failure) if failure.is_stopped() && reloading && started.elapsed() < SOCKET_GAP => {}
                 Err(failure) if failure.is_stopped() => {
-                    self.known().farewell.iter_mut().for_each(|(_, cause)| *cause = Cause::Restart);
+                    self.known()
+                        .farewells
+                        .front_mut()
+                        .into_iter()
+                        .for_each(|(_, cause)| *cause = Cause::Restart);
                     return Err(failure);
                 }
                 result => return result,

@@ -81,7 +81,10 @@ pub async fn prepare(
         .collect();
     let mut nodes = cx.members(&change);
     nodes.retain(|node| {
-        selected.contains_key(&node.name) || (only.is_none() && change.members[&node.name].holds())
+        let already_moved = change.load_before.contains_key(&node.name);
+        selected.contains_key(&node.name)
+            || already_moved
+            || (only.is_none() && change.members[&node.name].holds())
     });
     possible(cx, &change, &stages, &nodes)?;
 

@@ -53,6 +53,7 @@ pub struct Memory {
     returning_since: Option<Instant>,
     strikes: BTreeMap<RowId, Vec<Instant>>,
     contested: BTreeSet<RowId>,
+    seen_down: BTreeSet<RowId>,
 }
 
 impl Memory {
@@ -131,6 +132,13 @@ impl Keeper {
 
     fn plan(&self, memory: &mut Memory, snapshot: &Snapshot) -> (Moves, Vec<Pin>) {
         let new_worker = memory.is_new(snapshot.worker);
+        let draining = |id: &RowId| snapshot.rows.get(id).is_some_and(|row| row.bits.own() == Admin::Drain);
+        memory.seen_down.retain(draining);
+        let down = snapshot
+            .rows
+            .iter()
+            .filter(|(_, row)| row.bits.own() == Admin::Drain && !row.health.takes_traffic());
+        memory.seen_down.extend(down.map(|(id, _)| id.clone()));
         loop {
             let plan = |member: &Member| {
                 memory.contested.retain(|id| {
@@ -145,8 +153,14 @@ impl Keeper {
                         && self.duty.only.is_none_or(|step| entry.last_step == step)
                 };
                 let has_pins = self.node().state_file.is_some();
-                let situation =
-                    Situation { entries: &member.rows, snapshot, drives: &drives, new_worker, has_pins };
+                let situation = Situation {
+                    entries: &member.rows,
+                    snapshot,
+                    drives: &drives,
+                    new_worker,
+                    has_pins,
+                    seen_down: &memory.seen_down,
+                };
                 let mut moves = situation.moves();
                 // A reload opens disabled frontends again.
                 let out = member

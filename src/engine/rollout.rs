@@ -15,6 +15,7 @@ use super::{
     error_gate::ErrorGate,
     failure::Failure,
     gates,
+    keeper::Keeper,
     pace::{Halt, Pacer, Work},
     prepare::{self, is_shutdown},
     tenure::Tenure,
@@ -141,7 +142,7 @@ struct Rollout<'a> {
     failed: RefCell<BTreeMap<NodeName, Failed<'a>>>,
     /// A gate or guard that stopped one lane stops them all.
     halted: RefCell<Option<String>>,
-    total: RefCell<Visited>,
+    visited: RefCell<Vec<(&'a Keeper, Visited)>>,
     errors: tokio::sync::Mutex<ErrorGate>,
 }
 
@@ -162,7 +163,7 @@ impl<'a> Rollout<'a> {
             waves_begun: Cell::new(0),
             failed: RefCell::default(),
             halted: RefCell::default(),
-            total: RefCell::default(),
+            visited: RefCell::default(),
             errors: errors.into(),
         };
         for (name, why) in &prepared.plan.unreachable {
@@ -337,13 +338,23 @@ impl<'a> Rollout<'a> {
             _ if problems.is_empty() => (Outcome::Done, None),
             _ => (Outcome::Incomplete, None),
         };
-        let total = self.total.borrow();
+        let visited = self.visited.take();
+        let count =
+            async |(keeper, Visited { taken_out, .. }): &(&Keeper, Visited)| match taken_out.is_empty() {
+                true => (0, Some(0)),
+                false => {
+                    let on_old_workers =
+                        keeper.duty.unless_halted(keeper.old_sessions(taken_out)).await.flatten();
+                    (keeper.sessions(taken_out), on_old_workers.ok().flatten())
+                }
+            };
+        let sessions = futures::future::join_all(visited.iter().map(count)).await;
         Summary {
             outcome,
             nodes: nodes.len(),
-            rows_changed: total.changed,
-            sessions: total.sessions,
-            old_workers_counted: !total.old_workers_uncounted,
+            rows_changed: visited.iter().map(|(_, visited)| visited.changed).sum(),
+            sessions: sessions.iter().map(|(current, old)| current + old.unwrap_or(0)).sum(),
+            old_workers_counted: sessions.iter().all(|(_, old)| old.is_some()),
             elapsed_ms: 0,
             stopped_by,
             problems,
@@ -385,7 +396,8 @@ impl Work for Rollout<'_> {
         let keeper = &self.tenure.keepers[node];
         keeper.working("reading");
         match keeper.visit(stage.stage, &stage.options).await {
-            Ok(Visited { changed, sessions, old_workers_uncounted }) => {
+            Ok(visited) => {
+                let (changed, sessions) = (visited.changed, keeper.sessions(&visited.taken_out));
                 self.ledger().record(Event::Done {
                     stage: stage.stage,
                     node: node.clone(),
@@ -405,11 +417,7 @@ impl Work for Rollout<'_> {
                     Activity::Done
                 };
                 self.cx().feed.view(keeper.node(), |view| view.activity = activity);
-                self.total.replace_with(|total| Visited {
-                    changed: total.changed + changed,
-                    sessions: total.sessions + sessions,
-                    old_workers_uncounted: total.old_workers_uncounted || old_workers_uncounted,
-                });
+                self.visited.borrow_mut().push((keeper, visited));
                 let Some(mark) = keeper.link.last() else { return };
                 let before = self.ledger().read(|change| {
                     match (stage.stage, change.step(stage.stage.step()).step.kind) {

@@ -90,7 +90,7 @@ impl Keeper {
         self.hook(Hook::Stop).await?;
         self.confirm_stop(inventory.hooks.timeout.0).await?;
         self.pass(step, Milestone::Stopped).await?;
-        Ok(Visited { old_workers_uncounted: self.node().master_socket.is_none(), ..Visited::default() })
+        Ok(Visited::default())
     }
 
     async fn departure(&self, snapshot: &Snapshot, has_hook: bool) -> Result<Milestone, Failure> {
@@ -268,6 +268,7 @@ impl Keeper {
                     drives: &holds,
                     new_worker: false,
                     has_pins: false,
+                    seen_down: &BTreeSet::new(),
                 }
                 .moves()
                 .commands,

@@ -14,8 +14,7 @@ const CHECK_POLL: Duration = Duration::from_millis(100);
 #[derive(Default)]
 pub struct Visited {
     pub changed: usize,
-    pub sessions: u64,
-    pub old_workers_uncounted: bool,
+    pub taken_out: Vec<RowId>,
 }
 
 impl Keeper {
@@ -85,15 +84,8 @@ impl Keeper {
         }
         let own = |snapshot: &Snapshot, id| snapshot.rows.get(id).map(|row| row.bits.own());
         let changed = rows.iter().filter(|id| own(&before, id) != own(&snapshot, id)).count();
-        let mut visited = Visited { changed, ..Visited::default() };
-        if forward && kind != StepKind::Ready && !rows.is_empty() {
-            let old = self.old_sessions(&rows).await;
-            visited.old_workers_uncounted = !matches!(old, Ok(Some(_)));
-            let current: u64 =
-                rows.iter().filter_map(|id| snapshot.rows.get(id)).map(|row| row.sessions).sum();
-            visited.sessions = current + old.ok().flatten().unwrap_or(0);
-        }
-        Ok(visited)
+        let taken_out = if forward && kind != StepKind::Ready { rows } else { Vec::new() };
+        Ok(Visited { changed, taken_out })
     }
 
     fn intend(&self, stage: Stage, snapshot: &Snapshot, rows: Vec<Intent>) {

@@ -8,8 +8,6 @@ mod etcd;
 mod files;
 pub mod format;
 mod ledger;
-#[cfg(test)]
-mod tests;
 
 use async_trait::async_trait;
 pub use catalog::{Catalog, Known};

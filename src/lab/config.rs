@@ -83,6 +83,17 @@ pub fn node(node: &LabNode, shape: &Shape, origins: &Origins, dead_port: u16) ->
   {global}
 defaults
   mode http
+  timeout connect 5s
+  timeout client 5s
+  timeout server 5s
+frontend health
+  bind 127.0.0.1:{health_port}
+  http-request set-path /rotation/{name}
+  default_backend rotation
+backend rotation
+  dispatch {{b}}
+defaults
+  mode http
   balance roundrobin
   option allbackups
   option httpchk GET /health
@@ -97,12 +108,6 @@ frontend http
   http-request set-header x-node {name}
   use_backend %[req.hdr(x-backend)]
   default_backend {default}
-frontend health
-  bind 127.0.0.1:{health_port}
-  http-request set-path /rotation/{name}
-  default_backend rotation
-backend rotation
-  dispatch {{b}}
 {backends}
 "
     );

@@ -24,6 +24,8 @@ pub struct Situation<'a> {
     /// The holds have not been confirmed on this worker yet.
     pub new_worker: bool,
     pub has_pins: bool,
+    /// Rows that have been seen down since they last left MAINT.
+    pub seen_down: &'a BTreeSet<RowId>,
 }
 
 #[derive(Debug, Default)]
@@ -62,8 +64,22 @@ impl Situation<'_> {
                     || entry.before.failing
             }
             None if row.check.is_none() => true,
-            None => row.bits.own() != Admin::Maint && (row.freshly_passed() || as_dead_as_before),
+            None => {
+                row.bits.own() != Admin::Maint
+                    && !self.must_rise(id, entry, row)
+                    && (row.freshly_passed() || as_dead_as_before)
+            }
         }
+    }
+
+    /// With `fall 1` a server that has just left MAINT looks exactly like one that has passed,
+    /// so it is marked down and has to rise on its own. HAProxy hides `fall` during MAINT.
+    fn must_rise(&self, id: &RowId, entry: &Entry, row: &Row) -> bool {
+        let ambiguous = row.check.is_some_and(|check| check.fall == 1) && row.health.takes_traffic();
+        ambiguous
+            && row.bits.own() == Admin::Drain
+            && entry.strictest() == Admin::Maint
+            && !self.seen_down.contains(id)
     }
 
     /// For each backend, the weight below which an active row must not return yet.
@@ -155,12 +171,9 @@ impl Situation<'_> {
                 tighten.push(((!row.backup, row.weight), id, goal));
                 moves.lapsed.extend((entry.from.is_none() || (waits && self.new_worker)).then(|| id.clone()));
             } else if goal < now {
-                loosen.push((
-                    (row.backup, Reverse(row.weight)),
-                    id,
-                    goal,
-                    waits && row.check.is_some_and(|check| check.fall == 1),
-                ));
+                loosen.push(((row.backup, Reverse(row.weight)), id, goal));
+            } else if waits && self.must_rise(id, entry, row) {
+                moves.commands.push(Command::MarkDown(id.clone()));
             }
             moves.waiting.extend(waits.then(|| id.clone()));
             moves.freeing.extend(letting_go.then(|| id.clone()));
@@ -171,10 +184,7 @@ impl Situation<'_> {
         loosen.sort();
         moves.commands.extend(mute.into_iter().map(Command::DisableAgent));
         moves.commands.extend(tighten.into_iter().map(|(_, id, goal)| Command::SetState(id.clone(), goal)));
-        for (_, id, goal, must_rise) in loosen {
-            moves.commands.push(Command::SetState(id.clone(), goal));
-            moves.commands.extend(must_rise.then(|| Command::MarkDown(id.clone())));
-        }
+        moves.commands.extend(loosen.into_iter().map(|(_, id, goal)| Command::SetState(id.clone(), goal)));
         moves.commands.extend(unmute.into_iter().map(Command::EnableAgent));
         moves
     }
@@ -233,6 +243,7 @@ mod tests {
             drives: &|_, _| true,
             new_worker: false,
             has_pins: false,
+            seen_down: &BTreeSet::new(),
         }
         .moves();
         (

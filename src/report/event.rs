@@ -167,7 +167,7 @@ pub fn details(summary: &Summary) -> Vec<String> {
     }
     if !summary.old_workers_counted {
         lines
-            .push("sessions on old workers are unknown: they are not counted without a master socket".into());
+            .push("sessions on old workers are unknown: they are not counted without an answer from the master socket".into());
     }
     lines.iter().map(|line| text::clean(line)).collect()
 }

@@ -37,7 +37,6 @@ struct State<'a> {
     via: Option<&'a RowId>,
     /// `None` in MAINT, where checks do not run.
     health: Option<Health>,
-    checked: bool,
     unresolved: bool,
     zero_weight: bool,
 }
@@ -46,6 +45,8 @@ struct State<'a> {
 struct Group<'a> {
     #[serde(flatten)]
     state: State<'a>,
+    /// Whether any of these nodes checks the server.
+    checked: bool,
     sessions: u64,
     nodes: Vec<&'a NodeName>,
 }
@@ -63,24 +64,25 @@ fn selected<'a>(
 impl<'a> Status<'a> {
     /// An empty filter shows every row.
     pub fn new(fleet: &'a FleetName, sights: &'a BTreeMap<NodeName, Sight>, filter: &RowFilter) -> Self {
-        let mut rows = BTreeMap::<_, BTreeMap<_, (u64, Vec<_>)>>::new();
+        let mut rows = BTreeMap::<_, BTreeMap<_, (bool, u64, Vec<_>)>>::new();
         for (node, id, row) in selected(sights, filter) {
             let state = State {
                 admin: row.bits.effective(),
                 via: row.tracks.as_ref().filter(|_| row.bits.inherited() > row.bits.own()),
                 health: (row.bits.effective() != Admin::Maint).then_some(row.health),
-                checked: row.check.is_some() || row.tracks.is_some(),
+
                 unresolved: row.bits.unresolved(),
                 zero_weight: row.weight == 0,
             };
-            let (sessions, nodes) = rows.entry(id).or_default().entry(state).or_default();
+            let (checked, sessions, nodes) = rows.entry(id).or_default().entry(state).or_default();
+            *checked |= row.check.is_some() || row.tracks.is_some();
             *sessions += row.sessions;
             nodes.push(node);
         }
         let grouped = |(row, states): (_, BTreeMap<_, _>)| {
             let mut groups: Vec<_> = states
                 .into_iter()
-                .map(|(state, (sessions, nodes))| Group { state, sessions, nodes })
+                .map(|(state, (checked, sessions, nodes))| Group { state, checked, sessions, nodes })
                 .collect();
             groups.sort_by_key(|group| std::cmp::Reverse(group.nodes.len()));
             RowStatus { row, groups }
@@ -105,12 +107,12 @@ impl<'a> Status<'a> {
     pub fn render(&self) -> String {
         let mut lines = Vec::new();
         for RowStatus { row, groups } in &self.rows {
-            for (at, Group { state, sessions, nodes }) in groups.iter().enumerate() {
+            for (at, Group { state, checked, sessions, nodes }) in groups.iter().enumerate() {
                 let majority = at == 0 && groups.get(1).is_none_or(|next| next.nodes.len() < nodes.len());
                 let health = match state.health {
                     _ if state.unresolved => "no address".into(),
                     None => "-".into(),
-                    Some(Health::Up) if !state.checked => "no check".into(),
+                    Some(Health::Up) if !checked => "no check".into(),
                     Some(health) => health.to_string(),
                 };
                 lines.push([

@@ -68,7 +68,7 @@ pub async fn log_in(remote: &Remote) -> Result<Session, TransportError> {
     loop {
         // The bastion's login needs a place in the queue too, so it comes before ours is taken.
         if let Some(bastion) = &bastion {
-            bastion.session(0).await.map_err(|cause| through(bastion, cause))?;
+            bastion.session(remote.hop.shard).await.map_err(|cause| through(bastion, cause))?;
         }
         let offers = attempt.offers(pool, target).await.map_err(failed)?;
         let place = pool.queue.admit(offers.iter().any(|offer| offer.uses_agent())).await;
@@ -80,7 +80,7 @@ pub async fn log_in(remote: &Remote) -> Result<Session, TransportError> {
             known: pool.known_hosts.about(target),
             trusted: trusted.clone(),
         };
-        let pipe = dial(target, bastion.as_ref()).await?;
+        let pipe = dial(target, bastion.as_ref(), remote.hop.shard).await?;
         let setback =
             match within(target.connect_timeout, "the ssh handshake", handshake(pipe, handler)).await? {
                 Ok(mut handle) => {
@@ -116,10 +116,10 @@ fn through(bastion: &Remote, cause: TransportError) -> TransportError {
     TransportError::Bastion { bastion: name.into(), cause: Box::new(cause) }
 }
 
-async fn dial(target: &Target, bastion: Option<&Remote>) -> Result<Pipe, TransportError> {
+async fn dial(target: &Target, bastion: Option<&Remote>, shard: usize) -> Result<Pipe, TransportError> {
     let address = format!("{}:{}", target.hostname, target.port);
     if let Some(bastion) = bastion {
-        let session = bastion.session(0).await.map_err(|cause| through(bastion, cause))?;
+        let session = bastion.session(shard).await.map_err(|cause| through(bastion, cause))?;
         let tunnel = session.channel_open_direct_tcpip(&target.hostname, target.port.into(), "127.0.0.1", 0);
         return match within(target.connect_timeout, format!("connecting to {address}"), tunnel).await? {
             Ok(channel) => Ok(Pipe::of(channel.into_stream())),

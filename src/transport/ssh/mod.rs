@@ -11,7 +11,10 @@ mod signer;
 
 use std::{
     collections::HashMap,
-    sync::{Arc, Mutex, PoisonError},
+    sync::{
+        Arc, Mutex, PoisonError,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
@@ -25,6 +28,9 @@ use tokio::{
 
 use super::{Settings, TransportError};
 use crate::model::Node;
+
+/// Each tunnel takes a descriptor in the bastion's sshd, which often has only 1024.
+const TUNNELS_A_CONNECTION: usize = 900;
 
 type Session = Arc<russh::client::Handle<login::Handler>>;
 
@@ -47,6 +53,7 @@ impl<K, V> Default for Shared<K, V> {
 pub struct Pool {
     settings: Settings,
     hops: Shared<Vec<String>, Hop>,
+    hosts: AtomicUsize,
     /// Limits `ssh -G` processes, so that the first nodes can log in while the rest resolve.
     resolvers: Semaphore,
     /// Unauthenticated connections to each sshd, kept under its MaxStartups.
@@ -62,6 +69,7 @@ impl Pool {
     pub fn new(settings: Settings) -> Arc<Self> {
         Arc::new(Self {
             hops: Shared::default(),
+            hosts: AtomicUsize::new(0),
             resolvers: Semaphore::new(
                 std::thread::available_parallelism().map_or(4, |cores| cores.get() * 2),
             ),
@@ -84,20 +92,25 @@ impl Pool {
     }
 
     fn remote(self: &Arc<Self>, arguments: Vec<String>, beyond: &[Vec<String>]) -> Remote {
-        let hop = self.hops.get(arguments.clone(), Hop::default);
+        let hop = self.hops.get(arguments.clone(), || Hop {
+            shard: self.hosts.fetch_add(1, Relaxed) / TUNNELS_A_CONNECTION,
+            ..Hop::default()
+        });
         Remote { pool: self.clone(), hop, path: [beyond, &[arguments]].concat() }
     }
 }
 
 #[derive(Default)]
 struct Hop {
+    /// Which of its bastion's connections carries this host.
+    shard: usize,
     target: OnceCell<config::Target>,
     state: tokio::sync::Mutex<HopState>,
 }
 
 #[derive(Default)]
 struct HopState {
-    /// One, unless the server's MaxSessions is too low for all of our channels.
+    /// One, unless the server's MaxSessions is too low for our channels, or it has many tunnels.
     sessions: Vec<Session>,
     failures: u32,
     /// Until then callers get this error instead of another login: sshd penalises sources that

@@ -1,0 +1,41 @@
+LAB := build-essential haproxy openssh-client openssh-server procps socat
+TEST := $(LAB) etcd-server openssl prometheus sudo util-linux
+FUZZ_SECONDS ?= 120
+
+.PHONY: demo test lint bench soak fuzz deb picture
+
+demo:
+	scripts/install-packages $(LAB)
+	cargo run --locked --release --quiet -- demo
+
+# Most tests wait on other processes, so more of them run at once than there are cores.
+test:
+	scripts/install-packages $(TEST)
+	cargo test --locked -- --test-threads=4
+
+lint:
+	scripts/install-packages build-essential shellcheck
+	cargo fmt --check
+	cargo clippy --locked --all-targets --all-features -- -D warnings
+	shellcheck .ci/run scripts/*
+
+bench:
+	scripts/install-packages $(TEST) pdsh time
+	cargo bench --locked --bench micro
+	cargo bench --locked --bench fleet
+
+soak:
+	scripts/install-packages $(LAB)
+	cargo bench --locked --bench fleet -- soak long-watch
+
+fuzz:
+	scripts/fuzz $(FUZZ_SECONDS)
+
+deb:
+	cargo deb --version || cargo install --locked cargo-deb
+	cargo run --locked --release --quiet -- manuals target/assets
+	cargo deb --no-build
+
+picture:
+	scripts/install-packages $(LAB)
+	cargo bench --locked --bench picture
