@@ -1,0 +1,29 @@
+//! The real binary against real haproxy, sshd, etcd and Prometheus on loopback. A program that
+//! is missing fails its tests.
+
+mod drains;
+mod guards;
+mod imports;
+mod journal;
+mod manual;
+mod pins;
+mod restore;
+mod rollout;
+mod screen;
+mod shutdown;
+mod ssh;
+mod store;
+mod sudo;
+mod support;
+mod watch;
+
+#[test]
+fn a_short_fault_soak_leaves_no_wrong_state() {
+    let soak = support::soak::run(1, 30);
+    assert!(
+        soak.injected.len() >= 5 && soak.exits[&Some(0)] == 2 * soak.cycles,
+        "{:?} {:?}",
+        soak.injected,
+        soak.exits
+    );
+}

@@ -1,0 +1,156 @@
+//! Putting back exactly what was there, safely.
+
+use crate::support::*;
+
+const CANARIED: &str = "backend web\n server main {b} weight 100 check\n server canary {canary} weight 5 check\n server spare {c} backup\n";
+
+#[test]
+fn steps_unwind_last_first_to_the_first_baseline() {
+    let rig = Rig::with(2, CANARIED);
+    rig.nodes[1].ask("set server web/canary state drain").unwrap();
+    let baseline = rig.states();
+    for step in ["drain canary", "maint main", "maint canary"] {
+        rig.ok(&format!("{step} --change C {AT_ONCE}"));
+    }
+    let ran = rig.ok(&format!("restore C --json {AT_ONCE}"));
+    let undone: Vec<_> =
+        ran.events("wave").iter().map(|wave| wave["stage"]["undo"].as_u64().unwrap()).collect();
+    assert_eq!((undone, rig.states()), (vec![2, 2, 1, 1], baseline));
+    rig.ok("verify C").says("HOLDS NOTHING");
+    rig.ok("restore C --yes");
+}
+
+#[test]
+fn a_drain_lifts_only_a_maint_that_the_change_set() {
+    let rig = Rig::with(2, PAIR);
+    rig.nodes[0].ask("set server web/a state maint").unwrap();
+    rig.ok(&format!("maint a --change C {AT_ONCE}"));
+    rig.ok(&format!("drain a --change C {AT_ONCE}"));
+    assert_eq!(rig.bits("web/a"), [1, 8]);
+    rig.ok(&format!("restore C {AT_ONCE}"));
+    assert_eq!(rig.bits("web/a"), [1, 0]);
+}
+
+#[test]
+fn a_row_that_somebody_else_changed_is_reported_and_left() {
+    let rig = Rig::with(3, PAIR);
+    rig.ok(&format!("drain a --change C {AT_ONCE}"));
+    rig.ok(&format!("maint a --change C --node haproxy-main-02 {AT_ONCE}"));
+    rig.nodes[0].ask("set server web/a state maint").unwrap();
+    rig.nodes[1].ask("set server web/a state drain").unwrap();
+    rig.run(&format!("restore C {AT_ONCE}"))
+        .exits(4)
+        .says("web/a is left in MAINT")
+        .says("web/a is left in DRAIN");
+    assert_eq!(rig.bits("web/a"), [1, 8, 0]);
+    rig.ok("report C").says("MAINT (changed by somebody else, left)");
+}
+
+#[test]
+fn a_server_disabled_in_the_config_during_the_hold_is_not_switched_on() {
+    let rig = Rig::with(1, PAIR);
+    rig.ok(&format!("maint a --change C {AT_ONCE}"));
+    rig.nodes[0]
+        .edit_config(|config| config.replacen(" check\n server b", " check disabled\n server b", 1))
+        .unwrap();
+    rig.nodes[0].reload().unwrap();
+    rig.run(&format!("restore C {AT_ONCE}")).exits(4).says("somebody else");
+    assert_eq!(rig.bits("web/a"), [5]);
+}
+
+#[test]
+fn the_canary_does_not_return_beside_a_server_that_somebody_else_parked() {
+    let rig = Rig::with(1, CANARIED);
+    rig.ok(&format!("drain main canary --change C {AT_ONCE}"));
+    rig.nodes[0].ask("set server web/main state maint").unwrap();
+    rig.run(&format!("restore C --check-timeout 1s {AT_ONCE}")).exits(4);
+    assert_eq!((rig.bits("web/main"), rig.bits("web/canary")), (vec![1], vec![8]));
+}
+
+#[test]
+fn a_dead_server_takes_no_request_and_keeps_its_canary_held() {
+    for fall in [3, 1] {
+        let rig = Rig::with(2, &CANARIED.replace("check", &format!("check fall {fall}")));
+        rig.ok(&format!("maint main canary --change C {AT_ONCE}"));
+        rig.origins.set_dead(Origin::B, true);
+        let traffic = rig.traffic(rig.entrances(), 500);
+        let ran = rig
+            .run(&format!("restore C --check-timeout 2s --max-failures 5 --json {ONE_BY_ONE}"))
+            .exits(4)
+            .says("still held");
+        assert_eq!(ran.events("wave").len(), 1);
+        assert_eq!((rig.bits("web/main"), rig.bits("web/canary")), (vec![1, 1], vec![1, 1]));
+        assert_eq!(
+            (rig.origins.hits(Origin::B), rig.origins.hits(Origin::Canary), traffic.failed()),
+            (0, 0, 0)
+        );
+        rig.origins.set_dead(Origin::B, false);
+        rig.ok("resume C --check-timeout 30s --yes");
+        assert_eq!(
+            (rig.bits("web/main"), rig.bits("web/canary"), traffic.failed()),
+            (vec![0, 0], vec![0, 0], 0)
+        );
+    }
+}
+
+#[test]
+fn a_server_that_was_failing_before_is_released_with_a_note() {
+    let rig = Rig::with(1, PAIR);
+    rig.origins.set_dead(Origin::B, true);
+    until("it is down", || rig.nodes[0].ask("show stat").unwrap().contains(",DOWN,"));
+    let traffic = rig.traffic(rig.entrances(), 500);
+    rig.ok(&format!("maint a --change C {AT_ONCE}"));
+    rig.ok(&format!("restore C {AT_ONCE}")).says("released although down");
+    assert_eq!((rig.bits("web/a"), rig.origins.hits(Origin::B), traffic.failed()), (vec![0], 0, 0));
+}
+
+#[test]
+fn adhoc_ready_ends_a_hold_and_does_not_wait_for_sessions() {
+    let rig = Rig::with(1, PAIR);
+    let _open = rig.hold_request(rig.nodes[0].port, "");
+    rig.ok(&format!("drain a {AT_ONCE}")).says("1 session still open");
+    rig.ok(&format!("ready a {AT_ONCE}"));
+    assert_eq!(rig.ok("changes --json").json()[0]["changes"][0]["phase"], "idle");
+    rig.ok("watch").says("nothing is held");
+    rig.ok(&format!("maint a --change C {AT_ONCE}"));
+}
+
+#[test]
+fn an_adhoc_step_leaves_unrelated_adhoc_holds_alone() {
+    let rig = Rig::with(1, &format!("{PAIR} server c {{d}}\n"));
+    rig.ok(&format!("maint a {AT_ONCE}"));
+    rig.nodes[0].reload().unwrap();
+    rig.ok(&format!("drain b {AT_ONCE}")).says("earlier adhoc holds have lapsed");
+    assert_eq!((rig.bits("web/a"), rig.bits("web/b")), (vec![0], vec![8]));
+    rig.ok("resume adhoc --yes");
+    assert_eq!(rig.bits("web/a"), [1]);
+}
+
+#[test]
+fn release_closes_the_change_and_leaves_the_states() {
+    let rig = Rig::with(1, PAIR);
+    rig.ok(&format!("maint a --change C {AT_ONCE}"));
+    rig.run("release C").exits(3);
+    rig.ok("release C --yes");
+    rig.run("restore C --yes").exits(3).says("released");
+    assert_eq!(rig.bits("web/a"), [1]);
+    rig.ok(&format!("ready a --change D {AT_ONCE}"));
+}
+
+#[test]
+fn a_chef_that_somebody_else_paused_stays_paused() {
+    let rig = Rig::with(2, PAIR);
+    sh(&rig.nodes[1].folder, "echo theirs > chef-paused");
+    let reason = "it's $(touch pwned) `id` \"x\"; *";
+    Running::start(
+        rig.command(&format!("maint a --change C --pause-config {AT_ONCE}")).args(["--reason", reason]),
+    )
+    .finish()
+    .exits(0);
+    assert_eq!(
+        sh(&rig.folder, "cat haproxy-*/chef-paused; find . -name pwned"),
+        format!("{reason}\ntheirs\n")
+    );
+    rig.ok(&format!("restore C {AT_ONCE}"));
+    assert_eq!(sh(&rig.folder, "cat haproxy-*/chef-paused"), "theirs\n");
+}
