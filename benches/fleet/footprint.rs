@@ -1,0 +1,88 @@
+//! Processor time, memory and descriptors. It reads /proc, so it is for Linux.
+
+use std::{
+    fs,
+    time::{Duration, Instant},
+};
+
+use crate::{
+    median, setting,
+    speed::{ROWS, rows_on, timed},
+    support::{servers::Etcd, *},
+};
+
+fn megabytes(pid: u32, field: &str) -> f64 {
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
+    status
+        .lines()
+        .find_map(|line| line.strip_prefix(field))
+        .unwrap()
+        .trim_matches(|c: char| !c.is_ascii_digit())
+        .parse::<f64>()
+        .unwrap()
+        / 1024.0
+}
+
+fn cpu_seconds(pid: u32) -> f64 {
+    let stat = fs::read_to_string(format!("/proc/{pid}/stat")).unwrap();
+    stat.split(' ').skip(13).take(2).map(|ticks| ticks.parse::<f64>().unwrap()).sum::<f64>() / 100.0
+}
+
+fn watched(nodes: usize) -> (Rig, Running) {
+    let rig = Rig::ssh(nodes);
+    rig.ok(&format!("maint {ROWS} --change C"));
+    let watcher = rig.watcher("C", "");
+    (rig, watcher)
+}
+
+pub fn idle() {
+    let (rig, watcher) = watched(77);
+    let (pid, size) = (watcher.child.id(), || fs::metadata(rig.journal("C")).unwrap().len());
+    let (cpu, journal) = (cpu_seconds(pid), size());
+    std::thread::sleep(Duration::from_secs(30));
+    let share = (cpu_seconds(pid) - cpu) / 30.0 * 100.0;
+    println!(
+        "watching 77 nodes for 30 s: {share:.1}% of a core, at most {:.0} MB, journal grew {} bytes",
+        megabytes(pid, "VmHWM"),
+        size() - journal
+    );
+}
+
+pub fn scale() {
+    println!("| Nodes | Rows changed | Store | Time | Peak memory |\n|---|---|---|---|---|");
+    for nodes in [77, 770] {
+        let rig = Rig::ssh(nodes);
+        let rows = rows_on(&rig.nodes);
+        let measure = |store: &str, rounds| {
+            let once = |_| {
+                let limited = format!("--nofile=256: time -o peak -f %M {HAFLEET} maint {ROWS} --change C");
+                let took = timed(&rig, rows, || {
+                    drop(Running::start(rig.program("prlimit").args(words(&limited))).finish().exits(0))
+                });
+                (took, sh(&rig.folder, "cat peak").trim().parse::<f64>().unwrap() / 1024.0)
+            };
+            let (times, peaks): (Vec<_>, Vec<_>) = (0..rounds).map(once).unzip();
+            println!("| {nodes} | {rows} | {store} | {:.1} s | {:.0} MB |", median(times), median(peaks));
+        };
+        measure("files", 3);
+        let _etcd = Etcd::start(&rig, 1, &[]);
+        measure("etcd", 1);
+        assert_eq!(rig.ok("changes --json").json()[0]["changes"][0]["rows_held"], rows);
+    }
+}
+
+pub fn long_watch() {
+    let (rig, watcher) = watched(77);
+    let (pid, held, started, mut reloads) = (watcher.child.id(), rig.states(), Instant::now(), 0);
+    println!("| Minute | Reloads | Memory | Descriptors |\n|---|---|---|---|");
+    for minute in 1..=setting("WATCH_MINUTES", 20) {
+        while started.elapsed().as_secs() < minute * 60 {
+            rig.nodes[reloads % rig.nodes.len()].reload().unwrap();
+            reloads += 1;
+            std::thread::sleep(Duration::from_millis(700));
+        }
+        until("every hold is in place", || rig.states() == held);
+        let descriptors = fs::read_dir(format!("/proc/{pid}/fd")).unwrap().count();
+        println!("| {minute} | {reloads} | {:.1} MB | {descriptors} |", megabytes(pid, "VmRSS"));
+    }
+}

@@ -1,0 +1,56 @@
+//! Measures the real binary against real fleets on loopback, and prints Markdown tables.
+//! Name the parts to run as arguments; `soak` and `long-watch` run only when named.
+
+mod exposure;
+mod footprint;
+mod speed;
+#[expect(dead_code, reason = "the tests use the rest")]
+#[path = "../../tests/fleet/support/mod.rs"]
+mod support;
+
+fn main() {
+    let named: Vec<_> = std::env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
+    let parts: [(&str, bool, fn()); 9] = [
+        ("peers", true, speed::peers),
+        ("zone", true, speed::zone),
+        ("round-trips", true, speed::round_trips),
+        ("store", true, speed::store),
+        ("exposure", true, exposure::run),
+        ("idle", true, footprint::idle),
+        ("scale", true, footprint::scale),
+        ("soak", false, soak),
+        ("long-watch", false, footprint::long_watch),
+    ];
+    for (name, by_default, run) in parts {
+        if named.iter().any(|it| it == name) || (named.is_empty() && by_default) {
+            println!("\n## {name}\n");
+            run();
+        }
+    }
+}
+
+fn setting(name: &str, default: u64) -> u64 {
+    std::env::var(name).map_or(default, |value| value.parse().expect("a number"))
+}
+
+fn soak() {
+    let seed = setting("SOAK_SEED", 1);
+    let soak = support::soak::run(seed, setting("SOAK_FAULTS", 1000) as usize);
+    println!(
+        "seed {seed}: {} faults in {} changes, no wrong state",
+        soak.injected.values().sum::<usize>(),
+        soak.cycles
+    );
+    println!("faults: {:?}\nexits: {:?}", soak.injected, soak.exits);
+}
+
+fn median(mut samples: Vec<f64>) -> f64 {
+    samples.sort_by(f64::total_cmp);
+    samples[samples.len() / 2]
+}
+
+fn seconds(work: impl FnOnce()) -> f64 {
+    let started = std::time::Instant::now();
+    work();
+    started.elapsed().as_secs_f64()
+}
