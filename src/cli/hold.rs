@@ -41,7 +41,11 @@ pub async fn keep(
         std::future::pending().await
     };
     let open = tokio::select! {
-        open = engine::watch(cx, id, forever) => open?,
+        open = engine::watch(cx, id, forever) => match open {
+            // It has been watching, so this is no refusal.
+            Err(trouble) if cx.stop.is_cancelled() => return Err(shell.signals.received().unwrap_or(Exit::Incomplete).because(trouble)),
+            open => open?,
+        },
         never = time_up => never,
         never = shell.follow_inventory(wired) => match never {},
     };

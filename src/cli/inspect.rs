@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     engine::{self, Context, Refusal},
-    inventory::Inventory,
+    inventory::{Inventory, range},
     model::{ChangeId, Node, NodeName, RowFilter, Severity, Sight},
     report::{self, status::Status},
 };
@@ -28,6 +28,22 @@ async fn unless_stopped<T>(shell: &Shell, work: impl Future<Output = T>) -> Resu
     Ok(shell.signals.stop.run_until_cancelled(work).await.ok_or(Refusal::Interrupted)?)
 }
 
+/// A node that is down on purpose must not be taken for a broken one, and started.
+async fn name_shutdowns(shell: &Shell, cx: &Context) {
+    let known = cx.catalog.of_fleet(&cx.inventory().name).await.unwrap_or_default();
+    for change in known.into_iter().filter_map(|known| known.change.ok()) {
+        let down = range::fold(
+            change.members.iter().filter(|(_, member)| member.outage.is_some()).map(|(name, _)| name),
+        );
+        if !down.is_empty() {
+            shell.console.remark(&format!(
+                "note: the open change {} has shut down {down}; do not start them by hand",
+                change.id
+            ));
+        }
+    }
+}
+
 /// Reads the nodes, and refuses a word that matches nothing when every node could be read.
 pub async fn survey(
     shell: &Shell,
@@ -39,6 +55,8 @@ pub async fn survey(
     let complete = sights.values().all(|sight| sight.snapshot().is_some());
     if complete {
         engine::every_word_matches(words, sights.values())?;
+    } else {
+        name_shutdowns(shell, cx).await;
     }
     Ok((sights, Exit::done_if(complete)))
 }
@@ -82,6 +100,7 @@ pub async fn doctor(shell: &Shell, select: &Select) -> Ending {
     shell.console.answer(&json!({"fleet": inventory.name, "ok": ok, "findings": findings}), || {
         report::findings::doctor(&findings)
     });
+    name_shutdowns(shell, &cx).await;
     Ok(Exit::done_if(ok))
 }
 

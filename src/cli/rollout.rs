@@ -143,9 +143,10 @@ pub async fn advise(shell: &Shell, wired: &Wired, id: &ChangeId, exit: Exit) {
         Some(Phase::Holding) if exit != Exit::Incomplete => vec![watch, go_back],
         _ => vec![go_on, go_back, watch],
     };
-    let attended =
-        if watched { "A watcher has it." } else { "Its holds are no longer being repaired by this process." };
-    shell
-        .console
-        .remark(&format!("{id} is open, and nothing has been undone. {attended}\n{}", lines.join("\n")));
+    let attended = if watched {
+        "A watcher has it."
+    } else {
+        "Unless a watcher is standing by, its holds are no longer being repaired."
+    };
+    shell.console.remark(&format!("{id} is open. {attended}\n{}", lines.join("\n")));
 }

@@ -58,6 +58,15 @@ impl Keeper {
         }
     }
 
+    /// Changes share a pause, and the last to be restored ends it.
+    async fn paused_by_another_change(&self) -> Result<bool, Failure> {
+        let others = self.duty.cx.catalog.others(&self.duty.key).await?;
+        Ok(others
+            .iter()
+            .filter_map(|other| other.members.get(&self.node().name))
+            .any(|member| member.config_paused.is_some()))
+    }
+
     pub(super) async fn pause_config(&self, step: StepNo) -> Result<(), Failure> {
         if !self.duty.cx.inventory().hooks.has(Hook::PauseConfig) {
             return Ok(());
@@ -65,8 +74,10 @@ impl Keeper {
         // Once it is recorded as ours, finding it paused only means that our pause worked.
         if self.member(|member| member.config_paused.is_none()) {
             match self.try_hook(Hook::ConfigIsPaused).await? {
-                Some((Some(0), _)) => return self.pass(step, Milestone::ConfigFoundPaused).await,
-                None | Some((Some(1), _)) => self.pass(step, Milestone::PausingConfig).await?,
+                Some((Some(0), _)) if !self.paused_by_another_change().await? => {
+                    return self.pass(step, Milestone::ConfigFoundPaused).await;
+                }
+                None | Some((Some(0 | 1), _)) => self.pass(step, Milestone::PausingConfig).await?,
                 Some((status, output)) => return Err(failed(Hook::ConfigIsPaused, status, &output)),
             }
         }
@@ -79,6 +90,9 @@ impl Keeper {
                 hook: Hook::ResumeConfig,
                 cause: "the inventory no longer has it".into(),
             });
+        }
+        if self.paused_by_another_change().await? {
+            return self.pass(step, Milestone::ConfigLeftPaused).await;
         }
         self.hook(Hook::ResumeConfig).await?;
         self.pass(step, Milestone::ConfigResumed).await

@@ -56,11 +56,13 @@ impl Link {
 
     /// `None` if they cannot be counted.
     pub async fn old_workers(&self) -> Result<Option<Vec<Stat>>, Failure> {
-        let count = async || match self.master().await? {
-            Some(mut master) => Ok(Some(master.old_workers().await?)),
-            None => Ok(None),
+        let count = || async {
+            match self.master().await? {
+                Some(mut master) => Ok(Some(master.old_workers().await?)),
+                None => Ok(None),
+            }
         };
-        self.patiently(|| count()).await
+        self.patiently(count).await
     }
 }
 

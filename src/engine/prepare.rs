@@ -71,7 +71,10 @@ pub async fn prepare(
     let only = new_step.filter(|_| id.is_adhoc() && holder.is_none());
     let stages = new_step.map_or_else(|| plan::stages(&change), |step| vec![Stage::Do(step)]);
     let options_of = |stage: Stage| {
-        change.restoring.clone().unwrap_or_else(|| flags(change.step(stage.step()).step.options.clone()))
+        change.restoring.clone().unwrap_or_else(|| {
+            let stored = change.step(stage.step()).step.options.clone();
+            if new_step.is_some() { stored } else { flags(stored) }
+        })
     };
     let stages: Vec<_> = stages.into_iter().map(|stage| (stage, options_of(stage))).collect();
     let selected: BTreeMap<_, _> = stages
@@ -156,13 +159,18 @@ fn opening(
     };
     match (request, change.closed) {
         (Request::Step(request), _) => {
+            let mut options = flags(Options::default());
+            // Going back out in mid-restore pauses again what the restore has resumed.
+            let going_back_out = change.restoring.is_some() && request.kind != StepKind::Ready;
+            options.pause_config |=
+                going_back_out && change.members.values().any(|member| member.config_paused.is_some());
             let step = Step {
                 number: StepNo(change.steps.len() + 1),
                 kind: request.kind,
                 select: request.select.clone(),
                 rows: RowFilter(request.words.iter().flat_map(|(_, filter)| filter.0.clone()).collect()),
                 nodes: cx.inventory().select(&request.select),
-                options: flags(Options::default()),
+                options,
                 operator: cx.operator.clone(),
                 reason: request.reason.clone(),
                 expires: request.expires.map(|after| Timestamp::now() + after.0),
@@ -225,7 +233,8 @@ fn possible(
     } else if stages.iter().any(|(stage, options)| {
         options.cut_sessions && options.wait.is_none() && !is_shutdown(change, *stage)
     }) {
-        "--cut-sessions acts when a wait runs out: give --wait or --drain too".into()
+        let why = "--cut-sessions acts when a wait runs out: give `maint --drain` or `drain --wait` too";
+        return Err(SelectError::from(crate::model::Invalid(why.into())).into());
     } else {
         return Ok(());
     };
@@ -318,7 +327,7 @@ pub(super) fn no_conflict(
     stages: impl Iterator<Item = Stage>,
     sights: &BTreeMap<NodeName, Sight>,
 ) -> Result<(), Refusal> {
-    for stage in stages.filter(|stage| matches!(stage, Stage::Do(_)) && !others.is_empty()) {
+    for stage in stages.filter(|_| !others.is_empty()) {
         let rows_on = |node: &Node| {
             sights
                 .get(&node.name)

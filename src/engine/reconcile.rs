@@ -319,8 +319,7 @@ impl Keeper {
         pins: Vec<Pin>,
         freeing: &BTreeSet<RowId>,
     ) -> Result<Option<String>, Failure> {
-        if self.node().state_file.is_none() || !self.member(|member| member.rows.values().any(Entry::is_live))
-        {
+        if self.node().state_file.is_none() || self.member(|member| member.rows.is_empty()) {
             return Ok(None);
         }
         if let Some((at, written, failure)) = &memory.pins

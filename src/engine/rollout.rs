@@ -57,7 +57,13 @@ pub async fn execute(cx: &Arc<Context>, prepared: Prepared) -> Result<Summary, R
             .flat_map(|stage| stage.idle.iter().chain(stage.waves.iter().flat_map(|wave| &wave.nodes)));
         selected.for_each(|name| board.view(&change.members[name].node).activity = Activity::Waiting);
     });
-    let mut tenure = Tenure::begin(cx, ledger, Attendance::Rollout, prepared.only);
+    let mut tenure = Tenure::begin(
+        cx,
+        ledger,
+        Attendance::Rollout,
+        prepared.only,
+        plan.stages.first().map(|stage| &stage.options),
+    );
     prepared.nodes.iter().for_each(|node| tenure.keep(node));
     let duty = tenure.duty.clone();
 
@@ -309,7 +315,7 @@ impl<'a> Rollout<'a> {
             Some(step) => prepared.change.step(step).pending.contains(&node.name),
             None => {
                 self.tenure.keepers.contains_key(&node.name)
-                    || !prepared.change.members[&node.name].rows.is_empty()
+                    || (rolled.is_ok() && !prepared.change.members[&node.name].rows.is_empty())
             }
         });
         let failed: BTreeMap<_, _> =
@@ -318,9 +324,10 @@ impl<'a> Rollout<'a> {
             let link = cx.fleet.link(node);
             let sight = match (self.tenure.keepers.get(&node.name), failed.get(&node.name)) {
                 (_, Some(why)) => return Some((node.name.clone(), why.clone())),
-                _ if self.tenure.duty.halt.is_cancelled() => {
-                    link.last().map_or(Sight::Unknown("not read again".into()), Sight::Up)
-                }
+                _ if self.tenure.duty.halt.is_cancelled() => cx
+                    .feed
+                    .board(|board| board.view(node).sight.clone())
+                    .unwrap_or(Sight::Unknown("not read".into())),
                 (Some(keeper), _) if keeper.member(|member| member.outage.is_none()) => super::link::sight(
                     &keeper.converge(super::reconcile::Look::Fresh).await.map(|pass| pass.snapshot),
                 ),

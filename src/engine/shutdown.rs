@@ -107,6 +107,7 @@ impl Keeper {
         let serving: BTreeSet<_> =
             snapshot.rows.iter().filter(|(_, row)| row.usable()).map(|(id, _)| id.backend.clone()).collect();
         Ok(Milestone::Leaving {
+            by_hook: has_hook,
             // With no hook the probes' frontends close too, or the outer balancer would never notice.
             frontends: snapshot
                 .frontends
@@ -194,7 +195,7 @@ impl Keeper {
 
     pub(super) async fn bring_back(&self, step: StepNo) -> Result<Visited, Failure> {
         let Some(outage) = self.outage() else { return Ok(Visited::default()) };
-        let has_hook = outage.frontends.is_empty();
+        let has_hook = outage.by_hook;
         if has_hook && !self.duty.cx.inventory().hooks.has(Hook::JoinRotation) {
             return Err(Failure::Hook {
                 hook: Hook::JoinRotation,
@@ -274,9 +275,11 @@ impl Keeper {
                 .commands,
             );
         }
+        let was_stopped = !outage.pids.is_empty();
         let lost = outage
             .parked
             .iter()
+            .filter(|_| was_stopped)
             .filter(|(id, state)| snapshot.rows.get(*id).is_some_and(|row| row.bits.own() < **state));
         commands.extend(lost.map(|(id, state)| Command::SetState(id.clone(), *state)));
         if !commands.is_empty() {

@@ -8,7 +8,7 @@ use tokio_util::sync::CancellationToken;
 use super::{Context, failure::Failure, keeper::Keeper};
 use crate::{
     journal::{Key, Ledger, StoreError},
-    model::{Attendance, ChangeId, Event, Node, NodeName, Record, StepNo},
+    model::{Attendance, ChangeId, Event, Node, NodeName, Options, Record, StepNo},
 };
 
 /// What the keepers of one change share.
@@ -53,10 +53,17 @@ pub struct Tenure {
 }
 
 impl Tenure {
-    pub fn begin(cx: &Arc<Context>, ledger: Ledger, doing: Attendance, only: Option<StepNo>) -> Self {
+    pub fn begin(
+        cx: &Arc<Context>,
+        ledger: Ledger,
+        doing: Attendance,
+        only: Option<StepNo>,
+        planned: Option<&Options>,
+    ) -> Self {
         let (key, check_timeout) = ledger.read(|change| {
-            let options =
-                change.restoring.as_ref().or(change.steps.last().map(|progress| &progress.step.options));
+            let options = planned
+                .or(change.restoring.as_ref())
+                .or(change.steps.last().map(|progress| &progress.step.options));
             (cx.key(&change.id), options.cloned().unwrap_or_default().check_timeout.0)
         });
         let duty =

@@ -16,7 +16,7 @@ pub(super) fn newcomers(cx: &Context, change: &Change) -> Vec<(StepNo, Node)> {
         let known = |name| {
             progress.pending.contains(name)
                 || progress.reached.contains(name)
-                || change.forgotten.contains(name)
+                || progress.forgotten.contains(name)
         };
         let new =
             inventory.nodes.values().filter(|node| !known(&node.name) && progress.step.select.matches(node));
@@ -87,8 +87,6 @@ pub async fn observe(cx: &Context, nodes: &[Node]) {
             tokio::time::sleep(every).await;
         }
     };
-    cx.stop
-        .run_until_cancelled(futures::future::join::<_, _>(poll, holds))
-        .await
-        .map(|(_, ()): (BTreeMap<NodeName, ()>, ())| ());
+    let _: Option<(BTreeMap<NodeName, ()>, ())> =
+        cx.stop.run_until_cancelled(futures::future::join(poll, holds)).await;
 }

@@ -37,7 +37,7 @@ pub async fn watch(
     let mut said = Said::default();
     let mut open = Vec::new();
     let mut first = true;
-    while !cx.stop.is_cancelled() {
+    let trouble = loop {
         let listed = cx.catalog.select(|key| key.fleet == fleet && only.is_none_or(|id| key.id == *id)).await;
         let mut trouble = listed.as_ref().err().cloned();
         match listed {
@@ -65,6 +65,7 @@ pub async fn watch(
                                 ledger,
                                 Attendance::Watch,
                                 None,
+                                None,
                             ))));
                         }
                         Ok(_) | Err(StoreError::Busy(_)) => {}
@@ -82,18 +83,18 @@ pub async fn watch(
         }
         first = false;
         cx.feed.board(|board| board.store_error = trouble.as_ref().map(ToString::to_string));
-        trouble.into_iter().for_each(|error| said.alarm(cx, error.to_string()));
+        trouble.iter().for_each(|error| said.alarm(cx, error.to_string()));
         tokio::select! {
-            () = cx.stop.cancelled() => {}
+            () = cx.stop.cancelled() => break trouble,
             () = cx.catalog.store.changed() => {}
             Some(ended) = tenures.next() => {
                 let id = ended.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()));
                 active.retain(|active| *active != id);
             }
         }
-    }
+    };
     while tenures.next().await.is_some() {}
-    Ok(open)
+    trouble.map_or(Ok(open), |error| Err(error.into()))
 }
 
 /// A rollout that has not reached its first node yet is about to hold something.

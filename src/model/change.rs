@@ -53,6 +53,7 @@ impl Entry {
 #[derive(Debug, Clone)]
 pub struct Outage {
     pub step: StepNo,
+    pub by_hook: bool,
     pub frontends: Vec<ProxyName>,
     pub serving: Vec<ProxyName>,
     pub parked: BTreeMap<RowId, Admin>,
@@ -102,6 +103,8 @@ pub struct StepProgress {
     pub pending: BTreeSet<NodeName>,
     /// Nodes whose wave has come, and newcomers.
     pub reached: BTreeSet<NodeName>,
+    /// Nodes that were let go, and are no newcomers to this step.
+    pub forgotten: BTreeSet<NodeName>,
     /// A restore or release has overtaken the step, so it reaches no more nodes or rows.
     pub retired: bool,
 }
@@ -121,14 +124,13 @@ pub struct Change {
     pub fleet: FleetName,
     pub steps: Vec<StepProgress>,
     pub members: BTreeMap<NodeName, Member>,
-    pub forgotten: BTreeSet<NodeName>,
     /// The options of a restore that has begun and not ended.
     pub restoring: Option<Options>,
     pub closed: Option<Closure>,
     /// Each moved backend's load before the current rollout or restore moved it.
     pub load_before: BTreeMap<NodeName, BTreeMap<ProxyName, Load>>,
     pub verified: Option<Timestamp>,
-    /// Counts the commands given, so that a plan can tell that it has been overtaken.
+    /// Counts the commands given and the nodes gained, so that a plan can tell that it has been overtaken.
     pub revision: usize,
 }
 
@@ -139,7 +141,6 @@ impl Change {
             fleet,
             steps: Vec::new(),
             members: BTreeMap::new(),
-            forgotten: BTreeSet::new(),
             restoring: None,
             closed: None,
             load_before: BTreeMap::new(),
@@ -184,6 +185,17 @@ impl Change {
         matches!(self.phase(), Phase::Unfinished | Phase::Holding | Phase::Restoring)
     }
 
+    /// Nodes on which a restore that was given up has undone rows that no step holds again.
+    pub fn undone(&self) -> impl Iterator<Item = (&NodeName, StepNo)> {
+        let going_back = self.restoring.is_some() || self.closed.is_some();
+        self.members.iter().filter(move |_| !going_back).filter_map(|(name, member)| {
+            let undone = |(id, entry): &(&RowId, &Entry)| {
+                entry.standing == Standing::Restored && self.decider(&member.node, id).is_none()
+            };
+            Some((name, member.rows.iter().find(undone)?.1.first_step))
+        })
+    }
+
     /// The deadline of the latest step that set one.
     pub fn expires(&self) -> Option<Timestamp> {
         self.steps.iter().rev().find_map(|progress| progress.step.expires).filter(|_| self.is_open())
@@ -223,9 +235,10 @@ impl Change {
         match &record.event {
             Event::Step { step } => self.add_step(step, record.at),
             Event::Restore { options, .. } => {
-                if self.restoring.replace(options.clone()).is_none() {
+                if self.restoring.is_none() {
                     self.overtake();
                 }
+                self.restoring = Some(options.clone());
             }
             Event::Intent { stage, node, worker, rows, load } => {
                 self.reach(*stage, node);
@@ -261,16 +274,17 @@ impl Change {
                 self.steps[step.0 - 1].pending.remove(node);
             }
             Event::Newcomer { step, node } => {
+                self.revision += 1;
                 self.enroll(node);
                 self.reach(Stage::Do(*step), &node.name);
             }
             Event::Forgotten { node, .. } => {
                 self.revision += 1;
                 self.members.remove(node);
-                self.forgotten.insert(node.clone());
                 for progress in &mut self.steps {
                     progress.pending.remove(node);
                     progress.reached.remove(node);
+                    progress.forgotten.insert(node.clone());
                 }
             }
             Event::Reloaded { node, worker, .. } => {
@@ -306,6 +320,7 @@ impl Change {
             at,
             pending: step.nodes.iter().map(|node| node.name.clone()).collect(),
             reached: BTreeSet::new(),
+            forgotten: BTreeSet::new(),
             retired: false,
         });
     }
@@ -329,7 +344,6 @@ impl Change {
     }
 
     fn enroll(&mut self, node: &Node) {
-        self.forgotten.remove(&node.name);
         let member = self.members.entry(node.name.clone()).or_insert_with(|| Member {
             node: node.clone(),
             rows: BTreeMap::new(),
@@ -359,10 +373,11 @@ impl Change {
         let Some(member) = self.members.get_mut(node) else { return };
         match milestone {
             Milestone::PausingConfig => member.config_paused = member.config_paused.or(Some(step)),
-            Milestone::ConfigResumed => member.config_paused = None,
-            Milestone::Leaving { frontends, serving, parked } => {
+            Milestone::ConfigResumed | Milestone::ConfigLeftPaused => member.config_paused = None,
+            Milestone::Leaving { by_hook, frontends, serving, parked } => {
                 let outage = member.outage.get_or_insert_with(|| Outage {
                     step,
+                    by_hook: *by_hook,
                     frontends: frontends.clone(),
                     serving: serving.clone(),
                     parked: parked.clone(),

@@ -87,6 +87,8 @@ pub enum Milestone {
     /// Somebody else had paused it, so it is not ours to resume.
     ConfigFoundPaused,
     Leaving {
+        /// Otherwise by disabling `frontends`.
+        by_hook: bool,
         frontends: Vec<ProxyName>,
         /// Backends that had a usable server, and must have one again before the node returns.
         serving: Vec<ProxyName>,
@@ -101,6 +103,8 @@ pub enum Milestone {
     Starting,
     InRotation,
     ConfigResumed,
+    /// Another open change needs the pause, and will end it.
+    ConfigLeftPaused,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]

@@ -134,6 +134,7 @@ impl Row {
             admin: self.bits.own(),
             failing: self.bits.effective() != Admin::Maint && !self.health.takes_traffic(),
             config_disabled: self.bits.config_disabled(),
+            share: 0,
         }
     }
 }
@@ -146,6 +147,8 @@ pub struct Baseline {
     pub failing: bool,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub config_disabled: bool,
+    /// Its percentage of the backend's requests.
+    pub share: u8,
 }
 
 /// One generation of HAProxy. Pids repeat, and so do start times in whole seconds.

@@ -58,8 +58,13 @@ impl Findings {
         snapshot: &Snapshot,
         intents: &[Intent],
     ) {
-        // A restore puts back a split that was there before, so only an empty backend stops it.
         let forward = matches!(stage, Stage::Do(_));
+        // A restore may give a server the share that it had, however large.
+        let had: BTreeMap<_, _> = intents
+            .iter()
+            .filter(|_| !forward)
+            .map(|it| (&it.row, f64::from(it.before.share) / 100.0))
+            .collect();
         for shift in traffic::shifts(snapshot, &overlay(intents)) {
             let traffic::Shift { backend, before, after, rows } = &shift;
             if after.shares.is_empty() && !Glob::any(&limits.may_empty, backend) {
@@ -70,10 +75,17 @@ impl Findings {
             let capacity = rows.iter().filter(|(_, row)| !row.backup && !row.bits.unresolved());
             let full_weight: f64 = capacity.map(|(_, row)| f64::from(row.weight)).sum();
             // A returning server has no share yet, so it is held to the one it has when all serve.
-            let growth = rows.iter().filter(|(_, row)| forward && !row.backup).filter_map(|(id, row)| {
-                let usual = before.share(&id.server).unwrap_or(f64::from(row.weight) / full_weight);
-                Some((&id.server, usual, after.share(&id.server)?))
-            });
+            let growth = rows
+                .iter()
+                .filter(|(id, row)| !row.backup && (forward || had.contains_key(id)))
+                .filter_map(|(id, row)| {
+                    let usual = before.share(&id.server).unwrap_or(f64::from(row.weight) / full_weight);
+                    Some((
+                        &id.server,
+                        usual.max(had.get(id).copied().unwrap_or(0.0)),
+                        after.share(&id.server)?,
+                    ))
+                });
             let worst = growth.max_by(|a, b| (a.2 / a.1).total_cmp(&(b.2 / b.1)));
             if let Some((server, usual, share)) =
                 worst.filter(|(_, usual, share)| share / usual > limits.max_share_growth + 1e-9)

@@ -26,22 +26,30 @@ pub fn intents(change: &Change, stage: Stage, node: &Node, snapshot: &Snapshot) 
             let Some(target) = change.step(step).step.kind.target() else { return Vec::new() };
             let decided =
                 |id: &RowId| change.decider(node, id).is_some_and(|decider| decider.step.number == step);
-            let rows = snapshot.rows.iter().filter(|(id, _)| decided(id));
-            rows.map(|(id, row)| forward(id, row, entries.and_then(|entries| entries.get(id)), target))
-                .collect()
+            let rows: Vec<_> = snapshot.rows.iter().collect();
+            let active = |row: &Row| if row.usable() && !row.backup { u64::from(row.weight) } else { 0 };
+            let mut all = Vec::new();
+            for backend in rows.chunk_by(|a, b| a.0.backend == b.0.backend) {
+                let total = backend.iter().map(|(_, row)| active(row)).sum::<u64>().max(1);
+                for (id, row) in backend.iter().filter(|(id, _)| decided(id)) {
+                    let now = Baseline { share: (active(row) * 100 / total) as u8, ..row.baseline() };
+                    all.push(forward(id, row, now, entries.and_then(|entries| entries.get(id)), target));
+                }
+            }
+            all
         }
     }
 }
 
-fn forward(id: &RowId, row: &Row, entry: Option<&Entry>, target: Admin) -> Intent {
+fn forward(id: &RowId, row: &Row, now: Baseline, entry: Option<&Entry>, target: Admin) -> Intent {
     let live = entry.filter(|entry| entry.is_live());
     let before = match (live, entry) {
         (Some(entry), _) => entry.before,
         // Going back out after a restore: a server that has died since was not failing "before".
         (None, Some(ended)) if ended.standing == Standing::Restored => {
-            Baseline { failing: ended.before.failing && row.baseline().failing, ..row.baseline() }
+            Baseline { failing: ended.before.failing && now.failing, ..now }
         }
-        _ => row.baseline(),
+        _ => now,
     };
     let theirs = before.admin == Admin::Maint && live.is_none_or(|entry| entry.want == Admin::Maint);
     let to = if target == Admin::Drain && theirs { Admin::Maint } else { target };
@@ -85,7 +93,9 @@ pub fn changed_by_others(member: &Member, snapshot: &Snapshot) -> Vec<(RowId, Ad
     let confirmed = member.rows.iter().filter(|(_, entry)| entry.is_live() && entry.from.is_none());
     let differs = |(id, entry): (&RowId, &Entry)| {
         let found = snapshot.rows.get(id)?.bits.own();
-        (found != entry.want).then(|| (id.clone(), found))
+        // A muted agent has to be switched on again, so that row takes the usual way back.
+        (found != entry.want && !(entry.mute_agent && found == entry.before.admin))
+            .then(|| (id.clone(), found))
     };
     confirmed.filter_map(differs).collect()
 }

@@ -22,6 +22,7 @@ use crate::{
     inventory::Inventory,
     model::{
         Admin, Change, ChangeId, FleetName, Node, NodeName, Options, Period, RowId, Sight, Stage, StepKind,
+        StepNo,
     },
 };
 
@@ -93,6 +94,16 @@ pub fn stages(change: &Change) -> Vec<Stage> {
             .collect();
     }
     let owed: BTreeSet<_> = change.members.values().flat_map(|member| member.owed()).collect();
+    // A node has to be running before a later step's rows can be restored on it.
+    let place = |step: &StepNo| {
+        let down = change
+            .members
+            .values()
+            .filter(|member| member.outage.as_ref().is_some_and(|outage| outage.step == *step));
+        down.flat_map(|member| member.owed()).max().map_or((*step, false), |latest| (latest, true))
+    };
+    let mut owed = Vec::from_iter(owed);
+    owed.sort_by_cached_key(place);
     owed.into_iter().rev().map(Stage::Undo).collect()
 }
 
@@ -170,7 +181,12 @@ impl Plan {
                 busy.insert(&node.name);
                 continue;
             };
-            let intents = intents::intents(change, stage, node, snapshot);
+            let mut intents = intents::intents(change, stage, node, snapshot);
+            if change.restoring.is_some() {
+                let left: BTreeMap<_, _> =
+                    intents::changed_by_others(&change.members[&node.name], snapshot).into_iter().collect();
+                intents.retain(|intent| !left.contains_key(&intent.row));
+            }
             if intents.is_empty() {
                 unselected.insert(&node.name);
             }

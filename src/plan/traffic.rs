@@ -66,10 +66,10 @@ pub fn shifts<'a>(snapshot: &'a Snapshot, overlay: &Overlay) -> Vec<Shift<'a>> {
 fn usable_after(snapshot: &Snapshot, overlay: &Overlay, id: &RowId, row: &Row) -> bool {
     let next = |(_, row): &(&RowId, &Row)| snapshot.rows.get_key_value(row.tracks.as_ref()?);
     let mut chain = std::iter::successors(Some((id, row)), next).take(16);
-    // MAINT hides a server's health; one that returns is taken to be well.
+    // A returning server is taken to be well: if it is not, the safe return keeps it out.
     row.weight > 0
         && !row.bits.unresolved()
-        && (row.health.takes_traffic() || row.bits.effective() == Admin::Maint)
+        && (row.health.takes_traffic() || row.bits.effective() != Admin::Ready)
         && chain.all(|(id, row)| overlay.get(id).copied().unwrap_or(row.bits.own()) == Admin::Ready)
 }
 

@@ -60,6 +60,13 @@ pub fn of(inputs: &Inputs, stages: &[(Stage, Options)]) -> Vec<String> {
             );
         }
     }
+    for (name, step) in change.undone() {
+        warn(
+            true,
+            name,
+            &format!("step {step} was undone by the restore and is NOT held; repeat it too if it should be"),
+        );
+    }
     for (name, member) in &change.members {
         let Some(snapshot) = sights.get(name).and_then(Sight::snapshot) else { continue };
         let mut confirmed = member

@@ -22,6 +22,7 @@ pub struct Overview<'a> {
     steps: usize,
     rows_held: usize,
     nodes_down: usize,
+    config_paused: usize,
     holder: Option<&'a Holder>,
     verified: Option<Timestamp>,
     expires: Option<Timestamp>,
@@ -47,6 +48,7 @@ impl<'a> Overview<'a> {
                 .filter(|entry| entry.is_held())
                 .count(),
             nodes_down: members().filter(|member| member.outage.is_some()).count(),
+            config_paused: members().filter(|member| member.config_paused.is_some()).count(),
             holder: known.listing.holder.as_ref(),
             verified: known.listing.verified.max(change.and_then(|change| change.verified)),
             expires: change.and_then(|change| change.expires()),
@@ -63,8 +65,9 @@ pub fn render(all: &[Overview], now: Timestamp) -> String {
         time.map_or("never".into(), |time| format!("{} ago", text::about(text::between(time, now))))
     };
     let line = |it: &Overview| {
-        let holds =
-            [(it.rows_held, "row"), (it.nodes_down, "node")].into_iter().filter(|(number, _)| *number > 0);
+        let holds = [(it.rows_held, "row"), (it.nodes_down, "node"), (it.config_paused, "config pause")]
+            .into_iter()
+            .filter(|(number, _)| *number > 0);
         let holds = text::join(holds.map(|(number, noun)| text::count(number, noun)), ", ");
         let unattended = if holds.is_empty() { "-" } else { "NOBODY" };
         [

@@ -129,13 +129,14 @@ pub fn exposure(millis: u64) -> String {
 fn passed(milestone: &Milestone) -> &'static str {
     match milestone {
         Milestone::PausingConfig => "pausing config management",
-        Milestone::ConfigFoundPaused => "config management is already paused, and will stay so",
+        Milestone::ConfigFoundPaused => "config management is already paused, and not by us",
         Milestone::Leaving { .. } => "leaving the rotation",
         Milestone::Stopping { .. } => "stopping HAProxy",
         Milestone::Stopped => "stopped, and confirmed",
         Milestone::FoundRunning => "FOUND RUNNING; taking it out again",
         Milestone::Starting => "starting, out of rotation",
         Milestone::InRotation => "back in rotation",
+        Milestone::ConfigLeftPaused => "config management stays paused for another change",
         Milestone::ConfigResumed => "config management resumed",
     }
 }

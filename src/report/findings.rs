@@ -35,7 +35,15 @@ pub fn verdict(change: &Change, nodes: usize, problems: &BTreeMap<NodeName, Stri
     };
     let lines =
         range::by_text(problems).into_iter().map(|(nodes, why)| text::clean(&format!("  {nodes}: {why}")));
-    std::iter::once(headline).chain(lines).map(|line| line + "\n").collect()
+    let undone = change
+        .undone()
+        .map(|(node, step)| (node, format!("step {step} was undone by a restore and is NOT held")));
+    let paused = change.members.iter().filter(|(_, member)| member.config_paused.is_some());
+    let paused = paused.map(|(node, _)| (node, "config management is paused until the restore".into()));
+    let notes = range::by_text(undone.chain(paused))
+        .into_iter()
+        .map(|(nodes, note)| format!("note: {note} on {nodes}"));
+    std::iter::once(headline).chain(lines).chain(notes).map(|line| line + "\n").collect()
 }
 
 pub fn nodes(nodes: &[Node]) -> String {

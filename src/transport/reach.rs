@@ -33,7 +33,7 @@ impl Transports {
         let carrier = match node.via {
             Via::Direct => Carrier::Local,
             Via::Ssh => Carrier::Ssh(self.pool.host(node)),
-            Via::Openssh => Carrier::Openssh(openssh::Client::new(self.clients.clone(), node)),
+            Via::Openssh => Carrier::Openssh(openssh::Client::new(self.clients.clone(), node).into()),
         };
         Reach { carrier, sudo: node.sudo, timeout: self.timeout, routes: Mutex::default() }
     }
@@ -47,7 +47,7 @@ impl Transports {
 enum Carrier {
     Local,
     Ssh(ssh::Remote),
-    Openssh(openssh::Client),
+    Openssh(Box<openssh::Client>),
 }
 
 pub struct Reach {

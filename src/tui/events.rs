@@ -9,7 +9,7 @@ use crate::{
 };
 
 pub fn draw(frame: &mut Frame, area: Rect, board: &Board) {
-    let inner = theme::panel(frame, area, "events", Span::styled("UTC ", theme::DIM));
+    let inner = theme::panel(frame, area, "events", Span::styled("(UTC) ", theme::DIM));
     let room = usize::from(inner.height);
     let mut newest_first =
         board.log.iter().rev().filter_map(|notice| Some((notice.record.at, describe(&notice.record.event)?)));

@@ -63,11 +63,11 @@ pub fn draw(frame: &mut Frame, area: Rect, scene: &Scene, cells: Cells) {
     let mut legend = Line::default();
     for (condition, count) in counts {
         let (symbol, word, style) = theme::look(condition);
-        legend.push_span(Span::styled(format!(" {symbol} {count} {word} "), style));
+        legend.push_span(Span::styled(format!("{symbol} {count} {word} "), style));
     }
     if cells.nodes_a_cell > 1 {
         legend
-            .push_span(Span::styled(format!(" a cell is the worst of {} ", cells.nodes_a_cell), theme::DIM));
+            .push_span(Span::styled(format!("(a cell is the worst of {}) ", cells.nodes_a_cell), theme::DIM));
     }
     let inner = theme::panel(frame, area, "fleet", legend);
     frame.render_widget(Paragraph::new(cells.lines), inner);

@@ -58,7 +58,7 @@ impl History {
 }
 
 pub fn draw(frame: &mut Frame, area: Rect, history: &History) {
-    let inner = theme::panel(frame, area, "traffic", Span::styled("sessions a second ", theme::DIM));
+    let inner = theme::panel(frame, area, "traffic", Span::styled("(sessions a second) ", theme::DIM));
     let [left, right] = Layout::horizontal([Fill(1), Fill(1)]).spacing(3).areas(inner);
     column(
         frame,

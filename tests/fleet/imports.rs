@@ -81,6 +81,11 @@ fn bad_input_says_what_was_expected() {
     ] {
         import(flags, text).0.exits(2).says(complaint);
     }
+    assert_eq!(
+        import("gcloud", r#"[{"name": "lb", "zone": "z", "status": "REPAIRING"}]"#).1,
+        ["lb z default lb"]
+    );
+    assert_eq!(import("hosts", "# old\rlb z\r").1, ["lb z default lb"]);
     assert_eq!(import("hosts --zone-from =z", "lb-1").1, ["lb-1 z default lb-1"]);
 }
 

@@ -125,3 +125,13 @@ fn a_row_whose_pin_cannot_be_removed_is_not_released() {
     rig.ok("resume C --yes");
     assert_eq!(rig.bits("web/a"), [0]);
 }
+
+#[test]
+fn a_row_that_a_restore_leaves_loses_its_pin() {
+    let rig = pinned(PAIR, "");
+    rig.ok(&format!("maint a --change C {AT_ONCE}"));
+    rig.nodes[0].ask("set server web/a state ready").unwrap();
+    rig.ok(&format!("restore C {AT_ONCE}")).says("somebody else");
+    rig.nodes[0].reload().unwrap();
+    assert_eq!(rig.bits("web/a"), [0]);
+}

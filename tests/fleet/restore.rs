@@ -63,6 +63,9 @@ fn the_canary_does_not_return_beside_a_server_that_somebody_else_parked() {
     let rig = Rig::with(1, CANARIED);
     rig.ok(&format!("drain main canary --change C {AT_ONCE}"));
     rig.nodes[0].ask("set server web/main state maint").unwrap();
+    rig.run(&format!("restore C {AT_ONCE}")).exits(3).says("concentration");
+    rig.nodes[0].reload().unwrap();
+    rig.nodes[0].ask("set server web/main state maint").unwrap();
     rig.run(&format!("restore C --check-timeout 1s {AT_ONCE}")).exits(4);
     assert_eq!((rig.bits("web/main"), rig.bits("web/canary")), (vec![1], vec![8]));
 }
@@ -153,4 +156,58 @@ fn a_chef_that_somebody_else_paused_stays_paused() {
     );
     rig.ok(&format!("restore C {AT_ONCE}"));
     assert_eq!(sh(&rig.folder, "cat haproxy-*/chef-paused"), "theirs\n");
+}
+
+#[test]
+fn a_canary_is_restored_alone_only_if_it_was_alone_before() {
+    let rig = Rig::with(1, CANARIED);
+    rig.ok(&format!("maint canary --change A {AT_ONCE}"));
+    rig.ok(&format!("maint main --change B {AT_ONCE}"));
+    rig.run(&format!("restore A {AT_ONCE}")).exits(3).says("web/canary would go from 5% to 100%");
+    rig.ok(&format!("restore A --allow concentration {AT_ONCE}"));
+    rig.ok(&format!("maint canary --change C {AT_ONCE}"));
+    rig.ok(&format!("restore C {AT_ONCE}"));
+    assert_eq!((rig.bits("web/main"), rig.bits("web/canary")), (vec![1], vec![0]));
+}
+
+#[test]
+fn a_resumed_ready_takes_a_new_check_timeout() {
+    let rig = Rig::with(1, PAIR);
+    rig.ok(&format!("maint a {AT_ONCE}"));
+    rig.origins.set_dead(Origin::B, true);
+    rig.run(&format!("ready a --check-timeout 0 {AT_ONCE}")).exits(4);
+    rig.run("resume adhoc --check-timeout 300ms --yes").exits(4).says("a check in 300ms");
+}
+
+#[test]
+fn a_node_that_was_let_go_is_no_newcomer_to_earlier_steps() {
+    let rig = Rig::with(2, &format!("{PAIR} server c {{d}}\n"));
+    rig.ok(&format!("maint a --change C {AT_ONCE}"));
+    rig.ok("release C --node haproxy-main-01 --yes");
+    rig.nodes[0].reload().unwrap();
+    rig.ok(&format!("maint c --change C --watch --for 1s {AT_ONCE}"));
+    assert_eq!(rig.bits("web/a"), [0, 1]);
+}
+
+#[test]
+fn two_changes_share_a_pause_and_the_last_restore_ends_it() {
+    let rig = Rig::with(1, &format!("{PAIR} server c {{d}}\n"));
+    rig.ok(&format!("maint a --change A --pause-config {AT_ONCE}"));
+    rig.ok(&format!("maint c --change B --pause-config {AT_ONCE}"));
+    for (id, paused) in [("A", 1), ("B", 0)] {
+        rig.ok(&format!("restore {id} {AT_ONCE}"));
+        assert_eq!(rig.nodes_with_file("chef-paused").len(), paused);
+    }
+}
+
+#[test]
+fn going_back_out_pauses_config_again_and_names_a_step_that_stays_undone() {
+    let rig = Rig::with(2, &format!("{PAIR} server c {{d}}\n"));
+    rig.ok(&format!("maint a --change C --pause-config {AT_ONCE}"));
+    rig.ok(&format!("maint c --change C {AT_ONCE}"));
+    rig.run(&format!("restore C --gate 'test $HAFLEET_WAVE != 4' --gate-timeout 0 {AT_ONCE}")).exits(4);
+    assert_eq!(rig.nodes_with_file("chef-paused").len(), 1);
+    rig.ok(&format!("maint a --change C {AT_ONCE}")).says("step 2 was undone");
+    assert_eq!((rig.nodes_with_file("chef-paused").len(), rig.bits("web/a")), (2, vec![1, 1]));
+    rig.ok("verify C").says("step 2 was undone by a restore and is NOT held");
 }

@@ -120,6 +120,7 @@ fn too_few_nodes_and_a_second_zone_are_refused() {
     rig.nodes[2].start().unwrap();
     rig.ok(&format!("shutdown -z b --change S {AT_ONCE}"));
     rig.run(&format!("shutdown -z b --change T {AT_ONCE}")).exits(5);
+    rig.run("status").exits(4).says("S has shut down haproxy-main-01");
     rig.run(&format!("shutdown -z c --change T --allow min-nodes {AT_ONCE}"))
         .exits(3)
         .says("down in us-east1-b and us-east1-c");
@@ -211,4 +212,25 @@ fn the_example_firewall_hooks_are_safe_to_run_twice() {
         )
     };
     assert_eq!([twice("leave_rotation").trim(), twice("join_rotation").trim()], ["1", "0"]);
+}
+
+#[test]
+fn a_stopped_node_is_started_before_a_later_steps_rows_are_restored() {
+    let rig = fleet(3, false);
+    rig.run(&format!("shutdown -z b --change S --wait 0 {AT_ONCE}")).exits(4);
+    rig.ok(&format!("maint a -z b --change S {AT_ONCE}"));
+    rig.ok("resume S --wait 1m --yes");
+    rig.ok(&format!("restore S {AT_ONCE}"));
+    all_back(&rig);
+    assert_eq!(rig.bits("web/a"), [0; 3]);
+}
+
+#[test]
+fn a_node_that_never_stopped_gets_no_stale_state_back() {
+    let rig = fleet(3, false);
+    rig.nodes[0].ask("set server web/a state maint").unwrap();
+    rig.run(&format!("shutdown -z b --change S --wait 0 {AT_ONCE}")).exits(4);
+    rig.nodes[0].ask("set server web/a state ready").unwrap();
+    rig.ok(&format!("restore S {AT_ONCE}"));
+    assert_eq!(rig.bits("web/a"), [0; 3]);
 }

@@ -265,6 +265,7 @@ fn a_timed_watch_ends_with_a_fresh_verdict() {
     let rig = Rig::with(2, PAIR);
     rig.ok(&format!("maint a --change C --watch --for 500ms {AT_ONCE}")).says("verified: every hold");
     rig.nodes[1].stop().unwrap();
+    rig.run("watch C --for 0").exits(4);
     rig.run("watch C --for 500ms").exits(4).says("haproxy-main-02: unknown");
     assert_eq!(rig.nodes[0].states().unwrap()["web/a"], 1);
 }

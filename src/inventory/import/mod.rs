@@ -72,7 +72,8 @@ pub(super) fn find(format: Format, input: &str, mapping: &Mapping) -> Result<Fin
                 zone: parsed(zone)?,
                 role: parsed(pick(&mapping.role, source.role))?,
                 host: parsed(host)?,
-                port: parsed(pick(&None, source.port))?,
+                port: parsed(pick(&None, source.port))
+                    .map_err(|_| Invalid("its port is not a whole number up to 65535".into()))?,
                 user: parsed(pick(&None, source.user))?,
             })
         })()

@@ -103,7 +103,7 @@ fn named(data: Value, paths: &[&str], alive: bool) -> Result<Record, Invalid> {
 
 fn hosts(input: &str) -> Result<Vec<Record>, Invalid> {
     let mut records = Vec::new();
-    for (index, line) in input.lines().enumerate() {
+    for (index, line) in input.lines().flat_map(|line| line.split('\r')).enumerate() {
         let on_line = |why: String| Invalid(format!("line {}: {why}", index + 1));
         let words: Vec<_> = line.split('#').next().unwrap_or_default().split_whitespace().collect();
         let Some(names) = words.first() else { continue };
@@ -164,14 +164,15 @@ fn ansible(input: &str) -> Result<Vec<Record>, Invalid> {
     Ok(names.into_iter().map(record).collect())
 }
 
-fn state_is(data: &Value, path: &str, living: &[&str]) -> bool {
-    at(data, path).is_none_or(|state| living.iter().any(|word| word.eq_ignore_ascii_case(&state)))
+/// A state that we do not know keeps the node: one too many is noticed, one too few is not.
+fn is_alive(data: &Value, path: &str) -> bool {
+    const DEAD: [&str; 7] =
+        ["terminated", "stopped", "stopping", "suspended", "suspending", "shutting-down", "critical"];
+    at(data, path).is_none_or(|state| !DEAD.iter().any(|word| word.eq_ignore_ascii_case(&state)))
 }
 
 fn gcloud(input: &str) -> Result<Vec<Record>, Invalid> {
-    let record = |it: &Value| {
-        named(it.clone(), &["name"], state_is(it, "status", &["running", "staging", "provisioning"]))
-    };
+    let record = |it: &Value| named(it.clone(), &["name"], is_alive(it, "status"));
     list(&parse(input)?, "instances")?.iter().map(record).collect()
 }
 
@@ -184,7 +185,7 @@ fn aws(input: &str) -> Result<Vec<Record>, Invalid> {
                 tags.filter_map(|tag| Some((at(tag, "Key")?, tag["Value"].clone()))).collect();
             let mut data = instance.as_object().cloned().unwrap_or_default();
             data.insert("Tags".into(), tags.into());
-            let alive = state_is(instance, "State.Name", &["running", "pending"]);
+            let alive = is_alive(instance, "State.Name");
             records.push(named(data.into(), &["Tags.Name", "InstanceId"], alive)?);
         }
     }
@@ -200,10 +201,8 @@ fn aws(input: &str) -> Result<Vec<Record>, Invalid> {
 
 fn consul(input: &str) -> Result<Vec<Record>, Invalid> {
     // A failing service check may be the very reason for the change; only a dead agent is dead.
-    let dead = |check: &Value| {
-        at(check, "CheckID").as_deref() == Some("serfHealth")
-            && !state_is(check, "Status", &["passing", "warning"])
-    };
+    let dead =
+        |check: &Value| at(check, "CheckID").as_deref() == Some("serfHealth") && !is_alive(check, "Status");
     let record = |it: &Value| {
         named(it.clone(), &["Node", "Node.Node"], !it["Checks"].as_array().into_iter().flatten().any(dead))
     };

@@ -17,7 +17,7 @@ use crate::transport::Operator;
 
 #[derive(Clone)]
 pub enum Secret {
-    Agent { socket: PathBuf, identity: AgentIdentity },
+    Agent { socket: PathBuf, identity: Box<AgentIdentity> },
     File(PathBuf),
     Memory(Arc<PrivateKey>),
 }
@@ -69,7 +69,7 @@ impl Keyring {
             let label = format!("agent key {}", key.fingerprint(Default::default()));
             let secret = Secret::Agent {
                 socket: target.agent.clone().unwrap_or_default(),
-                identity: identity.clone(),
+                identity: identity.clone().into(),
             };
             match identity {
                 AgentIdentity::Certificate { certificate, .. } => {
