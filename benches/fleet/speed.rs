@@ -125,4 +125,15 @@ pub fn store() {
         "77 nodes, median of 5: files {files:.2} s, etcd {etcd:.2} s ({:+.0}%)",
         (etcd / files - 1.0) * 100.0
     );
+    let active = rig.spawn(&format!("maint {ROWS} --change HELD --watch"));
+    active.wait_for("watch by");
+    let standby = rig.spawn("watch --forever");
+    standby.wait_for("standing by");
+    active.stop("KILL");
+    println!(
+        "a standby takes over from a killed watcher in {:.1} s",
+        seconds(|| {
+            standby.wait_for("watch by");
+        })
+    );
 }

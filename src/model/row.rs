@@ -113,8 +113,7 @@ impl Row {
     /// Whether a check has passed since the server last left MAINT or the worker started.
     ///
     /// Both events set the score to `rise` and call the server up, and only a pass lifts it
-    /// higher. With `fall 1` it cannot go higher, so such a server is forced down on its way
-    /// back and has to rise on its own.
+    /// higher. With `fall 1` it cannot go higher, so the planner marks such a server down first.
     pub fn freshly_passed(&self) -> bool {
         self.health.takes_traffic()
             && self.check.is_none_or(|check| {

@@ -1,0 +1,109 @@
+//! What has to pass before a wave may start: the gates, and the guards on fresh reads.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::progress::Rollout;
+use crate::{
+    engine::{
+        gates,
+        prepare::{self, is_shutdown},
+    },
+    model::{Event, GateState, Options, Sight},
+    plan::{self, StagePlan, Wave, guards::Findings},
+};
+
+/// How long a wave waits for its slowest node's fresh read. That node checks its own guards.
+const STRAGGLER: Duration = Duration::from_secs(1);
+const GATE_RETRY: Duration = Duration::from_secs(5);
+
+impl Rollout<'_> {
+    pub(super) async fn gates(&self, options: &Options, wave: &Wave) -> Result<(), String> {
+        let (cx, limits) = (self.cx(), self.cx().inventory().gates.clone());
+        let environment = [
+            ("HAFLEET_CHANGE", self.plan.change.to_string()),
+            ("HAFLEET_WAVE", self.number(wave).to_string()),
+            ("HAFLEET_WAVES", self.plan.wave_count().to_string()),
+            ("HAFLEET_ZONE", wave.zone.to_string()),
+        ];
+        let followed = limits.builtin && !self.errors.lock().await.nodes().is_empty();
+        if !followed && options.gates.is_empty() && options.gate_queries.is_empty() {
+            return Ok(());
+        }
+        cx.feed.board(|board| board.run.gate = GateState::Checking);
+        let (started, mut failing) = (Instant::now(), false);
+        loop {
+            let check = async {
+                gates::check(cx, options, &environment).await?;
+                let mut errors = self.errors.lock().await;
+                tokio::time::sleep(errors.too_soon(limits.window.0) * u32::from(followed)).await;
+                let sights = cx.fleet.survey(&if followed { errors.nodes() } else { Vec::new() }).await;
+                errors.judge(&limits, &sights)
+            };
+            let Err(why) = check.await else {
+                cx.feed.board(|board| board.run.gate = GateState::Passed);
+                self.ledger().record(Event::Gate {
+                    passed: true,
+                    detail: format!("before wave {}", self.number(wave)),
+                });
+                return Ok(());
+            };
+            cx.feed.board(|board| board.run.gate = GateState::Failing(why.clone()));
+            if !std::mem::replace(&mut failing, true) {
+                self.ledger().record(Event::Gate {
+                    passed: false,
+                    detail: format!("{why}; retrying for {}", options.gate_timeout),
+                });
+            }
+            let left = options.gate_timeout.0.saturating_sub(started.elapsed());
+            if left.is_zero() {
+                return Err(format!("a gate still fails after {}: {why}", options.gate_timeout));
+            }
+            tokio::time::sleep(
+                (started.elapsed() / 2).clamp(Duration::from_millis(500), GATE_RETRY).min(left),
+            )
+            .await;
+        }
+    }
+
+    pub(super) async fn guards(&self, stage: &StagePlan, wave: &Wave) -> Result<(), String> {
+        let (cx, inventory) = (self.cx(), self.cx().inventory());
+        let mut findings = Findings::default();
+        if self.ledger().read(|change| is_shutdown(change, stage.stage)) {
+            let change = self.ledger().read(Clone::clone);
+            let leaving = plan::nodes_of(&change, stage.stage);
+            let mut peers = prepare::with_peers(cx, Vec::new(), leaving.iter().copied());
+            peers.retain(|node| change.members.get(&node.name).is_none_or(|member| member.outage.is_none()));
+            let sights = cx.fleet.survey(&peers).await;
+            let others = cx.catalog.others(&self.tenure.duty.key).await.map_err(|error| error.to_string())?;
+            let changes: Vec<_> = others.iter().map(AsRef::as_ref).chain([&change]).collect();
+            findings.check_shutdown(&inventory, &leaving, &changes, &sights);
+            // What a shutdown moves is the load on the nodes that stay.
+            for node in peers.iter().filter(|node| !self.tenure.keepers.contains_key(&node.name)) {
+                cx.fleet.link(node).rest().await;
+                cx.feed.board(|board| board.nodes.remove(&node.name));
+                if let Sight::Up(snapshot) = &sights[&node.name] {
+                    self.errors.lock().await.follow(node, snapshot.backends.clone(), snapshot.clone());
+                }
+            }
+        } else {
+            let keepers = || wave.nodes.iter().map(|name| &self.tenure.keepers[name]);
+            let reads = keepers()
+                .map(|keeper| keeper.link.clone())
+                .map(|link| tokio::spawn(async move { link.read().await.is_ok() }));
+            let _ = tokio::time::timeout(STRAGGLER, futures::future::join_all(reads)).await;
+            for keeper in keepers() {
+                let Some(snapshot) = keeper.link.last() else { continue };
+                findings.check_rows(
+                    &inventory.guards,
+                    stage.stage,
+                    &keeper.node().name,
+                    &snapshot,
+                    &keeper.intents(stage.stage, &snapshot),
+                );
+            }
+        }
+        findings.verdict(&stage.options.allow)
+    }
+}
