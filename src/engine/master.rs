@@ -58,7 +58,9 @@ impl Link {
     pub async fn old_workers(&self) -> Result<Option<Vec<Stat>>, Failure> {
         let count = || async {
             match self.master().await? {
-                Some(mut master) => Ok(Some(master.old_workers().await?)),
+                Some(mut master) => {
+                    Ok(Some(master.old_workers(self.last().map(|snapshot| snapshot.worker.pid)).await?))
+                }
                 None => Ok(None),
             }
         };
@@ -78,9 +80,7 @@ pub async fn listen(link: Arc<Link>, duty: Arc<Duty>, signal: watch::Sender<Sign
             Ok(None) => return,
             Ok(Some((now, mut master))) => {
                 if before.is_some_and(|before| {
-                    before.master == now.master
-                        && before.reloads < now.reloads
-                        && before.workers == now.workers
+                    before.master == now.master && before.reloads < now.reloads && now.failed
                 }) {
                     duty.ledger.record(Event::ReloadFailed { node: link.node.name.clone() });
                 }

@@ -118,7 +118,7 @@ impl Keeper {
         self.intend(stage, snapshot, intents.clone());
         let mut pass = self.converge(Look::Recent).await?;
         while !pass.waiting.is_empty() {
-            self.working(format!("awaiting checks of {}", text::count(pass.waiting.len(), "row")));
+            self.working(format!("checking {}", text::count(pass.waiting.len(), "row")));
             self.duty.sleep(CHECK_POLL).await?;
             pass = self.converge(Look::Fresh).await?;
         }

@@ -9,6 +9,8 @@ use crate::model::RowId;
 pub struct Processes {
     pub master: u32,
     pub reloads: u32,
+    /// The last reload failed.
+    pub failed: bool,
     pub workers: Vec<u32>,
     pub old_workers: Vec<u32>,
 }
@@ -30,10 +32,11 @@ impl Master {
         parse::processes(&self.ask("show proc").await?)
     }
 
-    /// The statistics of every old worker that is still running.
-    pub async fn old_workers(&mut self) -> Result<Vec<parse::Stat>, ProtocolError> {
+    /// The statistics of every old worker that is still running. After a failed reload HAProxy
+    /// 3.4 lists the `current` one among them.
+    pub async fn old_workers(&mut self, current: Option<u32>) -> Result<Vec<parse::Stat>, ProtocolError> {
         let mut stats = Vec::new();
-        for pid in self.processes().await?.old_workers {
+        for pid in self.processes().await?.old_workers.into_iter().filter(|pid| Some(*pid) != current) {
             match parse::stat(&self.ask(&format!("@!{pid} show stat")).await?) {
                 Ok(stat) => stats.push(stat),
                 Err(error) if self.processes().await?.old_workers.contains(&pid) => return Err(error),

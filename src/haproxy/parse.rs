@@ -249,6 +249,7 @@ pub fn processes(reply: &str) -> Result<Processes, ProtocolError> {
         match (words.next().map(str::parse), words.next()) {
             (Some(Ok(pid)), Some("master")) => {
                 found.master = pid;
+                found.failed = line.contains("[failed: ") && !line.contains("[failed: 0]");
                 found.reloads = words.next().and_then(|count| count.parse().ok()).unwrap_or(0);
             }
             (Some(Ok(pid)), Some("worker")) if old => found.old_workers.push(pid),

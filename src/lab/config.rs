@@ -83,17 +83,6 @@ pub fn node(node: &LabNode, shape: &Shape, origins: &Origins, dead_port: u16) ->
   {global}
 defaults
   mode http
-  timeout connect 5s
-  timeout client 5s
-  timeout server 5s
-frontend health
-  bind 127.0.0.1:{health_port}
-  http-request set-path /rotation/{name}
-  default_backend rotation
-backend rotation
-  dispatch {{b}}
-defaults
-  mode http
   balance roundrobin
   option allbackups
   option httpchk GET /health
@@ -108,6 +97,9 @@ frontend http
   http-request set-header x-node {name}
   use_backend %[req.hdr(x-backend)]
   default_backend {default}
+frontend health
+  bind 127.0.0.1:{health_port}
+  http-request return status 200
 {backends}
 "
     );
@@ -120,8 +112,9 @@ frontend http
         .replace("{folder}", &node.folder.to_string_lossy())
 }
 
-/// No retries, so that any request that a shutdown would lose is seen to fail.
-pub fn outer(nodes: &[LabNode], port: u16) -> String {
+/// No retries, so that any request that a shutdown would lose is seen to fail. A check probes the
+/// node, and then asks an origin whether a firewall rule would have stopped that probe.
+pub fn outer(nodes: &[LabNode], port: u16, origin_port: u16) -> String {
     let inter = if nodes.len() <= 24 { 250 } else { 1000 };
     let servers: String = nodes
         .iter()
@@ -131,7 +124,9 @@ pub fn outer(nodes: &[LabNode], port: u16) -> String {
         .collect();
     format!(
         "global\n  nbthread 1\n  maxconn 512\nlisten outer\n  mode tcp\n  bind 127.0.0.1:{port}\n  balance roundrobin\n  retries 0\n  \
-         option httpchk GET /\n  timeout connect 5s\n  timeout check 5s\n  timeout client 5m\n  timeout server 5m\n  \
+         option httpchk\n  http-check connect default\n  http-check send meth GET uri /\n  http-check expect status 200\n  \
+         http-check connect port {origin_port}\n  http-check send meth GET uri-lf /rotation/%[srv_name]\n  \
+         http-check expect status 200\n  timeout connect 5s\n  timeout check 5s\n  timeout client 5m\n  timeout server 5m\n  \
          default-server inter {inter}ms rise 1 fall 1\n{servers}"
     )
 }

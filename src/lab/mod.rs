@@ -139,7 +139,10 @@ impl Lab {
     fn start_outer(&self, haproxy: &Path) -> io::Result<u16> {
         let (folder, port) = (self.folder.join("outer"), self.ports.take()?);
         fs::create_dir(&folder)?;
-        fs::write(folder.join("haproxy.cfg"), config::outer(&self.nodes, port))?;
+        fs::write(
+            folder.join("haproxy.cfg"),
+            config::outer(&self.nodes, port, self.origins.port(Origin::B)),
+        )?;
         run(Command::new(haproxy)
             .args(["-D", "-f", "haproxy.cfg", "-p", "haproxy.pid"])
             .current_dir(folder))?;

@@ -166,7 +166,7 @@ pub fn details(summary: &Summary) -> Vec<String> {
             count(summary.sessions as usize, "session")
         ));
     }
-    if !summary.old_workers_counted {
+    if !summary.old_workers_counted && summary.outcome != Outcome::Interrupted {
         lines
             .push("sessions on old workers are unknown: they are not counted without an answer from the master socket".into());
     }

@@ -31,6 +31,8 @@ pub struct App {
     pub(super) filter: String,
     /// The cursor follows a node, not a line, as the order changes. With none it stays on top.
     pub(super) selected: Option<NodeName>,
+    /// The operator has moved the cursor; until then trouble stays in view.
+    pub(super) moved: bool,
     /// Lines to move the cursor by when the table is next laid out.
     pub(super) pending_move: isize,
     pub(super) first_line: usize,

@@ -21,8 +21,10 @@ pub fn draw(frame: &mut Frame, area: Rect, board: &Board) {
     {
         shown[room - 1] = earlier;
     }
-    let line = |(at, (tone, words)): (jiff::Timestamp, _)| {
+    let line = |(at, (tone, words)): (jiff::Timestamp, (Tone, String))| {
         let (symbol, style) = theme::tone(tone);
+        let words =
+            theme::fit(words.replace("exposure at most ", "exposed ≤"), inner.width.saturating_sub(11));
         Line::from(vec![
             Span::styled(at.strftime("%H:%M:%S ").to_string(), theme::DIM),
             Span::styled(format!("{symbol} {words}"), style),

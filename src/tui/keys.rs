@@ -111,7 +111,7 @@ pub fn press(app: &mut App, key: KeyEvent) -> Option<Control> {
         }
         (_, Some(Action::Move(by))) => app.pending_move = app.pending_move.saturating_add(by),
         (_, Some(Action::Show(mode))) => app.mode = mode,
-        (_, Some(Action::Back)) => (app.filter, app.selected) = (String::new(), None),
+        (_, Some(Action::Back)) => (app.filter, app.selected, app.moved) = (String::new(), None, false),
         (_, None) => {}
     }
     None

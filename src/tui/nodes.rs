@@ -37,9 +37,9 @@ pub fn draw(frame: &mut Frame, area: Rect, app: &mut App, scene: &Scene) {
     let at = shown.iter().position(|(_, name, _)| Some(*name) == app.selected.as_ref()).unwrap_or(0);
     let by = std::mem::take(&mut app.pending_move);
     let at = at.saturating_add_signed(by).min(shown.len().saturating_sub(1));
-    if by != 0 || matches!(app.mode, Mode::Node(_)) {
-        app.selected = shown.get(at).map(|(_, name, _)| (*name).clone());
-    }
+    app.moved |= by != 0;
+    let follows = app.moved || matches!(app.mode, Mode::Node(_));
+    app.selected = shown.get(at).filter(|_| follows).map(|(_, name, _)| (*name).clone());
     let room = usize::from(area.height.saturating_sub(2)).max(1);
     app.first_line =
         app.first_line.min(shown.len().saturating_sub(room)).clamp((at + 1).saturating_sub(room), at);
@@ -69,6 +69,7 @@ pub fn draw(frame: &mut Frame, area: Rect, app: &mut App, scene: &Scene) {
         Length(4),
         Fill(1),
     ];
+    let taken: u16 = widths.iter().map(|width| if let Length(cells) = width { cells + 1 } else { 1 }).sum();
     let right = |words: String| Cell::from(Line::from(words).right_aligned());
     let numbers =
         ["ROWS", "SESS", if wide { "RELOADS" } else { "RLD" }, "AGE"].map(|title| right(title.into()));
@@ -101,11 +102,11 @@ pub fn draw(frame: &mut Frame, area: Rect, app: &mut App, scene: &Scene) {
             right(known(view.sessions.to_string())),
             right(view.reloads.to_string()).style(if view.reloads > 0 { theme::NOTABLE } else { theme::DIM }),
             right(age).style(if *condition == Condition::Unknown { style } else { theme::DIM }),
-            Cell::from(format!(" {}", remark(*condition, view))).style(if *condition < Condition::Working {
-                style
-            } else {
-                Style::new()
-            }),
+            Cell::from(format!(
+                " {}",
+                theme::fit(remark(*condition, view), inner.width.saturating_sub(taken))
+            ))
+            .style(if *condition < Condition::Working { style } else { Style::new() }),
         ])
     });
     frame.render_widget(Table::new(rows, widths).header(header), inner);

@@ -37,6 +37,14 @@ pub fn tone(tone: Tone) -> (&'static str, Style) {
     }
 }
 
+/// `words` in at most `width` cells. A cut is marked, since "21" of "210ms" would be a lie.
+pub fn fit(words: String, width: u16) -> String {
+    match words.chars().count() > width.into() {
+        true => words.chars().take(usize::from(width).saturating_sub(1)).chain(['…']).collect(),
+        false => words,
+    }
+}
+
 /// Draws a panel's rule with its title and a remark, and returns the room below.
 pub fn panel<'a>(frame: &mut Frame, area: Rect, title: &'a str, remark: impl Into<Line<'a>>) -> Rect {
     let mut heading = Line::from(vec![
