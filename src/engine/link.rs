@@ -22,6 +22,8 @@ const RECENT: Duration = Duration::from_millis(1500);
 /// Reloads replace the socket, and it may refuse for a moment.
 const SOCKET_GAP: Duration = Duration::from_millis(250);
 
+const JUST_READ: Duration = Duration::from_millis(20);
+
 pub struct Link {
     pub node: Node,
     pub reach: Reach,
@@ -37,6 +39,7 @@ pub struct Link {
 struct Known {
     /// The last read, while nothing has cast doubt on it.
     snapshot: Option<Arc<Snapshot>>,
+    answered: Option<Instant>,
     /// The last few workers that we saw go, newest first, and how each went.
     farewells: VecDeque<(Worker, Cause)>,
 }
@@ -118,16 +121,28 @@ impl Link {
         self.exchange(Some((planned.worker, commands))).await
     }
 
-    /// The cheap look: whether `worker` is still the current one. If not, read the node.
-    pub async fn is_current(&self, worker: Worker) -> bool {
+    /// Reads the node, unless a read that was asked for after `since` answers first.
+    pub async fn refresh(&self, since: Timestamp) {
+        drop(self.connection.lock().await);
+        if self.last().is_none_or(|snapshot| snapshot.at < since) {
+            let _ = self.read().await;
+        }
+    }
+
+    /// The cheap look: a time at which `worker` was still the current one. If none, read the node.
+    pub async fn current_at(&self, worker: Worker) -> Option<Timestamp> {
         let mut slot = self.connection.lock().await;
-        let Some((mut client, connected)) = slot.take() else { return false };
+        // Right after somebody's read a poll learns nothing, and would delay the write that follows.
+        if self.known().answered.is_some_and(|at| at.elapsed() < JUST_READ) {
+            return self.last().filter(|snapshot| snapshot.worker == worker).map(|snapshot| snapshot.at);
+        }
+        let (mut client, connected) = slot.take()?;
         let asked = Timestamp::now();
         match client.info().await {
             Ok(info) if !info.stopping => {
                 *slot = Some((client, connected));
                 self.feed.view(&self.node, |view| view.seen = Some(asked));
-                return info.worker == worker;
+                return (info.worker == worker).then_some(asked);
             }
             Ok(_) => {
                 *slot = Some((client, connected));
@@ -136,7 +151,7 @@ impl Link {
             Err(ProtocolError::Silent(_)) => self.goes(connected, Cause::Unseen),
             Err(_) => self.goes(connected, Cause::Restart),
         }
-        false
+        None
     }
 
     /// Closes the admin connection, which would keep a worker alive through a reload.
@@ -153,6 +168,7 @@ impl Link {
         let result = self.exchange_on(&mut slot, write).await;
         let read = result.as_ref().map(|(snapshot, _)| snapshot.clone());
         self.known().snapshot = read.as_ref().ok().cloned();
+        self.known().answered = Some(Instant::now());
         self.feed.view(&self.node, |view| {
             view.seen = match view.sight.insert(sight(&read)) {
                 Sight::Up(snapshot) => Some(snapshot.at),

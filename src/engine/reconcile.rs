@@ -71,13 +71,10 @@ impl Keeper {
     /// The cheap look: whether the worker that has the holds is still the current one.
     pub(super) async fn unchanged(&self) -> bool {
         let mut memory = self.memory.lock().await;
-        let asked = Timestamp::now();
         let Some(worker) = memory.worker else { return false };
-        let current = self.link.is_current(worker).await;
-        if current {
-            memory.current_at = asked;
-        }
-        current
+        let Some(at) = self.link.current_at(worker).await else { return false };
+        memory.current_at = memory.current_at.max(at);
+        true
     }
 
     /// Reconciles, with bounded retries.

@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use tokio::time::Instant;
+use jiff::Timestamp;
+use tokio::{task::JoinHandle, time::Instant};
 
 use super::progress::Rollout;
 use crate::{
@@ -19,7 +20,14 @@ const STRAGGLER: Duration = Duration::from_secs(1);
 const GATE_RETRY: Duration = Duration::from_secs(5);
 
 impl Rollout<'_> {
-    pub(super) async fn gates(&self, options: &Options, wave: &Wave) -> Result<(), String> {
+    /// Starts reading the wave's nodes, unless they have been read after `since`.
+    fn refresh(&self, wave: &Wave, since: Timestamp) -> Vec<JoinHandle<()>> {
+        let links = wave.nodes.iter().map(|name| self.tenure.keepers[name].link.clone());
+        links.map(|link| tokio::spawn(async move { link.refresh(since).await })).collect()
+    }
+
+    /// Returns when the last gate began to look; the guards need reads from after that.
+    pub(super) async fn gates(&self, options: &Options, wave: &Wave) -> Result<Timestamp, String> {
         let (cx, limits) = (self.cx(), self.cx().inventory().gates.clone());
         let environment = [
             ("HAFLEET_CHANGE", self.plan.change.to_string()),
@@ -29,7 +37,7 @@ impl Rollout<'_> {
         ];
         let followed = limits.builtin && !self.errors.lock().await.nodes().is_empty();
         if !followed && options.gates.is_empty() && options.gate_queries.is_empty() {
-            return Ok(());
+            return Ok(Timestamp::now());
         }
         cx.feed.board(|board| board.run.gate = GateState::Checking);
         let (started, mut failing) = (Instant::now(), false);
@@ -38,16 +46,20 @@ impl Rollout<'_> {
                 gates::check(cx, options, &environment).await?;
                 let mut errors = self.errors.lock().await;
                 tokio::time::sleep(errors.too_soon(limits.window.0) * u32::from(followed)).await;
+                // The guards' reads share this round trip.
+                let since = Timestamp::now();
+                self.refresh(wave, since);
                 let sights = cx.fleet.survey(&if followed { errors.nodes() } else { Vec::new() }).await;
-                errors.judge(&limits, &sights)
+                errors.judge(&limits, &sights).map(|()| since)
             };
-            let Err(why) = check.await else {
+            let checked = check.await;
+            let Err(why) = checked else {
                 cx.feed.board(|board| board.run.gate = GateState::Passed);
                 self.ledger().record(Event::Gate {
                     passed: true,
                     detail: format!("before wave {}", self.number(wave)),
                 });
-                return Ok(());
+                return checked;
             };
             cx.feed.board(|board| board.run.gate = GateState::Failing(why.clone()));
             if !std::mem::replace(&mut failing, true) {
@@ -67,7 +79,12 @@ impl Rollout<'_> {
         }
     }
 
-    pub(super) async fn guards(&self, stage: &StagePlan, wave: &Wave) -> Result<(), String> {
+    pub(super) async fn guards(
+        &self,
+        stage: &StagePlan,
+        wave: &Wave,
+        since: Timestamp,
+    ) -> Result<(), String> {
         let (cx, inventory) = (self.cx(), self.cx().inventory());
         let mut findings = Findings::default();
         if self.ledger().read(|change| is_shutdown(change, stage.stage)) {
@@ -89,9 +106,7 @@ impl Rollout<'_> {
             }
         } else {
             let keepers = || wave.nodes.iter().map(|name| &self.tenure.keepers[name]);
-            let reads = keepers()
-                .map(|keeper| keeper.link.clone())
-                .map(|link| tokio::spawn(async move { link.read().await.is_ok() }));
+            let reads = self.refresh(wave, since);
             let _ = tokio::time::timeout(STRAGGLER, futures::future::join_all(reads)).await;
             for keeper in keepers() {
                 let Some(snapshot) = keeper.link.last() else { continue };

@@ -108,8 +108,8 @@ impl<'a> Rollout<'a> {
 impl Work for Rollout<'_> {
     async fn admit(&self, stage: &StagePlan, wave: &Wave) -> Result<(), Halt> {
         let admitted = async {
-            self.gates(&stage.options, wave).await?;
-            self.guards(stage, wave).await
+            let since = self.gates(&stage.options, wave).await?;
+            self.guards(stage, wave, since).await
         };
         admitted.await.map_err(|why| Halt::Stopped(self.halted.borrow_mut().insert(why).clone()))
     }
