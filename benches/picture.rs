@@ -18,13 +18,15 @@ fn main() {
     let _traffic = rig.traffic(rig.zone("b").map(|node| node.port).collect(), 900);
     let mut command = rig.command(&format!("maint {ZONE_B} --change CR-20220 --interval 9s --watch --yes"));
     let mut terminal = Terminal::sized(command.env("HAFLEET_OPERATOR", "oncall"), SIZE.0, SIZE.1);
-    terminal.shows("wave 3 of 4 · next in 6s");
+    terminal.shows("wave 3 of 4 · next in");
+    std::thread::sleep(std::time::Duration::from_secs(2));
     rig.zone("b")
         .find(|node| node.states().unwrap().values().any(|bits| *bits == 1))
         .unwrap()
         .reload()
         .unwrap();
-    terminal.shows("REPAIRED").shows("next in 2s");
+    terminal.shows("REPAIRED");
+    std::thread::sleep(std::time::Duration::from_secs(1));
     let picture = svg(terminal.emulator.lock().unwrap().screen());
     std::fs::write(concat!(env!("CARGO_MANIFEST_DIR"), "/docs/screen.svg"), picture).unwrap();
 }

@@ -31,7 +31,7 @@ pub enum Reading {
 
 impl Client {
     pub fn new(reader: Reader, writer: Writer, timeout: Duration) -> Self {
-        Self { framed: Framed::new(reader, writer, timeout), admin_level: None }
+        Self { framed: Framed::new(reader, writer, timeout).nudging(), admin_level: None }
     }
 
     async fn ask(&mut self, lines: &str) -> Result<Vec<String>, ProtocolError> {

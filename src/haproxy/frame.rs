@@ -20,29 +20,49 @@ pub struct Framed {
     writer: Writer,
     replies: Replies,
     timeout: Duration,
+    nudges: usize,
 }
 
 impl Framed {
     pub fn new(reader: Reader, writer: Writer, timeout: Duration) -> Self {
-        Self { reader, writer, replies: Replies::default(), timeout }
+        Self { reader, writer, replies: Replies::default(), timeout, nudges: 0 }
+    }
+
+    /// sshd holds the rest of a reply back until its first part is acknowledged (Nagle), and a
+    /// silent receiver delays that by 40 ms. So a partial reply is answered with a space, which
+    /// carries the acknowledgement and only indents the next command.
+    pub fn nudging(self) -> Self {
+        Self { nudges: 8, ..self }
     }
 
     /// Sends `count` lines and returns their replies. HAProxy stops reading while its replies
     /// lie unread, so both happen at once.
     pub async fn exchange(&mut self, lines: &str, count: usize) -> Result<Vec<String>, ProtocolError> {
-        let Self { reader, writer, replies, timeout } = self;
+        let Self { reader, writer, replies, timeout, nudges } = self;
+        let partial = tokio::sync::Notify::new();
         let write = async {
             // A failed write ends in a failed read, which knows the cause.
             let _ = writer.write_all(lines.as_bytes()).await;
             let _ = writer.flush().await;
-            tokio::time::sleep(*timeout * PATIENCE).await;
+            let nudge = async {
+                for _ in 0..*nudges {
+                    partial.notified().await;
+                    let _ = writer.write_all(b" ").await;
+                }
+                std::future::pending::<()>().await;
+            };
+            let _ = tokio::time::timeout(*timeout * PATIENCE, nudge).await;
         };
         let read = async {
             let mut answered = Vec::with_capacity(count);
+            let mut begun = false;
             while answered.len() < count {
                 if let Some(reply) = replies.next() {
                     answered.push(reply);
                     continue;
+                }
+                if std::mem::replace(&mut begun, true) {
+                    partial.notify_one();
                 }
                 replies.make_room()?;
                 let more = tokio::time::timeout(*timeout, reader.read_buf(&mut replies.buffer));
