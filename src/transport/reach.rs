@@ -74,6 +74,9 @@ impl Reach {
 
     pub async fn open(&self, socket: &Socket) -> Result<(Pipe, Route), TransportError> {
         let known = self.route(socket);
+        if let (Carrier::Ssh(remote), Some(_)) = (&self.carrier, known) {
+            remote.hurry();
+        }
         match &self.carrier {
             _ if known == Some(Route::Socat) => {}
             Carrier::Local => match within(self.timeout, "connecting", connect(socket)).await? {

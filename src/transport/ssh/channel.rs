@@ -39,6 +39,21 @@ impl Remote {
         }
     }
 
+    /// Sends a few empty packets while a socket is being opened again after a reload. They carry
+    /// the acknowledgements that sshd waits for before it sends another channel's reply (Nagle).
+    pub fn hurry(&self) {
+        let Some(session) = self.hop.state.try_lock().ok().and_then(|state| state.sessions.first().cloned())
+        else {
+            return;
+        };
+        tokio::spawn(async move {
+            for pause in [1, 1, 2, 2, 3, 3, 4, 4] {
+                tokio::time::sleep(Duration::from_millis(pause)).await;
+                let _ = session.send_keepalive(false).await;
+            }
+        });
+    }
+
     pub async fn forward(&self, socket: &Socket) -> Result<Option<Pipe>, TransportError> {
         let channel = self.open(0, |session| async move {
             match socket {
