@@ -5,9 +5,9 @@ use std::{collections::BTreeSet, path::Path};
 
 use hafleet::unstable::{Inventory, Key, KnownHosts, format, model::*, parse, range, state_file};
 
-const STATE: &str = include_str!("../tests/fixtures/replies/2.8.0/show-servers-state.txt");
-const STAT: &str = include_str!("../tests/fixtures/replies/2.8.0/show-stat.csv");
-const INFO: &str = include_str!("../tests/fixtures/replies/2.8.0/show-info.txt");
+const STATE: &str = include_str!("../../tests/fixtures/replies/2.8.0/show-servers-state.txt");
+const STAT: &str = include_str!("../../tests/fixtures/replies/2.8.0/show-stat.csv");
+const INFO: &str = include_str!("../../tests/fixtures/replies/2.8.0/show-info.txt");
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let text = String::from_utf8_lossy(bytes);
