@@ -16,8 +16,8 @@ use crate::{
     plan::moves::{Moves, Situation},
 };
 
-/// Enough for a safe return that a reload interrupts twice.
-const MOST_WRITES: usize = 8;
+/// How often one command may be sent in a pass. A round of new commands is progress, and is free.
+const MOST_REPEATS: usize = 8;
 const MOST_STRIKES: usize = 5;
 const STRIKE_WINDOW: Duration = Duration::from_secs(60);
 /// Config management may overwrite the state file, so it is looked at again this often.
@@ -91,7 +91,8 @@ impl Keeper {
         };
         let (mut memory, mut snapshot) = self.duty.unless_halted(observe).await??;
         let mut complaints = Vec::new();
-        for _ in 0..MOST_WRITES {
+        let mut sent = BTreeMap::<String, usize>::new();
+        while sent.values().all(|times| *times < MOST_REPEATS) {
             let (mut moves, pins) = self.plan(&mut memory, &snapshot);
             if moves.commands.is_empty() {
                 if memory.returning_since.is_some_and(|since| since.elapsed() > self.duty.check_timeout)
@@ -104,6 +105,7 @@ impl Keeper {
                 }
                 return self.conclude(&mut memory, snapshot, moves, pins).await;
             }
+            moves.commands.iter().for_each(|command| *sent.entry(command.to_string()).or_default() += 1);
             memory.lapsed.extend(moves.lapsed.iter().cloned());
             // The file first, so that no reload can fall between; but a repair does not wait for it.
             if (moves.lapsed.is_empty() || !moves.freeing.is_empty())

@@ -7,6 +7,7 @@ mod imports;
 mod journal;
 mod manual;
 mod pins;
+mod real_size;
 mod restore;
 mod rollout;
 mod screen;
