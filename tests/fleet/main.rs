@@ -16,6 +16,7 @@ mod ssh;
 mod store;
 mod sudo;
 mod support;
+mod upgrade;
 mod watch;
 
 #[test]

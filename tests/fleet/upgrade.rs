@@ -1,0 +1,56 @@
+//! Changes that an earlier release left open. Their journals are fixtures, written by that release.
+
+use std::fs;
+
+use crate::support::{servers::Etcd, *};
+
+const CANARY: &str = "web/gke-cny-web";
+
+/// A lab with the journal `id`, and the canary pinned and held on the nodes from `first` on.
+fn left_by_the_release(id: &str, first: usize) -> (Rig, States) {
+    let rig = Rig::new(Shape { pins: true, ..Shape::default() });
+    let (baseline, port) = (rig.states(), rig.origins.port(Origin::Canary));
+    let fixture = format!("{}/tests/fixtures/journals/changes/lab/{id}.jsonl", env!("CARGO_MANIFEST_DIR"));
+    fs::create_dir_all(rig.journal(id).parent().unwrap()).unwrap();
+    fs::copy(fixture, rig.journal(id)).unwrap();
+    for node in &rig.nodes[first..] {
+        let pins = format!("1\n# hafleet {id}\n0 web 0 gke-cny-web - 2 1 1 1 0 1 0 0 0 0 0 0 - {port} -\n");
+        fs::write(node.state_file(), pins).and_then(|()| node.reload()).unwrap();
+    }
+    (rig, baseline)
+}
+
+fn no_pins(rig: &Rig) -> bool {
+    rig.nodes.iter().all(|node| fs::read_to_string(node.state_file()).unwrap() == "1\n")
+}
+
+#[test]
+fn pins_and_a_shutdown_of_format_1_are_verified_reported_and_restored_from_either_store() {
+    for in_etcd in [false, true] {
+        let (rig, mut baseline) = left_by_the_release("OPEN", 0);
+        sh(
+            &rig.folder,
+            "for node in haproxy-*; do touch $node/chef-paused; done; touch haproxy-main-01/out-of-rotation",
+        );
+        rig.nodes[0].stop().unwrap();
+        let _etcd = in_etcd.then(|| (Etcd::start(&rig, 1, &[]), rig.ok("migrate OPEN")));
+        rig.ok("verify OPEN").says("every hold of OPEN is in place on 3 nodes");
+        rig.ok("report OPEN").says("| READY | MAINT | MAINT (held) |").says("stopped, and confirmed");
+        rig.ok(&format!("restore OPEN {AT_ONCE}"));
+        // Somebody had drained this row by hand before the stop.
+        baseline.get_mut("haproxy-main-01").unwrap().insert("api/api-gke-us-east1-d".into(), 8);
+        assert_eq!(rig.states(), baseline);
+        assert!(no_pins(&rig) && rig.nodes_with_file("chef-paused").is_empty());
+        assert!(rig.nodes_with_file("out-of-rotation").is_empty());
+        rig.ok("verify OPEN").says("restored");
+    }
+}
+
+#[test]
+fn a_restore_of_format_1_that_stopped_half_way_is_resumed() {
+    let (rig, baseline) = left_by_the_release("RESTORING", 1);
+    assert_eq!(rig.bits(CANARY), [0, 1, 1]);
+    rig.run("verify RESTORING").exits(4).says("haproxy-main-[02-03]: not restored yet");
+    rig.ok("resume RESTORING --gate true --yes");
+    assert!(rig.states() == baseline && no_pins(&rig));
+}
