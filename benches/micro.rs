@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, path::Path, sync::Arc};
 
 use criterion::{Criterion, criterion_group, criterion_main};
-use hafleet::unstable::{App, Inputs, Inventory, Key, Plan, draw, format, model::*, parse};
+use hafleet::unstable::{App, Board, Change, Inputs, Inventory, Key, Plan, draw, format, model::*, parse};
 use jiff::Timestamp;
 use ratatui::{Terminal, backend::TestBackend};
 

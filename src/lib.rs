@@ -3,19 +3,21 @@
 //!
 //! The product is the command line, and [`main`] is this library's whole interface.
 
+mod change;
 mod cli;
+mod decide;
 mod engine;
 mod haproxy;
 mod inventory;
 mod journal;
 mod lab;
 mod model;
+mod node;
 mod plan;
-mod report;
 #[cfg(test)]
 mod testing;
 mod transport;
-mod tui;
+mod view;
 
 pub use cli::main;
 
@@ -23,13 +25,17 @@ pub use cli::main;
 #[doc(hidden)]
 pub mod unstable {
     pub use crate::{
+        change::Change,
         cli::Cli,
         haproxy::{parse, state_file},
         inventory::{Inventory, range},
         journal::{Key, format},
         plan::{Inputs, Plan},
         transport::KnownHosts,
-        tui::{App, draw},
+        view::{
+            Board,
+            tui::{App, draw},
+        },
     };
     pub mod lab {
         pub use crate::lab::*;

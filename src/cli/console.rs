@@ -13,10 +13,11 @@ use tokio::sync::oneshot;
 
 use super::{args::Global, exit::Exit};
 use crate::{
-    model::{Board, Control, Event, Notice, Record, Touch, text},
-    report::event::{describe, details},
+    model::{Control, Event, Notice, Record, Touch, text},
     transport::Operator,
-    tui,
+    view::Board,
+    view::event::{describe, details},
+    view::tui,
 };
 
 /// Events beyond this, waiting for a reader that does not read, are dropped and counted.

@@ -13,7 +13,7 @@ use super::{
 use crate::{
     engine::{self, Context},
     model::{ChangeId, Period, text},
-    report,
+    view,
 };
 
 pub async fn watch(shell: &Shell, id: Option<ChangeId>, forever: bool, holding: &Holding) -> Ending {
@@ -83,7 +83,7 @@ pub async fn keep(
 
 pub fn show_verdict(
     shell: &Shell,
-    change: &crate::model::Change,
+    change: &crate::change::Change,
     verdicts: BTreeMap<crate::model::NodeName, Option<String>>,
 ) -> Exit {
     let nodes = verdicts.len();
@@ -93,7 +93,7 @@ pub fn show_verdict(
         "event": "verdict", "fleet": change.fleet, "change": change.id, "phase": change.phase(),
         "ok": problems.is_empty(), "nodes": nodes, "problems": problems,
     });
-    shell.console.answer(&document, || report::findings::verdict(change, nodes, &problems));
+    shell.console.answer(&document, || view::findings::verdict(change, nodes, &problems));
     Exit::done_if(problems.is_empty())
 }
 
@@ -107,7 +107,7 @@ pub async fn serve_metrics(
         .map_err(|error| Exit::Usage.because(format!("cannot serve metrics at {address}: {error}")))?;
     let feed = cx.feed.clone();
     let page = async move || {
-        let body = feed.board(|board| report::metrics::render(board, jiff::Timestamp::now()));
+        let body = feed.board(|board| view::metrics::render(board, jiff::Timestamp::now()));
         ([("content-type", "application/openmetrics-text; version=1.0.0; charset=utf-8")], body)
     };
     let routes = axum::Router::new().route("/metrics", axum::routing::get(page));

@@ -14,7 +14,7 @@ use crate::{
     engine::{self, Context, Refusal},
     inventory::{Inventory, range},
     model::{ChangeId, Node, NodeName, RowFilter, Severity, Sight},
-    report::{self, status::Status},
+    view::{self, status::Status},
 };
 
 const SELECTED: Nodes = Nodes::Selected { dry_run: false };
@@ -98,7 +98,7 @@ pub async fn doctor(shell: &Shell, select: &Select) -> Ending {
     let findings = unless_stopped(shell, engine::doctor::examine(&cx, &nodes)).await?;
     let ok = findings.iter().all(|finding| finding.severity != Severity::Error);
     shell.console.answer(&json!({"fleet": inventory.name, "ok": ok, "findings": findings}), || {
-        report::findings::doctor(&findings)
+        view::findings::doctor(&findings)
     });
     name_shutdowns(shell, &cx).await;
     Ok(Exit::done_if(ok))
@@ -107,8 +107,6 @@ pub async fn doctor(shell: &Shell, select: &Select) -> Ending {
 pub async fn nodes(shell: &Shell, select: &Select) -> Ending {
     let inventory = shell.inventory(SELECTED).await?;
     let nodes = inventory.select(&select.filter(&inventory)?);
-    shell
-        .console
-        .answer(&json!({"fleet": inventory.name, "nodes": nodes}), || report::findings::nodes(&nodes));
+    shell.console.answer(&json!({"fleet": inventory.name, "nodes": nodes}), || view::findings::nodes(&nodes));
     Ok(Exit::Done)
 }

@@ -10,7 +10,7 @@ use super::{
 use crate::{
     inventory::range,
     model::{Period, RowFilter, RowPattern, WaveSizes},
-    report::status::{self, Status},
+    view::status::{self, Status},
 };
 
 fn translate(

@@ -12,7 +12,7 @@ use crate::{
     inventory::{SelectError, range},
     journal::{Catalog, Files, Known},
     model::{ChangeId, NodeName, text},
-    report::{self, changes::Overview},
+    view::{self, changes::Overview},
 };
 
 /// The inventory's changes; with no inventory, all in the state folder.
@@ -30,7 +30,7 @@ async fn known(shell: &Shell) -> Result<(Catalog, Vec<Known>), Error> {
 pub async fn changes(shell: &Shell) -> Ending {
     let ((_, known), now) = (known(shell).await?, Timestamp::now());
     let all: Vec<_> = known.iter().map(|known| Overview::new(known, now)).collect();
-    shell.console.answer(&json!({"changes": all}), || report::changes::render(&all, now));
+    shell.console.answer(&json!({"changes": all}), || view::changes::render(&all, now));
     Ok(Exit::done_if(known.iter().all(|known| known.change.is_ok())))
 }
 
@@ -43,7 +43,7 @@ pub async fn report(shell: &Shell, id: &ChangeId) -> Ending {
     };
     let replay = catalog.replay(&found.key).await?;
     let document = json!({"change": Overview::new(found, Timestamp::now()), "records": replay.records});
-    shell.console.answer(&document, || report::markdown::render(&replay));
+    shell.console.answer(&document, || view::markdown::render(&replay));
     Ok(Exit::Done)
 }
 
@@ -58,7 +58,7 @@ pub async fn release(shell: &Shell, id: &ChangeId, gone: &[NodeName], dry_run: b
     let members =
         || change.members.values().filter(|member| gone.is_empty() || gone.contains(&member.node.name));
     let mut stays = Vec::new();
-    let mut say = |what: &str, applies: fn(&crate::model::Member) -> bool| {
+    let mut say = |what: &str, applies: fn(&crate::change::Member) -> bool| {
         let nodes = range::fold(members().filter(|member| applies(member)).map(|member| &member.node.name));
         stays.extend((!nodes.is_empty()).then(|| format!("{what} on {nodes}")));
     };

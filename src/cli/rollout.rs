@@ -10,10 +10,11 @@ use super::{
     wiring::{Nodes, Shell, Wired},
 };
 use crate::{
+    change::Phase,
     engine::{self, Request, StepRequest},
-    model::{ChangeId, Options, Outcome, Period, Phase, RowFilter, StepKind},
+    model::{ChangeId, Options, Outcome, Period, RowFilter, StepKind},
     plan::Plan,
-    report,
+    view,
 };
 
 pub enum Patterns {
@@ -88,16 +89,16 @@ async fn roll(
     let plan = &prepared.plan;
     if !plan.refusals.is_empty() {
         if console.json || run.dry_run {
-            console.answer(&PlanEvent { plan }, || report::plan::render(plan));
+            console.answer(&PlanEvent { plan }, || view::plan::render(plan));
         }
-        return Err(Exit::Refused.because(report::plan::refusals(plan)));
+        return Err(Exit::Refused.because(view::plan::refusals(plan)));
     }
-    console.out(if console.json { json_line(&PlanEvent { plan }) } else { report::plan::render(plan) });
+    console.out(if console.json { json_line(&PlanEvent { plan }) } else { view::plan::render(plan) });
     if run.dry_run {
         return Ok(Exit::Done);
     }
     if console.json && !shell.global.yes {
-        console.remark(&report::plan::render(plan));
+        console.remark(&view::plan::render(plan));
     }
     shell.confirm("the number of nodes", &plan.nodes.len().to_string()).await?;
 

@@ -16,11 +16,14 @@ use super::{
     signals::Signals,
 };
 use crate::{
-    engine::{Context, Feed, Fleet, Steering},
+    engine::{Context, Steering},
     inventory::{Inventory, discover},
     journal::{Catalog, Etcd, Files, Store},
-    model::{Board, Control, NodeFilter, text},
+    model::{Control, NodeFilter, text},
+    node::Fleet,
     transport::{Settings, Transports},
+    view::Board,
+    view::Feed,
 };
 
 /// What every command starts from.

@@ -5,10 +5,11 @@ use std::{
     sync::Arc,
 };
 
-use super::{Context, failure::Failure, link::Link};
+use super::Context;
 use crate::{
     haproxy::ProtocolError,
     model::{Agent, Diagnosis, Node, NodeName, Severity, Snapshot, Topic, Via, text},
+    node::{Failure, Link},
     transport::{Route, TransportError, quote},
 };
 

@@ -4,10 +4,11 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::{failure::Failure, keeper::Keeper, master::Signal, reconcile::Look};
+use super::{keeper::Keeper, master::Signal, reconcile::Look};
 use crate::{
     haproxy::Command,
     model::{Period, RowId, Snapshot, Worker, text},
+    node::Failure,
 };
 
 /// A sticky client's session is rarely caught open, so rows count as idle only after this long

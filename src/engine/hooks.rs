@@ -1,9 +1,10 @@
 //! The inventory's hooks, run on a node, and the pausing of config management built on them.
 
-use super::{failure::Failure, keeper::Keeper};
+use super::keeper::Keeper;
 use crate::{
     inventory::Hooks,
     model::{Event, Hook, Milestone, StepNo},
+    node::Failure,
     transport::quote,
 };
 

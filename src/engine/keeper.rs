@@ -10,15 +10,16 @@ use tokio::{
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{
-    failure::Failure,
-    link::Link,
     master::{self, Signal},
     reconcile::{Look, Memory},
-    tenure::Duty,
+    session::Duty,
 };
 use crate::{
-    model::{Activity, Attendance, Event, Member, Node, OutageState, Sight, text},
-    plan::verdict,
+    change::{Member, OutageState},
+    decide::verdict,
+    model::{Attendance, Event, Node, Sight, text},
+    node::{Failure, Link},
+    view::Activity,
 };
 
 /// Drift with no reload shows only in a full read.

@@ -1,17 +1,14 @@
-//! A node's master socket: listening for reloads, and counting old workers' sessions.
+//! Listens for reloads on a node's master socket.
 
 use std::{sync::Arc, time::Duration};
 
 use tokio::{sync::watch, time::Instant};
 
-use super::{
-    failure::Failure,
-    link::{Link, diagnose},
-    tenure::Duty,
-};
+use super::session::Duty;
 use crate::{
-    haproxy::{Master, Processes, parse::Stat},
+    haproxy::Processes,
     model::{Event, Worker},
+    node::{Failure, Link},
 };
 
 /// How long a reload may take before we stop hurrying.
@@ -39,32 +36,6 @@ impl Signal {
             _ => return None,
         };
         (since.elapsed() < limit).then(|| since.elapsed() / 16)
-    }
-}
-
-impl Link {
-    /// `None` if the node has no master socket.
-    pub async fn master(&self) -> Result<Option<Master>, Failure> {
-        let Some(socket) = &self.node.master_socket else { return Ok(None) };
-        let (pipe, route) = self.reach.open(socket).await?;
-        let master = Master::open(pipe.reader, pipe.writer, self.timeout)
-            .await
-            .map_err(|error| diagnose(socket, error))?;
-        self.reach.answered(socket, route);
-        Ok(Some(master))
-    }
-
-    /// `None` if they cannot be counted.
-    pub async fn old_workers(&self) -> Result<Option<Vec<Stat>>, Failure> {
-        let count = || async {
-            match self.master().await? {
-                Some(mut master) => {
-                    Ok(Some(master.old_workers(self.last().map(|snapshot| snapshot.worker.pid)).await?))
-                }
-                None => Ok(None),
-            }
-        };
-        self.patiently(count).await
     }
 }
 

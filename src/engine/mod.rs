@@ -7,34 +7,28 @@
 pub mod doctor;
 mod drain;
 mod error_gate;
-mod failure;
-mod feed;
-mod fleet;
 mod gates;
 mod hooks;
 mod keeper;
-mod link;
 mod master;
 mod pace;
-mod pins;
 mod prepare;
 mod reconcile;
+mod refusal;
 mod release;
 mod rollout;
+mod session;
 mod shutdown;
-mod tenure;
 mod verify;
 mod visit;
 mod watch;
 
 use std::{sync::Arc, time::Duration};
 
-pub use failure::Refusal;
-pub use feed::Feed;
-pub use fleet::Fleet;
 use jiff::Timestamp;
 pub use pace::Steering;
 pub use prepare::{Prepared, Request, StepRequest, every_word_matches, prepare};
+pub use refusal::Refusal;
 pub use release::{migrate, release};
 pub use rollout::execute;
 use tokio_util::sync::CancellationToken;
@@ -42,9 +36,12 @@ pub use verify::{observe, verify};
 pub use watch::watch;
 
 use crate::{
+    change::Change,
     inventory::Inventory,
     journal::{Catalog, Key, Known},
-    model::{Attendance, Change, ChangeId, Holder, Node, text},
+    model::{Attendance, ChangeId, Holder, Node, text},
+    node::Fleet,
+    view::Feed,
 };
 
 /// What all the work of one process shares.

@@ -11,10 +11,10 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
-use super::Feed;
 use crate::{
     model::{Control, NodeName, Options, Period},
     plan::{StagePlan, Wave},
+    view::Feed,
 };
 
 /// How long a live screen waits for `retry` before failures end the run.
@@ -200,10 +200,12 @@ mod tests {
 
     use super::*;
     use crate::{
+        change::Change,
         inventory::Inventory,
-        model::{Board, Change, ChangeId, Event, Record, Sight, Stage, Step, StepKind, StepNo},
+        model::{ChangeId, Event, Record, Sight, Stage, Step, StepKind, StepNo},
         plan::{Inputs, Plan},
         testing::{row, snapshot},
+        view::Board,
     };
 
     /// Notes when each node is visited; a visit takes 100 ms.

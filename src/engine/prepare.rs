@@ -4,15 +4,18 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use jiff::Timestamp;
 
-use super::{Context, Refusal, failure::Failure};
+use super::{Context, Refusal};
 use crate::{
+    change::Change,
+    decide::{intents, verdict},
     inventory::{SelectError, range},
     journal::StoreError,
     model::{
-        Attendance, Change, ChangeId, Event, Hook, Intent, Node, NodeFilter, NodeName, Options, Period,
-        Record, RowFilter, Sight, Stage, Step, StepKind, StepNo, text,
+        Attendance, ChangeId, Event, Hook, Intent, Node, NodeFilter, NodeName, Options, Period, Record,
+        RowFilter, Sight, Stage, Step, StepKind, StepNo, text,
     },
-    plan::{self, Inputs, Plan, intents, verdict},
+    node::Failure,
+    plan::{self, Inputs, Plan},
 };
 
 pub struct StepRequest {

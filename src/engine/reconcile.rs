@@ -9,11 +9,13 @@ use std::{
 use jiff::Timestamp;
 use tokio::time::Instant;
 
-use super::{failure::Failure, keeper::Keeper};
+use super::keeper::Keeper;
 use crate::{
+    change::{Entry, Member, OutageState},
+    decide::rows::{Moves, Situation},
     haproxy::{Command, state_file::Pin},
-    model::{Admin, Cause, Entry, Event, Member, OutageState, RowId, Snapshot, Worker, text},
-    plan::moves::{Moves, Situation},
+    model::{Admin, Cause, Event, RowId, Snapshot, Worker, text},
+    node::Failure,
 };
 
 /// How often one command may be sent in a pass. A round of new commands is progress, and is free.

@@ -4,8 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Context, Refusal, prepare};
 use crate::{
+    change::Change,
     journal::{Files, Store, StoreError, format},
-    model::{Attendance, Change, ChangeId, Closure, Event, NodeName},
+    model::{Attendance, ChangeId, Closure, Event, NodeName},
 };
 
 /// Closes the change, or lets only the nodes in `gone` go. Returns the nodes whose pins remain.
@@ -37,7 +38,7 @@ pub async fn release(
             change.id
         )));
     }
-    let unpin = |link: std::sync::Arc<super::link::Link>| {
+    let unpin = |link: std::sync::Arc<crate::node::Link>| {
         let id = change.id.clone();
         async move { link.pin(&id, &[], &BTreeSet::new()).await.map(drop) }
     };
@@ -52,7 +53,7 @@ pub async fn release(
     Ok(stuck)
 }
 
-fn failures(results: BTreeMap<NodeName, Result<(), super::failure::Failure>>) -> BTreeMap<NodeName, String> {
+fn failures(results: BTreeMap<NodeName, Result<(), crate::node::Failure>>) -> BTreeMap<NodeName, String> {
     results.into_iter().filter_map(|(node, result)| Some((node, result.err()?.to_string()))).collect()
 }
 
@@ -72,7 +73,7 @@ pub async fn migrate(cx: &Context, files: &Files, id: &ChangeId) -> Result<std::
         to.lease.lock_fleet().await?;
         for other in cx.catalog.others(&key).await?.iter().filter(|_| replay.change.is_open()) {
             let stopped: BTreeSet<_> = other.claimed_nodes().map(|node| &node.name).collect();
-            let overlaps = |member: &&crate::model::Member| {
+            let overlaps = |member: &&crate::change::Member| {
                 (member.outage.is_some() && stopped.contains(&member.node.name))
                     || member
                         .rows

@@ -5,14 +5,17 @@ use std::{collections::BTreeSet, time::Duration};
 
 use tokio::time::Instant;
 
-use super::{drain::Usage, failure::Failure, keeper::Keeper, link::sight, reconcile::Look, visit::Visited};
+use super::{drain::Usage, keeper::Keeper, reconcile::Look, visit::Visited};
 use crate::{
+    change::{Entry, Outage, OutageState},
+    decide::rows::Situation,
     haproxy::Command,
     model::{
-        Activity, Admin, Attendance, Entry, Frontend, Glob, Hook, Milestone, Options, Outage, OutageState,
-        ProxyName, RowId, Sight, Snapshot, StepNo, text,
+        Admin, Attendance, Frontend, Glob, Hook, Milestone, Options, ProxyName, RowId, Sight, Snapshot,
+        StepNo, text,
     },
-    plan::moves::Situation,
+    node::{Failure, sight},
+    view::Activity,
 };
 
 /// A service manager that restarts HAProxy does so within this time.

@@ -4,8 +4,9 @@ use std::{collections::BTreeMap, time::Duration};
 
 use super::Context;
 use crate::{
-    model::{Change, Event, Node, NodeName, Record, StepKind, StepNo},
-    plan::verdict,
+    change::Change,
+    decide::verdict,
+    model::{Event, Node, NodeName, Record, StepKind, StepNo},
 };
 
 /// Nodes that the inventory has gained since a holding step selected its own.

@@ -3,10 +3,12 @@
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
-use super::{failure::Failure, keeper::Keeper, prepare, reconcile::Look};
+use super::{keeper::Keeper, prepare, reconcile::Look};
 use crate::{
+    decide::{intents, verdict},
     model::{Admin, Event, Guard, Intent, Options, RowId, Snapshot, Stage, StepKind, text},
-    plan::{guards::Findings, intents, verdict},
+    node::Failure,
+    plan::guards::Findings,
 };
 
 const CHECK_POLL: Duration = Duration::from_millis(100);
@@ -164,7 +166,7 @@ impl Keeper {
         let pass = self.converge(Look::Recent).await?;
         if options.pause_config && self.member(|member| member.config_paused.is_none()) {
             self.pause_config(step).await?;
-            duty.cx.feed.view(node, |view| view.activity = crate::model::Activity::Watched);
+            duty.cx.feed.view(node, |view| view.activity = crate::view::Activity::Watched);
         }
         Box::pin(self.adopt(&pass.snapshot)).await
     }

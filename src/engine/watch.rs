@@ -6,11 +6,14 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use futures::{StreamExt, stream::FuturesUnordered};
 use tokio::time::Instant;
 
-use super::{Context, Refusal, failure::Failure, prepare, tenure::Tenure, verify};
+use super::{Context, Refusal, prepare, session::Tenure, verify};
 use crate::{
+    change::Change,
     journal::{Known, StoreError},
-    model::{Activity, Attendance, Change, ChangeId, Condition, Event, Node, StepKind, StepNo, text},
+    model::{Attendance, ChangeId, Event, Node, StepKind, StepNo, text},
+    node::Failure,
     plan::guards::Findings,
+    view::{Activity, Condition},
 };
 
 const TICK: Duration = Duration::from_millis(250);
@@ -167,7 +170,7 @@ async fn attend(mut tenure: Tenure) -> ChangeId {
                     .is_some_and(|view| board.condition(view, jiff::Timestamp::now()) >= Condition::Stopped)
             })
         };
-        let finished = duty.ledger.read(|change| change.phase() == crate::model::Phase::Holding);
+        let finished = duty.ledger.read(|change| change.phase() == crate::change::Phase::Holding);
         if marked.is_none_or(|at| at.elapsed() > MARK_VERIFIED_EVERY)
             && finished
             && tenure.keepers.keys().all(in_order)
@@ -209,7 +212,7 @@ async fn attend(mut tenure: Tenure) -> ChangeId {
 fn still_to_shut_down(cx: &Context, change: &Change) -> Vec<(StepNo, Node)> {
     let steps = change.live_steps().filter(|it| it.step.kind == StepKind::Shutdown && it.pending.is_empty());
     let running = |node: &Node| change.members[&node.name].outage.is_none();
-    let joined = |progress: &crate::model::StepProgress| {
+    let joined = |progress: &crate::change::StepProgress| {
         let nodes = cx
             .members(change)
             .into_iter()

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, sync::Arc};
 use tokio::sync::Mutex;
 
 use super::{Key, Listing, Store, StoreError, format};
-use crate::model::{Change, FleetName};
+use crate::{change::Change, model::FleetName};
 
 #[derive(Clone)]
 pub struct Known {

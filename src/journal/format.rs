@@ -4,7 +4,10 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 
 use super::{Key, StoreError};
-use crate::model::{Change, Event, Record};
+use crate::{
+    change::Change,
+    model::{Event, Record},
+};
 
 pub const VERSION: u32 = 1;
 

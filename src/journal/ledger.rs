@@ -6,7 +6,10 @@ use std::sync::{Arc, Mutex, PoisonError};
 use tokio::sync::{mpsc, watch};
 
 use super::{Acquired, Key, Lease, Store, StoreError, format};
-use crate::model::{Change, Event, Holder, Record};
+use crate::{
+    change::Change,
+    model::{Event, Holder, Record},
+};
 
 struct Folded {
     change: Change,

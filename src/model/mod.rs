@@ -1,20 +1,17 @@
 //! Plain data that every other module shares. Nothing here does I/O.
 
-mod board;
-mod change;
 mod diagnosis;
 mod event;
 mod filter;
 mod keyword;
 mod name;
 mod node;
+mod operator;
 mod quantity;
 mod row;
 mod step;
 pub mod text;
 
-pub use board::{Activity, Board, Condition, Control, GateState, NodeView, RunView, Touch};
-pub use change::{Change, Entry, Member, Outage, OutageState, Phase, Standing, StepProgress};
 pub use diagnosis::{Diagnosis, Severity, Topic};
 pub use event::{
     Attendance, Cause, Closure, Event, Holder, Intent, Milestone, Notice, Outcome, Record, Summary,
@@ -23,6 +20,7 @@ pub use filter::{Glob, NodeFilter, RowFilter, RowPattern};
 pub(crate) use keyword::{keyword, serde_as_text};
 pub use name::{ChangeId, FleetName, Host, NodeName, ProxyName, Role, RowId, ServerName, Zone};
 pub use node::{Hook, Node, Socket, Via};
+pub use operator::{Control, Touch};
 pub use quantity::{Amount, Period, WaveSizes};
 pub use row::{
     Admin, AdminBits, Agent, Baseline, Check, Frontend, Health, Load, Row, Sight, Snapshot, Worker,

@@ -6,8 +6,9 @@ use serde::Serialize;
 
 use super::traffic::{self, Overlay, percent};
 use crate::{
+    change::Change,
     inventory::{Guards, Inventory, range},
-    model::{Admin, Agent, Change, Glob, Guard, Intent, Node, NodeName, Role, Sight, Snapshot, Stage, text},
+    model::{Admin, Agent, Glob, Guard, Intent, Node, NodeName, Role, Sight, Snapshot, Stage, text},
 };
 
 /// One objection, with all the nodes that it holds for.

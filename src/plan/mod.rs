@@ -1,10 +1,7 @@
-//! Decides what to do, with no I/O and no clock: intents, order, waves, guards and verdicts.
+//! Turns steps into waves, with their guards and the traffic that they move. No I/O and no clock.
 
 pub mod guards;
-pub mod intents;
-pub mod moves;
 mod traffic;
-pub mod verdict;
 mod warnings;
 mod waves;
 
@@ -19,10 +16,11 @@ use serde::Serialize;
 pub use waves::Wave;
 
 use crate::{
+    change::Change,
+    decide::intents,
     inventory::Inventory,
     model::{
-        Admin, Change, ChangeId, FleetName, Node, NodeName, Options, Period, RowId, Sight, Stage, StepKind,
-        StepNo,
+        Admin, ChangeId, FleetName, Node, NodeName, Options, Period, RowId, Sight, Stage, StepKind, StepNo,
     },
 };
 

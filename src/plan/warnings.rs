@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use super::{Inputs, intents, nodes_of};
+use super::{Inputs, nodes_of};
 use crate::{
+    decide::intents,
     inventory::range,
     model::{Admin, Hook, NodeName, Options, Sight, Stage, StepKind},
 };

@@ -11,8 +11,9 @@ use crate::{
         gates,
         prepare::{self, is_shutdown},
     },
-    model::{Event, GateState, Options, Sight},
+    model::{Event, Options, Sight},
     plan::{self, StagePlan, Wave, guards::Findings},
+    view::GateState,
 };
 
 /// How long a wave waits for its slowest node's fresh read. That node checks its own guards.

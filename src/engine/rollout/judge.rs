@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 
 use super::progress::Rollout;
 use crate::{
-    engine::{Prepared, keeper::Keeper, link::sight, pace::Halt, reconcile::Look, visit::Visited},
+    decide::verdict,
+    engine::{Prepared, keeper::Keeper, pace::Halt, reconcile::Look, visit::Visited},
     model::{Node, Outcome, Sight, Summary},
-    plan::verdict,
+    node::sight,
 };
 
 impl Rollout<'_> {

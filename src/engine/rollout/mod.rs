@@ -14,12 +14,14 @@ use super::{
     Context, Prepared, Refusal,
     pace::Pacer,
     prepare::{self, is_shutdown},
-    tenure::Tenure,
+    session::Tenure,
 };
 use crate::{
+    decide::intents,
     journal::Ledger,
-    model::{Activity, Attendance, Closure, Event, Node, Outcome, Record, Sight, Summary},
-    plan::{self, StagePlan, guards::Findings, intents},
+    model::{Attendance, Closure, Event, Node, Outcome, Record, Sight, Summary},
+    plan::{self, StagePlan, guards::Findings},
+    view::Activity,
 };
 
 pub async fn execute(cx: &Arc<Context>, prepared: Prepared) -> Result<Summary, Refusal> {

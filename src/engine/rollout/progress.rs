@@ -9,15 +9,16 @@ use crate::{
     engine::{
         Context, Prepared,
         error_gate::ErrorGate,
-        failure::Failure,
         keeper::Keeper,
         pace::{Halt, Work},
-        tenure::Tenure,
+        session::Tenure,
         visit::Visited,
     },
     journal::Ledger,
-    model::{Activity, Event, NodeName, Options, Sight, Stage, StepKind, text},
+    model::{Event, NodeName, Options, Sight, Stage, StepKind, text},
+    node::Failure,
     plan::{self, Plan, StagePlan, Wave},
+    view::Activity,
 };
 
 pub(super) struct Failed<'a> {

@@ -1,0 +1,6 @@
+//! From what is desired and what was observed, what to do next and whether it is done. Nothing
+//! here does I/O or reads a clock.
+
+pub mod intents;
+pub mod rows;
+pub mod verdict;

@@ -1,0 +1,208 @@
+//! The live state of a process, folded for the screen and the metrics.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use jiff::Timestamp;
+
+use crate::model::{
+    Admin, ChangeId, Event, FleetName, Node, NodeName, Notice, Role, RowId, Sight, Touch, Zone, text,
+};
+
+const LOG_LENGTH: usize = 500;
+
+/// What the run is doing with a node.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Activity {
+    /// Not part of a rollout: only held or looked at.
+    Watched,
+    Waiting,
+    Working(String),
+    Done,
+    Failed(String),
+}
+
+#[derive(Debug, Clone)]
+pub struct NodeView {
+    pub zone: Zone,
+    pub role: Role,
+    pub activity: Activity,
+    pub sight: Option<Sight>,
+    /// The last time that the node answered.
+    pub seen: Option<Timestamp>,
+    /// What each change wants of the node's rows.
+    pub wanted: BTreeMap<ChangeId, Vec<(RowId, Admin)>>,
+    /// A change has shut the node down, so silence from HAProxy is right.
+    pub shut_down: bool,
+    pub rows_held: usize,
+    pub rows_wanted: usize,
+    /// Wanted rows that the last read showed otherwise.
+    pub rows_off: usize,
+    pub sessions: u64,
+    /// Requests a second: on the wanted rows, on the rest of their backends, on the whole node.
+    pub rates: [u64; 3],
+    pub reloads: u64,
+    pub repairs: u64,
+    pub exposure_ms: u64,
+    pub alarm: Option<String>,
+}
+
+/// How a node is doing, worst first.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Condition {
+    Failed,
+    Unheld,
+    Unknown,
+    Working,
+    Waiting,
+    Stopped,
+    Held,
+    Done,
+    Serving,
+}
+
+impl NodeView {
+    /// Recomputes the counts after `sight` or `wanted` changed, so that drawing stays cheap.
+    pub fn tally(&mut self) {
+        let wanted: BTreeMap<_, _> = self.wanted.values().flatten().map(|(row, want)| (row, *want)).collect();
+        self.rows_wanted = wanted.len();
+        self.rows_held = wanted.values().filter(|want| **want != Admin::Ready).count();
+        (self.rows_off, self.sessions, self.rates) = (0, 0, [0; 3]);
+        let Some(snapshot) = self.sight.as_ref().and_then(Sight::snapshot) else { return };
+        let backends: std::collections::BTreeSet<_> = wanted.keys().map(|row| &row.backend).collect();
+        for (id, row) in &snapshot.rows {
+            match wanted.get(id) {
+                Some(want) => {
+                    let now = row.bits.effective();
+                    self.rows_off += usize::from(now < *want || (*want == Admin::Ready && now != *want));
+                    self.sessions += row.sessions;
+                    self.rates[0] += row.rate;
+                }
+                None if backends.contains(&id.backend) => self.rates[1] += row.rate,
+                None => {}
+            }
+            self.rates[2] += row.rate;
+        }
+        if wanted.is_empty() {
+            self.sessions = snapshot.rows.values().map(|row| row.sessions).sum();
+        }
+    }
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub enum GateState {
+    #[default]
+    Idle,
+    Checking,
+    Passed,
+    Failing(String),
+}
+
+/// The header's facts.
+#[derive(Debug, Clone, Default)]
+pub struct RunView {
+    pub title: String,
+    /// Waves begun, and waves in all; `None` outside a rollout.
+    pub wave: Option<(usize, usize)>,
+    pub interval: std::time::Duration,
+    pub next_wave: Option<Timestamp>,
+    /// Failures have stopped the waves; the run ends then unless the operator retries.
+    pub giving_up: Option<Timestamp>,
+    pub until: Option<Timestamp>,
+    pub gate: GateState,
+    pub paused: bool,
+}
+
+#[derive(Debug, Clone)]
+pub struct Board {
+    pub fleet: FleetName,
+    pub started: Timestamp,
+    /// Data older than this says nothing about a node.
+    pub stale_after: std::time::Duration,
+    pub run: RunView,
+    pub nodes: BTreeMap<NodeName, NodeView>,
+    /// The open changes that this process attends or stands by for, with their deadlines.
+    pub changes: BTreeMap<ChangeId, Option<Timestamp>>,
+    pub store_error: Option<String>,
+    pub touch: Option<Touch>,
+    pub log: VecDeque<Notice>,
+}
+
+impl Board {
+    pub fn new(fleet: FleetName, started: Timestamp) -> Self {
+        Self {
+            fleet,
+            started,
+            stale_after: std::time::Duration::from_secs(4),
+            run: RunView::default(),
+            nodes: BTreeMap::new(),
+            changes: BTreeMap::new(),
+            store_error: None,
+            touch: None,
+            log: VecDeque::new(),
+        }
+    }
+
+    pub fn view(&mut self, node: &Node) -> &mut NodeView {
+        self.nodes.entry(node.name.clone()).or_insert_with(|| NodeView {
+            zone: node.zone.clone(),
+            role: node.role.clone(),
+            activity: Activity::Watched,
+            sight: None,
+            seen: None,
+            wanted: BTreeMap::new(),
+            shut_down: false,
+            rows_held: 0,
+            rows_wanted: 0,
+            rows_off: 0,
+            sessions: 0,
+            rates: [0; 3],
+            reloads: 0,
+            repairs: 0,
+            exposure_ms: 0,
+            alarm: None,
+        })
+    }
+
+    pub fn is_unknown(&self, view: &NodeView, now: Timestamp) -> bool {
+        let answered = matches!(
+            (&view.sight, view.shut_down),
+            (Some(Sight::Up(_)), _) | (Some(Sight::Stopped(_)), true)
+        );
+        !answered || view.seen.is_none_or(|seen| text::between(seen, now) >= self.stale_after)
+    }
+
+    pub fn condition(&self, view: &NodeView, now: Timestamp) -> Condition {
+        match (&view.activity, &view.sight) {
+            (Activity::Failed(_), _) => Condition::Failed,
+            _ if self.is_unknown(view, now) => Condition::Unknown,
+            _ if view.alarm.is_some() => Condition::Unheld,
+            (Activity::Working(_), _) => Condition::Working,
+            (Activity::Waiting, _) => Condition::Waiting,
+            (_, Some(Sight::Stopped(_))) => Condition::Stopped,
+            _ if view.rows_off > 0 || view.shut_down => Condition::Unheld,
+            (Activity::Done, _) => Condition::Done,
+            _ if view.rows_held > 0 => Condition::Held,
+            _ => Condition::Serving,
+        }
+    }
+
+    pub fn apply(&mut self, notice: &Notice) {
+        let mut edit = |node: &NodeName, edit: &dyn Fn(&mut NodeView)| {
+            self.nodes.get_mut(node).map(edit);
+        };
+        match &notice.record.event {
+            // Bookkeeping that would crowd out what people need to see.
+            Event::Opened { .. } | Event::Intent { .. } | Event::Settled { .. } => return,
+            Event::Reloaded { node, .. } => edit(node, &|view| view.reloads += 1),
+            Event::Repaired { node, exposure_ms, .. } => edit(node, &|view| {
+                view.repairs += 1;
+                view.exposure_ms += exposure_ms;
+            }),
+            _ => {}
+        }
+        if self.log.len() == LOG_LENGTH {
+            self.log.pop_front();
+        }
+        self.log.push_back(notice.clone());
+    }
+}

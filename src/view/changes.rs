@@ -1,0 +1,91 @@
+//! The list of changes.
+
+use jiff::Timestamp;
+use serde::Serialize;
+
+use super::table;
+use crate::{
+    change::Phase,
+    journal::Known,
+    model::{ChangeId, FleetName, Holder, text},
+};
+
+#[derive(Serialize)]
+pub struct Overview<'a> {
+    id: &'a ChangeId,
+    fleet: &'a FleetName,
+    /// `None` if the journal cannot be read; `error` then says why.
+    phase: Option<Phase>,
+    error: Option<String>,
+    owner: &'a str,
+    reason: &'a str,
+    opened: Option<Timestamp>,
+    steps: usize,
+    rows_held: usize,
+    nodes_down: usize,
+    config_paused: usize,
+    holder: Option<&'a Holder>,
+    verified: Option<Timestamp>,
+    expires: Option<Timestamp>,
+    overdue: bool,
+}
+
+impl<'a> Overview<'a> {
+    pub fn new(known: &'a Known, now: Timestamp) -> Self {
+        let change = known.change.as_deref().ok();
+        let members = || change.into_iter().flat_map(|change| change.members.values());
+        let first = change.and_then(|change| change.live_steps().next().or(change.steps.first()));
+        Self {
+            id: &known.key.id,
+            fleet: &known.key.fleet,
+            phase: change.map(|change| change.phase()),
+            error: known.change.as_ref().err().map(ToString::to_string),
+            owner: first.map_or("", |first| &first.step.operator),
+            reason: change.map_or("", |change| change.reason()),
+            opened: first.map(|first| first.at),
+            steps: change.map_or(0, |change| change.steps.len()),
+            rows_held: members()
+                .flat_map(|member| member.rows.values())
+                .filter(|entry| entry.is_held())
+                .count(),
+            nodes_down: members().filter(|member| member.outage.is_some()).count(),
+            config_paused: members().filter(|member| member.config_paused.is_some()).count(),
+            holder: known.listing.holder.as_ref(),
+            verified: known.listing.verified.max(change.and_then(|change| change.verified)),
+            expires: change.and_then(|change| change.expires()),
+            overdue: change.is_some_and(|change| change.overdue(now)),
+        }
+    }
+}
+
+pub fn render(all: &[Overview], now: Timestamp) -> String {
+    if all.is_empty() {
+        return "no changes\n".into();
+    }
+    let ago = |time: Option<Timestamp>| {
+        time.map_or("never".into(), |time| format!("{} ago", text::about(text::between(time, now))))
+    };
+    let line = |it: &Overview| {
+        let holds = [(it.rows_held, "row"), (it.nodes_down, "node"), (it.config_paused, "config pause")]
+            .into_iter()
+            .filter(|(number, _)| *number > 0);
+        let holds = text::join(holds.map(|(number, noun)| text::count(number, noun)), ", ");
+        let unattended = if holds.is_empty() { "-" } else { "NOBODY" };
+        [
+            it.id.to_string(),
+            it.fleet.to_string(),
+            it.phase.map_or("UNREADABLE".into(), |phase| phase.to_string())
+                + if it.overdue { ", OVERDUE" } else { "" },
+            if holds.is_empty() { "-".into() } else { holds.clone() },
+            it.owner.into(),
+            ago(it.opened),
+            it.holder.map_or(unattended.into(), |holder| format!("{} ({})", holder.operator, holder.doing)),
+            ago(it.verified),
+            it.error.clone().unwrap_or(it.reason.into()),
+        ]
+    };
+    table(
+        ["CHANGE", "FLEET", "PHASE", "HOLDS", "OWNER", "OPENED", "ATTENDED BY", "VERIFIED", "REASON"],
+        all.iter().map(line),
+    )
+}

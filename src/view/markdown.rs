@@ -1,0 +1,202 @@
+//! The evidence for the ticket, made from the journal alone.
+
+use std::collections::BTreeMap;
+
+use super::event::{describe, details, exposure};
+use crate::{
+    change::{Entry, Standing},
+    inventory::range::fold,
+    journal::format::Replay,
+    model::{
+        Admin, Event, Record,
+        text::{self, utc},
+    },
+};
+
+/// Names and reasons stay text: nothing in them can become markup, a link or a mention.
+fn literal(words: impl ToString) -> String {
+    let words = text::clean(&words.to_string());
+    if words.chars().all(|c| c.is_alphanumeric() || " ,;:.-()/%'".contains(c))
+        && !words.contains("://")
+        && !words.contains("www.")
+    {
+        return words;
+    }
+    // Inside a code span only the backtick is special, and in a table the bar.
+    let longest_run = words.split(|c| c != '`').map(str::len).max().unwrap_or(0);
+    let (fence, pad) = ("`".repeat(longest_run + 1), if longest_run > 0 { " " } else { "" });
+    format!("{fence}{pad}{}{pad}{fence}", words.replace("\\|", "\\ |").replace('|', "\\|"))
+}
+
+fn section<const N: usize>(
+    out: &mut String,
+    title: &str,
+    header: [&str; N],
+    rows: impl IntoIterator<Item = [String; N]>,
+) {
+    let rows: String =
+        rows.into_iter().map(|row| format!("| {} |\n", row.map(literal).join(" | "))).collect();
+    *out += &format!("\n## {title}\n\n");
+    *out += &if rows.is_empty() {
+        "None.\n".into()
+    } else {
+        format!("| {} |\n{}|\n{rows}", header.join(" | "), "|---".repeat(N))
+    };
+}
+
+pub fn render(replay: &Replay) -> String {
+    let Replay { change, records, .. } = replay;
+    let mut out = format!("# Change {} on {}\n\n", literal(&change.id), literal(&change.fleet));
+    let repairs = || {
+        records.iter().filter_map(|record| match record.event {
+            Event::Repaired { exposure_ms, .. } => Some(exposure_ms),
+            _ => None,
+        })
+    };
+    let time = |record: Option<&Record>| record.map(|record| utc(record.at));
+    let facts = [
+        ("State", Some(change.phase().to_string())),
+        ("Operator", change.steps.first().map(|first| first.step.operator.clone())),
+        ("Reason", Some(change.reason().to_owned()).filter(|reason| !reason.is_empty())),
+        ("Opened", time(records.first())),
+        ("Last record", time(records.last())),
+        ("Last verified by a run", change.verified.map(utc)),
+        ("Expires", change.expires().map(utc)),
+        (
+            "Repairs",
+            repairs()
+                .max()
+                .map(|worst| format!("{}, longest exposure at most {}", repairs().count(), exposure(worst))),
+        ),
+    ];
+    out.extend(
+        facts
+            .iter()
+            .filter_map(|(name, value)| Some(format!("- **{name}:** {}\n", literal(value.as_ref()?)))),
+    );
+
+    let steps = change.steps.iter().map(|it| {
+        let step = &it.step;
+        [
+            step.number.to_string(),
+            utc(it.at),
+            step.operator.clone(),
+            step.to_string(),
+            fold(step.nodes.iter().map(|node| &node.name)),
+            step.reason.clone(),
+        ]
+    });
+    section(&mut out, "Steps", ["Step", "Time", "Operator", "Command", "Nodes", "Reason"], steps);
+    section(&mut out, "Rows before and after", ["Rows", "Nodes", "Before", "During", "After"], rows(replay));
+
+    let mut part = |title, wanted: fn(&Event) -> bool| {
+        let line = |record: &Record| {
+            let mut line = describe(&record.event)?.1;
+            if let Event::Ended(summary) = &record.event {
+                line.extend(details(summary).into_iter().map(|detail| format!("; {detail}")));
+            }
+            Some([utc(record.at), line])
+        };
+        section(
+            &mut out,
+            title,
+            ["Time", "Event"],
+            records.iter().filter(|record| wanted(&record.event)).filter_map(line),
+        );
+    };
+    use Event as E;
+    part("Waves and runs", |event| {
+        matches!(
+            event,
+            E::Taken { .. }
+                | E::Step { .. }
+                | E::Restore { .. }
+                | E::Wave { .. }
+                | E::Ended(_)
+                | E::Closed { .. }
+                | E::Newcomer { .. }
+                | E::Forgotten { .. }
+        )
+    });
+    part("Failures", |event| {
+        matches!(event, E::Failed { .. } | E::Kept { .. } | E::Gate { passed: false, .. } | E::Alarm { .. })
+    });
+    part("Overrides", |event| matches!(event, E::Override { .. }));
+    part("Reloads, drift and repairs", |event| {
+        matches!(
+            event,
+            E::Reloaded { .. }
+                | E::ReloadFailed { .. }
+                | E::Repaired { .. }
+                | E::Contested { .. }
+                | E::Left { .. }
+        )
+    });
+    part("Blind times", |event| matches!(event, E::Lost { .. } | E::Blind { .. }));
+    part("Nodes, hooks and notes", |event| {
+        matches!(event, E::Milestone { .. } | E::Hook { .. } | E::Note { .. })
+    });
+    out
+}
+
+fn rows(replay: &Replay) -> Vec<[String; 5]> {
+    let (mut during, mut found) = (BTreeMap::new(), BTreeMap::new());
+    for record in &replay.records {
+        match &record.event {
+            Event::Intent { stage: crate::model::Stage::Do(_), node, rows, .. } => {
+                during.extend(rows.iter().map(|it| ((node, &it.row), it.to)))
+            }
+            Event::Left { node, row, found: state } => found.extend([((node, row), *state)]),
+            _ => {}
+        }
+    }
+    let mut by_row = BTreeMap::<_, Vec<_>>::new();
+    for (node, member) in &replay.change.members {
+        for (row, entry) in &member.rows {
+            let before = entry.before.admin.label().to_owned()
+                + if entry.before.config_disabled { " (disabled in config)" } else { "" };
+            let states = (
+                before,
+                during.get(&(node, row)).map_or("", |state| state.label()),
+                after(entry, found.get(&(node, row))),
+            );
+            by_row.entry((states, row)).or_default().push(node);
+        }
+    }
+    let mut alike = BTreeMap::<_, Vec<_>>::new();
+    for ((states, row), nodes) in by_row {
+        alike.entry((fold(nodes), states)).or_default().push(row);
+    }
+    alike
+        .into_iter()
+        .map(|((nodes, (before, during, after)), rows)| {
+            [text::join(rows, ", "), nodes, before, during.into(), after]
+        })
+        .collect()
+}
+
+fn after(entry: &Entry, found: Option<&Admin>) -> String {
+    let want = entry.want.label();
+    match entry.standing {
+        Standing::Left => {
+            format!("{} (changed by somebody else, left)", found.map_or("unknown", |state| state.label()))
+        }
+        Standing::Restored => format!("{want} (restored)"),
+        _ if entry.from.is_some() => format!("unknown ({want} was not read back)"),
+        Standing::Released => format!("{want} (released)"),
+        _ if entry.is_held() => format!("{want} (held)"),
+        _ => want.into(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::literal;
+
+    #[test]
+    fn users_text_cannot_become_markup() {
+        assert_eq!(literal("zone b rebuild"), "zone b rebuild");
+        assert_eq!(literal("<b>@all</b> | x\n# y"), "`<b>@all</b> \\| x # y`");
+        assert_eq!(literal("a `b` \u{1b}[2J"), "`` a `b` \u{fffd}[2J ``");
+    }
+}

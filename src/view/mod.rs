@@ -1,0 +1,33 @@
+//! Turns facts into text, JSON, Markdown, metrics and the live screen. Nothing here decides.
+
+mod board;
+pub mod changes;
+pub mod event;
+pub mod findings;
+pub mod markdown;
+pub mod metrics;
+pub mod plan;
+mod sink;
+pub mod status;
+pub mod tui;
+
+pub use board::{Activity, Board, Condition, GateState, NodeView, RunView};
+pub use sink::Feed;
+
+use crate::model::text;
+
+/// Aligned columns, two spaces apart. The last column is left ragged, so it may be long.
+pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
+    let cleaned = rows.into_iter().map(|row| row.map(|cell| text::clean(&cell)));
+    let rows: Vec<_> = std::iter::once(header.map(String::from)).chain(cleaned).collect();
+    let widths: [usize; N] =
+        std::array::from_fn(|at| rows.iter().map(|row| row[at].chars().count()).max().unwrap_or(0));
+    let line = |row: &[String; N]| {
+        let cells = row
+            .iter()
+            .zip(widths)
+            .map(|(cell, width)| format!("{cell}{}", " ".repeat(width - cell.chars().count())));
+        format!("{}\n", text::join(cells, "  ").trim_end())
+    };
+    rows.iter().map(line).collect()
+}

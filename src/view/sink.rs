@@ -1,0 +1,47 @@
+//! The engine's one outlet. Nothing here waits, so no view can slow a repair.
+
+use std::sync::{Mutex, PoisonError};
+
+use crate::{
+    model::{ChangeId, Event, Node, NodeName, Notice, Record},
+    view::{Board, NodeView},
+};
+
+pub struct Feed {
+    board: std::sync::Arc<Mutex<Board>>,
+    sink: Box<dyn Fn(Notice) + Send + Sync>,
+}
+
+impl Feed {
+    /// `sink` gets every event, and must not block.
+    pub fn new(board: std::sync::Arc<Mutex<Board>>, sink: impl Fn(Notice) + Send + Sync + 'static) -> Self {
+        Self { board, sink: Box::new(sink) }
+    }
+
+    pub fn board<T>(&self, edit: impl FnOnce(&mut Board) -> T) -> T {
+        edit(&mut self.board.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+
+    pub fn view(&self, node: &Node, edit: impl FnOnce(&mut NodeView)) {
+        self.board(|board| edit(board.view(node)));
+    }
+
+    pub fn publish(&self, change: Option<&ChangeId>, record: Record) {
+        let notice = Notice { change: change.cloned(), record };
+        self.board(|board| board.apply(&notice));
+        (self.sink)(notice);
+    }
+
+    /// Shows an event without recording it.
+    pub fn show(&self, event: Event) {
+        self.publish(None, Record::now(event));
+    }
+
+    pub fn progress(&self, node: Option<&NodeName>, text: impl Into<String>) {
+        self.show(Event::Progress { node: node.cloned(), text: text.into() });
+    }
+
+    pub fn alarm(&self, node: Option<&NodeName>, text: impl Into<String>) {
+        self.show(Event::Alarm { node: node.cloned(), text: text.into() });
+    }
+}

@@ -1,0 +1,165 @@
+//! Snapshots of each panel's states.
+
+use std::{sync::Arc, time::Duration};
+
+use crossterm::event::{KeyCode, KeyEvent};
+use jiff::Timestamp;
+use ratatui::{Terminal, backend::TestBackend};
+
+use super::{App, Question, draw, keys};
+use crate::{
+    inventory::Inventory,
+    model::{Admin, AdminBits, Cause, Event, Notice, Record, Row, Sight, Touch},
+    testing::{node, row, snapshot},
+    view::{Activity, Board, GateState, NodeView},
+};
+
+const START: Timestamp = Timestamp::constant(1_800_000_000, 0);
+
+fn at(seconds: u64) -> Timestamp {
+    START + Duration::from_secs(seconds)
+}
+
+fn set(view: &mut NodeView, activity: Activity, held: bool, seen: u64) {
+    let (bits, rates) = if held { (AdminBits(1), [0, 40]) } else { (AdminBits(0), [40, 0]) };
+    let rows = [
+        ("web/main", Row { bits, rate: rates[0], sessions: rates[0] / 10, ..row(100) }),
+        ("web/spare", Row { backup: true, rate: rates[1], ..row(100) }),
+    ];
+    (view.activity, view.sight, view.seen) =
+        (activity, Some(Sight::Up(Arc::new(snapshot(rows)))), Some(at(seen)));
+    view.wanted.insert("CR-1".parse().unwrap(), vec![("web/main".parse().unwrap(), Admin::Maint)]);
+    view.tally();
+}
+
+fn log(board: &mut Board, seconds: u64, event: Event) {
+    board.apply(&Notice { change: None, record: Record { at: at(seconds), event } });
+}
+
+/// The example fleet in wave 2 of 4, at second 75.
+fn rolling() -> Board {
+    let inventory =
+        Inventory::load(concat!(env!("CARGO_MANIFEST_DIR"), "/inventory/example-77.toml").as_ref()).unwrap();
+    let mut board = Board::new("prod".parse().unwrap(), START);
+    for (number, listed) in inventory.nodes.values().enumerate() {
+        let short =
+            node(listed.name.as_ref().split('.').next().unwrap(), listed.zone.as_ref(), listed.role.as_ref());
+        let done = listed.zone.as_ref().ends_with('b') && number % 2 == 0;
+        set(board.view(&short), if done { Activity::Done } else { Activity::Waiting }, done, 75);
+    }
+    board.changes.insert("CR-1".parse().unwrap(), None);
+    board.run.title = "step 1: maint main".into();
+    (board.run.wave, board.run.interval, board.run.next_wave, board.run.gate) =
+        (Some((2, 4)), Duration::from_secs(60), Some(at(120)), GateState::Passed);
+    log(&mut board, 60, Event::Progress { node: None, text: "next wave in 1m".into() });
+    board
+}
+
+fn troubled() -> Board {
+    let mut board = rolling();
+    let mut views = board.nodes.values_mut();
+    let mut next = || views.next().unwrap();
+    next().activity = Activity::Failed("the stop hook failed: \u{1b}[2J\u{7}".into());
+    next().sight = Some(Sight::Unknown("timed out".into()));
+    set(next(), Activity::Done, true, 15);
+    set(next(), Activity::Watched, false, 75);
+    next().activity = Activity::Working("draining: 4 sessions open".into());
+    let stopped = next();
+    (stopped.activity, stopped.shut_down, stopped.sight) =
+        (Activity::Done, true, Some(Sight::Stopped(String::new())));
+    let (node, rows) = ("haproxy-main-01".parse().unwrap(), vec!["web/main".parse().unwrap()]);
+    log(&mut board, 70, Event::Repaired { node, cause: Cause::Reload, rows, exposure_ms: 31 });
+    (0..9).for_each(|_| log(&mut board, 71, Event::Note { node: None, text: "routine".into() }));
+    board
+}
+
+fn screen(app: &mut App, board: &Board, size: (u16, u16), pressed: &str) -> String {
+    let mut terminal = Terminal::new(TestBackend::new(size.0, size.1)).unwrap();
+    for key in pressed.chars() {
+        keys::press(app, KeyEvent::from(if key == '\n' { KeyCode::Enter } else { KeyCode::Char(key) }));
+    }
+    terminal.draw(|frame| draw(frame, app, board, at(75))).unwrap();
+    let cells = &terminal.backend().buffer().content;
+    let line = |cells: &[ratatui::buffer::Cell]| {
+        cells.iter().map(|cell| cell.symbol()).collect::<String>().trim_end().to_owned() + "\n"
+    };
+    cells.chunks(size.0.max(1).into()).map(line).collect()
+}
+
+fn small(board: &Board, pressed: &str) -> String {
+    screen(&mut App::default(), board, (80, 24), pressed)
+}
+
+#[test]
+fn a_rollout_of_77_nodes_fits_80_by_24() {
+    insta::assert_snapshot!(small(&rolling(), ""));
+}
+
+#[test]
+fn trouble_sorts_first_and_stale_data_never_looks_healthy() {
+    let shown = screen(&mut App::default(), &troubled(), (150, 24), "");
+    assert!(!shown.contains(|c: char| c.is_control() && c != '\n'));
+    insta::assert_snapshot!(shown);
+}
+
+#[test]
+fn every_banner_at_once() {
+    let mut board = rolling();
+    (board.touch, board.store_error) =
+        (Some(Touch { number: 12, of: 24, missed: 1 }), Some("cannot use etcd".into()));
+    (board.run.paused, board.run.gate) =
+        (true, GateState::Failing("web answers 40% of requests with 5xx".into()));
+    board.changes.insert("CR-1".parse().unwrap(), Some(at(15)));
+    insta::assert_snapshot!(small(&board, ""));
+}
+
+#[test]
+fn overlays() {
+    for (name, pressed) in [
+        ("help", "?"),
+        ("quit", "q"),
+        ("node", "j\n"),
+        ("unknown_node", "/unknown\n\n"),
+        ("filter", "/pages"),
+    ] {
+        insta::assert_snapshot!(name, small(&troubled(), pressed));
+    }
+}
+
+#[test]
+fn a_passphrase_is_never_shown() {
+    let (mut app, (answer, mut answered)) = (App::default(), tokio::sync::oneshot::channel());
+    app.questions.push_back(Question { text: "Passphrase for key:".into(), answer });
+    insta::assert_snapshot!(screen(&mut app, &rolling(), (80, 24), "sesame"));
+    screen(&mut app, &rolling(), (80, 24), "\n");
+    assert_eq!(answered.try_recv().unwrap(), "sesame");
+}
+
+#[test]
+fn a_watch_of_a_thousand_nodes_shows_traffic_moving_and_hides_no_trouble() {
+    let (mut board, mut app) = (Board::new("prod".parse().unwrap(), START), App::default());
+    (board.run.title, board.run.until) = ("watch".into(), Some(at(3675)));
+    let mut terminal = Terminal::new(TestBackend::new(80, 24)).unwrap();
+    for second in 60..76 {
+        for number in 0..1000 {
+            let view = board.view(&node(&format!("lb-{number:04}"), &format!("zone-{}", number % 3), "main"));
+            set(view, Activity::Watched, number < (second - 60) * 100 && number != 700, second);
+        }
+        terminal.draw(|frame| draw(frame, &mut app, &board, at(second))).unwrap();
+    }
+    insta::assert_snapshot!(screen(&mut app, &board, (80, 24), ""));
+}
+
+#[test]
+fn no_window_is_too_small() {
+    let board = troubled();
+    for size in [0, 1, 2, 3, 5, 9, 17]
+        .into_iter()
+        .flat_map(|height| [0, 1, 4, 12, 40, 141].map(|width| (width, height)))
+    {
+        for pressed in ["", "?", "q", "G\nG"] {
+            let shown = screen(&mut App::default(), &board, size, pressed);
+            assert!(size.0 < 12 || size.1 == 0 || shown.contains("hafleet"), "{size:?}");
+        }
+    }
+}
