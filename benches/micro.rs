@@ -47,10 +47,10 @@ fn benches(criterion: &mut Criterion) {
     let seen = Arc::new(snapshot());
 
     let (inventory, step) = fleet(10_000);
-    let sights: BTreeMap<_, _> = inventory
+    let observations: BTreeMap<_, _> = inventory
         .nodes
         .keys()
-        .map(|name| (name.clone(), Sight::Up(Arc::new(Snapshot::clone(&seen)))))
+        .map(|name| (name.clone(), Observation::Up(Arc::new(Snapshot::clone(&seen)))))
         .collect();
     criterion.bench_function("plan 10,000 nodes", |bench| {
         bench.iter(|| {
@@ -60,7 +60,7 @@ fn benches(criterion: &mut Criterion) {
                 inventory: &inventory,
                 change: &change,
                 others: &[],
-                sights: &sights,
+                observations: &observations,
                 unreachable: BTreeMap::new(),
                 holds_everything: true,
             };
@@ -105,7 +105,7 @@ fn benches(criterion: &mut Criterion) {
     let mut board = Board::new(inventory.name.clone(), Timestamp::now());
     for node in inventory.nodes.values() {
         let view = board.view(node);
-        (view.sight, view.seen) = (Some(Sight::Up(seen.clone())), Some(seen.at));
+        (view.observation, view.seen) = (Some(Observation::Up(seen.clone())), Some(seen.at));
         view.wanted.insert(key.id.clone(), selected().map(|(id, _)| (id.clone(), Admin::Maint)).collect());
         view.tally();
         board.apply(&Notice {

@@ -10,7 +10,7 @@ use crate::model::{
 };
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Standing {
+pub enum RowLifecycle {
     Live,
     /// On its way to the baseline; `Restored` once that is read back.
     Restoring,
@@ -22,7 +22,7 @@ pub enum Standing {
 
 /// One row that a change has touched.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Entry {
+pub struct RowRecord {
     pub before: Baseline,
     /// The step whose unwinding restores the row: the first that touched it.
     pub first_step: StepNo,
@@ -31,12 +31,12 @@ pub struct Entry {
     /// Where the row is coming from, until `want` has been read back.
     pub from: Option<Admin>,
     pub mute_agent: bool,
-    pub standing: Standing,
+    pub lifecycle: RowLifecycle,
 }
 
-impl Entry {
+impl RowRecord {
     pub fn is_live(&self) -> bool {
-        matches!(self.standing, Standing::Live | Standing::Restoring)
+        matches!(self.lifecycle, RowLifecycle::Live | RowLifecycle::Restoring)
     }
 
     /// The strictest state that this change may have put the row in.
@@ -74,7 +74,7 @@ pub enum OutageState {
 #[derive(Debug, Clone)]
 pub struct Member {
     pub node: Node,
-    pub rows: BTreeMap<RowId, Entry>,
+    pub rows: BTreeMap<RowId, RowRecord>,
     /// The worker on which the holds were last confirmed, and when.
     pub worker: Option<(Worker, Timestamp)>,
     pub reloads: usize,
@@ -85,7 +85,7 @@ pub struct Member {
 
 impl Member {
     pub fn holds(&self) -> bool {
-        self.outage.is_some() || self.rows.values().any(Entry::is_held)
+        self.outage.is_some() || self.rows.values().any(RowRecord::is_held)
     }
 
     /// The steps that a restore has to unwind on this node.
@@ -189,8 +189,8 @@ impl Change {
     pub fn undone(&self) -> impl Iterator<Item = (&NodeName, StepNo)> {
         let going_back = self.restoring.is_some() || self.closed.is_some();
         self.members.iter().filter(move |_| !going_back).filter_map(|(name, member)| {
-            let undone = |(id, entry): &(&RowId, &Entry)| {
-                entry.standing == Standing::Restored && self.decider(&member.node, id).is_none()
+            let undone = |(id, entry): &(&RowId, &RowRecord)| {
+                entry.lifecycle == RowLifecycle::Restored && self.decider(&member.node, id).is_none()
             };
             Some((name, member.rows.iter().find(undone)?.1.first_step))
         })
@@ -214,7 +214,7 @@ impl Change {
     /// Whether the change holds this row, or is on its way to.
     pub fn claims_row(&self, node: &Node, row: &RowId) -> bool {
         let entry = self.members.get(&node.name).and_then(|member| member.rows.get(row));
-        entry.is_some_and(Entry::is_held)
+        entry.is_some_and(RowRecord::is_held)
             || self.decider(node, row).is_some_and(|progress| {
                 progress.step.kind != StepKind::Ready && progress.pending.contains(&node.name)
             })
@@ -257,16 +257,16 @@ impl Change {
                 let adhoc = self.id.is_adhoc();
                 self.edit(node, rows, |entry| {
                     entry.from = None;
-                    if entry.standing == Standing::Restoring {
-                        entry.standing = Standing::Restored;
+                    if entry.lifecycle == RowLifecycle::Restoring {
+                        entry.lifecycle = RowLifecycle::Restored;
                     } else if adhoc && entry.want == Admin::Ready {
-                        entry.standing = Standing::Released;
+                        entry.lifecycle = RowLifecycle::Released;
                     }
                 });
             }
             Event::Kept { node, rows } => self.edit(node, rows, hold_again),
             Event::Left { node, row, .. } => {
-                self.edit(node, std::slice::from_ref(row), |entry| entry.standing = Standing::Left);
+                self.edit(node, std::slice::from_ref(row), |entry| entry.lifecycle = RowLifecycle::Left);
             }
             Event::Milestone { step, node, milestone } => self.pass(*step, node, milestone),
             Event::Done { stage: Stage::Do(step), node, .. } => {
@@ -310,7 +310,7 @@ impl Change {
         }
         if self.restoring.take().is_some() {
             let entries = self.members.values_mut().flat_map(|member| member.rows.values_mut());
-            entries.filter(|entry| entry.standing == Standing::Restoring).for_each(hold_again);
+            entries.filter(|entry| entry.lifecycle == RowLifecycle::Restoring).for_each(hold_again);
         }
         self.revision += 1;
         self.load_before.clear();
@@ -338,7 +338,7 @@ impl Change {
         for member in self.members.values_mut() {
             (member.outage, member.config_paused) = (None, None);
             for entry in member.rows.values_mut().filter(|entry| entry.is_live()) {
-                entry.standing = Standing::Released;
+                entry.lifecycle = RowLifecycle::Released;
             }
         }
     }
@@ -361,7 +361,7 @@ impl Change {
         }
     }
 
-    fn edit(&mut self, node: &NodeName, rows: &[RowId], edit: impl Fn(&mut Entry)) {
+    fn edit(&mut self, node: &NodeName, rows: &[RowId], edit: impl Fn(&mut RowRecord)) {
         if let Some(member) = self.members.get_mut(node) {
             for row in rows {
                 member.rows.get_mut(row).map(&edit);
@@ -397,23 +397,23 @@ impl Change {
 
 fn intend(member: &mut Member, stage: Stage, intent: &Intent) {
     let live = member.rows.get(&intent.row).filter(|entry| entry.is_live());
-    let entry = Entry {
+    let entry = RowRecord {
         before: intent.before,
         first_step: live.map_or(stage.step(), |entry| entry.first_step),
         last_step: stage.step(),
         want: intent.to,
         from: Some(intent.from),
         mute_agent: intent.mute_agent,
-        standing: match stage {
-            Stage::Do(_) => Standing::Live,
-            Stage::Undo(_) => Standing::Restoring,
+        lifecycle: match stage {
+            Stage::Do(_) => RowLifecycle::Live,
+            Stage::Undo(_) => RowLifecycle::Restoring,
         },
     };
     member.rows.insert(intent.row.clone(), entry);
 }
 
 /// Turns a row that was on its way back into a hold, still to be read back.
-fn hold_again(entry: &mut Entry) {
+fn hold_again(entry: &mut RowRecord) {
     let held = entry.from.unwrap_or(entry.want);
-    (entry.want, entry.from, entry.standing) = (held, Some(held), Standing::Live);
+    (entry.want, entry.from, entry.lifecycle) = (held, Some(held), RowLifecycle::Live);
 }

@@ -34,7 +34,7 @@ pub async fn keep(
     so_far: Exit,
 ) -> Ending {
     let cx = &wired.cx;
-    cx.feed.board(|board| board.run.until = length.map(|length| jiff::Timestamp::now() + length.0));
+    cx.sink.board(|board| board.run.until = length.map(|length| jiff::Timestamp::now() + length.0));
     let time_up = async {
         tokio::time::sleep(length.map_or(std::time::Duration::MAX, |length| length.0)).await;
         cx.stop.cancel();
@@ -50,11 +50,11 @@ pub async fn keep(
         never = shell.follow_inventory(wired) => match never {},
     };
     shell.console.close_screen().await;
-    let (reloads, repairs) = cx.feed.board(|board| {
+    let (reloads, repairs) = cx.sink.board(|board| {
         board.nodes.values().fold((0, 0), |sum, view| (sum.0 + view.reloads, sum.1 + view.repairs))
     });
     if !open.is_empty() {
-        cx.feed.progress(
+        cx.sink.progress(
             None,
             format!(
                 "the watch has ended: {}, {}",
@@ -105,9 +105,9 @@ pub async fn serve_metrics(
     let listener = tokio::net::TcpListener::bind(address).await;
     let listener = listener
         .map_err(|error| Exit::Usage.because(format!("cannot serve metrics at {address}: {error}")))?;
-    let feed = cx.feed.clone();
+    let sink = cx.sink.clone();
     let page = async move || {
-        let body = feed.board(|board| view::metrics::render(board, jiff::Timestamp::now()));
+        let body = sink.board(|board| view::metrics::render(board, jiff::Timestamp::now()));
         ([("content-type", "application/openmetrics-text; version=1.0.0; charset=utf-8")], body)
     };
     let routes = axum::Router::new().route("/metrics", axum::routing::get(page));

@@ -13,7 +13,7 @@ use super::{
 use crate::{
     engine::{self, Context, Refusal},
     inventory::{Inventory, range},
-    model::{ChangeId, Node, NodeName, RowFilter, Severity, Sight},
+    model::{ChangeId, Node, NodeName, Observation, RowFilter, Severity},
     view::{self, status::Status},
 };
 
@@ -50,15 +50,15 @@ pub async fn survey(
     cx: &Context,
     nodes: &[Node],
     words: &[(String, RowFilter)],
-) -> Result<(BTreeMap<NodeName, Sight>, Exit), Error> {
-    let sights = unless_stopped(shell, cx.fleet.survey(nodes)).await?;
-    let complete = sights.values().all(|sight| sight.snapshot().is_some());
+) -> Result<(BTreeMap<NodeName, Observation>, Exit), Error> {
+    let observations = unless_stopped(shell, cx.fleet.survey(nodes)).await?;
+    let complete = observations.values().all(|observation| observation.snapshot().is_some());
     if complete {
-        engine::every_word_matches(words, sights.values())?;
+        engine::every_word_matches(words, observations.values())?;
     } else {
         name_shutdowns(shell, cx).await;
     }
-    Ok((sights, Exit::done_if(complete)))
+    Ok((observations, Exit::done_if(complete)))
 }
 
 pub async fn status(shell: &Shell, patterns: &[String], select: &Select, live: bool) -> Ending {
@@ -68,15 +68,15 @@ pub async fn status(shell: &Shell, patterns: &[String], select: &Select, live: b
     let filter = RowFilter(words.iter().flat_map(|(_, filter)| filter.0.clone()).collect());
     let mut on_screen = live && shell.console.has_screen();
     loop {
-        let (sights, exit) = survey(shell, &cx, &nodes, &words).await?;
+        let (observations, exit) = survey(shell, &cx, &nodes, &words).await?;
         if std::mem::take(&mut on_screen) {
-            cx.feed.board(|board| board.run.title = "status".into());
+            cx.sink.board(|board| board.run.title = "status".into());
             shell.open_screen(&cx, true).await;
             engine::observe(&cx, &nodes).await;
             shell.console.close_screen().await;
             continue;
         }
-        let status = Status::new(&inventory.name, &sights, &filter);
+        let status = Status::new(&inventory.name, &observations, &filter);
         shell.console.answer(&status, || status.render());
         if !live || cx.stop.is_cancelled() {
             return Ok(exit);

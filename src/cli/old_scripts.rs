@@ -29,13 +29,13 @@ pub async fn get(mut shell: Shell, old: OldScript, filter: Option<String>) -> En
     let cx = shell.wire(Nodes::Selected { dry_run: false }).await?.cx;
     let inventory = cx.inventory();
     let nodes = inventory.select(&select.filter(&inventory)?);
-    let (sights, exit) = inspect::survey(&shell, &cx, &nodes, &[(word, rows.clone())]).await?;
-    shell
-        .console
-        .answer(&Status::new(&inventory.name, &sights, &rows), || status::counted(&nodes, &sights, &rows));
-    for (nodes, why) in
-        range::by_text(sights.iter().filter_map(|(node, sight)| Some((node, sight.problem()?))))
-    {
+    let (observations, exit) = inspect::survey(&shell, &cx, &nodes, &[(word, rows.clone())]).await?;
+    shell.console.answer(&Status::new(&inventory.name, &observations, &rows), || {
+        status::counted(&nodes, &observations, &rows)
+    });
+    for (nodes, why) in range::by_text(
+        observations.iter().filter_map(|(node, observation)| Some((node, observation.problem()?))),
+    ) {
         shell.console.remark(&format!("UNKNOWN {nodes}: {why}"));
     }
     Ok(exit)

@@ -111,7 +111,7 @@ async fn roll(
     };
     if run.watch && !cx.stop.is_cancelled() {
         if exit != Exit::Done {
-            cx.feed.alarm(
+            cx.sink.alarm(
                 None,
                 format!("the rollout is INCOMPLETE; holding what it reached. `resume {id}` goes on"),
             );

@@ -23,7 +23,7 @@ use crate::{
     node::Fleet,
     transport::{Settings, Transports},
     view::Board,
-    view::Feed,
+    view::EventSink,
 };
 
 /// What every command starts from.
@@ -132,7 +132,7 @@ impl Shell {
         board.stale_after += self.global.poll;
         let board = self.console.board.get_or_init(|| Arc::new(Mutex::new(board))).clone();
         let console = self.console.clone();
-        let feed = Arc::new(Feed::new(board, move |notice| console.event(&notice)));
+        let sink = Arc::new(EventSink::new(board, move |notice| console.event(&notice)));
         let user = ["USER", "LOGNAME"].iter().find_map(|name| std::env::var(name).ok());
         let user = user.unwrap_or_else(|| format!("uid{}", rustix::process::getuid().as_raw()));
         let transports = Transports::new(Settings {
@@ -152,8 +152,8 @@ impl Shell {
         let cx = Context {
             inventory: receiver,
             catalog,
-            fleet: Fleet::new(transports, feed.clone(), self.global.timeout),
-            feed,
+            fleet: Fleet::new(transports, sink.clone(), self.global.timeout),
+            sink,
             steering: Steering::default(),
             stop: self.signals.stop.child_token(),
             operator: std::env::var("HAFLEET_OPERATOR").unwrap_or_else(|_| {
@@ -170,9 +170,9 @@ impl Shell {
         let steer = move |control| match control {
             Control::Interrupt => signals.receive(Exit::Interrupted),
             Control::Quit => steered.stop.cancel(),
-            _ => steered.steering.steer(control, &steered.feed),
+            _ => steered.steering.steer(control, &steered.sink),
         };
-        cx.feed.board(|board| board.started = jiff::Timestamp::now());
+        cx.sink.board(|board| board.started = jiff::Timestamp::now());
         let shown = self.console.open_screen(read_only, steer).await;
         cx.steering.attended.store(shown, std::sync::atomic::Ordering::Relaxed);
     }
@@ -234,12 +234,12 @@ impl Shell {
             };
             match reload.await {
                 Ok((inventory, warning)) => {
-                    warning.into_iter().for_each(|warning| wired.cx.feed.alarm(None, warning));
+                    warning.into_iter().for_each(|warning| wired.cx.sink.alarm(None, warning));
                     wired.inventory.send_replace(Arc::new(inventory));
                 }
                 Err(error) => wired
                     .cx
-                    .feed
+                    .sink
                     .alarm(None, format!("going on with the last good inventory: {}", error.message)),
             }
             discovered = Instant::now();

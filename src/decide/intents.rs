@@ -1,7 +1,7 @@
 //! What a stage means for each row of one node, given what is there now.
 
 use crate::{
-    change::{Change, Entry, Member, Standing},
+    change::{Change, Member, RowLifecycle, RowRecord},
     model::{Admin, Agent, Baseline, Intent, Node, Row, RowId, Snapshot, Stage, StepKind, StepNo},
 };
 
@@ -13,7 +13,7 @@ pub fn intents(change: &Change, stage: Stage, node: &Node, snapshot: &Snapshot) 
                 .into_iter()
                 .flatten()
                 .filter(|(_, entry)| entry.is_live() && entry.first_step == step);
-            let undo = |(row, entry): (&RowId, &Entry)| Intent {
+            let undo = |(row, entry): (&RowId, &RowRecord)| Intent {
                 row: row.clone(),
                 before: entry.before,
                 from: entry.strictest(),
@@ -41,19 +41,19 @@ pub fn intents(change: &Change, stage: Stage, node: &Node, snapshot: &Snapshot) 
     }
 }
 
-fn forward(id: &RowId, row: &Row, now: Baseline, entry: Option<&Entry>, target: Admin) -> Intent {
+fn forward(id: &RowId, row: &Row, now: Baseline, entry: Option<&RowRecord>, target: Admin) -> Intent {
     let live = entry.filter(|entry| entry.is_live());
     let before = match (live, entry) {
         (Some(entry), _) => entry.before,
         // Going back out after a restore: a server that has died since was not failing "before".
-        (None, Some(ended)) if ended.standing == Standing::Restored => {
+        (None, Some(ended)) if ended.lifecycle == RowLifecycle::Restored => {
             Baseline { failing: ended.before.failing && now.failing, ..now }
         }
         _ => now,
     };
     let theirs = before.admin == Admin::Maint && live.is_none_or(|entry| entry.want == Admin::Maint);
     let to = if target == Admin::Drain && theirs { Admin::Maint } else { target };
-    let ours = live.map_or(Admin::Ready, Entry::strictest);
+    let ours = live.map_or(Admin::Ready, RowRecord::strictest);
     let from = match target {
         Admin::Ready => ours.max(row.bits.own()),
         _ => ours.max(row.bits.own().min(to)),
@@ -91,7 +91,7 @@ pub fn changed_by_others(member: &Member, snapshot: &Snapshot) -> Vec<(RowId, Ad
         return Vec::new();
     }
     let confirmed = member.rows.iter().filter(|(_, entry)| entry.is_live() && entry.from.is_none());
-    let differs = |(id, entry): (&RowId, &Entry)| {
+    let differs = |(id, entry): (&RowId, &RowRecord)| {
         let found = snapshot.rows.get(id)?.bits.own();
         // A muted agent has to be switched on again, so that row takes the usual way back.
         (found != entry.want && !(entry.mute_agent && found == entry.before.admin))

@@ -8,7 +8,7 @@ use std::{
 };
 
 use crate::{
-    change::{Entry, Standing},
+    change::{RowLifecycle, RowRecord},
     haproxy::{Command, state_file::Pin},
     model::{Admin, Agent, Row, RowId, Snapshot},
 };
@@ -18,10 +18,10 @@ const CANARY_RATIO: u32 = 4;
 const LONGEST_TRACK_CHAIN: usize = 16;
 
 pub struct Situation<'a> {
-    pub entries: &'a BTreeMap<RowId, Entry>,
+    pub entries: &'a BTreeMap<RowId, RowRecord>,
     pub snapshot: &'a Snapshot,
     /// Whether this process is to move the row.
-    pub drives: &'a dyn Fn(&RowId, &Entry) -> bool,
+    pub drives: &'a dyn Fn(&RowId, &RowRecord) -> bool,
     /// The holds have not been confirmed on this worker yet.
     pub new_worker: bool,
     pub has_pins: bool,
@@ -43,7 +43,7 @@ pub struct Moves {
     pub freeing: BTreeSet<RowId>,
 }
 
-fn returning(entry: &Entry) -> bool {
+fn returning(entry: &RowRecord) -> bool {
     entry.is_live() && entry.want == Admin::Ready && entry.strictest() != Admin::Ready
 }
 
@@ -75,7 +75,7 @@ impl Situation<'_> {
 
     /// With `fall 1` a server that has just left MAINT looks exactly like one that has passed,
     /// so it is marked down and has to rise on its own. HAProxy hides `fall` during MAINT.
-    fn must_rise(&self, id: &RowId, entry: &Entry, row: &Row) -> bool {
+    fn must_rise(&self, id: &RowId, entry: &RowRecord, row: &Row) -> bool {
         let ambiguous = row.check.is_some_and(|check| check.fall == 1) && row.health.takes_traffic();
         ambiguous
             && row.bits.own() == Admin::Drain
@@ -88,7 +88,7 @@ impl Situation<'_> {
         let mut barriers = BTreeMap::<_, u32>::new();
         for (id, entry) in self.entries {
             let Some(row) = self.snapshot.rows.get(id).filter(|row| !row.backup) else { continue };
-            let weight = if entry.standing == Standing::Left || self.is_theirs(entry, row) {
+            let weight = if entry.lifecycle == RowLifecycle::Left || self.is_theirs(entry, row) {
                 let stands_in = |(other, row_of): (&RowId, &Row)| {
                     other.backend == id.backend
                         && !row_of.backup
@@ -109,7 +109,7 @@ impl Situation<'_> {
     }
 
     /// HAProxy 2.6 cannot be pinned in DRAIN, so there a new worker's MAINT is our own.
-    fn is_our_pin(&self, entry: &Entry, row: &Row) -> bool {
+    fn is_our_pin(&self, entry: &RowRecord, row: &Row) -> bool {
         self.new_worker
             && self.has_pins
             && entry.is_held()
@@ -118,8 +118,8 @@ impl Situation<'_> {
     }
 
     /// Somebody has made the row stricter than we did, so it is not ours to lift.
-    fn is_theirs(&self, entry: &Entry, row: &Row) -> bool {
-        let restoring = entry.standing == Standing::Restoring;
+    fn is_theirs(&self, entry: &RowRecord, row: &Row) -> bool {
+        let restoring = entry.lifecycle == RowLifecycle::Restoring;
         let stricter = row.bits.own() > entry.strictest() && !self.is_our_pin(entry, row);
         let newly_disabled =
             row.bits.own() == Admin::Maint && row.bits.config_disabled() && !entry.before.config_disabled;
@@ -158,7 +158,7 @@ impl Situation<'_> {
             } else {
                 now.max(entry.want)
             };
-            let letting_go = !waits && (returning(entry) || entry.standing == Standing::Restoring);
+            let letting_go = !waits && (returning(entry) || entry.lifecycle == RowLifecycle::Restoring);
             let wanted_agent = match (entry.mute_agent, row.agent) {
                 (true, Agent::Disabled) if letting_go => Some(&mut unmute),
                 (true, Agent::Enabled) if !letting_go && entry.is_held() => Some(&mut mute),
@@ -193,7 +193,7 @@ impl Situation<'_> {
     /// The pins that belong in the state file once `freeing` has gone.
     pub fn pins(&self, freeing: &BTreeSet<RowId>) -> Vec<Pin> {
         let held = self.entries.iter().filter(|(id, entry)| entry.is_held() && !freeing.contains(id));
-        let pin = |(id, entry): (&RowId, &Entry)| {
+        let pin = |(id, entry): (&RowId, &RowRecord)| {
             let port = self.snapshot.rows.get(id)?.port;
             Some(Pin {
                 row: id.clone(),
@@ -207,7 +207,7 @@ impl Situation<'_> {
 }
 
 /// Before 2.8 a DRAIN line raises a warning, and under `zero-warning` HAProxy would not start.
-fn pinned_as(entry: &Entry, snapshot: &Snapshot) -> Admin {
+fn pinned_as(entry: &RowRecord, snapshot: &Snapshot) -> Admin {
     match if entry.want == Admin::Ready { entry.strictest() } else { entry.want } {
         Admin::Drain if snapshot.release() < (2, 8) => Admin::Maint,
         state => state,
@@ -222,20 +222,20 @@ mod tests {
         testing::{row, snapshot},
     };
 
-    fn entry(from: Option<Admin>, want: Admin) -> Entry {
+    fn entry(from: Option<Admin>, want: Admin) -> RowRecord {
         let step = StepNo(1);
-        Entry {
+        RowRecord {
             before: row(1).baseline(),
             first_step: step,
             last_step: step,
             want,
             from,
             mute_agent: false,
-            standing: Standing::Live,
+            lifecycle: RowLifecycle::Live,
         }
     }
 
-    fn plan(rows: [(&'static str, Row); 3], entry: &Entry) -> (Vec<String>, Moves) {
+    fn plan(rows: [(&'static str, Row); 3], entry: &RowRecord) -> (Vec<String>, Moves) {
         let snapshot = snapshot(rows);
         let entries = snapshot.rows.keys().map(|id| (id.clone(), entry.clone())).collect();
         let moves = Situation {

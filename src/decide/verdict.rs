@@ -2,23 +2,30 @@
 
 use super::intents;
 use crate::{
-    change::{Change, Entry, OutageState, Standing},
-    model::{Admin, Agent, Closure, Node, Row, RowId, Sight, Stage, StepKind, StepNo, text},
+    change::{Change, OutageState, RowLifecycle, RowRecord},
+    model::{Admin, Agent, Closure, Node, Observation, Row, RowId, Stage, StepKind, StepNo, text},
 };
 
 /// What is wrong with the node, judging only step `only` if one is given.
-pub fn problem(change: &Change, node: &Node, sight: &Sight, only: Option<StepNo>) -> Option<String> {
+pub fn problem(
+    change: &Change,
+    node: &Node,
+    observation: &Observation,
+    only: Option<StepNo>,
+) -> Option<String> {
     let member = change.members.get(&node.name)?;
     let in_scope = |step: StepNo| only.is_none_or(|only| only == step);
     let unfinished =
         change.live_steps().find(|it| in_scope(it.step.number) && it.pending.contains(&node.name));
-    let snapshot = match (sight, &member.outage) {
-        (Sight::Up(snapshot), _) => snapshot,
-        (Sight::Stopped(_), Some(_)) if change.restoring.is_some() => return Some("still shut down".into()),
-        (Sight::Stopped(_), Some(outage)) => {
+    let snapshot = match (observation, &member.outage) {
+        (Observation::Up(snapshot), _) => snapshot,
+        (Observation::Stopped(_), Some(_)) if change.restoring.is_some() => {
+            return Some("still shut down".into());
+        }
+        (Observation::Stopped(_), Some(outage)) => {
             return (outage.state != OutageState::Stopped).then(|| "its stop was never confirmed".into());
         }
-        (Sight::Stopped(why) | Sight::Unknown(why), _) => return Some(format!("unknown: {why}")),
+        (Observation::Stopped(why) | Observation::Unknown(why), _) => return Some(format!("unknown: {why}")),
     };
     if let Some(progress) =
         unfinished.filter(|progress| !progress.reached.contains(&node.name) && member.outage.is_none())
@@ -37,7 +44,7 @@ pub fn problem(change: &Change, node: &Node, sight: &Sight, only: Option<StepNo>
         return Some("HAProxy is running, but the change wants it stopped".into());
     }
     let judged = member.rows.iter().filter(|(_, entry)| {
-        let let_go = entry.standing == Standing::Released && change.closed != Some(Closure::Released);
+        let let_go = entry.lifecycle == RowLifecycle::Released && change.closed != Some(Closure::Released);
         in_scope(entry.last_step) && (only.is_some() || !let_go)
     });
     let wrong = judged.filter_map(|(id, entry)| deviation(id, entry, snapshot.rows.get(id)?));
@@ -57,12 +64,12 @@ pub fn problem(change: &Change, node: &Node, sight: &Sight, only: Option<StepNo>
     }
 }
 
-fn deviation(id: &RowId, entry: &Entry, row: &Row) -> Option<String> {
+fn deviation(id: &RowId, entry: &RowRecord, row: &Row) -> Option<String> {
     let (own, effective) = (row.bits.own(), row.bits.effective());
     let is = |now: Admin, want: Admin| format!("{id} is {}, not {}", now.label(), want.label());
-    match entry.standing {
-        Standing::Restored => (own != entry.before.admin).then(|| is(own, entry.before.admin)),
-        Standing::Left => (own != entry.before.admin)
+    match entry.lifecycle {
+        RowLifecycle::Restored => (own != entry.before.admin).then(|| is(own, entry.before.admin)),
+        RowLifecycle::Left => (own != entry.before.admin)
             .then(|| format!("{}: somebody else changed it", is(own, entry.before.admin))),
         _ if entry.want == Admin::Ready && own == Admin::Ready && effective != own => {
             let tracked = row.tracks.as_ref().map_or("another server".into(), ToString::to_string);
@@ -90,7 +97,7 @@ pub fn unaddressable(rows: &crate::model::RowFilter, snapshot: &crate::model::Sn
 
 /// The state that each of the node's rows is to end in, for the screen. `rolling` includes what
 /// the waves have yet to do.
-pub fn wanted(change: &Change, node: &Node, sight: &Sight, rolling: bool) -> Vec<(RowId, Admin)> {
+pub fn wanted(change: &Change, node: &Node, observation: &Observation, rolling: bool) -> Vec<(RowId, Admin)> {
     let entries = change.members.get(&node.name).into_iter().flat_map(|member| &member.rows);
     let latest = StepNo(change.steps.len());
     let restoring = rolling && (change.restoring.is_some() || change.closed.is_some());
@@ -99,7 +106,7 @@ pub fn wanted(change: &Change, node: &Node, sight: &Sight, rolling: bool) -> Vec
     let mut wanted: std::collections::BTreeMap<_, _> = shown
         .map(|(id, entry)| (id.clone(), if restoring { entry.before.admin } else { entry.want }))
         .collect();
-    if let Some(snapshot) = sight.snapshot() {
+    if let Some(snapshot) = observation.snapshot() {
         for progress in
             change.live_steps().filter(|progress| rolling && progress.pending.contains(&node.name))
         {

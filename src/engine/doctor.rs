@@ -9,7 +9,7 @@ use super::Context;
 use crate::{
     haproxy::ProtocolError,
     model::{Agent, Diagnosis, Node, NodeName, Severity, Snapshot, Topic, Via, text},
-    node::{Failure, Link},
+    node::{Failure, WorkerConnection},
     transport::{Route, TransportError, quote},
 };
 
@@ -80,7 +80,7 @@ pub async fn examine(cx: &Context, nodes: &[Node]) -> Vec<Diagnosis> {
     grouped.into_iter().map(diagnosis).collect()
 }
 
-async fn examine_node(link: Arc<Link>) -> (Option<Arc<Snapshot>>, Vec<Seen>) {
+async fn examine_node(link: Arc<WorkerConnection>) -> (Option<Arc<Snapshot>>, Vec<Seen>) {
     use Severity::{Error, Ok as Fine, Warning};
     let snapshot = match link.patiently(|| link.read()).await {
         Ok(snapshot) => snapshot,
@@ -184,7 +184,7 @@ fn advice(failure: &Failure) -> (Topic, &'static str) {
 }
 
 /// The runtime API does not show the config, so the files on the worker's command line are searched.
-async fn pins(link: &Link, snapshot: &Snapshot) -> Seen {
+async fn pins(link: &WorkerConnection, snapshot: &Snapshot) -> Seen {
     const LINES: &str = "haproxy.cfg needs `server-state-file PATH` in global and `load-server-state-from-file global` in defaults";
     let Some(file) = &link.node.state_file else {
         return (

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::{keeper::Keeper, master::Signal, reconcile::Look};
+use super::{keeper::NodeReconciler, master::Signal, reconcile::Freshness};
 use crate::{
     haproxy::Command,
     model::{Period, RowId, Snapshot, Worker, text},
@@ -27,7 +27,7 @@ pub struct Usage {
     pub unused_for: Duration,
 }
 
-impl Keeper {
+impl NodeReconciler {
     /// Sessions that old workers have on the rows; `None` without a master socket.
     pub(super) async fn old_sessions(&self, rows: &[RowId]) -> Result<Option<u64>, Failure> {
         // Until the next reload, old workers only go.
@@ -99,7 +99,7 @@ impl Keeper {
             self.working(format!("draining: {remains}"));
             if open > 0 && said.is_none_or(|(at, shown)| shown != open && at.elapsed() > SAY_EVERY) {
                 said = Some((Instant::now(), open));
-                self.duty.cx.feed.progress(Some(&self.node().name), format!("waiting: {remains}"));
+                self.duty.cx.sink.progress(Some(&self.node().name), format!("waiting: {remains}"));
             }
             self.duty
                 .sleep(self.duty.cx.poll.max(started.elapsed() / 20).min(Duration::from_secs(1)))
@@ -115,7 +115,7 @@ impl Keeper {
         cut: bool,
     ) -> Result<Option<String>, Failure> {
         let measure = || async {
-            let snapshot = self.converge(Look::Fresh).await?.snapshot;
+            let snapshot = self.converge(Freshness::Fresh).await?.snapshot;
             Ok(usage_of(rows, &snapshot, self.old_sessions(rows).await?))
         };
         let Some(remains) = self.wait_for_idle(limit, QUIET.min(limit.0 / 2), measure).await? else {
@@ -125,7 +125,7 @@ impl Keeper {
         if !cut {
             return Ok(Some(remains));
         }
-        let snapshot = self.converge(Look::Recent).await?.snapshot;
+        let snapshot = self.converge(Freshness::Recent).await?.snapshot;
         self.duty.ledger.permit().await?;
         self.link.apply(&snapshot, &Vec::from_iter(rows.iter().cloned().map(Command::CutSessions))).await?;
         if let Some(mut master) = self.link.master().await? {

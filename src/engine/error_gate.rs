@@ -11,7 +11,7 @@ use jiff::Timestamp;
 
 use crate::{
     inventory::Gates,
-    model::{Load, Node, NodeName, ProxyName, Sight, Snapshot, text},
+    model::{Load, Node, NodeName, Observation, ProxyName, Snapshot, text},
 };
 
 /// After a failure, a backend is cleared only by this many responses (or as many as failed it).
@@ -61,14 +61,20 @@ impl ErrorGate {
         newest.map_or(Duration::ZERO, |mark| window.saturating_sub(text::between(mark, Timestamp::now())))
     }
 
-    pub fn judge(&mut self, limits: &Gates, sights: &BTreeMap<NodeName, Sight>) -> Result<(), String> {
-        if !sights.is_empty() && sights.values().all(|sight| matches!(sight, Sight::Unknown(_))) {
+    pub fn judge(
+        &mut self,
+        limits: &Gates,
+        observations: &BTreeMap<NodeName, Observation>,
+    ) -> Result<(), String> {
+        if !observations.is_empty()
+            && observations.values().all(|observation| matches!(observation, Observation::Unknown(_)))
+        {
             return Err("none of the nodes already moved can be read".into());
         }
         let mut usual = BTreeMap::<&ProxyName, Load>::new();
         let mut complaints = Vec::new();
         for (name, followed) in &mut self.followed {
-            let Some(now) = sights.get(name).and_then(Sight::snapshot) else { continue };
+            let Some(now) = observations.get(name).and_then(Observation::snapshot) else { continue };
             let mark = std::mem::replace(&mut followed.mark, now.clone());
             // A backend that has been emptied on purpose answers 503 on purpose.
             let in_service: BTreeSet<_> = now
@@ -149,8 +155,12 @@ mod tests {
             (1230, 151, 0, true),
             (1300, 151, 26, false),
         ] {
-            let sights = [(lb.name.clone(), Sight::Up(at(responses, errors, queue)))].into();
-            assert_eq!(gate.judge(&Gates::default(), &sights).is_ok(), passes, "at {responses} responses");
+            let observations = [(lb.name.clone(), Observation::Up(at(responses, errors, queue)))].into();
+            assert_eq!(
+                gate.judge(&Gates::default(), &observations).is_ok(),
+                passes,
+                "at {responses} responses"
+            );
         }
     }
 }

@@ -1,6 +1,6 @@
 //! The inventory's hooks, run on a node, and the pausing of config management built on them.
 
-use super::keeper::Keeper;
+use super::keeper::NodeReconciler;
 use crate::{
     inventory::Hooks,
     model::{Event, Hook, Milestone, StepNo},
@@ -8,7 +8,7 @@ use crate::{
     transport::quote,
 };
 
-impl Keeper {
+impl NodeReconciler {
     /// Records a milestone, and waits until the act that follows may happen.
     pub(super) async fn pass(&self, step: StepNo, milestone: Milestone) -> Result<(), Failure> {
         self.duty.ledger.record(Event::Milestone { step, node: self.node().name.clone(), milestone });

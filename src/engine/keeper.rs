@@ -11,14 +11,14 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::{
     master::{self, Signal},
-    reconcile::{Look, Memory},
+    reconcile::{Freshness, ReconcileState},
     session::Duty,
 };
 use crate::{
     change::{Member, OutageState},
     decide::verdict,
-    model::{Attendance, Event, Node, Sight, text},
-    node::{Failure, Link},
+    model::{Event, HolderRole, Node, Observation, text},
+    node::{Failure, WorkerConnection},
     view::Activity,
 };
 
@@ -27,18 +27,18 @@ const FULL_READ_EVERY: Duration = Duration::from_secs(2);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(5);
 const REMIND_EVERY: Duration = Duration::from_secs(30);
 
-pub struct Keeper {
+pub struct NodeReconciler {
     pub duty: Arc<Duty>,
-    pub link: Arc<Link>,
+    pub link: Arc<WorkerConnection>,
     /// Held for a whole pass, so that a node is never reconciled twice at once.
-    pub(super) memory: Mutex<Memory>,
+    pub(super) memory: Mutex<ReconcileState>,
     pub(super) master: watch::Sender<Signal>,
     /// Held while a watcher shuts the node down.
     pub(super) leaving: Mutex<()>,
 }
 
 /// What the loop knows of its own sight of the node.
-struct Vigil {
+struct PollState {
     seen: Timestamp,
     lost: Option<Instant>,
     next_full: Instant,
@@ -46,15 +46,15 @@ struct Vigil {
     reminded: Instant,
 }
 
-impl Keeper {
-    pub fn new(duty: Arc<Duty>, link: Arc<Link>) -> Self {
+impl NodeReconciler {
+    pub fn new(duty: Arc<Duty>, link: Arc<WorkerConnection>) -> Self {
         let recorded = duty
             .ledger
             .read(|change| change.members.get(&link.node.name).filter(|member| member.holds())?.worker);
         let keeper = Self {
             duty,
             link,
-            memory: Mutex::new(Memory::new(recorded)),
+            memory: Mutex::new(ReconcileState::new(recorded)),
             master: watch::Sender::default(),
             leaving: Mutex::default(),
         };
@@ -71,16 +71,17 @@ impl Keeper {
     }
 
     pub fn working(&self, on: impl Into<String>) {
-        self.duty.cx.feed.view(self.node(), |view| view.activity = Activity::Working(on.into()));
+        self.duty.cx.sink.view(self.node(), |view| view.activity = Activity::Working(on.into()));
     }
 
     /// Puts what the change wants of the node on the board.
     pub fn publish(&self) {
-        let sight = self.link.last().map_or(Sight::Unknown(String::new()), Sight::Up);
-        let rolling = self.duty.doing == Attendance::Rollout;
-        let wanted = self.duty.ledger.read(|change| verdict::wanted(change, self.node(), &sight, rolling));
+        let observation = self.link.last().map_or(Observation::Unknown(String::new()), Observation::Up);
+        let rolling = self.duty.doing == HolderRole::Rollout;
+        let wanted =
+            self.duty.ledger.read(|change| verdict::wanted(change, self.node(), &observation, rolling));
         let outage = self.member(|member| member.outage.is_some());
-        self.duty.cx.feed.view(self.node(), |view| {
+        self.duty.cx.sink.view(self.node(), |view| {
             view.wanted.insert(self.duty.key.id.clone(), wanted);
             view.shut_down = outage;
             view.tally();
@@ -93,16 +94,16 @@ impl Keeper {
         let listen = master::listen(self.link.clone(), self.duty.clone(), self.master.clone());
         let _listener = AbortOnDropHandle::new(tokio::spawn(listen));
         let now = Instant::now();
-        let mut vigil = Vigil {
+        let mut vigil = PollState {
             seen: Timestamp::now(),
             lost: None,
             next_full: now,
             said: BTreeSet::new(),
             reminded: now,
         };
-        let mut look = Look::Recent;
+        let mut look = Freshness::Recent;
         loop {
-            let pause = match self.round(&mut vigil, std::mem::replace(&mut look, Look::Fresh)).await {
+            let pause = match self.round(&mut vigil, std::mem::replace(&mut look, Freshness::Fresh)).await {
                 Ok(pause) => pause,
                 Err(_) => return, // halted, or the journal is broken, which ends the tenure
             };
@@ -121,7 +122,7 @@ impl Keeper {
     }
 
     /// One look and whatever follows from it. Returns how long to wait for the next.
-    async fn round(&self, vigil: &mut Vigil, look: Look) -> Result<Duration, Failure> {
+    async fn round(&self, vigil: &mut PollState, look: Freshness) -> Result<Duration, Failure> {
         let poll = self.duty.cx.poll;
         let asked = Timestamp::now();
         let cheap = Instant::now() < vigil.next_full
@@ -186,7 +187,7 @@ impl Keeper {
     }
 
     /// Records the time since the last look as blind if it was: a lost node, or a sleeping laptop.
-    fn saw(&self, vigil: &mut Vigil, asked: Timestamp) {
+    fn saw(&self, vigil: &mut PollState, asked: Timestamp) {
         let now = Timestamp::now();
         let from = std::mem::replace(&mut vigil.seen, asked.max(now - LONGEST_BACKOFF / 5));
         if vigil.lost.take().is_some() || text::between(from, now) > self.duty.cx.poll + LONGEST_BACKOFF {
@@ -195,7 +196,7 @@ impl Keeper {
     }
 
     /// Records each trouble once, and repeats it on the screen for as long as it lasts.
-    fn alarm(&self, vigil: &mut Vigil, alarms: Vec<String>) {
+    fn alarm(&self, vigil: &mut PollState, alarms: Vec<String>) {
         let remind = vigil.reminded.elapsed() > REMIND_EVERY;
         for text in &alarms {
             if !vigil.said.contains(text) {
@@ -203,14 +204,14 @@ impl Keeper {
                     .ledger
                     .record(Event::Alarm { node: Some(self.node().name.clone()), text: text.clone() });
             } else if remind {
-                self.duty.cx.feed.alarm(Some(&self.node().name), text);
+                self.duty.cx.sink.alarm(Some(&self.node().name), text);
             }
         }
         if remind {
             vigil.reminded = Instant::now();
         }
         if !(alarms.is_empty() && vigil.said.is_empty()) {
-            self.duty.cx.feed.view(self.node(), |view| view.alarm = alarms.first().cloned());
+            self.duty.cx.sink.view(self.node(), |view| view.alarm = alarms.first().cloned());
         }
         vigil.said = alarms.into_iter().collect();
     }

@@ -8,7 +8,7 @@ use super::session::Duty;
 use crate::{
     haproxy::Processes,
     model::{Event, Worker},
-    node::{Failure, Link},
+    node::{Failure, WorkerConnection},
 };
 
 /// How long a reload may take before we stop hurrying.
@@ -39,7 +39,7 @@ impl Signal {
     }
 }
 
-pub async fn listen(link: Arc<Link>, duty: Arc<Duty>, signal: watch::Sender<Signal>) {
+pub async fn listen(link: Arc<WorkerConnection>, duty: Arc<Duty>, signal: watch::Sender<Signal>) {
     let mut before: Option<Processes> = None;
     let (mut lost, mut said) = (Instant::now(), false);
     loop {

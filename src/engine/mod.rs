@@ -2,8 +2,9 @@
 //!
 //! There is one reconciler, the `keeper` of each node. A rollout, a resume and a restore only
 //! record new intents for it wave by wave; a watch records none. The views get everything
-//! through the [`Feed`].
+//! through the [`EventSink`].
 
+mod apply_stage;
 pub mod doctor;
 mod drain;
 mod error_gate;
@@ -20,7 +21,6 @@ mod rollout;
 mod session;
 mod shutdown;
 mod verify;
-mod visit;
 mod watch;
 
 use std::{sync::Arc, time::Duration};
@@ -39,9 +39,9 @@ use crate::{
     change::Change,
     inventory::Inventory,
     journal::{Catalog, Key, Known},
-    model::{Attendance, ChangeId, Holder, Node, text},
+    model::{ChangeId, Holder, HolderRole, Node, text},
     node::Fleet,
-    view::Feed,
+    view::EventSink,
 };
 
 /// What all the work of one process shares.
@@ -50,7 +50,7 @@ pub struct Context {
     pub inventory: tokio::sync::watch::Receiver<Arc<Inventory>>,
     pub catalog: Catalog,
     pub fleet: Fleet,
-    pub feed: Arc<Feed>,
+    pub sink: Arc<EventSink>,
     pub steering: Steering,
     /// Ends waits and waves. A write in flight is finished and read back.
     pub stop: CancellationToken,
@@ -68,7 +68,7 @@ impl Context {
         Key { fleet: self.inventory().name.clone(), id: id.clone() }
     }
 
-    fn holder(&self, doing: Attendance) -> Holder {
+    fn holder(&self, doing: HolderRole) -> Holder {
         Holder { operator: self.operator.clone(), pid: std::process::id(), doing, since: Timestamp::now() }
     }
 

@@ -14,7 +14,7 @@ use tokio_util::sync::CancellationToken;
 use crate::{
     model::{Control, NodeName, Options, Period},
     plan::{StagePlan, Wave},
-    view::Feed,
+    view::EventSink,
 };
 
 /// How long a live screen waits for `retry` before failures end the run.
@@ -31,7 +31,7 @@ pub struct Steering {
 }
 
 impl Steering {
-    pub fn steer(&self, control: Control, feed: &Feed) {
+    pub fn steer(&self, control: Control, sink: &EventSink) {
         match control {
             Control::TogglePause => self.paused.send_modify(|paused| *paused = !*paused),
             Control::NextWave => {
@@ -41,7 +41,7 @@ impl Steering {
             Control::Retry => self.retry.notify_one(),
             Control::Quit | Control::Interrupt => {}
         }
-        feed.board(|board| board.run.paused = *self.paused.borrow());
+        sink.board(|board| board.run.paused = *self.paused.borrow());
     }
 
     pub(super) async fn retry_asked(&self) {
@@ -58,7 +58,7 @@ pub trait Work {
     /// The gates and guards. The wave starts if this returns.
     async fn admit(&self, stage: &StagePlan, wave: &Wave) -> Result<(), Halt>;
     fn begin(&self, stage: &StagePlan, wave: &Wave);
-    async fn visit(&self, stage: &StagePlan, node: &NodeName);
+    async fn apply_stage(&self, stage: &StagePlan, node: &NodeName);
     /// Why no further wave may start.
     fn blocked(&self, options: &Options) -> Option<String>;
     /// Visits the nodes that failed again.
@@ -69,7 +69,7 @@ pub struct Pacer<'a, W> {
     pub work: &'a W,
     pub steering: &'a Steering,
     pub stop: &'a CancellationToken,
-    pub feed: &'a Feed,
+    pub sink: &'a EventSink,
 }
 
 impl<W: Work> Pacer<'_, W> {
@@ -77,7 +77,7 @@ impl<W: Work> Pacer<'_, W> {
         let mut moved = false;
         for stage in stages {
             self.unblocked(&stage.options).await?;
-            join_all(stage.idle.iter().map(|node| self.work.visit(stage, node))).await;
+            join_all(stage.idle.iter().map(|node| self.work.apply_stage(stage, node))).await;
             // A lane that halts does not cut another's wave short; `blocked` stops that one next.
             join_all(stage.lanes().map(|lane| self.lane(stage, lane, moved)))
                 .await
@@ -124,7 +124,7 @@ impl<W: Work> Pacer<'_, W> {
             let mut visits = FuturesUnordered::new();
             loop {
                 tokio::select! {
-                    Some(node) = released.next() => visits.push(self.work.visit(stage, node)),
+                    Some(node) = released.next() => visits.push(self.work.apply_stage(stage, node)),
                     Some(()) = visits.next() => {}
                     else => break,
                 }
@@ -135,11 +135,11 @@ impl<W: Work> Pacer<'_, W> {
 
     async fn rest(&self, interval: Period) -> Result<(), Halt> {
         if !interval.0.is_zero() {
-            self.feed.progress(None, format!("next wave in {interval}"));
+            self.sink.progress(None, format!("next wave in {interval}"));
         }
-        self.feed.board(|board| board.run.next_wave = Some(Timestamp::now() + interval.0));
+        self.sink.board(|board| board.run.next_wave = Some(Timestamp::now() + interval.0));
         let rested = self.attend(tokio::time::timeout(interval.0, self.steering.next.notified())).await;
-        self.feed.board(|board| board.run.next_wave = None);
+        self.sink.board(|board| board.run.next_wave = None);
         rested
     }
 
@@ -165,12 +165,12 @@ impl<W: Work> Pacer<'_, W> {
             if !self.steering.attended.load(std::sync::atomic::Ordering::Relaxed) {
                 return Err(Halt::Stopped(reason));
             }
-            self.feed.board(|board| board.run.giving_up = Some(Timestamp::now() + CHANCE_TO_RETRY));
+            self.sink.board(|board| board.run.giving_up = Some(Timestamp::now() + CHANCE_TO_RETRY));
             let asked = self
                 .stop
                 .run_until_cancelled(tokio::time::timeout(CHANCE_TO_RETRY, self.steering.retry_asked()))
                 .await;
-            self.feed.board(|board| board.run.giving_up = None);
+            self.sink.board(|board| board.run.giving_up = None);
             match asked {
                 Some(Ok(())) => self.work.retry().await,
                 _ => return Err(Halt::Stopped(reason)),
@@ -202,7 +202,7 @@ mod tests {
     use crate::{
         change::Change,
         inventory::Inventory,
-        model::{ChangeId, Event, Record, Sight, Stage, Step, StepKind, StepNo},
+        model::{ChangeId, Event, Observation, Record, Stage, Step, StepKind, StepNo},
         plan::{Inputs, Plan},
         testing::{row, snapshot},
         view::Board,
@@ -223,7 +223,7 @@ mod tests {
         fn begin(&self, _: &StagePlan, _: &Wave) {
             self.waves.borrow_mut().push(self.started.elapsed().as_secs());
         }
-        async fn visit(&self, _: &StagePlan, _: &NodeName) {
+        async fn apply_stage(&self, _: &StagePlan, _: &NodeName) {
             self.visits.borrow_mut().push(self.started.elapsed());
             tokio::time::sleep(Duration::from_millis(100)).await;
         }
@@ -242,8 +242,9 @@ mod tests {
             .node_filter(&Vec::from_iter(zones.iter().map(|zone| zone.to_string())), &[], &[])
             .unwrap();
         let nodes = inventory.select(&select);
-        let sight = Sight::Up(snapshot([("w/a", row(1)), ("w/b", row(1))]).into());
-        let sights: BTreeMap<_, _> = nodes.iter().map(|node| (node.name.clone(), sight.clone())).collect();
+        let observation = Observation::Up(snapshot([("w/a", row(1)), ("w/b", row(1))]).into());
+        let observations: BTreeMap<_, _> =
+            nodes.iter().map(|node| (node.name.clone(), observation.clone())).collect();
         let (number, rows) = (StepNo(1), inventory.row_filter("a").unwrap());
         let step = Step {
             number,
@@ -262,7 +263,7 @@ mod tests {
             inventory: &inventory,
             change: &change,
             others: &[],
-            sights: &sights,
+            observations: &observations,
             unreachable: BTreeMap::new(),
             holds_everything: true,
         };
@@ -272,7 +273,7 @@ mod tests {
     async fn roll(
         plan: &Plan,
         blocked_after: usize,
-        operator: impl AsyncFnOnce(&Steering, &Feed),
+        operator: impl AsyncFnOnce(&Steering, &EventSink),
     ) -> (Log, Duration) {
         let log = Log {
             started: Instant::now(),
@@ -280,10 +281,11 @@ mod tests {
             visits: RefCell::default(),
             blocked_after,
         };
-        let feed = Feed::new(Arc::new(Mutex::new(Board::new(plan.fleet.clone(), Timestamp::now()))), drop);
+        let sink =
+            EventSink::new(Arc::new(Mutex::new(Board::new(plan.fleet.clone(), Timestamp::now()))), drop);
         let (steering, stop) = (Steering::default(), CancellationToken::new());
-        let pacer = Pacer { work: &log, steering: &steering, stop: &stop, feed: &feed };
-        let (rolled, ()) = tokio::join!(pacer.roll(&plan.stages), operator(&steering, &feed));
+        let pacer = Pacer { work: &log, steering: &steering, stop: &stop, sink: &sink };
+        let (rolled, ()) = tokio::join!(pacer.roll(&plan.stages), operator(&steering, &sink));
         assert_eq!(rolled.is_ok(), blocked_after == usize::MAX);
         let took = log.started.elapsed();
         (log, took)
@@ -326,12 +328,12 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_long_pause_is_followed_by_no_burst_and_the_next_wave_can_be_called_early() {
-        let operator = async |steering: &Steering, feed: &Feed| {
+        let operator = async |steering: &Steering, sink: &EventSink| {
             for (after, control) in
                 [(10, Control::TogglePause), (990, Control::TogglePause), (70, Control::NextWave)]
             {
                 tokio::time::sleep(Duration::from_secs(after)).await;
-                steering.steer(control, feed);
+                steering.steer(control, sink);
             }
         };
         let (log, _) = roll(&plan(&["b"], Options::default()), usize::MAX, operator).await;

@@ -11,8 +11,8 @@ use crate::{
     inventory::{SelectError, range},
     journal::StoreError,
     model::{
-        Attendance, ChangeId, Event, Hook, Intent, Node, NodeFilter, NodeName, Options, Period, Record,
-        RowFilter, Sight, Stage, Step, StepKind, StepNo, text,
+        ChangeId, Event, HolderRole, Hook, Intent, Node, NodeFilter, NodeName, Observation, Options, Period,
+        Record, RowFilter, Stage, Step, StepKind, StepNo, text,
     },
     node::Failure,
     plan::{self, Inputs, Plan},
@@ -39,7 +39,7 @@ pub struct Prepared {
     pub(super) change: Change,
     pub(super) revision: usize,
     pub(super) opening: Option<Event>,
-    pub(super) sights: BTreeMap<NodeName, Sight>,
+    pub(super) observations: BTreeMap<NodeName, Observation>,
     /// The nodes to keep while the run lasts.
     pub(super) nodes: Vec<Node>,
     /// The step whose rows alone are moved, and the one by which alone the run is judged.
@@ -64,7 +64,7 @@ pub async fn prepare(
         Some(known) => Change::clone(&*known.change?),
         None => Change::new(id.clone(), inventory.name.clone()),
     };
-    if let Some(holder) = holder.clone().filter(|holder| holder.doing == Attendance::Rollout) {
+    if let Some(holder) = holder.clone().filter(|holder| holder.doing == HolderRole::Rollout) {
         return Err(busy(&change, StoreError::Busy(holder)));
     }
     let revision = change.revision;
@@ -100,17 +100,18 @@ pub async fn prepare(
         .filter(|(stage, _)| is_shutdown(&change, *stage))
         .flat_map(|(stage, _)| plan::nodes_of(&change, *stage));
     let surveyed = with_peers(cx, nodes.clone(), shutdowns);
-    cx.feed.progress(None, format!("reading {}", text::count(surveyed.len(), "node")));
+    cx.sink.progress(None, format!("reading {}", text::count(surveyed.len(), "node")));
     let pinned = nodes.iter().filter(|node| node.state_file.is_some() && selected.contains_key(&node.name));
     let survey = futures::future::join(
         cx.fleet.survey(&surveyed),
         cx.fleet.each(pinned, |link| async move { link.read_state_file().await.err() }),
     );
-    let (sights, pin_failures) = cx.stop.run_until_cancelled(survey).await.ok_or(Refusal::Interrupted)?;
+    let (observations, pin_failures) =
+        cx.stop.run_until_cancelled(survey).await.ok_or(Refusal::Interrupted)?;
 
-    no_conflict(&others, &change, stages.iter().map(|(stage, _)| *stage), &sights)?;
-    let uncontrollable = |name: &NodeName| match &sights[name] {
-        Sight::Stopped(_)
+    no_conflict(&others, &change, stages.iter().map(|(stage, _)| *stage), &observations)?;
+    let uncontrollable = |name: &NodeName| match &observations[name] {
+        Observation::Stopped(_)
             if change.members[name].outage.is_some()
                 && stages
                     .iter()
@@ -118,8 +119,8 @@ pub async fn prepare(
         {
             None
         }
-        Sight::Up(snapshot) if !snapshot.admin_level => Some(Failure::NotAdmin.to_string()),
-        Sight::Up(snapshot) => {
+        Observation::Up(snapshot) if !snapshot.admin_level => Some(Failure::NotAdmin.to_string()),
+        Observation::Up(snapshot) => {
             let odd = stages.iter().find_map(|(stage, _)| {
                 verdict::unaddressable(&change.step(stage.step()).step.rows, snapshot)
             });
@@ -136,18 +137,18 @@ pub async fn prepare(
         return Err(Refusal::Preflight { nodes: unreachable, advice });
     }
     if let Request::Step(request) = &request {
-        every_word_matches(&request.words, selected.keys().map(|name| &sights[*name]))?;
+        every_word_matches(&request.words, selected.keys().map(|name| &observations[*name]))?;
     }
     let inputs = Inputs {
         inventory: &inventory,
         change: &change,
         others: &others,
-        sights: &sights,
+        observations: &observations,
         unreachable,
         holds_everything: only.is_none(),
     };
     let plan = Plan::new(inputs, stages);
-    Ok(Prepared { plan, change, revision, opening, sights, nodes, only, judged: new_step })
+    Ok(Prepared { plan, change, revision, opening, observations, nodes, only, judged: new_step })
 }
 
 /// The record with which the run begins. A resumed rollout needs none.
@@ -246,9 +247,10 @@ fn possible(
 
 pub fn every_word_matches<'a>(
     words: &[(String, RowFilter)],
-    sights: impl Iterator<Item = &'a Sight> + Clone,
+    observations: impl Iterator<Item = &'a Observation> + Clone,
 ) -> Result<(), SelectError> {
-    let rows = || sights.clone().filter_map(Sight::snapshot).flat_map(|snapshot| snapshot.rows.keys());
+    let rows =
+        || observations.clone().filter_map(Observation::snapshot).flat_map(|snapshot| snapshot.rows.keys());
     for (word, filter) in words {
         if !rows().any(|row| filter.matches(row)) {
             let name = |row: &crate::model::RowId| {
@@ -328,13 +330,13 @@ pub(super) fn no_conflict(
     others: &[Arc<Change>],
     change: &Change,
     stages: impl Iterator<Item = Stage>,
-    sights: &BTreeMap<NodeName, Sight>,
+    observations: &BTreeMap<NodeName, Observation>,
 ) -> Result<(), Refusal> {
     for stage in stages.filter(|_| !others.is_empty()) {
         let rows_on = |node: &Node| {
-            sights
+            observations
                 .get(&node.name)
-                .and_then(Sight::snapshot)
+                .and_then(Observation::snapshot)
                 .map(|snapshot| intents::intents(change, stage, node, snapshot))
         };
         let wanted: Vec<_> = plan::nodes_of(change, stage)

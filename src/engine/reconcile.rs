@@ -9,9 +9,9 @@ use std::{
 use jiff::Timestamp;
 use tokio::time::Instant;
 
-use super::keeper::Keeper;
+use super::keeper::NodeReconciler;
 use crate::{
-    change::{Entry, Member, OutageState},
+    change::{Member, OutageState, RowRecord},
     decide::rows::{Moves, Situation},
     haproxy::{Command, state_file::Pin},
     model::{Admin, Cause, Event, RowId, Snapshot, Worker, text},
@@ -27,7 +27,7 @@ const PINS_TRUSTED_FOR: Duration = Duration::from_secs(300);
 const PINS_RETRY_AFTER: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Look {
+pub enum Freshness {
     Fresh,
     Recent,
 }
@@ -41,7 +41,7 @@ pub struct Pass {
 }
 
 #[derive(Default)]
-pub struct Memory {
+pub struct ReconcileState {
     /// The worker on which the holds were last confirmed.
     worker: Option<Worker>,
     /// When that worker was last known to be the current one.
@@ -58,7 +58,7 @@ pub struct Memory {
     seen_down: BTreeSet<RowId>,
 }
 
-impl Memory {
+impl ReconcileState {
     pub fn new(recorded: Option<(Worker, Timestamp)>) -> Self {
         let at = recorded.map(|(_, at)| at).unwrap_or_default();
         Self { worker: recorded.map(|(worker, _)| worker), current_at: at, read_at: at, ..Self::default() }
@@ -69,7 +69,7 @@ impl Memory {
     }
 }
 
-impl Keeper {
+impl NodeReconciler {
     /// The cheap look: whether the worker that has the holds is still the current one.
     pub(super) async fn unchanged(&self) -> bool {
         let mut memory = self.memory.lock().await;
@@ -80,15 +80,15 @@ impl Keeper {
     }
 
     /// Reconciles, with bounded retries.
-    pub(super) async fn converge(&self, look: Look) -> Result<Pass, Failure> {
+    pub(super) async fn converge(&self, look: Freshness) -> Result<Pass, Failure> {
         self.link.patiently(|| self.reconcile(look)).await
     }
 
-    pub(super) async fn reconcile(&self, look: Look) -> Result<Pass, Failure> {
+    pub(super) async fn reconcile(&self, look: Freshness) -> Result<Pass, Failure> {
         let observe = async {
             let memory = self.memory.lock().await;
             let snapshot =
-                if look == Look::Recent { self.link.recent().await } else { self.link.read().await };
+                if look == Freshness::Recent { self.link.recent().await } else { self.link.read().await };
             snapshot.map(|snapshot| (memory, snapshot))
         };
         let (mut memory, mut snapshot) = self.duty.unless_halted(observe).await??;
@@ -131,7 +131,7 @@ impl Keeper {
         }))
     }
 
-    fn plan(&self, memory: &mut Memory, snapshot: &Snapshot) -> (Moves, Vec<Pin>) {
+    fn plan(&self, memory: &mut ReconcileState, snapshot: &Snapshot) -> (Moves, Vec<Pin>) {
         let new_worker = memory.is_new(snapshot.worker);
         let draining = |id: &RowId| snapshot.rows.get(id).is_some_and(|row| row.bits.own() == Admin::Drain);
         memory.seen_down.retain(draining);
@@ -143,13 +143,13 @@ impl Keeper {
         loop {
             let plan = |member: &Member| {
                 memory.contested.retain(|id| {
-                    let fought_over = |entry: &Entry| {
+                    let fought_over = |entry: &RowRecord| {
                         entry.from.is_none()
                             && snapshot.rows.get(id).is_some_and(|row| row.bits.own() < entry.want)
                     };
                     !new_worker && member.rows.get(id).is_some_and(fought_over)
                 });
-                let drives = |id: &RowId, entry: &Entry| {
+                let drives = |id: &RowId, entry: &RowRecord| {
                     !memory.contested.contains(id)
                         && self.duty.only.is_none_or(|step| entry.last_step == step)
                 };
@@ -183,7 +183,7 @@ impl Keeper {
     }
 
     /// Counts drift against each row. Returns whether we have just stopped fighting over one.
-    fn strike(&self, memory: &mut Memory, drifted: &[RowId]) -> bool {
+    fn strike(&self, memory: &mut ReconcileState, drifted: &[RowId]) -> bool {
         let before = memory.contested.len();
         for row in drifted {
             let strikes = memory.strikes.entry(row.clone()).or_default();
@@ -206,7 +206,7 @@ impl Keeper {
     /// The node needs no more commands: account for it, and bring the pins up to date.
     async fn conclude(
         &self,
-        memory: &mut Memory,
+        memory: &mut ReconcileState,
         snapshot: Arc<Snapshot>,
         moves: Moves,
         pins: Vec<Pin>,
@@ -258,7 +258,7 @@ impl Keeper {
     }
 
     /// Records a reload and a repair, if there was one. Returns whether holds had lapsed.
-    async fn account(&self, memory: &mut Memory, snapshot: &Snapshot) -> bool {
+    async fn account(&self, memory: &mut ReconcileState, snapshot: &Snapshot) -> bool {
         let (node, now) = (self.node().name.clone(), Timestamp::now());
         let replaced = memory.worker.filter(|known| *known != snapshot.worker);
         let (cause, exposure) = match replaced {
@@ -298,7 +298,7 @@ impl Keeper {
         after_a_gap(seen, unseen, printed.as_ref().map_or("", |output| &output.stdout))
     }
 
-    async fn explain_leak(&self, memory: &mut Memory, pins: &[Pin]) -> Result<(), Failure> {
+    async fn explain_leak(&self, memory: &mut ReconcileState, pins: &[Pin]) -> Result<(), Failure> {
         self.duty.ledger.permit().await?;
         let file = self.node().state_file.as_deref().unwrap_or_default();
         let text = match self.link.pin(&self.duty.key.id, pins, &BTreeSet::new()).await {
@@ -316,7 +316,7 @@ impl Keeper {
     /// Brings the state file in line with `pins`. Returns why it could not, if so.
     async fn pin(
         &self,
-        memory: &mut Memory,
+        memory: &mut ReconcileState,
         pins: Vec<Pin>,
         freeing: &BTreeSet<RowId>,
     ) -> Result<Option<String>, Failure> {

@@ -6,7 +6,7 @@ use super::{Context, Refusal, prepare};
 use crate::{
     change::Change,
     journal::{Files, Store, StoreError, format},
-    model::{Attendance, ChangeId, Closure, Event, NodeName},
+    model::{ChangeId, Closure, Event, HolderRole, NodeName},
 };
 
 /// Closes the change, or lets only the nodes in `gone` go. Returns the nodes whose pins remain.
@@ -28,7 +28,7 @@ pub async fn release(
         return Err(Refusal::Preflight { nodes: stuck, advice });
     }
     let ledger = cx
-        .open_ledger(&change.id, Attendance::Rollout)
+        .open_ledger(&change.id, HolderRole::Rollout)
         .await
         .map_err(|error| prepare::busy(change, error))?;
     if ledger.read(|now| now.revision) != change.revision {
@@ -38,7 +38,7 @@ pub async fn release(
             change.id
         )));
     }
-    let unpin = |link: std::sync::Arc<crate::node::Link>| {
+    let unpin = |link: std::sync::Arc<crate::node::WorkerConnection>| {
         let id = change.id.clone();
         async move { link.pin(&id, &[], &BTreeSet::new()).await.map(drop) }
     };
@@ -60,7 +60,7 @@ fn failures(results: BTreeMap<NodeName, Result<(), crate::node::Failure>>) -> BT
 /// Copies a journal from files into the context's store, byte for byte, then sets the file
 /// aside. Returns where the file went. One that was interrupted can be run again.
 pub async fn migrate(cx: &Context, files: &Files, id: &ChangeId) -> Result<std::path::PathBuf, Refusal> {
-    let (key, holder, store) = (cx.key(id), cx.holder(Attendance::Rollout), &cx.catalog.store);
+    let (key, holder, store) = (cx.key(id), cx.holder(HolderRole::Rollout), &cx.catalog.store);
     files.read(&key).await?;
     let from = files.acquire(&key, &holder).await?;
     let replay = format::replay(&from.bytes, &key, &files.place(&key))?;

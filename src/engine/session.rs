@@ -5,10 +5,10 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
-use super::{Context, keeper::Keeper};
+use super::{Context, keeper::NodeReconciler};
 use crate::{
     journal::{Key, Ledger, StoreError},
-    model::{Attendance, ChangeId, Event, Node, NodeName, Options, Record, StepNo},
+    model::{ChangeId, Event, HolderRole, Node, NodeName, Options, Record, StepNo},
     node::Failure,
 };
 
@@ -17,7 +17,7 @@ pub struct Duty {
     pub cx: Arc<Context>,
     pub key: Key,
     pub ledger: Ledger,
-    pub doing: Attendance,
+    pub doing: HolderRole,
     /// Move only this step's rows: an adhoc step is no reason to enforce unrelated adhoc holds.
     pub only: Option<StepNo>,
     pub check_timeout: Duration,
@@ -40,24 +40,24 @@ impl Duty {
 }
 
 impl Context {
-    pub(super) async fn open_ledger(&self, id: &ChangeId, doing: Attendance) -> Result<Ledger, StoreError> {
-        let (feed, named) = (self.feed.clone(), id.clone());
-        let announce = move |record: Record| feed.publish(Some(&named), record);
+    pub(super) async fn open_ledger(&self, id: &ChangeId, doing: HolderRole) -> Result<Ledger, StoreError> {
+        let (sink, named) = (self.sink.clone(), id.clone());
+        let announce = move |record: Record| sink.publish(Some(&named), record);
         Ledger::open(&*self.catalog.store, &self.key(id), self.holder(doing), announce).await
     }
 }
 
-pub struct Tenure {
+pub struct ChangeSession {
     pub duty: Arc<Duty>,
-    pub keepers: BTreeMap<NodeName, Arc<Keeper>>,
+    pub keepers: BTreeMap<NodeName, Arc<NodeReconciler>>,
     tasks: JoinSet<()>,
 }
 
-impl Tenure {
+impl ChangeSession {
     pub fn begin(
         cx: &Arc<Context>,
         ledger: Ledger,
-        doing: Attendance,
+        doing: HolderRole,
         only: Option<StepNo>,
         planned: Option<&Options>,
     ) -> Self {
@@ -74,7 +74,7 @@ impl Tenure {
 
     pub fn keep(&mut self, node: &Node) {
         self.keepers.entry(node.name.clone()).or_insert_with(|| {
-            let keeper = Arc::new(Keeper::new(self.duty.clone(), self.duty.cx.fleet.link(node)));
+            let keeper = Arc::new(NodeReconciler::new(self.duty.clone(), self.duty.cx.fleet.link(node)));
             self.tasks.spawn(keeper.clone().run());
             keeper
         });

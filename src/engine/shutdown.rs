@@ -5,16 +5,16 @@ use std::{collections::BTreeSet, time::Duration};
 
 use tokio::time::Instant;
 
-use super::{drain::Usage, keeper::Keeper, reconcile::Look, visit::Visited};
+use super::{apply_stage::Visited, drain::Usage, keeper::NodeReconciler, reconcile::Freshness};
 use crate::{
-    change::{Entry, Outage, OutageState},
+    change::{Outage, OutageState, RowRecord},
     decide::rows::Situation,
     haproxy::Command,
     model::{
-        Admin, Attendance, Frontend, Glob, Hook, Milestone, Options, ProxyName, RowId, Sight, Snapshot,
+        Admin, Frontend, Glob, HolderRole, Hook, Milestone, Observation, Options, ProxyName, RowId, Snapshot,
         StepNo, text,
     },
-    node::{Failure, sight},
+    node::{Failure, observation},
     view::Activity,
 };
 
@@ -22,7 +22,7 @@ use crate::{
 const STAYS_DOWN: Duration = Duration::from_secs(1);
 const LOOK_EVERY: Duration = Duration::from_millis(150);
 
-impl Keeper {
+impl NodeReconciler {
     fn outage(&self) -> Option<Outage> {
         self.member(|member| member.outage.clone())
     }
@@ -30,7 +30,7 @@ impl Keeper {
     /// `None` if HAProxy is not running.
     async fn running(&self) -> Result<Option<std::sync::Arc<Snapshot>>, Failure> {
         let look = || async {
-            match self.reconcile(Look::Fresh).await {
+            match self.reconcile(Freshness::Fresh).await {
                 Err(failure) if failure.is_stopped() => Ok(None),
                 pass => Ok(Some(pass?.snapshot)),
             }
@@ -44,14 +44,14 @@ impl Keeper {
         let running = self.running().await?;
         // Taking a node out again leaves it recorded as stopped, so that a watcher keeps trying.
         if self.outage().is_none_or(|outage| outage.state == OutageState::Returning) {
-            let snapshot = self.converge(Look::Recent).await?.snapshot;
+            let snapshot = self.converge(Freshness::Recent).await?.snapshot;
             self.pass(step, self.departure(&snapshot, inventory.hooks.has(Hook::LeaveRotation)).await?)
                 .await?;
         }
         self.hook(Hook::LeaveRotation).await?;
         if running.is_some() {
             let measure = || async {
-                let snapshot = self.converge(Look::Fresh).await?.snapshot;
+                let snapshot = self.converge(Freshness::Fresh).await?.snapshot;
                 let clients = |frontends: &std::collections::BTreeMap<ProxyName, Frontend>,
                                count: fn(&Frontend) -> u64|
                  -> u64 {
@@ -99,7 +99,7 @@ impl Keeper {
     async fn departure(&self, snapshot: &Snapshot, has_hook: bool) -> Result<Milestone, Failure> {
         let others = self.duty.cx.catalog.others(&self.duty.key).await?;
         let claimed = |id: &RowId| {
-            self.member(|member| member.rows.get(id).is_some_and(Entry::is_live))
+            self.member(|member| member.rows.get(id).is_some_and(RowRecord::is_live))
                 || others.iter().any(|other| other.claims_row(self.node(), id))
         };
         let parked = snapshot.rows.iter().filter(|(id, row)| {
@@ -144,16 +144,16 @@ impl Keeper {
         );
         let (started, mut down_since) = (Instant::now(), None);
         loop {
-            let objection = match sight(&self.link.read().await) {
-                Sight::Up(_) if down_since.is_some() => {
+            let objection = match observation(&self.link.read().await) {
+                Observation::Up(_) if down_since.is_some() => {
                     return Err(Failure::Incomplete(
                         "HAProxy stopped, and something started it again".into(),
                     ));
                 }
-                Sight::Up(_) => Some("HAProxy still answers".into()),
-                Sight::Unknown(why) => Some(why),
-                Sight::Stopped(_) if pids.is_empty() || down_since.is_some() => None,
-                Sight::Stopped(_) => match self
+                Observation::Up(_) => Some("HAProxy still answers".into()),
+                Observation::Unknown(why) => Some(why),
+                Observation::Stopped(_) if pids.is_empty() || down_since.is_some() => None,
+                Observation::Stopped(_) => match self
                     .link
                     .reach
                     .run(&script, b"", self.link.timeout)
@@ -185,14 +185,14 @@ impl Keeper {
         let (options, in_other_hands) = self.duty.ledger.read(|change| {
             let rolling = change.restoring.is_some()
                 || change.live_steps().any(|it| it.pending.contains(&self.node().name));
-            (change.step(step).step.options.clone(), rolling && self.duty.doing == Attendance::Rollout)
+            (change.step(step).step.options.clone(), rolling && self.duty.doing == HolderRole::Rollout)
         });
         if in_other_hands || self.duty.only.is_some_and(|only| only != step) {
             return Ok(());
         }
         self.pass(step, Milestone::FoundRunning).await?;
         let taken_out = self.shut_down(step, &options).await;
-        self.duty.cx.feed.view(self.node(), |view| view.activity = Activity::Watched);
+        self.duty.cx.sink.view(self.node(), |view| view.activity = Activity::Watched);
         taken_out.map(drop)
     }
 
@@ -264,7 +264,7 @@ impl Keeper {
         for other in self.duty.cx.catalog.others(&self.duty.key).await? {
             let Some(member) = other.members.get(&self.node().name) else { continue };
             let holds =
-                |_: &RowId, entry: &Entry| entry.want != Admin::Ready && entry.want == entry.strictest();
+                |_: &RowId, entry: &RowRecord| entry.want != Admin::Ready && entry.want == entry.strictest();
             commands.extend(
                 Situation {
                     entries: &member.rows,

@@ -40,8 +40,9 @@ pub async fn verify(cx: &Context, change: &Change) -> BTreeMap<NodeName, Option<
         change.apply(&Record::now(Event::Newcomer { step, node }));
     }
     let nodes = cx.members(&change);
-    let sights = cx.fleet.survey(&nodes).await;
-    let judge = |node: &Node| (node.name.clone(), verdict::problem(&change, node, &sights[&node.name], None));
+    let observations = cx.fleet.survey(&nodes).await;
+    let judge =
+        |node: &Node| (node.name.clone(), verdict::problem(&change, node, &observations[&node.name], None));
     let verdicts: BTreeMap<_, _> = nodes.iter().map(judge).collect();
     if verdicts.values().all(Option::is_none) {
         // Only a courtesy to the next shift; the answer stands without it.
@@ -62,22 +63,23 @@ pub async fn observe(cx: &Context, nodes: &[Node]) {
     let holds = async {
         loop {
             let known = cx.catalog.of_fleet(&cx.inventory().name).await;
-            cx.feed.board(|board| board.store_error = known.as_ref().err().map(ToString::to_string));
+            cx.sink.board(|board| board.store_error = known.as_ref().err().map(ToString::to_string));
             let open: Vec<_> = known
                 .into_iter()
                 .flatten()
                 .filter_map(|known| known.change.ok())
                 .filter(|change| change.is_open())
                 .collect();
-            cx.feed.board(|board| {
+            cx.sink.board(|board| {
                 board.changes = open.iter().map(|change| (change.id.clone(), change.expires())).collect()
             });
             for node in nodes {
-                cx.feed.view(node, |view| {
-                    let sight = view.sight.clone().unwrap_or(crate::model::Sight::Unknown(String::new()));
+                cx.sink.view(node, |view| {
+                    let observation =
+                        view.observation.clone().unwrap_or(crate::model::Observation::Unknown(String::new()));
                     view.wanted = open
                         .iter()
-                        .map(|change| (change.id.clone(), verdict::wanted(change, node, &sight, false)))
+                        .map(|change| (change.id.clone(), verdict::wanted(change, node, &observation, false)))
                         .collect();
                     view.shut_down = open.iter().any(|change| {
                         change.members.get(&node.name).is_some_and(|member| member.outage.is_some())

@@ -6,11 +6,11 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use futures::{StreamExt, stream::FuturesUnordered};
 use tokio::time::Instant;
 
-use super::{Context, Refusal, prepare, session::Tenure, verify};
+use super::{Context, Refusal, prepare, session::ChangeSession, verify};
 use crate::{
     change::Change,
     journal::{Known, StoreError},
-    model::{Attendance, ChangeId, Event, Node, StepKind, StepNo, text},
+    model::{ChangeId, Event, HolderRole, Node, StepKind, StepNo, text},
     node::Failure,
     plan::guards::Findings,
     view::{Activity, Condition},
@@ -30,7 +30,7 @@ pub async fn watch(
     if let Some(id) = only {
         cx.find(id).await?.change?;
     }
-    cx.feed.board(|board| {
+    cx.sink.board(|board| {
         board.run.title = "watch".into();
         board.nodes.values_mut().for_each(|view| view.activity = Activity::Watched);
     });
@@ -50,7 +50,7 @@ pub async fn watch(
                 trouble = known.iter().find_map(|known| known.change.clone().err());
                 known.retain(wants_watching);
                 open = known.iter().filter_map(|known| known.change.clone().ok()).collect();
-                cx.feed.board(|board| {
+                cx.sink.board(|board| {
                     board.changes = open.iter().map(|change| (change.id.clone(), change.expires())).collect()
                 });
                 for Known { key, listing, change } in
@@ -60,13 +60,13 @@ pub async fn watch(
                         said.once(cx, &key.id, format!("standing by: {} is with {holder}", key.id));
                         continue;
                     }
-                    match cx.open_ledger(&key.id, Attendance::Watch).await {
+                    match cx.open_ledger(&key.id, HolderRole::Watch).await {
                         Ok(ledger) if change.is_ok() => {
                             active.push(key.id.clone());
-                            tenures.push(tokio::spawn(attend(Tenure::begin(
+                            tenures.push(tokio::spawn(attend(ChangeSession::begin(
                                 cx,
                                 ledger,
-                                Attendance::Watch,
+                                HolderRole::Watch,
                                 None,
                                 None,
                             ))));
@@ -79,13 +79,13 @@ pub async fn watch(
                     said.alarm(cx, format!("{} is overdue; its holds stay in place", change.id));
                 }
                 if known.is_empty() && active.is_empty() && !forever {
-                    cx.feed.progress(None, "nothing is held");
+                    cx.sink.progress(None, "nothing is held");
                     return trouble.map_or(Ok(open), |error| Err(error.into()));
                 }
             }
         }
         first = false;
-        cx.feed.board(|board| board.store_error = trouble.as_ref().map(ToString::to_string));
+        cx.sink.board(|board| board.store_error = trouble.as_ref().map(ToString::to_string));
         trouble.iter().for_each(|error| said.alarm(cx, error.to_string()));
         tokio::select! {
             () = cx.stop.cancelled() => break trouble,
@@ -118,21 +118,21 @@ struct Said {
 impl Said {
     fn once(&mut self, cx: &Context, id: &ChangeId, text: String) {
         if self.standing_by.insert(id.clone(), text.clone()).is_none_or(|before| before != text) {
-            cx.feed.progress(None, text);
+            cx.sink.progress(None, text);
         }
     }
 
     fn alarm(&mut self, cx: &Context, text: String) {
         self.alarms.retain(|_, at| at.elapsed() < REPEAT_ALARM_EVERY);
         self.alarms.entry(text).or_insert_with_key(|text| {
-            cx.feed.alarm(None, text);
+            cx.sink.alarm(None, text);
             Instant::now()
         });
     }
 }
 
 /// Holds one change until nothing is held, it is taken from us, or the watch ends.
-async fn attend(mut tenure: Tenure) -> ChangeId {
+async fn attend(mut tenure: ChangeSession) -> ChangeId {
     let duty = tenure.duty.clone();
     let (cx, id) = (&duty.cx, duty.key.id.clone());
     duty.ledger.record_all([]);
@@ -163,7 +163,7 @@ async fn attend(mut tenure: Tenure) -> ChangeId {
             break Some(error);
         }
         let in_order = |name| {
-            cx.feed.board(|board| {
+            cx.sink.board(|board| {
                 board
                     .nodes
                     .get(name)
@@ -180,8 +180,8 @@ async fn attend(mut tenure: Tenure) -> ChangeId {
         }
     };
     match &lost {
-        Some(StoreError::Replaced) => cx.feed.progress(None, format!("another process has taken {id} over")),
-        Some(error) => cx.feed.alarm(None, format!("the holds of {id} are NOT being repaired: {error}")),
+        Some(StoreError::Replaced) => cx.sink.progress(None, format!("another process has taken {id} over")),
+        Some(error) => cx.sink.alarm(None, format!("the holds of {id} are NOT being repaired: {error}")),
         None => {
             duty.ledger.record(Event::Note { node: None, text: format!("{} stopped watching", cx.operator) })
         }
@@ -191,7 +191,7 @@ async fn attend(mut tenure: Tenure) -> ChangeId {
     let names: Vec<_> = tenure.keepers.keys().cloned().collect();
     let _ = tenure.end().await;
     if !cx.stop.is_cancelled() {
-        cx.feed.board(|board| {
+        cx.sink.board(|board| {
             for name in &names {
                 board.nodes.get_mut(name).map(|view| (view.wanted.remove(&id), view.tally()));
             }
@@ -222,13 +222,13 @@ fn still_to_shut_down(cx: &Context, change: &Change) -> Vec<(StepNo, Node)> {
     steps.flat_map(joined).collect()
 }
 
-async fn shut_down_newcomer(keeper: Arc<super::keeper::Keeper>, step: StepNo) {
+async fn shut_down_newcomer(keeper: Arc<super::keeper::NodeReconciler>, step: StepNo) {
     let (duty, node) = (&keeper.duty, keeper.node());
     let Ok(_only_once) = keeper.leaving.try_lock() else { return };
     let attempt = || async {
         let change = duty.ledger.read(Clone::clone);
         let options = &change.step(step).step.options;
-        let sights = duty
+        let observations = duty
             .unless_halted(duty.cx.fleet.survey(&prepare::with_peers(&duty.cx, Vec::new(), [node])))
             .await?;
         let others = duty.cx.catalog.others(&duty.key).await?;
@@ -237,14 +237,14 @@ async fn shut_down_newcomer(keeper: Arc<super::keeper::Keeper>, step: StepNo) {
             &duty.cx.inventory(),
             &[node],
             &Vec::from_iter(others.iter().map(AsRef::as_ref).chain([&change])),
-            &sights,
+            &observations,
         );
         findings.verdict(&options.allow).map_err(Failure::Unsafe)?;
         keeper.shut_down(step, options).await
     };
     while let Err(failure) = attempt().await {
         if !matches!(failure, Failure::Interrupted) {
-            duty.cx.feed.alarm(
+            duty.cx.sink.alarm(
                 Some(&node.name),
                 format!(
                     "new in the zone and NOT shut down: {failure}; trying again in {}",
@@ -256,5 +256,5 @@ async fn shut_down_newcomer(keeper: Arc<super::keeper::Keeper>, step: StepNo) {
             return;
         }
     }
-    duty.cx.feed.view(node, |view| view.activity = Activity::Watched);
+    duty.cx.sink.view(node, |view| view.activity = Activity::Watched);
 }

@@ -91,6 +91,6 @@ pub fn use_ring_for_tls() {
 }
 
 fn may_displace(new: &Holder, current: &Holder) -> bool {
-    use crate::model::Attendance::{Rollout, Watch};
+    use crate::model::HolderRole::{Rollout, Watch};
     (new.doing, current.doing) == (Rollout, Watch)
 }

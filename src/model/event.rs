@@ -13,7 +13,7 @@ use super::{
 
 keyword!(
     /// What a process does with a change. A rollout can take it from a watcher, never the reverse.
-    Attendance { Rollout = "rollout", Watch = "watch" }
+    HolderRole { Rollout = "rollout", Watch = "watch" }
 );
 
 /// The process that may write a change.
@@ -21,7 +21,7 @@ keyword!(
 pub struct Holder {
     pub operator: String,
     pub pid: u32,
-    pub doing: Attendance,
+    pub doing: HolderRole,
     pub since: Timestamp,
 }
 

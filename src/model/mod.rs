@@ -14,7 +14,7 @@ pub mod text;
 
 pub use diagnosis::{Diagnosis, Severity, Topic};
 pub use event::{
-    Attendance, Cause, Closure, Event, Holder, Intent, Milestone, Notice, Outcome, Record, Summary,
+    Cause, Closure, Event, Holder, HolderRole, Intent, Milestone, Notice, Outcome, Record, Summary,
 };
 pub use filter::{Glob, NodeFilter, RowFilter, RowPattern};
 pub(crate) use keyword::{keyword, serde_as_text};
@@ -23,7 +23,7 @@ pub use node::{Hook, Node, Socket, Via};
 pub use operator::{Control, Touch};
 pub use quantity::{Amount, Period, WaveSizes};
 pub use row::{
-    Admin, AdminBits, Agent, Baseline, Check, Frontend, Health, Load, Row, Sight, Snapshot, Worker,
+    Admin, AdminBits, Agent, Baseline, Check, Frontend, Health, Load, Observation, Row, Snapshot, Worker,
 };
 pub use step::{Guard, Options, Stage, Step, StepKind, StepNo};
 

@@ -199,14 +199,14 @@ impl Snapshot {
 
 /// The result of looking at a node.
 #[derive(Debug, Clone)]
-pub enum Sight {
+pub enum Observation {
     Up(Arc<Snapshot>),
     /// The machine answered, and nothing listens on the socket.
     Stopped(String),
     Unknown(String),
 }
 
-impl Sight {
+impl Observation {
     pub fn snapshot(&self) -> Option<&Arc<Snapshot>> {
         match self {
             Self::Up(snapshot) => Some(snapshot),

@@ -13,9 +13,9 @@ use tokio::time::Instant;
 use super::Failure;
 use crate::{
     haproxy::{Client, Command, ProtocolError, Reading},
-    model::{Cause, Node, Sight, Snapshot, Socket, Worker, text},
+    model::{Cause, Node, Observation, Snapshot, Socket, Worker, text},
     transport::{Reach, TransportError},
-    view::Feed,
+    view::EventSink,
 };
 
 /// A snapshot younger than this may be planned from; the write is read back anyway.
@@ -25,12 +25,12 @@ const SOCKET_GAP: Duration = Duration::from_millis(250);
 
 const JUST_READ: Duration = Duration::from_millis(20);
 
-pub struct Link {
+pub struct WorkerConnection {
     pub node: Node,
     pub reach: Reach,
     pub timeout: Duration,
     pub state_file: tokio::sync::Mutex<Option<super::pins::StateFile>>,
-    feed: Arc<Feed>,
+    sink: Arc<EventSink>,
     /// Taken out while in use, so that an exchange that is abandoned takes the stream with it.
     connection: tokio::sync::Mutex<Option<(Client, Worker)>>,
     known: Mutex<Known>,
@@ -45,14 +45,14 @@ struct Known {
     farewells: VecDeque<(Worker, Cause)>,
 }
 
-impl Link {
-    pub fn new(node: Node, reach: Reach, feed: Arc<Feed>, timeout: Duration) -> Self {
+impl WorkerConnection {
+    pub fn new(node: Node, reach: Reach, sink: Arc<EventSink>, timeout: Duration) -> Self {
         Self {
             node,
             reach,
             timeout,
             state_file: None.into(),
-            feed,
+            sink,
             connection: None.into(),
             known: Mutex::default(),
         }
@@ -78,8 +78,8 @@ impl Link {
     }
 
     /// A read with bounded retries, as a result for people.
-    pub async fn look(&self) -> Sight {
-        sight(&self.patiently(|| self.read()).await)
+    pub async fn look(&self) -> Observation {
+        observation(&self.patiently(|| self.read()).await)
     }
 
     pub async fn patiently<T, F: Future<Output = Result<T, Failure>>>(
@@ -142,7 +142,7 @@ impl Link {
         match client.info().await {
             Ok(info) if !info.stopping => {
                 *slot = Some((client, connected));
-                self.feed.view(&self.node, |view| view.seen = Some(asked));
+                self.sink.view(&self.node, |view| view.seen = Some(asked));
                 return (info.worker == worker).then_some(asked);
             }
             Ok(_) => {
@@ -170,11 +170,11 @@ impl Link {
         let read = result.as_ref().map(|(snapshot, _)| snapshot.clone());
         self.known().snapshot = read.as_ref().ok().cloned();
         self.known().answered = Some(Instant::now());
-        self.feed.view(&self.node, |view| {
-            view.seen = match view.sight.insert(sight(&read)) {
-                Sight::Up(snapshot) => Some(snapshot.at),
-                Sight::Stopped(_) => Some(Timestamp::now()),
-                Sight::Unknown(_) => view.seen,
+        self.sink.view(&self.node, |view| {
+            view.seen = match view.observation.insert(observation(&read)) {
+                Observation::Up(snapshot) => Some(snapshot.at),
+                Observation::Stopped(_) => Some(Timestamp::now()),
+                Observation::Unknown(_) => view.seen,
             };
             view.tally();
         });
@@ -266,10 +266,10 @@ pub fn diagnose(socket: &Socket, error: ProtocolError) -> Failure {
     }
 }
 
-pub fn sight(read: &Result<Arc<Snapshot>, impl std::borrow::Borrow<Failure>>) -> Sight {
+pub fn observation(read: &Result<Arc<Snapshot>, impl std::borrow::Borrow<Failure>>) -> Observation {
     match read.as_ref().map_err(|failure| failure.borrow()) {
-        Ok(snapshot) => Sight::Up(snapshot.clone()),
-        Err(failure) if failure.is_stopped() => Sight::Stopped(failure.to_string()),
-        Err(failure) => Sight::Unknown(failure.to_string()),
+        Ok(snapshot) => Observation::Up(snapshot.clone()),
+        Err(failure) if failure.is_stopped() => Observation::Stopped(failure.to_string()),
+        Err(failure) => Observation::Unknown(failure.to_string()),
     }
 }

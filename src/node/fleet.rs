@@ -9,32 +9,36 @@ use std::{
 use futures::{StreamExt, stream::FuturesUnordered};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::Link;
+use super::WorkerConnection;
 use crate::{
-    model::{Node, NodeName, Sight},
+    model::{Node, NodeName, Observation},
     transport::Transports,
-    view::Feed,
+    view::EventSink,
 };
 
 pub struct Fleet {
     pub transports: Transports,
-    links: Mutex<BTreeMap<NodeName, Arc<Link>>>,
-    feed: Arc<Feed>,
+    links: Mutex<BTreeMap<NodeName, Arc<WorkerConnection>>>,
+    sink: Arc<EventSink>,
     timeout: Duration,
 }
 
 impl Fleet {
-    pub fn new(transports: Transports, feed: Arc<Feed>, timeout: Duration) -> Self {
-        Self { transports, links: Mutex::default(), feed, timeout }
+    pub fn new(transports: Transports, sink: Arc<EventSink>, timeout: Duration) -> Self {
+        Self { transports, links: Mutex::default(), sink, timeout }
     }
 
-    pub fn link(&self, node: &Node) -> Arc<Link> {
+    pub fn link(&self, node: &Node) -> Arc<WorkerConnection> {
         let mut links = self.links.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(link) = links.get(&node.name).filter(|link| link.node == *node) {
             return link.clone();
         }
-        let link =
-            Arc::new(Link::new(node.clone(), self.transports.reach(node), self.feed.clone(), self.timeout));
+        let link = Arc::new(WorkerConnection::new(
+            node.clone(),
+            self.transports.reach(node),
+            self.sink.clone(),
+            self.timeout,
+        ));
         links.insert(node.name.clone(), link.clone());
         link
     }
@@ -43,7 +47,7 @@ impl Fleet {
     pub async fn each<'a, T, F>(
         &self,
         nodes: impl IntoIterator<Item = &'a Node>,
-        work: impl Fn(Arc<Link>) -> F,
+        work: impl Fn(Arc<WorkerConnection>) -> F,
     ) -> BTreeMap<NodeName, T>
     where
         F: Future<Output = T> + Send + 'static,
@@ -58,7 +62,7 @@ impl Fleet {
     }
 
     /// Reads every node afresh.
-    pub async fn survey(&self, nodes: &[Node]) -> BTreeMap<NodeName, Sight> {
+    pub async fn survey(&self, nodes: &[Node]) -> BTreeMap<NodeName, Observation> {
         self.each(nodes, |link| async move { link.look().await }).await
     }
 }

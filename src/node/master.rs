@@ -1,9 +1,9 @@
 //! A node's master socket, the only view of its old workers.
 
-use super::{Failure, Link, connection::diagnose};
+use super::{Failure, WorkerConnection, connection::diagnose};
 use crate::haproxy::{Master, parse::Stat};
 
-impl Link {
+impl WorkerConnection {
     /// `None` if the node has no master socket.
     pub async fn master(&self) -> Result<Option<Master>, Failure> {
         let Some(socket) = &self.node.master_socket else { return Ok(None) };

@@ -6,6 +6,6 @@ mod fleet;
 mod master;
 mod pins;
 
-pub use connection::{Link, sight};
+pub use connection::{WorkerConnection, observation};
 pub use failure::Failure;
 pub use fleet::Fleet;

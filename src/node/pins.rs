@@ -6,7 +6,7 @@
 
 use std::collections::BTreeSet;
 
-use super::{Failure, Link};
+use super::{Failure, WorkerConnection};
 use crate::{
     haproxy::state_file::{self, Pin},
     model::{ChangeId, RowId},
@@ -22,7 +22,7 @@ pub struct StateFile {
     pub text: String,
 }
 
-impl Link {
+impl WorkerConnection {
     fn pin_failure(&self, cause: impl ToString) -> Failure {
         Failure::Pins { file: self.node.state_file.clone().unwrap_or_default(), cause: cause.to_string() }
     }

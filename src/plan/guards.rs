@@ -8,7 +8,7 @@ use super::traffic::{self, Overlay, percent};
 use crate::{
     change::Change,
     inventory::{Guards, Inventory, range},
-    model::{Admin, Agent, Glob, Guard, Intent, Node, NodeName, Role, Sight, Snapshot, Stage, text},
+    model::{Admin, Agent, Glob, Guard, Intent, Node, NodeName, Observation, Role, Snapshot, Stage, text},
 };
 
 /// One objection, with all the nodes that it holds for.
@@ -121,7 +121,7 @@ impl Findings {
         inventory: &Inventory,
         leaving: &[&Node],
         changes: &[&Change],
-        sights: &BTreeMap<NodeName, Sight>,
+        observations: &BTreeMap<NodeName, Observation>,
     ) -> Vec<String> {
         let gone: BTreeMap<_, _> =
             (changes.iter().flat_map(|change| change.claimed_nodes()).chain(leaving.iter().copied()))
@@ -129,7 +129,7 @@ impl Findings {
                 .collect();
         let zones: BTreeSet<_> = gone.values().collect();
         let serving = |node: &&Node| {
-            let snapshot = sights.get(&node.name).and_then(Sight::snapshot);
+            let snapshot = observations.get(&node.name).and_then(Observation::snapshot);
             snapshot.is_some_and(|snapshot| snapshot.frontends.values().any(|frontend| frontend.open))
         };
         let mut load = Vec::new();

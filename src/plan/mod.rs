@@ -20,7 +20,8 @@ use crate::{
     decide::intents,
     inventory::Inventory,
     model::{
-        Admin, ChangeId, FleetName, Node, NodeName, Options, Period, RowId, Sight, Stage, StepKind, StepNo,
+        Admin, ChangeId, FleetName, Node, NodeName, Observation, Options, Period, RowId, Stage, StepKind,
+        StepNo,
     },
 };
 
@@ -76,7 +77,7 @@ pub struct Inputs<'a> {
     /// With the step or restore already applied.
     pub change: &'a Change,
     pub others: &'a [Arc<Change>],
-    pub sights: &'a BTreeMap<NodeName, Sight>,
+    pub observations: &'a BTreeMap<NodeName, Observation>,
     pub unreachable: BTreeMap<NodeName, String>,
     /// Whether the run also keeps the holds of earlier steps in place.
     pub holds_everything: bool,
@@ -135,7 +136,9 @@ impl Plan {
         }
         let mut shifts = BTreeMap::<_, Vec<_>>::new();
         for (node, intents) in &so_far {
-            let Some(snapshot) = inputs.sights.get(node).and_then(Sight::snapshot) else { continue };
+            let Some(snapshot) = inputs.observations.get(node).and_then(Observation::snapshot) else {
+                continue;
+            };
             for traffic::Shift { backend, before, after, .. } in
                 traffic::shifts(snapshot, &guards::overlay(intents))
             {
@@ -174,7 +177,7 @@ impl Plan {
         let mut moves = BTreeMap::<_, Vec<_>>::new();
         let (mut busy, mut unselected) = (BTreeSet::new(), BTreeSet::new());
         for node in &nodes {
-            let snapshot = inputs.sights.get(&node.name).and_then(Sight::snapshot);
+            let snapshot = inputs.observations.get(&node.name).and_then(Observation::snapshot);
             let Some(snapshot) = snapshot.filter(|_| step.kind != StepKind::Shutdown) else {
                 busy.insert(&node.name);
                 continue;
@@ -207,7 +210,7 @@ impl Plan {
         }
         if step.kind == StepKind::Shutdown && stage == Stage::Do(step.number) {
             let changes: Vec<_> = inputs.others.iter().map(AsRef::as_ref).chain([change]).collect();
-            self.load = findings.check_shutdown(inputs.inventory, &nodes, &changes, inputs.sights);
+            self.load = findings.check_shutdown(inputs.inventory, &nodes, &changes, inputs.observations);
         }
         let (allowed, refused): (Vec<_>, Vec<_>) =
             findings.into_vec().into_iter().partition(|it| options.allow.contains(&it.guard));

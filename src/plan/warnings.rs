@@ -6,11 +6,11 @@ use super::{Inputs, nodes_of};
 use crate::{
     decide::intents,
     inventory::range,
-    model::{Admin, Hook, NodeName, Options, Sight, Stage, StepKind},
+    model::{Admin, Hook, NodeName, Observation, Options, Stage, StepKind},
 };
 
 pub fn of(inputs: &Inputs, stages: &[(Stage, Options)]) -> Vec<String> {
-    let Inputs { inventory, change, sights, .. } = inputs;
+    let Inputs { inventory, change, observations, .. } = inputs;
     let hooks = &inventory.hooks;
     let mut found = BTreeMap::<String, Vec<&NodeName>>::new();
     let mut warn = |applies: bool, node, text: &str| {
@@ -45,7 +45,7 @@ pub fn of(inputs: &Inputs, stages: &[(Stage, Options)]) -> Vec<String> {
                 name,
                 "there is no master_socket: sessions on old workers are not counted",
             );
-            let snapshot = sights.get(name).and_then(Sight::snapshot);
+            let snapshot = observations.get(name).and_then(Observation::snapshot);
             let pinned = forward && node.state_file.is_some();
             warn(
                 pinned && kind == StepKind::Drain && snapshot.is_some_and(|it| it.release() < (2, 8)),
@@ -69,7 +69,7 @@ pub fn of(inputs: &Inputs, stages: &[(Stage, Options)]) -> Vec<String> {
         );
     }
     for (name, member) in &change.members {
-        let Some(snapshot) = sights.get(name).and_then(Sight::snapshot) else { continue };
+        let Some(snapshot) = observations.get(name).and_then(Observation::snapshot) else { continue };
         let mut confirmed = member
             .rows
             .iter()
@@ -101,6 +101,6 @@ pub fn of(inputs: &Inputs, stages: &[(Stage, Options)]) -> Vec<String> {
 fn replaced(inputs: &Inputs, node: &NodeName) -> bool {
     let known = inputs.change.members[node].worker;
     known
-        .zip(inputs.sights.get(node).and_then(Sight::snapshot))
+        .zip(inputs.observations.get(node).and_then(Observation::snapshot))
         .is_some_and(|((worker, _), now)| worker != now.worker)
 }

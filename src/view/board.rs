@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, VecDeque};
 use jiff::Timestamp;
 
 use crate::model::{
-    Admin, ChangeId, Event, FleetName, Node, NodeName, Notice, Role, RowId, Sight, Touch, Zone, text,
+    Admin, ChangeId, Event, FleetName, Node, NodeName, Notice, Observation, Role, RowId, Touch, Zone, text,
 };
 
 const LOG_LENGTH: usize = 500;
@@ -26,7 +26,7 @@ pub struct NodeView {
     pub zone: Zone,
     pub role: Role,
     pub activity: Activity,
-    pub sight: Option<Sight>,
+    pub observation: Option<Observation>,
     /// The last time that the node answered.
     pub seen: Option<Timestamp>,
     /// What each change wants of the node's rows.
@@ -67,7 +67,7 @@ impl NodeView {
         self.rows_wanted = wanted.len();
         self.rows_held = wanted.values().filter(|want| **want != Admin::Ready).count();
         (self.rows_off, self.sessions, self.rates) = (0, 0, [0; 3]);
-        let Some(snapshot) = self.sight.as_ref().and_then(Sight::snapshot) else { return };
+        let Some(snapshot) = self.observation.as_ref().and_then(Observation::snapshot) else { return };
         let backends: std::collections::BTreeSet<_> = wanted.keys().map(|row| &row.backend).collect();
         for (id, row) in &snapshot.rows {
             match wanted.get(id) {
@@ -147,7 +147,7 @@ impl Board {
             zone: node.zone.clone(),
             role: node.role.clone(),
             activity: Activity::Watched,
-            sight: None,
+            observation: None,
             seen: None,
             wanted: BTreeMap::new(),
             shut_down: false,
@@ -165,20 +165,20 @@ impl Board {
 
     pub fn is_unknown(&self, view: &NodeView, now: Timestamp) -> bool {
         let answered = matches!(
-            (&view.sight, view.shut_down),
-            (Some(Sight::Up(_)), _) | (Some(Sight::Stopped(_)), true)
+            (&view.observation, view.shut_down),
+            (Some(Observation::Up(_)), _) | (Some(Observation::Stopped(_)), true)
         );
         !answered || view.seen.is_none_or(|seen| text::between(seen, now) >= self.stale_after)
     }
 
     pub fn condition(&self, view: &NodeView, now: Timestamp) -> Condition {
-        match (&view.activity, &view.sight) {
+        match (&view.activity, &view.observation) {
             (Activity::Failed(_), _) => Condition::Failed,
             _ if self.is_unknown(view, now) => Condition::Unknown,
             _ if view.alarm.is_some() => Condition::Unheld,
             (Activity::Working(_), _) => Condition::Working,
             (Activity::Waiting, _) => Condition::Waiting,
-            (_, Some(Sight::Stopped(_))) => Condition::Stopped,
+            (_, Some(Observation::Stopped(_))) => Condition::Stopped,
             _ if view.rows_off > 0 || view.shut_down => Condition::Unheld,
             (Activity::Done, _) => Condition::Done,
             _ if view.rows_held > 0 => Condition::Held,

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::event::{describe, details, exposure};
 use crate::{
-    change::{Entry, Standing},
+    change::{RowLifecycle, RowRecord},
     inventory::range::fold,
     journal::format::Replay,
     model::{
@@ -175,15 +175,15 @@ fn rows(replay: &Replay) -> Vec<[String; 5]> {
         .collect()
 }
 
-fn after(entry: &Entry, found: Option<&Admin>) -> String {
+fn after(entry: &RowRecord, found: Option<&Admin>) -> String {
     let want = entry.want.label();
-    match entry.standing {
-        Standing::Left => {
+    match entry.lifecycle {
+        RowLifecycle::Left => {
             format!("{} (changed by somebody else, left)", found.map_or("unknown", |state| state.label()))
         }
-        Standing::Restored => format!("{want} (restored)"),
+        RowLifecycle::Restored => format!("{want} (restored)"),
         _ if entry.from.is_some() => format!("unknown ({want} was not read back)"),
-        Standing::Released => format!("{want} (released)"),
+        RowLifecycle::Released => format!("{want} (released)"),
         _ if entry.is_held() => format!("{want} (held)"),
         _ => want.into(),
     }

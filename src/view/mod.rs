@@ -12,7 +12,7 @@ pub mod status;
 pub mod tui;
 
 pub use board::{Activity, Board, Condition, GateState, NodeView, RunView};
-pub use sink::Feed;
+pub use sink::EventSink;
 
 use crate::model::text;
 

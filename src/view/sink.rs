@@ -7,12 +7,12 @@ use crate::{
     view::{Board, NodeView},
 };
 
-pub struct Feed {
+pub struct EventSink {
     board: std::sync::Arc<Mutex<Board>>,
     sink: Box<dyn Fn(Notice) + Send + Sync>,
 }
 
-impl Feed {
+impl EventSink {
     /// `sink` gets every event, and must not block.
     pub fn new(board: std::sync::Arc<Mutex<Board>>, sink: impl Fn(Notice) + Send + Sync + 'static) -> Self {
         Self { board, sink: Box::new(sink) }

@@ -8,7 +8,7 @@ use super::table;
 use crate::{
     inventory::range,
     model::{
-        Admin, FleetName, Health, Node, NodeName, Row, RowFilter, RowId, Sight,
+        Admin, FleetName, Health, Node, NodeName, Observation, Row, RowFilter, RowId,
         text::{self, count},
     },
 };
@@ -52,10 +52,11 @@ struct Group<'a> {
 }
 
 fn selected<'a>(
-    sights: &'a BTreeMap<NodeName, Sight>,
+    observations: &'a BTreeMap<NodeName, Observation>,
     filter: &RowFilter,
 ) -> impl Iterator<Item = (&'a NodeName, &'a RowId, &'a Row)> {
-    let snapshots = sights.iter().filter_map(|(node, sight)| Some((node, sight.snapshot()?)));
+    let snapshots =
+        observations.iter().filter_map(|(node, observation)| Some((node, observation.snapshot()?)));
     let rows =
         snapshots.flat_map(|(node, snapshot)| snapshot.rows.iter().map(move |(id, row)| (node, id, row)));
     rows.filter(|(_, id, _)| filter.0.is_empty() || filter.matches(id))
@@ -63,9 +64,13 @@ fn selected<'a>(
 
 impl<'a> Status<'a> {
     /// An empty filter shows every row.
-    pub fn new(fleet: &'a FleetName, sights: &'a BTreeMap<NodeName, Sight>, filter: &RowFilter) -> Self {
+    pub fn new(
+        fleet: &'a FleetName,
+        observations: &'a BTreeMap<NodeName, Observation>,
+        filter: &RowFilter,
+    ) -> Self {
         let mut rows = BTreeMap::<_, BTreeMap<_, (bool, u64, Vec<_>)>>::new();
-        for (node, id, row) in selected(sights, filter) {
+        for (node, id, row) in selected(observations, filter) {
             let state = State {
                 admin: row.bits.effective(),
                 via: row.tracks.as_ref().filter(|_| row.bits.inherited() > row.bits.own()),
@@ -87,20 +92,22 @@ impl<'a> Status<'a> {
             groups.sort_by_key(|group| std::cmp::Reverse(group.nodes.len()));
             RowStatus { row, groups }
         };
-        let unknown: BTreeMap<_, _> =
-            sights.iter().filter_map(|(node, sight)| Some((node, sight.problem()?))).collect();
-        let odd = |(node, sight): (_, &Sight)| {
-            let names = &sight.snapshot()?.unaddressable;
+        let unknown: BTreeMap<_, _> = observations
+            .iter()
+            .filter_map(|(node, observation)| Some((node, observation.problem()?)))
+            .collect();
+        let odd = |(node, observation): (_, &Observation)| {
+            let names = &observation.snapshot()?.unaddressable;
             (!names.is_empty()).then(|| {
                 (node, text::some_of(names.iter().map(|(backend, server)| format!("{backend}/{server}")), 5))
             })
         };
         Self {
             fleet,
-            nodes_read: sights.len() - unknown.len(),
+            nodes_read: observations.len() - unknown.len(),
             rows: rows.into_iter().map(grouped).collect(),
             unknown,
-            unaddressable: sights.iter().filter_map(odd).collect(),
+            unaddressable: observations.iter().filter_map(odd).collect(),
         }
     }
 
@@ -151,10 +158,10 @@ impl<'a> Status<'a> {
 }
 
 /// The old script's lines: `COUNT ROLE BACKEND/SERVER: STATUS`, one space apart.
-pub fn counted(nodes: &[Node], sights: &BTreeMap<NodeName, Sight>, filter: &RowFilter) -> String {
+pub fn counted(nodes: &[Node], observations: &BTreeMap<NodeName, Observation>, filter: &RowFilter) -> String {
     let roles: BTreeMap<_, _> = nodes.iter().map(|node| (&node.name, &node.role)).collect();
     let mut counts = BTreeMap::<_, usize>::new();
-    for (node, id, row) in selected(sights, filter) {
+    for (node, id, row) in selected(observations, filter) {
         *counts.entry(format!("{} {id}: {}", roles[node], text::clean(&row.status))).or_default() += 1;
     }
     counts.iter().map(|(line, count)| format!("{count} {line}\n")).collect()

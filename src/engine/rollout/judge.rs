@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use super::progress::Rollout;
 use crate::{
     decide::verdict,
-    engine::{Prepared, keeper::Keeper, pace::Halt, reconcile::Look, visit::Visited},
-    model::{Node, Outcome, Sight, Summary},
-    node::sight,
+    engine::{Prepared, apply_stage::Visited, keeper::NodeReconciler, pace::Halt, reconcile::Freshness},
+    model::{Node, Observation, Outcome, Summary},
+    node::observation,
 };
 
 impl Rollout<'_> {
@@ -26,19 +26,19 @@ impl Rollout<'_> {
             self.failed.borrow().iter().map(|(name, failed)| (name.clone(), failed.why.clone())).collect();
         let look = async |node: &Node| {
             let link = cx.fleet.link(node);
-            let sight = match (self.tenure.keepers.get(&node.name), failed.get(&node.name)) {
+            let observation = match (self.tenure.keepers.get(&node.name), failed.get(&node.name)) {
                 (_, Some(why)) => return Some((node.name.clone(), why.clone())),
                 _ if self.tenure.duty.halt.is_cancelled() => cx
-                    .feed
-                    .board(|board| board.view(node).sight.clone())
-                    .unwrap_or(Sight::Unknown("not read".into())),
+                    .sink
+                    .board(|board| board.view(node).observation.clone())
+                    .unwrap_or(Observation::Unknown("not read".into())),
                 (Some(keeper), _) if keeper.member(|member| member.outage.is_none()) => {
-                    sight(&keeper.converge(Look::Fresh).await.map(|pass| pass.snapshot))
+                    observation(&keeper.converge(Freshness::Fresh).await.map(|pass| pass.snapshot))
                 }
                 _ => link.look().await,
             };
             let problem =
-                self.ledger().read(|change| verdict::problem(change, node, &sight, prepared.judged));
+                self.ledger().read(|change| verdict::problem(change, node, &observation, prepared.judged));
             problem.map(|problem| (node.name.clone(), problem))
         };
         let problems: BTreeMap<_, _> =
@@ -50,15 +50,16 @@ impl Rollout<'_> {
             _ => (Outcome::Incomplete, None),
         };
         let visited = self.visited.take();
-        let count =
-            async |(keeper, Visited { taken_out, .. }): &(&Keeper, Visited)| match taken_out.is_empty() {
-                true => (0, Some(0)),
-                false => {
-                    let on_old_workers =
-                        keeper.duty.unless_halted(keeper.old_sessions(taken_out)).await.flatten();
-                    (keeper.sessions(taken_out), on_old_workers.ok().flatten())
-                }
-            };
+        let count = async |(keeper, Visited { taken_out, .. }): &(&NodeReconciler, Visited)| match taken_out
+            .is_empty()
+        {
+            true => (0, Some(0)),
+            false => {
+                let on_old_workers =
+                    keeper.duty.unless_halted(keeper.old_sessions(taken_out)).await.flatten();
+                (keeper.sessions(taken_out), on_old_workers.ok().flatten())
+            }
+        };
         let sessions = futures::future::join_all(visited.iter().map(count)).await;
         Summary {
             outcome,

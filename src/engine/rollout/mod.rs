@@ -1,9 +1,9 @@
 //! Carries out a confirmed plan: takes the change, records the step, rolls the waves, and judges
 //! the result by reading every node once more.
 
-mod clearance;
 mod judge;
 mod progress;
+mod wave_checks;
 
 use std::sync::Arc;
 
@@ -14,12 +14,12 @@ use super::{
     Context, Prepared, Refusal,
     pace::Pacer,
     prepare::{self, is_shutdown},
-    session::Tenure,
+    session::ChangeSession,
 };
 use crate::{
     decide::intents,
     journal::Ledger,
-    model::{Attendance, Closure, Event, Node, Outcome, Record, Sight, Summary},
+    model::{Closure, Event, HolderRole, Node, Observation, Outcome, Record, Summary},
     plan::{self, StagePlan, guards::Findings},
     view::Activity,
 };
@@ -28,14 +28,14 @@ pub async fn execute(cx: &Arc<Context>, prepared: Prepared) -> Result<Summary, R
     let started = Instant::now();
     let Prepared { plan, change, .. } = &prepared;
     let ledger = cx
-        .open_ledger(&change.id, Attendance::Rollout)
+        .open_ledger(&change.id, HolderRole::Rollout)
         .await
         .map_err(|error| prepare::busy(change, error))?;
     if let Err(refusal) = ledger.exclusively(admit(cx, &ledger, &prepared)).await {
         let _ = ledger.close().await;
         return Err(refusal);
     }
-    cx.feed.board(|board| {
+    cx.sink.board(|board| {
         let title = |stage: &StagePlan| format!("{}: {}", stage.stage, stage.title);
         board.run.title = plan.stages.first().map(title).unwrap_or_default();
         board.run.wave = Some((0, plan.wave_count()));
@@ -47,10 +47,10 @@ pub async fn execute(cx: &Arc<Context>, prepared: Prepared) -> Result<Summary, R
             .flat_map(|stage| stage.idle.iter().chain(stage.waves.iter().flat_map(|wave| &wave.nodes)));
         selected.for_each(|name| board.view(&change.members[name].node).activity = Activity::Waiting);
     });
-    let mut tenure = Tenure::begin(
+    let mut tenure = ChangeSession::begin(
         cx,
         ledger,
-        Attendance::Rollout,
+        HolderRole::Rollout,
         prepared.only,
         plan.stages.first().map(|stage| &stage.options),
     );
@@ -58,7 +58,7 @@ pub async fn execute(cx: &Arc<Context>, prepared: Prepared) -> Result<Summary, R
     let duty = tenure.duty.clone();
 
     let rollout = Rollout::new(&tenure, &prepared);
-    let pacer = Pacer { work: &rollout, steering: &cx.steering, stop: &duty.halt, feed: &cx.feed };
+    let pacer = Pacer { work: &rollout, steering: &cx.steering, stop: &duty.halt, sink: &cx.sink };
     let halt_if_broken = async {
         duty.ledger.broken().await;
         duty.halt.cancel();
@@ -76,15 +76,15 @@ pub async fn execute(cx: &Arc<Context>, prepared: Prepared) -> Result<Summary, R
     duty.ledger.record(Event::Ended(summary.clone()));
     if let Err(error) = tenure.end().await {
         (summary.outcome, summary.stopped_by) = (Outcome::Incomplete, Some(error.to_string()));
-        cx.feed.publish(Some(&change.id), Record::now(Event::Ended(summary.clone())));
+        cx.sink.publish(Some(&change.id), Record::now(Event::Ended(summary.clone())));
     }
-    cx.feed.board(|board| board.run.wave = None);
+    cx.sink.board(|board| board.run.wave = None);
     Ok(summary)
 }
 
 /// Checks the claims again, now that no other change can start, and records ours.
 async fn admit(cx: &Context, ledger: &Ledger, prepared: &Prepared) -> Result<(), Refusal> {
-    let Prepared { plan, change, sights, .. } = prepared;
+    let Prepared { plan, change, observations, .. } = prepared;
     if ledger.read(|change| change.revision) != prepared.revision {
         return Err(Refusal::Held(format!(
             "another run changed {} after this plan was made; run the command again",
@@ -92,11 +92,16 @@ async fn admit(cx: &Context, ledger: &Ledger, prepared: &Prepared) -> Result<(),
         )));
     }
     let others = cx.catalog.others(&cx.key(&change.id)).await?;
-    prepare::no_conflict(&others, change, plan.stages.iter().map(|stage| stage.stage), sights)?;
+    prepare::no_conflict(&others, change, plan.stages.iter().map(|stage| stage.stage), observations)?;
     for stage in plan.stages.iter().filter(|stage| is_shutdown(change, stage.stage)) {
         let mut findings = Findings::default();
         let changes: Vec<_> = others.iter().map(AsRef::as_ref).chain([change]).collect();
-        findings.check_shutdown(&cx.inventory(), &plan::nodes_of(change, stage.stage), &changes, sights);
+        findings.check_shutdown(
+            &cx.inventory(),
+            &plan::nodes_of(change, stage.stage),
+            &changes,
+            observations,
+        );
         findings.verdict(&stage.options.allow).map_err(Refusal::Impossible)?;
     }
     let overrides = plan
@@ -108,14 +113,14 @@ async fn admit(cx: &Context, ledger: &Ledger, prepared: &Prepared) -> Result<(),
     if change.restoring.is_some() {
         // The plan may be minutes old, and a watcher may have been at work meanwhile.
         let suspect = |node: &&Node| {
-            let snapshot = sights.get(&node.name).and_then(Sight::snapshot);
+            let snapshot = observations.get(&node.name).and_then(Observation::snapshot);
             snapshot.is_some_and(|it| !intents::changed_by_others(&change.members[&node.name], it).is_empty())
         };
-        for (node, sight) in
+        for (node, observation) in
             cx.fleet.survey(&Vec::from_iter(prepared.nodes.iter().filter(suspect).cloned())).await
         {
             let found = ledger.read(|change| {
-                Some(intents::changed_by_others(change.members.get(&node)?, sight.snapshot()?))
+                Some(intents::changed_by_others(change.members.get(&node)?, observation.snapshot()?))
             });
             left.extend(found.into_iter().flatten().map(|(row, found)| (node.clone(), row, found)));
         }

@@ -8,14 +8,14 @@ use std::{
 use crate::{
     engine::{
         Context, Prepared,
+        apply_stage::Visited,
         error_gate::ErrorGate,
-        keeper::Keeper,
+        keeper::NodeReconciler,
         pace::{Halt, Work},
-        session::Tenure,
-        visit::Visited,
+        session::ChangeSession,
     },
     journal::Ledger,
-    model::{Event, NodeName, Options, Sight, Stage, StepKind, text},
+    model::{Event, NodeName, Observation, Options, Stage, StepKind, text},
     node::Failure,
     plan::{self, Plan, StagePlan, Wave},
     view::Activity,
@@ -28,23 +28,23 @@ pub(super) struct Failed<'a> {
 }
 
 pub(super) struct Rollout<'a> {
-    pub(super) tenure: &'a Tenure,
+    pub(super) tenure: &'a ChangeSession,
     pub(super) plan: &'a Plan,
     waves_begun: Cell<usize>,
     pub(super) failed: RefCell<BTreeMap<NodeName, Failed<'a>>>,
     /// A gate or guard that stopped one lane stops them all.
     halted: RefCell<Option<String>>,
-    pub(super) visited: RefCell<Vec<(&'a Keeper, Visited)>>,
+    pub(super) visited: RefCell<Vec<(&'a NodeReconciler, Visited)>>,
     pub(super) errors: tokio::sync::Mutex<ErrorGate>,
 }
 
 impl<'a> Rollout<'a> {
-    pub(super) fn new(tenure: &'a Tenure, prepared: &'a Prepared) -> Self {
+    pub(super) fn new(tenure: &'a ChangeSession, prepared: &'a Prepared) -> Self {
         let mut errors = ErrorGate::default();
         // A resumed run answers for what the interrupted one moved.
         for (name, before) in &prepared.change.load_before {
-            if let (Some(keeper), Some(Sight::Up(mark))) =
-                (tenure.keepers.get(name), prepared.sights.get(name))
+            if let (Some(keeper), Some(Observation::Up(mark))) =
+                (tenure.keepers.get(name), prepared.observations.get(name))
             {
                 errors.follow(keeper.node(), before.clone(), mark.clone());
             }
@@ -86,7 +86,7 @@ impl<'a> Rollout<'a> {
             node: node.clone(),
             error: failure.to_string(),
         });
-        self.cx().feed.view(self.tenure.keepers[node].node(), |view| {
+        self.cx().sink.view(self.tenure.keepers[node].node(), |view| {
             view.activity = Activity::Failed(failure.to_string())
         });
         let stops_the_waves = matches!(failure, Failure::Unsafe(_) | Failure::Store(_));
@@ -118,7 +118,7 @@ impl Work for Rollout<'_> {
     fn begin(&self, stage: &StagePlan, wave: &Wave) {
         let of = self.plan.wave_count();
         self.waves_begun.set(self.waves_begun.get() + 1);
-        self.cx().feed.board(|board| {
+        self.cx().sink.board(|board| {
             board.run.title = format!("{}: {}", stage.stage, stage.title);
             board.run.wave = Some((self.waves_begun.get(), of));
             board.run.interval = stage.options.interval.0;
@@ -132,14 +132,14 @@ impl Work for Rollout<'_> {
         });
     }
 
-    async fn visit(&self, stage: &StagePlan, node: &NodeName) {
+    async fn apply_stage(&self, stage: &StagePlan, node: &NodeName) {
         // A node that failed one stage keeps what a later one would take away, such as its canary.
         if self.failed.borrow().contains_key(node) {
             return;
         }
         let keeper = &self.tenure.keepers[node];
         keeper.working("reading");
-        match keeper.visit(stage.stage, &stage.options).await {
+        match keeper.apply_stage(stage.stage, &stage.options).await {
             Ok(visited) => {
                 let (changed, sessions) = (visited.changed, keeper.sessions(&visited.taken_out));
                 self.ledger().record(Event::Done {
@@ -160,7 +160,7 @@ impl Work for Rollout<'_> {
                 } else {
                     Activity::Done
                 };
-                self.cx().feed.view(keeper.node(), |view| view.activity = activity);
+                self.cx().sink.view(keeper.node(), |view| view.activity = activity);
                 self.visited.borrow_mut().push((keeper, visited));
                 let Some(mark) = keeper.link.last() else { return };
                 let before = self.ledger().read(|change| {
@@ -200,6 +200,7 @@ impl Work for Rollout<'_> {
 
     async fn retry(&self) {
         let again = self.failed.take();
-        futures::future::join_all(again.iter().map(|(node, failed)| self.visit(failed.stage, node))).await;
+        futures::future::join_all(again.iter().map(|(node, failed)| self.apply_stage(failed.stage, node)))
+            .await;
     }
 }

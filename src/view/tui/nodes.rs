@@ -8,13 +8,14 @@ use ratatui::{
 
 use super::{App, app::Mode, layout::Scene, theme};
 use crate::{
-    model::{NodeName, Sight, text},
+    model::{NodeName, Observation, text},
     view::{Activity, Condition, NodeView},
 };
 
 /// What is wrong with the node, or what is being done to it.
 pub fn remark(condition: Condition, view: &NodeView) -> String {
-    let unseen = view.sight.as_ref().and_then(Sight::problem).filter(|_| condition == Condition::Unknown);
+    let unseen =
+        view.observation.as_ref().and_then(Observation::problem).filter(|_| condition == Condition::Unknown);
     text::clean(match (&view.activity, unseen, &view.alarm) {
         (Activity::Failed(why), ..) => why,
         (_, Some(why), _) => why,

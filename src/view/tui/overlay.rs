@@ -10,7 +10,7 @@ use ratatui::{
 
 use super::{App, app::Mode, keys::BINDINGS, layout::Scene, nodes, theme};
 use crate::{
-    model::{Sight, text},
+    model::{Observation, text},
     view::Condition,
 };
 
@@ -95,8 +95,11 @@ fn node(frame: &mut Frame, area: Rect, app: &App, scene: &Scene, scrolled: usize
         scene.nodes.iter().find(|(_, name, _)| Some(*name) == app.selected.as_ref())?;
     let (symbol, word, style) = theme::look(*condition);
     let inner = frame_in(frame, area, &format!("{name} · {} · {}", view.zone, view.role));
-    let snapshot =
-        view.sight.as_ref().and_then(Sight::snapshot).filter(|_| !scene.board.is_unknown(view, scene.now));
+    let snapshot = view
+        .observation
+        .as_ref()
+        .and_then(Observation::snapshot)
+        .filter(|_| !scene.board.is_unknown(view, scene.now));
     let worker = snapshot
         .map(|it| format!("HAProxy {}, worker {}", text::clean(&it.version), it.worker.pid))
         .unwrap_or_default();

@@ -9,7 +9,7 @@ use ratatui::{Terminal, backend::TestBackend};
 use super::{App, Question, draw, keys};
 use crate::{
     inventory::Inventory,
-    model::{Admin, AdminBits, Cause, Event, Notice, Record, Row, Sight, Touch},
+    model::{Admin, AdminBits, Cause, Event, Notice, Observation, Record, Row, Touch},
     testing::{node, row, snapshot},
     view::{Activity, Board, GateState, NodeView},
 };
@@ -26,8 +26,8 @@ fn set(view: &mut NodeView, activity: Activity, held: bool, seen: u64) {
         ("web/main", Row { bits, rate: rates[0], sessions: rates[0] / 10, ..row(100) }),
         ("web/spare", Row { backup: true, rate: rates[1], ..row(100) }),
     ];
-    (view.activity, view.sight, view.seen) =
-        (activity, Some(Sight::Up(Arc::new(snapshot(rows)))), Some(at(seen)));
+    (view.activity, view.observation, view.seen) =
+        (activity, Some(Observation::Up(Arc::new(snapshot(rows)))), Some(at(seen)));
     view.wanted.insert("CR-1".parse().unwrap(), vec![("web/main".parse().unwrap(), Admin::Maint)]);
     view.tally();
 }
@@ -60,13 +60,13 @@ fn troubled() -> Board {
     let mut views = board.nodes.values_mut();
     let mut next = || views.next().unwrap();
     next().activity = Activity::Failed("the stop hook failed: \u{1b}[2J\u{7}".into());
-    next().sight = Some(Sight::Unknown("timed out".into()));
+    next().observation = Some(Observation::Unknown("timed out".into()));
     set(next(), Activity::Done, true, 15);
     set(next(), Activity::Watched, false, 75);
     next().activity = Activity::Working("draining: 4 sessions open".into());
     let stopped = next();
-    (stopped.activity, stopped.shut_down, stopped.sight) =
-        (Activity::Done, true, Some(Sight::Stopped(String::new())));
+    (stopped.activity, stopped.shut_down, stopped.observation) =
+        (Activity::Done, true, Some(Observation::Stopped(String::new())));
     let (node, rows) = ("haproxy-main-01".parse().unwrap(), vec!["web/main".parse().unwrap()]);
     log(&mut board, 70, Event::Repaired { node, cause: Cause::Reload, rows, exposure_ms: 31 });
     (0..9).for_each(|_| log(&mut board, 71, Event::Note { node: None, text: "routine".into() }));

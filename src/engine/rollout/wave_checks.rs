@@ -11,7 +11,7 @@ use crate::{
         gates,
         prepare::{self, is_shutdown},
     },
-    model::{Event, Options, Sight},
+    model::{Event, Observation, Options},
     plan::{self, StagePlan, Wave, guards::Findings},
     view::GateState,
 };
@@ -40,7 +40,7 @@ impl Rollout<'_> {
         if !followed && options.gates.is_empty() && options.gate_queries.is_empty() {
             return Ok(Timestamp::now());
         }
-        cx.feed.board(|board| board.run.gate = GateState::Checking);
+        cx.sink.board(|board| board.run.gate = GateState::Checking);
         let (started, mut failing) = (Instant::now(), false);
         loop {
             let check = async {
@@ -50,19 +50,19 @@ impl Rollout<'_> {
                 // The guards' reads share this round trip.
                 let since = Timestamp::now();
                 self.refresh(wave, since);
-                let sights = cx.fleet.survey(&if followed { errors.nodes() } else { Vec::new() }).await;
-                errors.judge(&limits, &sights).map(|()| since)
+                let observations = cx.fleet.survey(&if followed { errors.nodes() } else { Vec::new() }).await;
+                errors.judge(&limits, &observations).map(|()| since)
             };
             let checked = check.await;
             let Err(why) = checked else {
-                cx.feed.board(|board| board.run.gate = GateState::Passed);
+                cx.sink.board(|board| board.run.gate = GateState::Passed);
                 self.ledger().record(Event::Gate {
                     passed: true,
                     detail: format!("before wave {}", self.number(wave)),
                 });
                 return checked;
             };
-            cx.feed.board(|board| board.run.gate = GateState::Failing(why.clone()));
+            cx.sink.board(|board| board.run.gate = GateState::Failing(why.clone()));
             if !std::mem::replace(&mut failing, true) {
                 self.ledger().record(Event::Gate {
                     passed: false,
@@ -93,15 +93,15 @@ impl Rollout<'_> {
             let leaving = plan::nodes_of(&change, stage.stage);
             let mut peers = prepare::with_peers(cx, Vec::new(), leaving.iter().copied());
             peers.retain(|node| change.members.get(&node.name).is_none_or(|member| member.outage.is_none()));
-            let sights = cx.fleet.survey(&peers).await;
+            let observations = cx.fleet.survey(&peers).await;
             let others = cx.catalog.others(&self.tenure.duty.key).await.map_err(|error| error.to_string())?;
             let changes: Vec<_> = others.iter().map(AsRef::as_ref).chain([&change]).collect();
-            findings.check_shutdown(&inventory, &leaving, &changes, &sights);
+            findings.check_shutdown(&inventory, &leaving, &changes, &observations);
             // What a shutdown moves is the load on the nodes that stay.
             for node in peers.iter().filter(|node| !self.tenure.keepers.contains_key(&node.name)) {
                 cx.fleet.link(node).rest().await;
-                cx.feed.board(|board| board.nodes.remove(&node.name));
-                if let Sight::Up(snapshot) = &sights[&node.name] {
+                cx.sink.board(|board| board.nodes.remove(&node.name));
+                if let Observation::Up(snapshot) = &observations[&node.name] {
                     self.errors.lock().await.follow(node, snapshot.backends.clone(), snapshot.clone());
                 }
             }

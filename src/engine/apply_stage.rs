@@ -3,7 +3,7 @@
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
-use super::{keeper::Keeper, prepare, reconcile::Look};
+use super::{keeper::NodeReconciler, prepare, reconcile::Freshness};
 use crate::{
     decide::{intents, verdict},
     model::{Admin, Event, Guard, Intent, Options, RowId, Snapshot, Stage, StepKind, text},
@@ -19,8 +19,8 @@ pub struct Visited {
     pub taken_out: Vec<RowId>,
 }
 
-impl Keeper {
-    pub(super) async fn visit(&self, stage: Stage, options: &Options) -> Result<Visited, Failure> {
+impl NodeReconciler {
+    pub(super) async fn apply_stage(&self, stage: Stage, options: &Options) -> Result<Visited, Failure> {
         let step = stage.step();
         let kind = self.duty.ledger.read(|change| change.step(step).step.kind);
         let visited = match (stage, kind) {
@@ -61,10 +61,10 @@ impl Keeper {
 
     async fn move_rows(&self, stage: Stage, kind: StepKind, options: &Options) -> Result<Visited, Failure> {
         let forward = stage == Stage::Do(stage.step());
-        let mut snapshot = self.converge(Look::Recent).await?.snapshot;
+        let mut snapshot = self.converge(Freshness::Recent).await?.snapshot;
         if forward && options.pause_config && !self.intents(stage, &snapshot).is_empty() {
             self.pause_config(stage.step()).await?;
-            snapshot = self.converge(Look::Recent).await?.snapshot;
+            snapshot = self.converge(Freshness::Recent).await?.snapshot;
         }
         let mut intents = self.intents(stage, &snapshot);
         self.guard(stage, &snapshot, &intents, &options.allow)?;
@@ -74,7 +74,7 @@ impl Keeper {
         if let Some(limit) = wait.filter(|_| kind == StepKind::Maint) {
             self.carry_out(stage, &snapshot, intents::draining_first(&intents)).await?;
             self.wait_for_rows(&rows, limit, options.cut_sessions).await?;
-            snapshot = self.converge(Look::Recent).await?.snapshot;
+            snapshot = self.converge(Freshness::Recent).await?.snapshot;
             intents = self.intents(stage, &snapshot);
         }
         snapshot = self.carry_out(stage, &snapshot, intents).await?;
@@ -82,7 +82,7 @@ impl Keeper {
             if let Some(remains) = self.wait_for_rows(&rows, limit, options.cut_sessions).await? {
                 return Err(Failure::Incomplete(remains));
             }
-            snapshot = self.converge(Look::Recent).await?.snapshot;
+            snapshot = self.converge(Freshness::Recent).await?.snapshot;
         }
         let own = |snapshot: &Snapshot, id| snapshot.rows.get(id).map(|row| row.bits.own());
         let changed = rows.iter().filter(|id| own(&before, id) != own(&snapshot, id)).count();
@@ -118,11 +118,11 @@ impl Keeper {
         }
         self.working("writing");
         self.intend(stage, snapshot, intents.clone());
-        let mut pass = self.converge(Look::Recent).await?;
+        let mut pass = self.converge(Freshness::Recent).await?;
         while !pass.waiting.is_empty() {
             self.working(format!("checking {}", text::count(pass.waiting.len(), "row")));
             self.duty.sleep(CHECK_POLL).await?;
-            pass = self.converge(Look::Fresh).await?;
+            pass = self.converge(Freshness::Fresh).await?;
         }
         let kept = |intent: &&Intent| {
             self.member(|member| member.rows.get(&intent.row).is_some_and(|entry| entry.want != intent.to))
@@ -163,10 +163,10 @@ impl Keeper {
             Ok::<_, Failure>(())
         };
         duty.ledger.exclusively(claim).await?;
-        let pass = self.converge(Look::Recent).await?;
+        let pass = self.converge(Freshness::Recent).await?;
         if options.pause_config && self.member(|member| member.config_paused.is_none()) {
             self.pause_config(step).await?;
-            duty.cx.feed.view(node, |view| view.activity = crate::view::Activity::Watched);
+            duty.cx.sink.view(node, |view| view.activity = crate::view::Activity::Watched);
         }
         Box::pin(self.adopt(&pass.snapshot)).await
     }
