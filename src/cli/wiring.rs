@@ -152,7 +152,7 @@ impl Shell {
         let cx = Context {
             inventory: receiver,
             catalog,
-            fleet: Fleet::new(transports, sink.clone(), self.global.timeout),
+            fleet: Fleet::new(Arc::new(transports), sink.clone(), self.global.timeout),
             sink,
             steering: Steering::default(),
             stop: self.signals.stop.child_token(),

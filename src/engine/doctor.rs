@@ -10,7 +10,7 @@ use crate::{
     haproxy::ProtocolError,
     model::{Agent, Diagnosis, Node, NodeName, Severity, Snapshot, Topic, Via, text},
     node::{Failure, WorkerConnection},
-    transport::{Route, TransportError, quote},
+    transport::{NodeCommand, Route, TransportError, quote},
 };
 
 /// A diagnosis of one node, before like ones are put together.
@@ -47,7 +47,7 @@ pub async fn examine(cx: &Context, nodes: &[Node]) -> Vec<Diagnosis> {
     for (name, (_, findings)) in seen {
         findings.into_iter().for_each(|finding| grouped.entry(finding).or_default().push(name.clone()));
     }
-    let signatures = cx.fleet.transports.signatures();
+    let signatures = cx.fleet.network.signatures();
     let uncounted = if nodes.iter().any(|node| node.via == Via::Openssh) {
         ", and up to two for each openssh node"
     } else {
@@ -89,7 +89,7 @@ async fn examine_node(link: Arc<WorkerConnection>) -> (Option<Arc<Snapshot>>, Ve
             return (None, vec![(Error, topic, failure.to_string(), fix)]);
         }
     };
-    let route = match link.reach.route(&link.node.socket) {
+    let route = match link.transport.route(&link.node.socket) {
         Some(Route::Socat) if link.node.sudo => "through sudo and socat",
         Some(Route::Socat) => "through socat",
         Some(Route::Forwarded) => "forwarded over ssh",
@@ -206,12 +206,12 @@ async fn pins(link: &WorkerConnection, snapshot: &Snapshot) -> Seen {
         "f={}; if [ -n '{}' ]; then sudo -n -l mv -f \"$f.hafleet\" \"$f\" >/dev/null; else [ -w \"${{f%/*}}\" ]; fi || echo unwritable; \
          for word in $(ps -ww -o args= -p {}); do [ \"$last\" = -f ] && grep -rhs state- \"$word\"; [ \"$last\" = -f ] && [ -r \"$word\" ] && echo readable; last=$word; done; true",
         quote(file),
-        link.reach.sudo(),
+        link.node.sudo_prefix(),
         snapshot.worker.pid
     );
     let look = async {
         link.read_state_file().await?;
-        Ok::<_, Failure>(link.reach.run(&script, b"", link.timeout).await?.success()?)
+        Ok::<_, Failure>(link.transport.run(&NodeCommand::Inspect(script), link.timeout).await?.success()?)
     };
     let printed = match look.await {
         Ok(printed) => printed,

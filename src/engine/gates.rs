@@ -5,10 +5,7 @@ use std::time::Duration;
 use serde_json::Value;
 
 use super::Context;
-use crate::{
-    model::{Options, text},
-    transport::run_local,
-};
+use crate::model::{Options, text};
 
 const LONGEST_TRY: Duration = Duration::from_secs(60);
 
@@ -16,7 +13,10 @@ const LONGEST_TRY: Duration = Duration::from_secs(60);
 pub async fn check(cx: &Context, options: &Options, environment: &[(&str, String)]) -> Result<(), String> {
     let limit = options.gate_timeout.0.clamp(Duration::from_secs(1), LONGEST_TRY);
     for command in &options.gates {
-        let output = run_local(command, environment, options.gate_timeout.0.max(limit))
+        let output = cx
+            .fleet
+            .network
+            .run_here(command, environment, options.gate_timeout.0.max(limit))
             .await
             .map_err(|error| format!("`{command}`: {error}"))?;
         if output.status() != Some(0) {

@@ -5,7 +5,7 @@ use crate::{
     inventory::Hooks,
     model::{Event, Hook, Milestone, StepNo},
     node::Failure,
-    transport::quote,
+    transport::{NodeCommand, RunTag},
 };
 
 impl NodeReconciler {
@@ -21,28 +21,23 @@ impl NodeReconciler {
         let inventory = self.duty.cx.inventory();
         let Some(script) = inventory.hooks.script(hook) else { return Ok(None) };
         self.working(format!("hook {hook}"));
-        let sudo = self.link.reach.sudo();
+        let sudo = self.link.node.sudo_prefix();
         // Hooks run as the login user and say sudo themselves; only the defaults are ours to complete.
         let prefix = if Hooks::default().script(hook) == Some(script) { sudo } else { "" };
         let reason = self.duty.ledger.read(|change| change.reason().to_owned());
-        let variables = [
-            ("NODE", self.node().name.as_ref()),
-            ("CHANGE", self.duty.key.id.as_ref()),
-            ("REASON", &reason),
-            ("SUDO", sudo.trim()),
+        let variables = vec![
+            ("HAFLEET_NODE", self.node().name.to_string()),
+            ("HAFLEET_CHANGE", self.duty.key.id.to_string()),
+            ("HAFLEET_REASON", reason),
+            ("HAFLEET_SUDO", sudo.trim().into()),
         ];
-        let exports: String = variables
-            .iter()
-            .map(|(name, value)| format!("export HAFLEET_{name}={}\n", quote(value)))
-            .collect();
         self.duty.ledger.permit().await?;
-        // The script travels as input: login shells disagree about newlines within quotes.
-        let text = format!("{exports}exec sh -c {} </dev/null 2>&1\n", quote(&format!("{prefix}{script}")));
-        let (status, output) =
-            match self.link.reach.run("exec sh", text.as_bytes(), inventory.hooks.timeout.0).await {
-                Ok(output) => (output.status(), output.tail()),
-                Err(error) => (None, error.to_string()),
-            };
+        let by = RunTag::new(&self.duty.ledger.holder, &self.node().name);
+        let command = NodeCommand::Hook { hook, script: format!("{prefix}{script}"), variables, by };
+        let (status, output) = match self.link.transport.run(&command, inventory.hooks.timeout.0).await {
+            Ok(output) => (output.status(), output.tail()),
+            Err(error) => (None, error.to_string()),
+        };
         self.duty.ledger.record(Event::Hook {
             node: self.node().name.clone(),
             hook,

@@ -294,21 +294,25 @@ impl NodeReconciler {
         {
             return seen;
         }
-        let printed = self.link.reach.run("cat /proc/uptime", b"", self.link.timeout).await;
+        let printed =
+            self.link.transport.run(&crate::transport::NodeCommand::Uptime, self.link.timeout).await;
         after_a_gap(seen, unseen, printed.as_ref().map_or("", |output| &output.stdout))
     }
 
     async fn explain_leak(&self, memory: &mut ReconcileState, pins: &[Pin]) -> Result<(), Failure> {
         self.duty.ledger.permit().await?;
         let file = self.node().state_file.as_deref().unwrap_or_default();
-        let text = match self.link.pin(&self.duty.key.id, pins, &BTreeSet::new()).await {
-            Ok(true) => format!("the pins were not in {file} at the reload; they have been written again"),
-            Ok(false) if !std::mem::replace(&mut memory.pin_failure_told, true) => format!(
-                "the pins did not work: haproxy.cfg needs `server-state-file {file}` in global and \
+        let text =
+            match self.link.pin(&self.duty.ledger.holder, &self.duty.key.id, pins, &BTreeSet::new()).await {
+                Ok(true) => {
+                    format!("the pins were not in {file} at the reload; they have been written again")
+                }
+                Ok(false) if !std::mem::replace(&mut memory.pin_failure_told, true) => format!(
+                    "the pins did not work: haproxy.cfg needs `server-state-file {file}` in global and \
                  `load-server-state-from-file global` in defaults; repairs go on"
-            ),
-            _ => return Ok(()),
-        };
+                ),
+                _ => return Ok(()),
+            };
         self.duty.ledger.record(Event::Alarm { node: Some(self.node().name.clone()), text });
         Ok(())
     }
@@ -335,7 +339,7 @@ impl NodeReconciler {
         let freed = freeing.iter().filter(to_ready).cloned().collect();
         self.duty.ledger.permit().await?;
         memory.pins = None;
-        let failure = match self.link.pin(&self.duty.key.id, &pins, &freed).await {
+        let failure = match self.link.pin(&self.duty.ledger.holder, &self.duty.key.id, &pins, &freed).await {
             Err(failure) if failure.may_pass() => return Err(failure),
             result => result.err().map(|failure| failure.to_string()),
         };

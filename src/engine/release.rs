@@ -39,8 +39,8 @@ pub async fn release(
         )));
     }
     let unpin = |link: std::sync::Arc<crate::node::WorkerConnection>| {
-        let id = change.id.clone();
-        async move { link.pin(&id, &[], &BTreeSet::new()).await.map(drop) }
+        let (id, holder) = (change.id.clone(), ledger.holder.clone());
+        async move { link.pin(&holder, &id, &[], &BTreeSet::new()).await.map(drop) }
     };
     let reachable: Vec<_> = pinned.iter().filter(|node| !stuck.contains_key(&node.name)).collect();
     stuck.extend(failures(cx.fleet.each(reachable, unpin).await));

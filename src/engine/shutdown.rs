@@ -155,8 +155,8 @@ impl NodeReconciler {
                 Observation::Stopped(_) if pids.is_empty() || down_since.is_some() => None,
                 Observation::Stopped(_) => match self
                     .link
-                    .reach
-                    .run(&script, b"", self.link.timeout)
+                    .transport
+                    .run(&crate::transport::NodeCommand::Inspect(script.clone()), self.link.timeout)
                     .await
                     .and_then(|output| output.success())
                 {

@@ -21,6 +21,7 @@ struct Folded {
 }
 
 pub struct Ledger {
+    pub holder: Holder,
     folded: Mutex<Folded>,
     queue: mpsc::UnboundedSender<Record>,
     /// How many records are durable. After one failure nothing more is appended.
@@ -61,12 +62,12 @@ impl Ledger {
             .is_empty()
             .then_some(opened)
             .into_iter()
-            .chain([Event::Taken { by, from: previous }]);
+            .chain([Event::Taken { by: by.clone(), from: previous }]);
         let (queue, queued) = mpsc::unbounded_channel();
         let written = watch::Sender::new(Ok(0));
         tokio::spawn(write(queued, lease.clone(), written.clone(), announce));
         let folded = Folded { change: replay.change, queued: 0, barrier: 0, preface: preface.collect() };
-        Ok(Self { folded: Mutex::new(folded), queue, written, lease, admitting: ().into() })
+        Ok(Self { holder: by, folded: Mutex::new(folded), queue, written, lease, admitting: ().into() })
     }
 
     fn folded(&self) -> std::sync::MutexGuard<'_, Folded> {

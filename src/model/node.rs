@@ -74,6 +74,11 @@ pub struct Node {
 }
 
 impl Node {
+    /// What to put before a command that needs root.
+    pub fn sudo_prefix(&self) -> &'static str {
+        if self.sudo { "sudo -n " } else { "" }
+    }
+
     /// Hooks and pins need a shell on the node, which a bare TCP socket does not give.
     pub fn has_shell(&self) -> bool {
         self.via != Via::Direct || matches!(self.socket, Socket::Unix(_))

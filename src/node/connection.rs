@@ -14,7 +14,7 @@ use super::Failure;
 use crate::{
     haproxy::{Client, Command, ProtocolError, Reading},
     model::{Cause, Node, Observation, Snapshot, Socket, Worker, text},
-    transport::{Reach, TransportError},
+    transport::{Exit, NodeTransport, TransportError},
     view::EventSink,
 };
 
@@ -27,7 +27,7 @@ const JUST_READ: Duration = Duration::from_millis(20);
 
 pub struct WorkerConnection {
     pub node: Node,
-    pub reach: Reach,
+    pub transport: Arc<dyn NodeTransport>,
     pub timeout: Duration,
     pub state_file: tokio::sync::Mutex<Option<super::pins::StateFile>>,
     sink: Arc<EventSink>,
@@ -46,10 +46,15 @@ struct Known {
 }
 
 impl WorkerConnection {
-    pub fn new(node: Node, reach: Reach, sink: Arc<EventSink>, timeout: Duration) -> Self {
+    pub fn new(
+        node: Node,
+        transport: Arc<dyn NodeTransport>,
+        sink: Arc<EventSink>,
+        timeout: Duration,
+    ) -> Self {
         Self {
             node,
-            reach,
+            transport,
             timeout,
             state_file: None.into(),
             sink,
@@ -227,10 +232,10 @@ impl WorkerConnection {
         let (started, socket) = (Instant::now(), &self.node.socket);
         loop {
             let attempt = async {
-                let (pipe, route) = self.reach.open(socket).await?;
+                let (pipe, route) = self.transport.open(socket).await?;
                 let mut client = Client::new(pipe.reader, pipe.writer, self.timeout);
                 let reading = client.apply(&[]).await.map_err(|error| diagnose(socket, error))?;
-                self.reach.answered(socket, route);
+                self.transport.answered(socket, route);
                 match reading {
                     Reading::Current { snapshot, .. } => Ok((client, snapshot)),
                     Reading::Stopping => Err(Failure::Stopping),
@@ -259,7 +264,7 @@ impl WorkerConnection {
 /// Through socat, "nothing listens" arrives as the end of the stream.
 pub fn diagnose(socket: &Socket, error: ProtocolError) -> Failure {
     match error {
-        ProtocolError::Io(error) if Reach::is_refusal(&error) => {
+        ProtocolError::Io(error) if Exit::is_refusal(&error) => {
             TransportError::NotListening(socket.to_string()).into()
         }
         other => other.into(),

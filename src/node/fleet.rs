@@ -12,20 +12,20 @@ use tokio_util::task::AbortOnDropHandle;
 use super::WorkerConnection;
 use crate::{
     model::{Node, NodeName, Observation},
-    transport::Transports,
+    transport::Network,
     view::EventSink,
 };
 
 pub struct Fleet {
-    pub transports: Transports,
+    pub network: Arc<dyn Network>,
     links: Mutex<BTreeMap<NodeName, Arc<WorkerConnection>>>,
     sink: Arc<EventSink>,
     timeout: Duration,
 }
 
 impl Fleet {
-    pub fn new(transports: Transports, sink: Arc<EventSink>, timeout: Duration) -> Self {
-        Self { transports, links: Mutex::default(), sink, timeout }
+    pub fn new(network: Arc<dyn Network>, sink: Arc<EventSink>, timeout: Duration) -> Self {
+        Self { network, links: Mutex::default(), sink, timeout }
     }
 
     pub fn link(&self, node: &Node) -> Arc<WorkerConnection> {
@@ -35,7 +35,7 @@ impl Fleet {
         }
         let link = Arc::new(WorkerConnection::new(
             node.clone(),
-            self.transports.reach(node),
+            self.network.transport(node),
             self.sink.clone(),
             self.timeout,
         ));

@@ -7,11 +7,11 @@ impl WorkerConnection {
     /// `None` if the node has no master socket.
     pub async fn master(&self) -> Result<Option<Master>, Failure> {
         let Some(socket) = &self.node.master_socket else { return Ok(None) };
-        let (pipe, route) = self.reach.open(socket).await?;
+        let (pipe, route) = self.transport.open(socket).await?;
         let master = Master::open(pipe.reader, pipe.writer, self.timeout)
             .await
             .map_err(|error| diagnose(socket, error))?;
-        self.reach.answered(socket, route);
+        self.transport.answered(socket, route);
         Ok(Some(master))
     }
 

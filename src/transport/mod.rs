@@ -1,22 +1,59 @@
 //! A byte stream to a node's socket, or a command on the node: directly, through pooled russh
 //! connections, or through the system's ssh client.
 
+mod carrier;
+mod command;
 mod openssh;
 mod process;
-mod reach;
 mod ssh;
 
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
+use async_trait::async_trait;
+pub use carrier::Transports;
+pub use command::{NodeCommand, RunTag};
 use futures::future::BoxFuture;
-pub use process::{Output, quote, run_local};
-pub use reach::{Reach, Route, Transports};
+pub use process::{Exit, Output, quote};
 pub use ssh::KnownHosts;
 
 use crate::{
     haproxy::{Reader, Writer},
-    model::{Period, Touch},
+    model::{Node, Period, Socket, Touch, keyword},
 };
+
+keyword!(Route { Direct = "direct", Forwarded = "forwarded", Socat = "socat" });
+
+/// The way in to one node. The engine does no other I/O with a node.
+#[async_trait]
+pub trait NodeTransport: Send + Sync {
+    /// A stream to a socket on the node. [`TransportError::NotListening`] needs the machine's word.
+    async fn open(&self, socket: &Socket) -> Result<(Pipe, Route), TransportError>;
+    /// HAProxy has answered on a stream, so its route is the one to take from now on.
+    fn answered(&self, _socket: &Socket, _route: Route) {}
+    /// The route on which HAProxy last answered.
+    fn route(&self, _socket: &Socket) -> Option<Route> {
+        None
+    }
+    /// An error, or an output with no status, leaves open whether the command ran.
+    async fn run(&self, command: &NodeCommand, limit: Duration) -> Result<Output, TransportError>;
+}
+
+/// Everything that one process can reach.
+#[async_trait]
+pub trait Network: Send + Sync {
+    fn transport(&self, node: &Node) -> Arc<dyn NodeTransport>;
+    /// Runs an operator's shell command on this machine.
+    async fn run_here(
+        &self,
+        line: &str,
+        environment: &[(&str, String)],
+        limit: Duration,
+    ) -> Result<Output, TransportError>;
+    /// How many signatures the agent has given.
+    fn signatures(&self) -> usize {
+        0
+    }
+}
 
 pub struct Pipe {
     pub reader: Reader,
@@ -24,7 +61,7 @@ pub struct Pipe {
 }
 
 impl Pipe {
-    fn of(stream: impl tokio::io::AsyncRead + tokio::io::AsyncWrite + Send + 'static) -> Self {
+    pub fn of(stream: impl tokio::io::AsyncRead + tokio::io::AsyncWrite + Send + 'static) -> Self {
         let (reader, writer) = tokio::io::split(stream);
         Self { reader: Box::new(reader), writer: Box::new(writer) }
     }

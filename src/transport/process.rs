@@ -37,8 +37,9 @@ pub struct Exit {
 }
 
 impl Exit {
-    pub fn of(error: &io::Error) -> Option<&Self> {
-        error.get_ref()?.downcast_ref()
+    /// Whether a stream's error proves that nothing listens on the socket.
+    pub fn is_refusal(error: &io::Error) -> bool {
+        error.get_ref().and_then(|inner| inner.downcast_ref()).is_some_and(Self::refused)
     }
 
     fn said(&self, phrases: &[&str]) -> bool {
@@ -50,7 +51,7 @@ impl Exit {
     }
 
     /// socat ran, and found nobody behind the socket.
-    pub fn refused(&self) -> bool {
+    fn refused(&self) -> bool {
         self.said(&["socat["]) && self.said(&["Connection refused", "No such file or directory"])
     }
 }
@@ -216,8 +217,25 @@ impl Output {
     }
 }
 
-pub async fn finish(pipe: Pipe, input: &[u8], limit: Duration) -> Result<Output, TransportError> {
-    let Pipe { reader, mut writer } = pipe;
+/// When a command is given its input.
+pub enum Start {
+    AtOnce,
+    /// After it has printed its first byte, which must come within this time.
+    OnceRunning(Duration),
+}
+
+pub async fn finish(
+    pipe: Pipe,
+    start: Start,
+    input: &[u8],
+    limit: Duration,
+) -> Result<Output, TransportError> {
+    let Pipe { mut reader, mut writer } = pipe;
+    if let Start::OnceRunning(limit) = start
+        && let Err(error) = within(limit, "starting a command", reader.read_u8()).await?
+    {
+        return Err(TransportError::Command(error.to_string()));
+    }
     let feed = async move {
         // A command that does not read its input is judged by its status.
         let _ = writer.write_all(input).await;
@@ -239,15 +257,4 @@ pub async fn finish(pipe: Pipe, input: &[u8], limit: Duration) -> Result<Output,
         }
     };
     Ok(Output { stdout: String::from_utf8_lossy(&stdout).into(), failure })
-}
-
-/// Runs a user's shell command on this machine.
-pub async fn run_local(
-    line: &str,
-    environment: &[(&str, String)],
-    limit: Duration,
-) -> Result<Output, TransportError> {
-    let mut command = shell(line);
-    command.envs(environment.iter().cloned());
-    finish(spawn(command, false, Terminal::Detached)?, b"", limit).await
 }

@@ -1,4 +1,4 @@
-//! One node's way in: its sockets and its shell, whichever transport carries them.
+//! The real transports: a node's sockets and its shell, whichever carrier takes us there.
 
 use std::{
     collections::HashMap,
@@ -7,14 +7,14 @@ use std::{
     time::Duration,
 };
 
+use async_trait::async_trait;
+
 use super::{
-    Output, Pipe, Settings, TransportError, openssh,
-    process::{self, Exit, Terminal},
+    Network, NodeCommand, NodeTransport, Output, Pipe, Route, Settings, TransportError, openssh,
+    process::{self, Start, Terminal},
     quote, ssh, within,
 };
-use crate::model::{Node, Socket, Via, keyword};
-
-keyword!(Route { Direct = "direct", Forwarded = "forwarded", Socat = "socat" });
+use crate::model::{Node, Socket, Via};
 
 /// The connections of one process. Each host is logged in to once.
 pub struct Transports {
@@ -28,18 +28,36 @@ impl Transports {
         let clients = Arc::new(openssh::Clients::new(settings.ssh_config.clone()));
         Self { timeout: settings.timeout, pool: ssh::Pool::new(settings), clients }
     }
+}
 
-    pub fn reach(&self, node: &Node) -> Reach {
+#[async_trait]
+impl Network for Transports {
+    fn transport(&self, node: &Node) -> Arc<dyn NodeTransport> {
         let carrier = match node.via {
             Via::Direct => Carrier::Local,
             Via::Ssh => Carrier::Ssh(self.pool.host(node)),
             Via::Openssh => Carrier::Openssh(openssh::Client::new(self.clients.clone(), node).into()),
         };
-        Reach { carrier, sudo: node.sudo, timeout: self.timeout, routes: Mutex::default() }
+        Arc::new(Carried {
+            carrier,
+            sudo: node.sudo_prefix(),
+            timeout: self.timeout,
+            routes: Mutex::default(),
+        })
     }
 
-    /// How many signatures the agent has given.
-    pub fn signatures(&self) -> usize {
+    async fn run_here(
+        &self,
+        line: &str,
+        environment: &[(&str, String)],
+        limit: Duration,
+    ) -> Result<Output, TransportError> {
+        let mut command = process::shell(line);
+        command.envs(environment.iter().cloned());
+        process::finish(process::spawn(command, false, Terminal::Detached)?, Start::AtOnce, b"", limit).await
+    }
+
+    fn signatures(&self) -> usize {
         self.pool.signatures()
     }
 }
@@ -50,29 +68,24 @@ enum Carrier {
     Openssh(Box<openssh::Client>),
 }
 
-pub struct Reach {
+struct Carried {
     carrier: Carrier,
-    sudo: bool,
+    sudo: &'static str,
     timeout: Duration,
     routes: Mutex<HashMap<Socket, Route>>,
 }
 
-impl Reach {
-    /// What to put before a command that needs root.
-    pub fn sudo(&self) -> &'static str {
-        if self.sudo { "sudo -n " } else { "" }
-    }
-
-    /// The route on which HAProxy last answered.
-    pub fn route(&self, socket: &Socket) -> Option<Route> {
+#[async_trait]
+impl NodeTransport for Carried {
+    fn route(&self, socket: &Socket) -> Option<Route> {
         self.routes.lock().unwrap_or_else(PoisonError::into_inner).get(socket).copied()
     }
 
-    pub fn answered(&self, socket: &Socket, route: Route) {
+    fn answered(&self, socket: &Socket, route: Route) {
         self.routes.lock().unwrap_or_else(PoisonError::into_inner).insert(socket.clone(), route);
     }
 
-    pub async fn open(&self, socket: &Socket) -> Result<(Pipe, Route), TransportError> {
+    async fn open(&self, socket: &Socket) -> Result<(Pipe, Route), TransportError> {
         let known = self.route(socket);
         if let (Carrier::Ssh(remote), Some(_)) = (&self.carrier, known) {
             remote.hurry();
@@ -82,7 +95,7 @@ impl Reach {
             Carrier::Local => match within(self.timeout, "connecting", connect(socket)).await? {
                 Ok(pipe) => return Ok((pipe, Route::Direct)),
                 Err(error) => match error.kind() {
-                    io::ErrorKind::PermissionDenied if self.sudo => {}
+                    io::ErrorKind::PermissionDenied if !self.sudo.is_empty() => {}
                     io::ErrorKind::ConnectionRefused | io::ErrorKind::NotFound => {
                         return Err(TransportError::NotListening(socket.to_string()));
                     }
@@ -103,15 +116,19 @@ impl Reach {
             Socket::Unix(path) => format!("UNIX-CONNECT:{}", socat_literal(path)),
             tcp => format!("TCP:{tcp}"),
         };
-        let script = format!("exec {}socat -t0 STDIO {}", self.sudo(), quote(&address));
+        let script = format!("exec {}socat -t0 STDIO {}", self.sudo, quote(&address));
         Ok((self.spawn(&script).await?, Route::Socat))
     }
 
-    /// Whether a stream's error proves that nothing listens on the socket.
-    pub fn is_refusal(error: &io::Error) -> bool {
-        Exit::of(error).is_some_and(Exit::refused)
+    async fn run(&self, command: &NodeCommand, limit: Duration) -> Result<Output, TransportError> {
+        let script = command.script(self.sudo);
+        let pipe = self.spawn(&script.line).await?;
+        let start = if script.awaits_go { Start::OnceRunning(self.timeout * 2) } else { Start::AtOnce };
+        process::finish(pipe, start, script.input.as_bytes(), limit).await
     }
+}
 
+impl Carried {
     async fn spawn(&self, script: &str) -> Result<Pipe, TransportError> {
         let line = process::marked(script);
         match &self.carrier {
@@ -119,11 +136,6 @@ impl Reach {
             Carrier::Ssh(remote) => remote.exec(&line).await,
             Carrier::Openssh(client) => client.exec(&line).await,
         }
-    }
-
-    /// Runs `script` in sh on the node.
-    pub async fn run(&self, script: &str, input: &[u8], limit: Duration) -> Result<Output, TransportError> {
-        process::finish(self.spawn(script).await?, input, limit).await
     }
 }
 

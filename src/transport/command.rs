@@ -1,0 +1,96 @@
+//! The commands that hafleet runs on a node, and their text for sh.
+//!
+//! Whatever is run with sudo has fixed arguments, so that sudoers can name it exactly.
+
+use std::fmt;
+
+use super::quote;
+use crate::model::{Holder, Hook, NodeName};
+
+/// Names one run on one node in the process list, for as long as a command of it can still act.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct RunTag(String);
+
+impl RunTag {
+    pub fn new(holder: &Holder, node: &NodeName) -> Self {
+        Self(format!("hafleet-run-{}-{}-{node}-writes", holder.pid, holder.since.as_millisecond()))
+    }
+}
+
+impl fmt::Display for RunTag {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+#[derive(Debug, Clone)]
+pub enum NodeCommand {
+    /// Prints a line with the file's checksum, then the file, then a dot. Fails as `cat` does.
+    ReadFile { path: String },
+    /// Makes the file if it is missing, and replaces it if it still has `checksum`, keeping its
+    /// owner and mode. Either way it prints the file as `ReadFile` does.
+    SwapFile { path: String, checksum: String, text: String, by: RunTag },
+    /// Prints what the hook prints, and exits as it does.
+    Hook { hook: Hook, script: String, variables: Vec<(&'static str, String)>, by: RunTag },
+    /// Prints `PID PPID STATE ARGUMENTS` of every process.
+    ListProcesses,
+    /// Prints the seconds since the machine booted, as its first word.
+    Uptime,
+    /// A script of `doctor`'s, which only looks.
+    Inspect(String),
+}
+
+pub(super) struct Script {
+    pub line: String,
+    pub input: String,
+    /// It prints a byte once it is running, and acts only on input that is sent after that.
+    pub awaits_go: bool,
+}
+
+impl NodeCommand {
+    pub(super) fn script(&self, sudo: &str) -> Script {
+        let looks = |line: String| Script { line, input: String::new(), awaits_go: false };
+        let on_file = |path: &str, steps: &str| {
+            format!(
+                "set -e; export LC_ALL=C; f={}; t=$f.hafleet; s='{sudo}'; \
+                 load() {{ now=$($s cat \"$f\" && echo .); sum=$(printf %s \"$now\" | cksum); }}; \
+                 {steps}; printf '%s\\n%s' \"$sum\" \"$now\"",
+                quote(path)
+            )
+        };
+        match self {
+            Self::ReadFile { path } => looks(on_file(path, "load")),
+            Self::SwapFile { path, checksum, text, by } => {
+                let steps = format!(
+                    "if command -v flock >/dev/null; then exec 9</; flock -w 20 9; fi; \
+                     $s tee -a \"$f\" </dev/null; load; \
+                     if [ \"$sum\" = {} ]; then $s cp -p \"$f\" \"$t\"; \
+                     printf %s {} | $s tee \"$t\" >/dev/null; $s mv -f \"$t\" \"$f\"; load; fi",
+                    quote(checksum),
+                    quote(text)
+                );
+                writes(by, &on_file(path, &steps))
+            }
+            Self::Hook { hook, script, variables, by } => {
+                let exports =
+                    variables.iter().map(|(name, value)| format!("export {name}={}\n", quote(value)));
+                let exports: String = exports.collect();
+                writes(by, &format!("{exports}sh -c {} {hook} </dev/null 2>&1", quote(script)))
+            }
+            Self::ListProcesses => looks("COLUMNS=4096 ps -A -o pid= -o ppid= -o stat= -o args=".into()),
+            Self::Uptime => looks("cat /proc/uptime".into()),
+            Self::Inspect(script) => looks(script.clone()),
+        }
+    }
+}
+
+/// A command that is stuck in a frozen connection must not start long after it was given up. So
+/// a tagged shell starts first, and waits ten seconds for `job`: whatever can still act is in the
+/// process list. The job ends in a mark, so that input cut short is never run.
+fn writes(by: &RunTag, job: &str) -> Script {
+    let line = format!(
+        ": {by}; (sleep 10; kill $$) >/dev/null 2>&1 & w=$!; echo; job=$(exec cat); kill $w; \
+         case $job in *\"#whole\") eval \"$job\";; *) exit 255;; esac"
+    );
+    Script { line, input: format!("{job}\nexit $? #whole"), awaits_go: true }
+}
