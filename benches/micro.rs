@@ -55,7 +55,7 @@ fn benches(criterion: &mut Criterion) {
     criterion.bench_function("plan 10,000 nodes", |bench| {
         bench.iter(|| {
             let mut change = Change::new(ChangeId::adhoc(), inventory.name.clone());
-            change.apply(&Record::now(Event::Step { step: step.clone().into() }));
+            change.apply(&Record { at: Timestamp::now(), event: Event::Step { step: step.clone().into() } });
             let inputs = Inputs {
                 inventory: &inventory,
                 change: &change,
@@ -97,7 +97,7 @@ fn benches(criterion: &mut Criterion) {
     let mut journal = Vec::new();
     head.into_iter()
         .chain(inventory.nodes.keys().map(intent))
-        .for_each(|event| format::encode(&Record::now(event), &mut journal));
+        .for_each(|event| format::encode(&Record { at: Timestamp::now(), event }, &mut journal));
     criterion.bench_function("replay a change of 1,000 nodes", |bench| {
         bench.iter(|| format::replay(&journal, &key, "bench").unwrap())
     });
@@ -110,12 +110,15 @@ fn benches(criterion: &mut Criterion) {
         view.tally();
         board.apply(&Notice {
             change: None,
-            record: Record::now(Event::Done {
-                stage: Stage::Do(step.number),
-                node: node.name.clone(),
-                changed: 13,
-                sessions: 0,
-            }),
+            record: Record {
+                at: Timestamp::now(),
+                event: Event::Done {
+                    stage: Stage::Do(step.number),
+                    node: node.name.clone(),
+                    changed: 13,
+                    sessions: 0,
+                },
+            },
         });
     }
     let (mut terminal, mut app) = (Terminal::new(TestBackend::new(200, 50)).unwrap(), App::new(true, false));

@@ -11,6 +11,7 @@ mod haproxy;
 mod inventory;
 mod journal;
 mod lab;
+mod latest;
 mod model;
 mod node;
 mod plan;

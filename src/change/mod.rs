@@ -9,7 +9,7 @@ use crate::model::{
     Outcome, ProxyName, Record, RowId, Stage, Step, StepKind, StepNo, Worker, keyword,
 };
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum RowLifecycle {
     Live,
     /// On its way to the baseline; `Restored` once that is read back.
@@ -21,7 +21,7 @@ pub enum RowLifecycle {
 }
 
 /// One row that a change has touched.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct RowRecord {
     pub before: Baseline,
     /// The step whose unwinding restores the row: the first that touched it.
@@ -50,7 +50,7 @@ impl RowRecord {
 }
 
 /// A node that a shutdown step has begun to take out.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, serde::Serialize, serde::Deserialize)]
 pub struct Outage {
     pub step: StepNo,
     pub by_hook: bool,
@@ -62,7 +62,7 @@ pub struct Outage {
     pub state: OutageState,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum OutageState {
     Leaving,
     /// The stop has been confirmed at least once.
@@ -71,7 +71,7 @@ pub enum OutageState {
     Returning,
 }
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, serde::Serialize, serde::Deserialize)]
 pub struct Member {
     pub node: Node,
     pub rows: BTreeMap<RowId, RowRecord>,
@@ -95,7 +95,7 @@ impl Member {
     }
 }
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, serde::Serialize, serde::Deserialize)]
 pub struct StepProgress {
     pub step: Step,
     pub at: Timestamp,
@@ -118,7 +118,7 @@ keyword!(Phase {
     Released = "released",
 });
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, serde::Serialize, serde::Deserialize)]
 pub struct Change {
     pub id: ChangeId,
     pub fleet: FleetName,
@@ -151,6 +151,22 @@ impl Change {
 
     pub fn step(&self, number: StepNo) -> &StepProgress {
         &self.steps[number.0 - 1]
+    }
+
+    pub fn next_step(&self) -> StepNo {
+        StepNo(self.steps.len() + 1)
+    }
+    pub fn has_step(&self, step: StepNo) -> bool {
+        (1..=self.steps.len()).contains(&step.0)
+    }
+    pub fn is_whole(&self) -> bool {
+        true
+    }
+    pub fn without_history(self) -> Self {
+        self
+    }
+    pub fn pauses(&self) -> bool {
+        self.members.values().any(|member| member.config_paused.is_some())
     }
 
     pub fn live_steps(&self) -> impl DoubleEndedIterator<Item = &StepProgress> {

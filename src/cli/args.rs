@@ -207,6 +207,23 @@ pub enum Command {
     Manuals { folder: PathBuf },
 }
 
+impl Command {
+    /// Whether its output is a stream of events.
+    pub fn streams(&self) -> bool {
+        matches!(
+            self,
+            Self::Drain { .. }
+                | Self::Maint { .. }
+                | Self::Ready { .. }
+                | Self::Shutdown { .. }
+                | Self::Watch { .. }
+                | Self::Resume { .. }
+                | Self::Restore { .. }
+                | Self::SetServerState(_)
+        )
+    }
+}
+
 #[derive(Args, Default)]
 #[command(next_help_heading = "Which nodes (repeatable; globs allowed)")]
 pub struct Select {

@@ -4,12 +4,14 @@
 use std::{
     io::{self, IsTerminal, Write},
     sync::{Arc, Mutex, OnceLock, PoisonError, mpsc},
+    time::Duration,
 };
 
 use futures::{FutureExt, future::BoxFuture};
 use rustix::termios::{self, Termios};
 use serde::Serialize;
 use tokio::sync::oneshot;
+use tokio_util::sync::CancellationToken;
 
 use super::{args::Global, exit::Exit};
 use crate::{
@@ -25,22 +27,25 @@ const BACKLOG: usize = 200_000;
 
 static TERMINAL_MODES: OnceLock<Termios> = OnceLock::new();
 
-/// Undoes the live screen, and a passphrase prompt that was left with echo off.
-pub fn restore_terminal() {
-    tui::leave();
-    if let Some(modes) = TERMINAL_MODES.get() {
-        let _ = termios::tcsetattr(io::stdin(), termios::OptionalActions::Now, modes);
-    }
-}
+/// How long output that nobody reads may keep a process that is to end.
+const LAST_WORDS: Duration = Duration::from_secs(1);
 
-pub fn abort(message: &str, exit: Exit) -> ! {
-    let (message, (done, finished)) = (format!("hafleet: {message}\n"), mpsc::channel());
+/// Undoes the live screen and a passphrase prompt that was left with echo off, and prints `message`.
+pub fn last_words(message: String) {
+    let (done, finished) = mpsc::channel();
     std::thread::spawn(move || {
-        restore_terminal();
+        tui::leave();
+        if let Some(modes) = TERMINAL_MODES.get() {
+            let _ = termios::tcsetattr(io::stdin(), termios::OptionalActions::Now, modes);
+        }
         let _ = io::stderr().write_all(message.as_bytes());
         done.send(())
     });
-    let _ = finished.recv_timeout(std::time::Duration::from_secs(1));
+    let _ = finished.recv_timeout(LAST_WORDS);
+}
+
+pub fn abort(message: &str, exit: Exit) -> ! {
+    last_words(format!("hafleet: {message}\n"));
     std::process::exit(exit as i32)
 }
 
@@ -68,11 +73,13 @@ pub struct Console {
     plain: bool,
     /// Whether events are the command's output, or only remarks beside it.
     streams: bool,
-    jobs: mpsc::Sender<Job>,
+    outlet: Box<dyn Fn(Job) + Send + Sync>,
     waiting: Arc<std::sync::atomic::AtomicUsize>,
     state: Mutex<State>,
     pub board: OnceLock<Arc<Mutex<Board>>>,
     asking: tokio::sync::Mutex<()>,
+    /// The process has been told to end.
+    stop: CancellationToken,
 }
 
 /// Runs blocking terminal input on a thread that exiting does not wait for.
@@ -83,7 +90,7 @@ async fn on_thread<T: Send + 'static>(read: impl FnOnce() -> T + Send + 'static)
 }
 
 impl Console {
-    pub fn new(global: &Global, streams: bool) -> Arc<Self> {
+    pub fn new(global: &Global, streams: bool, stop: CancellationToken) -> Arc<Self> {
         use std::sync::atomic::Ordering::Relaxed;
         let (jobs, queue) = mpsc::channel();
         let waiting = Arc::<std::sync::atomic::AtomicUsize>::default();
@@ -100,22 +107,42 @@ impl Console {
                 counter.fetch_sub(1, Relaxed);
             }
         });
-        let Global { json, plain, .. } = *global;
-        Arc::new(Self {
-            json,
-            plain,
+        let queued = waiting.clone();
+        let outlet = move |job| {
+            queued.fetch_add(1, Relaxed);
+            let _ = jobs.send(job);
+        };
+        Arc::new(Self { waiting, stop, ..Self::with_outlet(global, streams, outlet) })
+    }
+
+    /// A console with no terminal and no thread, and a way to get what it has printed.
+    #[cfg(any(test, feature = "sim"))]
+    pub fn captured(global: &Global, streams: bool) -> (Arc<Self>, impl FnOnce() -> String + use<>) {
+        let (lines, printed) = mpsc::channel();
+        let outlet = move |job| match job {
+            Job::Out(text) | Job::Err(text) => drop(lines.send(text)),
+            Job::Flush(done) => drop(done.send(())),
+        };
+        let console = Self { plain: true, ..Self::with_outlet(global, streams, outlet) };
+        (Arc::new(console), move || printed.try_iter().collect())
+    }
+
+    fn with_outlet(global: &Global, streams: bool, outlet: impl Fn(Job) + Send + Sync + 'static) -> Self {
+        Self {
+            json: global.json,
+            plain: global.plain,
             streams,
-            jobs,
-            waiting,
+            outlet: Box::new(outlet),
+            waiting: Arc::default(),
             state: Mutex::default(),
             board: OnceLock::new(),
             asking: ().into(),
-        })
+            stop: CancellationToken::new(),
+        }
     }
 
     fn send(&self, job: Job) {
-        self.waiting.fetch_add(1, std::sync::atomic::Ordering::Relaxed);
-        let _ = self.jobs.send(job);
+        (self.outlet)(job);
     }
 
     fn state(&self) -> std::sync::MutexGuard<'_, State> {
@@ -136,6 +163,15 @@ impl Console {
         self.out(if self.json { json_line(document) } else { text() });
     }
 
+    /// Waits for the reader, but only briefly once the process has been told to end.
+    async fn unless_stuck(&self, written: oneshot::Receiver<()>) {
+        let told_to_end = async {
+            self.stop.cancelled().await;
+            tokio::time::sleep(LAST_WORDS).await;
+        };
+        tokio::select! { biased; _ = written => {}, () = told_to_end => {} }
+    }
+
     pub async fn flush(&self) {
         let dropped = std::mem::take(&mut self.state().dropped);
         if dropped > 0 {
@@ -145,7 +181,7 @@ impl Console {
         }
         let (done, flushed) = oneshot::channel();
         self.send(Job::Flush(done));
-        let _ = flushed.await;
+        self.unless_stuck(flushed).await;
     }
 
     pub fn event(&self, notice: &Notice) {
@@ -190,7 +226,7 @@ impl Console {
     pub async fn close_screen(&self) {
         let Some(Screen { questions, closed, kept }) = self.state().screen.take() else { return };
         drop(questions);
-        let _ = closed.await;
+        self.unless_stuck(closed).await;
         kept.into_iter().for_each(|lines| self.out(lines));
     }
 
@@ -217,7 +253,10 @@ impl Operator for Console {
         if let Some(touch) = touch {
             self.event(&Notice {
                 change: None,
-                record: Record::now(Event::Progress { node: None, text: touch.to_string() }),
+                record: Record {
+                    at: jiff::Timestamp::now(),
+                    event: Event::Progress { node: None, text: touch.to_string() },
+                },
             });
         }
     }

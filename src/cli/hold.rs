@@ -8,7 +8,7 @@ use super::{
     args::Holding,
     exit::{Ending, Error, Exit},
     rollout,
-    wiring::{Nodes, Shell, Wired},
+    wiring::{Nodes, Shell},
 };
 use crate::{
     engine::{self, Context},
@@ -17,37 +17,37 @@ use crate::{
 };
 
 pub async fn watch(shell: &Shell, id: Option<ChangeId>, forever: bool, holding: &Holding) -> Ending {
-    let wired = shell.wire(Nodes::Recorded).await?;
-    shell.warn_of_local_changes(&wired.cx.inventory()).await?;
-    let _metrics = serve_metrics(&wired.cx, holding.metrics).await?;
-    shell.open_screen(&wired.cx, false).await;
-    keep(shell, &wired, id.as_ref(), forever, holding.length, Exit::Done).await
+    let cx = shell.wire(Nodes::Recorded).await?;
+    shell.warn_of_local_changes(&cx.inventory()).await?;
+    let _metrics = serve_metrics(&cx, holding.metrics).await?;
+    shell.open_screen(&cx, false).await;
+    keep(shell, &cx, id.as_ref(), forever, holding.length, Exit::Done).await
 }
 
 /// Watches, then verifies what is still held. `so_far` is the exit if nothing is.
 pub async fn keep(
     shell: &Shell,
-    wired: &Wired,
+    cx: &Arc<Context>,
     id: Option<&ChangeId>,
     forever: bool,
     length: Option<Period>,
     so_far: Exit,
 ) -> Ending {
-    let cx = &wired.cx;
-    cx.sink.board(|board| board.run.until = length.map(|length| jiff::Timestamp::now() + length.0));
+    cx.sink.board(|board| board.run.until = length.map(|length| cx.clock.now() + length.0));
     let time_up = async {
         tokio::time::sleep(length.map_or(std::time::Duration::MAX, |length| length.0)).await;
         cx.stop.cancel();
         std::future::pending().await
     };
     let open = tokio::select! {
+        biased;
         open = engine::watch(cx, id, forever) => match open {
             // It has been watching, so this is no refusal.
             Err(trouble) if cx.stop.is_cancelled() => return Err(shell.signals.received().unwrap_or(Exit::Incomplete).because(trouble)),
             open => open?,
         },
         never = time_up => never,
-        never = shell.follow_inventory(wired) => match never {},
+        never = cx.follow_inventory() => match never {},
     };
     shell.console.close_screen().await;
     let (reloads, repairs) = cx.sink.board(|board| {
@@ -76,7 +76,7 @@ pub async fn keep(
             Some(Err(error)) => return Err(Exit::Incomplete.because(error.message)),
             None => exit = Exit::Interrupted,
         }
-        rollout::advise(shell, wired, id, exit).await;
+        rollout::advise(shell, cx, id, exit).await;
     }
     Ok(shell.signals.received().unwrap_or(exit))
 }
@@ -107,7 +107,7 @@ pub async fn serve_metrics(
         .map_err(|error| Exit::Usage.because(format!("cannot serve metrics at {address}: {error}")))?;
     let sink = cx.sink.clone();
     let page = async move || {
-        let body = sink.board(|board| view::metrics::render(board, jiff::Timestamp::now()));
+        let body = sink.board(|board| view::metrics::render(board, sink.clock.now()));
         ([("content-type", "application/openmetrics-text; version=1.0.0; charset=utf-8")], body)
     };
     let routes = axum::Router::new().route("/metrics", axum::routing::get(page));

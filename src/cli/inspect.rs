@@ -62,7 +62,7 @@ pub async fn survey(
 }
 
 pub async fn status(shell: &Shell, patterns: &[String], select: &Select, live: bool) -> Ending {
-    let cx = shell.wire(SELECTED).await?.cx;
+    let cx = shell.wire(SELECTED).await?;
     let inventory = cx.inventory();
     let (nodes, words) = (inventory.select(&select.filter(&inventory)?), resolve(&inventory, patterns)?);
     let filter = RowFilter(words.iter().flat_map(|(_, filter)| filter.0.clone()).collect());
@@ -86,13 +86,13 @@ pub async fn status(shell: &Shell, patterns: &[String], select: &Select, live: b
 }
 
 pub async fn verify(shell: &Shell, id: &ChangeId) -> Ending {
-    let cx = shell.wire(Nodes::Recorded).await?.cx;
+    let cx = shell.wire(Nodes::Recorded).await?;
     let change = cx.find(id).await?.change?;
     Ok(hold::show_verdict(shell, &change, unless_stopped(shell, engine::verify(&cx, &change)).await?))
 }
 
 pub async fn doctor(shell: &Shell, select: &Select) -> Ending {
-    let cx = shell.wire(SELECTED).await?.cx;
+    let cx = shell.wire(SELECTED).await?;
     let inventory = cx.inventory();
     let nodes = inventory.select(&select.filter(&inventory)?);
     let findings = unless_stopped(shell, engine::doctor::examine(&cx, &nodes)).await?;

@@ -4,6 +4,7 @@ mod args;
 mod console;
 mod demo;
 mod exit;
+mod follow;
 mod hold;
 mod import;
 mod inspect;
@@ -14,15 +15,19 @@ mod records;
 mod rollout;
 mod signals;
 mod wiring;
+mod world;
 
-use std::{ffi::OsString, path::Path, process::ExitCode};
+use std::{ffi::OsString, path::Path, process::ExitCode, sync::Arc};
 
 pub use args::Cli;
 use args::Command;
 use clap::Parser;
+use console::Console;
 use exit::{Ending, Exit};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use signals::Signals;
 use wiring::Shell;
+pub use world::{StorePlace, World};
 
 use crate::{
     engine::Request,
@@ -42,7 +47,7 @@ pub fn main() -> ExitCode {
     let runtime = runtime.unwrap_or_else(|error| console::abort(&error.to_string(), Exit::Internal));
     let exit = runtime.block_on(run(global, command));
     runtime.shutdown_background();
-    console::restore_terminal();
+    console::last_words(String::new());
     ExitCode::from(exit as u8)
 }
 
@@ -68,23 +73,34 @@ fn raise_file_limit() {
 }
 
 async fn run(global: args::Global, command: Command) -> Exit {
-    use Command as C;
-    let streams = matches!(
-        command,
-        C::Drain { .. }
-            | C::Maint { .. }
-            | C::Ready { .. }
-            | C::Shutdown { .. }
-            | C::Watch { .. }
-            | C::Resume { .. }
-            | C::Restore { .. }
-            | C::SetServerState(_)
-    );
-    let console = console::Console::new(&global, streams);
-    let signals = signals::Signals::install(streams)
+    let signals = Signals::install(command.streams())
         .unwrap_or_else(|error| console::abort(&error.to_string(), Exit::Internal));
-    let ending =
-        dispatch(Shell { global, console: console.clone(), signals: signals.clone() }, command).await;
+    let console = Console::new(&global, command.streams(), signals.stop.clone());
+    let world = Arc::new(world::RealWorld(console.clone()));
+    run_to_end(Shell { global, console, signals, world }, command).await
+}
+
+/// Runs a command line in another world, until it ends; `stop` is its Ctrl-C. Returns its exit
+/// code and all that it printed.
+#[cfg(any(test, feature = "sim"))]
+pub async fn run_in(
+    world: Arc<dyn World>,
+    arguments: &[String],
+    stop: tokio_util::sync::CancellationToken,
+) -> (u8, String) {
+    let Cli { global, command } =
+        match Cli::try_parse_from(std::iter::once("hafleet").chain(arguments.iter().map(String::as_str))) {
+            Ok(cli) => cli,
+            Err(error) => return (Exit::Usage as u8, error.to_string()),
+        };
+    let (console, printed) = Console::captured(&global, command.streams());
+    let exit = run_to_end(Shell { global, console, signals: Signals::from(stop), world }, command).await;
+    (exit as u8, printed())
+}
+
+async fn run_to_end(shell: Shell, command: Command) -> Exit {
+    let (console, signals) = (shell.console.clone(), shell.signals.clone());
+    let ending = dispatch(shell, command).await;
     console.close_screen().await;
     let exit = match ending.as_ref().map_or_else(|error| error.exit, |exit| *exit) {
         Exit::Interrupted => signals.received().unwrap_or(Exit::Interrupted),

@@ -26,7 +26,7 @@ fn translate(
 
 pub async fn get(mut shell: Shell, old: OldScript, filter: Option<String>) -> Ending {
     let (select, word, rows) = translate(&mut shell, old, filter)?;
-    let cx = shell.wire(Nodes::Selected { dry_run: false }).await?.cx;
+    let cx = shell.wire(Nodes::Selected { dry_run: false }).await?;
     let inventory = cx.inventory();
     let nodes = inventory.select(&select.filter(&inventory)?);
     let (observations, exit) = inspect::survey(&shell, &cx, &nodes, &[(word, rows.clone())]).await?;

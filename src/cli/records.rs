@@ -1,6 +1,5 @@
 //! The commands about changes themselves: `changes`, `report`, `release` and `migrate`.
 
-use jiff::Timestamp;
 use serde_json::json;
 
 use super::{
@@ -17,7 +16,8 @@ use crate::{
 
 /// The inventory's changes; with no inventory, all in the state folder.
 async fn known(shell: &Shell) -> Result<(Catalog, Vec<Known>), Error> {
-    let inventory = shell.global.inventory.as_ref().map(|_| shell.load()).transpose()?;
+    let inventory =
+        shell.global.inventory.as_ref().map(|_| shell.load()).transpose()?.map(|(inventory, _)| inventory);
     if let Some(inventory) = &inventory {
         shell.warn_of_local_changes(inventory).await?;
     }
@@ -28,7 +28,7 @@ async fn known(shell: &Shell) -> Result<(Catalog, Vec<Known>), Error> {
 }
 
 pub async fn changes(shell: &Shell) -> Ending {
-    let ((_, known), now) = (known(shell).await?, Timestamp::now());
+    let ((_, known), now) = (known(shell).await?, shell.world.clock().now());
     let all: Vec<_> = known.iter().map(|known| Overview::new(known, now)).collect();
     shell.console.answer(&json!({"changes": all}), || view::changes::render(&all, now));
     Ok(Exit::done_if(known.iter().all(|known| known.change.is_ok())))
@@ -42,13 +42,14 @@ pub async fn report(shell: &Shell, id: &ChangeId) -> Ending {
         _ => return Err(Exit::Usage.because(format!("several fleets have a change {id}; name one with -i"))),
     };
     let replay = catalog.replay(&found.key).await?;
-    let document = json!({"change": Overview::new(found, Timestamp::now()), "records": replay.records});
+    let document =
+        json!({"change": Overview::new(found, shell.world.clock().now()), "records": replay.records});
     shell.console.answer(&document, || view::markdown::render(&replay));
     Ok(Exit::Done)
 }
 
 pub async fn release(shell: &Shell, id: &ChangeId, gone: &[NodeName], dry_run: bool) -> Ending {
-    let cx = shell.wire(Nodes::Recorded).await?.cx;
+    let cx = shell.wire(Nodes::Recorded).await?;
     let change = cx.find(id).await?.change?;
     if let Some(stranger) = gone.iter().find(|node| !change.members.contains_key(node)) {
         return Err(
@@ -98,7 +99,7 @@ pub async fn release(shell: &Shell, id: &ChangeId, gone: &[NodeName], dry_run: b
 }
 
 pub async fn migrate(shell: &Shell, id: &ChangeId) -> Ending {
-    let cx = shell.wire(Nodes::Recorded).await?.cx;
+    let cx = shell.wire(Nodes::Recorded).await?;
     if cx.inventory().store.is_none() || shell.global.local_store {
         return Err(
             Exit::Usage.because("there is nowhere to move to: the inventory needs a [store] with etcd")

@@ -1,5 +1,7 @@
 //! The commands that roll waves: plan, confirm, run, and say how to go on.
 
+use std::sync::Arc;
+
 use serde::Serialize;
 
 use super::{
@@ -7,11 +9,11 @@ use super::{
     console::json_line,
     exit::{Ending, Exit},
     hold,
-    wiring::{Nodes, Shell, Wired},
+    wiring::{Nodes, Shell},
 };
 use crate::{
     change::Phase,
-    engine::{self, Request, StepRequest},
+    engine::{self, Context, Request, StepRequest},
     model::{ChangeId, Options, Outcome, Period, RowFilter, StepKind},
     plan::Plan,
     view,
@@ -29,8 +31,8 @@ pub async fn step(
     args: StepArgs,
     wait: Option<Period>,
 ) -> Ending {
-    let wired = shell.wire(Nodes::Selected { dry_run: args.run.dry_run }).await?;
-    let inventory = wired.cx.inventory();
+    let cx = shell.wire(Nodes::Selected { dry_run: args.run.dry_run }).await?;
+    let inventory = cx.inventory();
     let words = match patterns {
         Patterns::Typed(words) => super::inspect::resolve(&inventory, &words)?,
         Patterns::Resolved(word, filter) => vec![(word, filter)],
@@ -45,7 +47,7 @@ pub async fn step(
     let flags = |base| Options { wait, pause_config: args.pause_config, ..args.run.over(base) };
     roll(
         shell,
-        &wired,
+        &cx,
         args.joining.change.unwrap_or_else(ChangeId::adhoc),
         Request::Step(request),
         &args.run,
@@ -56,8 +58,8 @@ pub async fn step(
 
 /// `resume` and `restore`.
 pub async fn go_on(shell: &Shell, id: ChangeId, request: Request, run: &Run, wait: Option<Period>) -> Ending {
-    let wired = shell.wire(Nodes::Recorded).await?;
-    roll(shell, &wired, id, request, run, &|base: Options| Options {
+    let cx = shell.wire(Nodes::Recorded).await?;
+    roll(shell, &cx, id, request, run, &|base: Options| Options {
         wait: wait.or(base.wait),
         ..run.over(base)
     })
@@ -73,13 +75,13 @@ struct PlanEvent<'a> {
 
 async fn roll(
     shell: &Shell,
-    wired: &Wired,
+    cx: &Arc<Context>,
     id: ChangeId,
     request: Request,
     run: &Run,
     flags: &dyn Fn(Options) -> Options,
 ) -> Ending {
-    let (cx, console) = (&wired.cx, &shell.console);
+    let console = &shell.console;
     if run.holding.length.is_some() && !run.watch {
         return Err(Exit::Usage.because("--for is how long to --watch; give both"));
     }
@@ -117,19 +119,19 @@ async fn roll(
             );
         }
         // What the watch finds last decides, since another terminal may have finished the rollout.
-        return hold::keep(shell, wired, Some(&id), false, run.holding.length, exit).await;
+        return hold::keep(shell, cx, Some(&id), false, run.holding.length, exit).await;
     }
     console.close_screen().await;
     if let (Exit::Interrupted, Some(signal)) = (exit, shell.signals.received()) {
         exit = signal;
     }
-    advise(shell, wired, &id, exit).await;
+    advise(shell, cx, &id, exit).await;
     Ok(exit)
 }
 
 /// Says what is left open, and the ways on and back.
-pub async fn advise(shell: &Shell, wired: &Wired, id: &ChangeId, exit: Exit) {
-    let known = wired.cx.find(id).await.ok();
+pub async fn advise(shell: &Shell, cx: &Arc<Context>, id: &ChangeId, exit: Exit) {
+    let known = cx.find(id).await.ok();
     let watched = known.as_ref().is_some_and(|known| known.listing.holder.is_some());
     let phase = known.and_then(|known| known.change.ok()).map(|change| change.phase());
     let hafleet = shell.invocation();

@@ -14,6 +14,12 @@ pub struct Signals {
     first: Arc<OnceLock<Exit>>,
 }
 
+impl From<CancellationToken> for Signals {
+    fn from(stop: CancellationToken) -> Self {
+        Self { stop, first: Arc::default() }
+    }
+}
+
 impl Signals {
     /// A hang-up is ignored where `survive_hangup`: a watch must outlive its terminal.
     pub fn install(survive_hangup: bool) -> std::io::Result<Self> {

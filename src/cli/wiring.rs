@@ -3,27 +3,27 @@
 use std::{
     path::{Path, PathBuf},
     sync::{Arc, Mutex},
-    time::Duration,
 };
 
 use etcetera::BaseStrategy;
-use tokio::{sync::watch, time::Instant};
+use tokio::time::Instant;
 
 use super::{
+    StorePlace, World,
     args::{Global, Select},
     console::Console,
     exit::{Error, Exit},
+    follow::{self, Follower},
     signals::Signals,
 };
 use crate::{
     engine::{Context, Steering},
     inventory::{Inventory, discover},
-    journal::{Catalog, Etcd, Files, Store},
+    journal::{Catalog, Store},
+    latest::Latest,
     model::{Control, NodeFilter, text},
     node::Fleet,
-    transport::{Settings, Transports},
-    view::Board,
-    view::EventSink,
+    view::{Board, EventSink},
 };
 
 /// What every command starts from.
@@ -31,6 +31,7 @@ pub struct Shell {
     pub global: Global,
     pub console: Arc<Console>,
     pub signals: Signals,
+    pub world: Arc<dyn World>,
 }
 
 /// How much a command depends on `[discovery]`.
@@ -40,11 +41,6 @@ pub enum Nodes {
     Selected { dry_run: bool },
     /// The journal has the nodes.
     Recorded,
-}
-
-pub struct Wired {
-    pub cx: Arc<Context>,
-    inventory: watch::Sender<Arc<Inventory>>,
 }
 
 fn folders() -> Result<etcetera::base_strategy::Xdg, Error> {
@@ -59,14 +55,14 @@ impl Shell {
         }
     }
 
-    /// The file alone, without discovery.
-    pub fn load(&self) -> Result<Inventory, Error> {
+    /// The file alone, without discovery, and its text.
+    pub fn load(&self) -> Result<(Inventory, String), Error> {
         let missing = || {
             Exit::Usage.because(
                 "no inventory: give -i NAME or -i PATH, or set HAFLEET_INVENTORY; `hafleet import` makes one",
             )
         };
-        Ok(Inventory::load(&locate(self.global.inventory.as_ref().ok_or_else(missing)?)?)?)
+        Ok(follow::load(&*self.world, &locate(self.global.inventory.as_ref().ok_or_else(missing)?)?)?)
     }
 
     fn discovery_cache(&self, inventory: &Inventory) -> Result<PathBuf, Error> {
@@ -74,7 +70,10 @@ impl Shell {
     }
 
     pub async fn inventory(&self, nodes: Nodes) -> Result<Inventory, Error> {
-        let listed = self.load()?;
+        self.discover(self.load()?.0, nodes).await
+    }
+
+    async fn discover(&self, listed: Inventory, nodes: Nodes) -> Result<Inventory, Error> {
         if listed.discovery.is_none() {
             return Ok(listed);
         }
@@ -96,24 +95,20 @@ impl Shell {
     }
 
     pub fn store(&self, inventory: Option<&Inventory>) -> Result<Arc<dyn Store>, Error> {
-        Ok(
-            match inventory
-                .and_then(|inventory| inventory.store.as_ref())
-                .filter(|_| !self.global.local_store)
-            {
-                Some(settings) => Arc::new(
-                    Etcd::new(settings, std::env::var("HAFLEET_ETCD_PASSWORD").ok())
-                        .map_err(|error| Exit::Usage.because(error))?,
-                ),
-                None => Arc::new(Files::new(&self.state_folder()?)),
-            },
-        )
+        let place = match inventory.and_then(|inventory| inventory.store.as_ref()) {
+            Some(settings) if !self.global.local_store => StorePlace::Etcd(settings),
+            _ => StorePlace::Files(self.state_folder()?),
+        };
+        self.world.store(place).map_err(|error| Exit::Usage.because(error))
     }
 
     /// Changes that were begun in files are invisible to everybody who uses etcd.
     pub async fn warn_of_local_changes(&self, inventory: &Inventory) -> Result<(), Error> {
         if inventory.store.is_some() && !self.global.local_store {
-            let local = Catalog::new(self.store(None)?).of_fleet(&inventory.name).await.unwrap_or_default();
+            let local = Catalog::new(self.store(None)?)
+                .current(|key| key.fleet == inventory.name)
+                .await
+                .unwrap_or_default();
             for known in
                 local.iter().filter(|known| known.change.as_ref().is_ok_and(|change| change.is_open()))
             {
@@ -126,43 +121,34 @@ impl Shell {
         Ok(())
     }
 
-    pub async fn wire(&self, nodes: Nodes) -> Result<Wired, Error> {
-        let inventory = self.inventory(nodes).await?;
-        let mut board = Board::new(inventory.name.clone(), jiff::Timestamp::now());
+    pub async fn wire(&self, nodes: Nodes) -> Result<Arc<Context>, Error> {
+        let (listed, text) = self.load()?;
+        let inventory = self.discover(listed, nodes).await?;
+        let (world, clock) = (&self.world, self.world.clock());
+        let mut board = Board::new(inventory.name.clone(), clock.now());
         board.stale_after += self.global.poll;
         let board = self.console.board.get_or_init(|| Arc::new(Mutex::new(board))).clone();
         let console = self.console.clone();
-        let sink = Arc::new(EventSink::new(board, move |notice| console.event(&notice)));
-        let user = ["USER", "LOGNAME"].iter().find_map(|name| std::env::var(name).ok());
-        let user = user.unwrap_or_else(|| format!("uid{}", rustix::process::getuid().as_raw()));
-        let transports = Transports::new(Settings {
-            ssh_config: inventory.ssh.config.clone(),
-            session_certificate: inventory
-                .ssh
-                .session_certificate
-                .then_some(inventory.ssh.certificate_lifetime.0),
-            agent_socket: std::env::var_os("SSH_AUTH_SOCK").filter(|path| !path.is_empty()).map(Into::into),
-            home: std::env::home_dir().unwrap_or_default(),
-            local_user: user.clone(),
-            timeout: self.global.timeout,
-            operator: self.console.clone(),
-        });
-        let catalog = Catalog::new(self.store(Some(&inventory))?);
-        let (inventory, receiver) = watch::channel(Arc::new(inventory));
-        let cx = Context {
-            inventory: receiver,
-            catalog,
-            fleet: Fleet::new(Arc::new(transports), sink.clone(), self.global.timeout),
+        let sink = Arc::new(EventSink::new(clock.clone(), board, move |notice| console.event(&notice)));
+        let network = world.network(&inventory, self.global.timeout, self.console.clone());
+        Ok(Arc::new(Context {
+            catalog: Catalog::new(self.store(Some(&inventory))?),
+            inventory_source: Box::new(Follower {
+                world: world.clone(),
+                cache: self.discovery_cache(&inventory).unwrap_or_default(),
+                last: (Some(text), Instant::now()).into(),
+            }),
+            inventory: Latest::new(Arc::new(inventory)),
+            fleet: Fleet::new(network, sink.clone(), self.global.timeout),
+            clock,
             sink,
             steering: Steering::default(),
             stop: self.signals.stop.child_token(),
-            operator: std::env::var("HAFLEET_OPERATOR").unwrap_or_else(|_| {
-                format!("{user}@{}", rustix::system::uname().nodename().to_string_lossy())
-            }),
+            operator: world.operator(),
+            pid: world.pid(),
             poll: self.global.poll,
             prometheus_token: std::env::var("HAFLEET_PROMETHEUS_TOKEN").ok(),
-        };
-        Ok(Wired { cx: Arc::new(cx), inventory })
+        }))
     }
 
     pub async fn open_screen(&self, cx: &Arc<Context>, read_only: bool) {
@@ -172,7 +158,7 @@ impl Shell {
             Control::Quit => steered.stop.cancel(),
             _ => steered.steering.steer(control, &steered.sink),
         };
-        cx.sink.board(|board| board.started = jiff::Timestamp::now());
+        cx.sink.board(|board| board.started = cx.clock.now());
         let shown = self.console.open_screen(read_only, steer).await;
         cx.steering.attended.store(shown, std::sync::atomic::Ordering::Relaxed);
     }
@@ -182,7 +168,7 @@ impl Shell {
         if self.global.yes {
             return Ok(());
         }
-        let asked = self.console.prompt(format!("\nType {what} ({expected}) to go ahead: "));
+        let asked = self.world.answer(format!("\nType {what} ({expected}) to go ahead: "), expected);
         match self.signals.stop.run_until_cancelled(asked).await {
             Some(Some(typed)) if typed.trim() == expected => Ok(()),
             Some(Some(_)) => Err(Exit::Refused.because("not confirmed; nothing was changed")),
@@ -205,45 +191,6 @@ impl Shell {
             flags.collect::<String>(),
             if self.global.local_store { " --local-store" } else { "" }
         )
-    }
-
-    /// Keeps the context's inventory current. One that breaks leaves the last good one in use.
-    pub async fn follow_inventory(&self, wired: &Wired) -> std::convert::Infallible {
-        let first = wired.cx.inventory();
-        let (mut text, mut discovered) = (None, Instant::now());
-        loop {
-            tokio::time::sleep(Duration::from_millis(500)).await;
-            let now = Some(std::fs::read(&first.path).ok());
-            let due = wired
-                .cx
-                .inventory()
-                .discovery
-                .as_ref()
-                .is_some_and(|discovery| discovered.elapsed() >= discovery.every.0);
-            if std::mem::replace(&mut text, now) == text && !due {
-                continue;
-            }
-            let reload = async {
-                let listed = Inventory::load(&first.path)?;
-                if listed.name != first.name {
-                    return Err(
-                        Exit::Usage.because(format!("the inventory now names the fleet {}", listed.name))
-                    );
-                }
-                Ok::<_, Error>(discover(listed, &self.discovery_cache(&first)?, true).await?)
-            };
-            match reload.await {
-                Ok((inventory, warning)) => {
-                    warning.into_iter().for_each(|warning| wired.cx.sink.alarm(None, warning));
-                    wired.inventory.send_replace(Arc::new(inventory));
-                }
-                Err(error) => wired
-                    .cx
-                    .sink
-                    .alarm(None, format!("going on with the last good inventory: {}", error.message)),
-            }
-            discovered = Instant::now();
-        }
     }
 }
 

@@ -155,7 +155,7 @@ impl NodeReconciler {
         self.guard(Stage::Do(step), snapshot, &rows, &options.allow)
             .map_err(|failure| not_held(failure.to_string()))?;
         let claim = async {
-            let others = duty.cx.catalog.others(&duty.key).await?;
+            let others = duty.cx.catalog.others(&duty.key).await.and_then(|others| others.all())?;
             prepare::unclaimed(&others, [(node, &rows[..])])
                 .map_err(|refusal| not_held(refusal.to_string()))?;
             duty.note(node, format!("holding new rows under step {step}: {names}"));

@@ -51,14 +51,14 @@ impl ErrorGate {
     }
 
     /// How much longer traffic has to be watched before it can be judged. With none, not at all.
-    pub fn too_soon(&self, window: Duration) -> Duration {
+    pub fn too_soon(&self, window: Duration, now: Timestamp) -> Duration {
         let in_use = |followed: &&Followed| {
             let mut rows =
                 followed.mark.rows.iter().filter(|(id, _)| followed.before.contains_key(&id.backend));
             rows.any(|(_, row)| row.idle_for.is_some_and(|idle| idle < Duration::from_secs(10)))
         };
         let newest = self.followed.values().filter(in_use).map(|followed| followed.mark.at).max();
-        newest.map_or(Duration::ZERO, |mark| window.saturating_sub(text::between(mark, Timestamp::now())))
+        newest.map_or(Duration::ZERO, |mark| window.saturating_sub(text::between(mark, now)))
     }
 
     pub fn judge(

@@ -13,7 +13,7 @@ impl NodeReconciler {
     pub(super) async fn pass(&self, step: StepNo, milestone: Milestone) -> Result<(), Failure> {
         self.duty.ledger.record(Event::Milestone { step, node: self.node().name.clone(), milestone });
         self.publish();
-        Ok(self.duty.ledger.permit().await?)
+        Ok(self.duty.ledger.check().await?)
     }
 
     /// The hook's exit status and what it said; `None` if the inventory has no such hook.
@@ -56,7 +56,7 @@ impl NodeReconciler {
 
     /// Changes share a pause, and the last to be restored ends it.
     async fn paused_by_another_change(&self) -> Result<bool, Failure> {
-        let others = self.duty.cx.catalog.others(&self.duty.key).await?;
+        let others = self.duty.cx.catalog.others(&self.duty.key).await.and_then(|others| others.all())?;
         Ok(others
             .iter()
             .filter_map(|other| other.members.get(&self.node().name))

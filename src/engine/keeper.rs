@@ -95,7 +95,7 @@ impl NodeReconciler {
         let _listener = AbortOnDropHandle::new(tokio::spawn(listen));
         let now = Instant::now();
         let mut vigil = PollState {
-            seen: Timestamp::now(),
+            seen: self.duty.cx.clock.now(),
             lost: None,
             next_full: now,
             said: BTreeSet::new(),
@@ -124,7 +124,7 @@ impl NodeReconciler {
     /// One look and whatever follows from it. Returns how long to wait for the next.
     async fn round(&self, vigil: &mut PollState, look: Freshness) -> Result<Duration, Failure> {
         let poll = self.duty.cx.poll;
-        let asked = Timestamp::now();
+        let asked = self.duty.cx.clock.now();
         let cheap = Instant::now() < vigil.next_full
             && vigil.lost.is_none()
             && self.duty.unless_halted(self.unchanged()).await?;
@@ -175,20 +175,21 @@ impl NodeReconciler {
                             .filter(|it| !matches!(it, Failure::Interrupted))
                             .map(|failure| failure.to_string()),
                     );
-                    vigil.seen = Timestamp::now();
+                    vigil.seen = self.duty.cx.clock.now();
                 }
                 Err(failure) => alarms.push(failure.to_string()),
             }
             self.alarm(vigil, alarms);
         }
         // All nodes look at the same instants, so that their packets share the bastion's writes.
-        let into_period = Timestamp::now().as_duration().unsigned_abs().as_micros() % poll.as_micros();
+        let into_period =
+            self.duty.cx.clock.now().as_duration().unsigned_abs().as_micros() % poll.as_micros();
         Ok(poll.saturating_sub(Duration::from_micros(into_period as u64)))
     }
 
     /// Records the time since the last look as blind if it was: a lost node, or a sleeping laptop.
     fn saw(&self, vigil: &mut PollState, asked: Timestamp) {
-        let now = Timestamp::now();
+        let now = self.duty.cx.clock.now();
         let from = std::mem::replace(&mut vigil.seen, asked.max(now - LONGEST_BACKOFF / 5));
         if vigil.lost.take().is_some() || text::between(from, now) > self.duty.cx.poll + LONGEST_BACKOFF {
             self.duty.ledger.record(Event::Blind { node: self.node().name.clone(), from, to: now });

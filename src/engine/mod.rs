@@ -25,7 +25,6 @@ mod watch;
 
 use std::{sync::Arc, time::Duration};
 
-use jiff::Timestamp;
 pub use pace::Steering;
 pub use prepare::{Prepared, Request, StepRequest, every_word_matches, prepare};
 pub use refusal::Refusal;
@@ -39,15 +38,25 @@ use crate::{
     change::Change,
     inventory::Inventory,
     journal::{Catalog, Key, Known},
-    model::{ChangeId, Holder, HolderRole, Node, text},
+    latest::Latest,
+    model::{ChangeId, Clock, Holder, HolderRole, Node, text},
     node::Fleet,
     view::EventSink,
 };
 
+/// Where the inventory comes from while a run lasts: its file, and the discovery command.
+#[async_trait::async_trait]
+pub trait InventorySource: Send + Sync {
+    /// A newer inventory if there is one, and what the operator should hear of it.
+    async fn newer(&self, current: &Inventory) -> (Option<Inventory>, Option<String>);
+}
+
 /// What all the work of one process shares.
 pub struct Context {
-    /// Follows the file and the discovery command during a watch.
-    pub inventory: tokio::sync::watch::Receiver<Arc<Inventory>>,
+    pub inventory: Latest<Arc<Inventory>>,
+    pub inventory_source: Box<dyn InventorySource>,
+    pub clock: Clock,
+    pub pid: u32,
     pub catalog: Catalog,
     pub fleet: Fleet,
     pub sink: Arc<EventSink>,
@@ -61,7 +70,22 @@ pub struct Context {
 
 impl Context {
     pub fn inventory(&self) -> Arc<Inventory> {
-        self.inventory.borrow().clone()
+        self.inventory.get()
+    }
+
+    /// One that breaks leaves the last good one in use.
+    async fn refresh_inventory(&self) {
+        let (newer, trouble) = self.inventory_source.newer(&self.inventory()).await;
+        trouble.into_iter().for_each(|trouble| self.sink.alarm(None, trouble));
+        newer.into_iter().for_each(|newer| self.inventory.set(Arc::new(newer)));
+    }
+
+    /// Keeps the inventory current for as long as it is polled.
+    pub async fn follow_inventory(&self) -> std::convert::Infallible {
+        loop {
+            tokio::time::sleep(Duration::from_millis(500)).await;
+            self.refresh_inventory().await;
+        }
     }
 
     fn key(&self, id: &ChangeId) -> Key {
@@ -69,7 +93,7 @@ impl Context {
     }
 
     fn holder(&self, doing: HolderRole) -> Holder {
-        Holder { operator: self.operator.clone(), pid: std::process::id(), doing, since: Timestamp::now() }
+        Holder { operator: self.operator.clone(), pid: self.pid, doing, since: self.clock.now() }
     }
 
     /// A change's nodes: as the inventory has them now, or else as the journal does.

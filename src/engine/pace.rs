@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use futures::{StreamExt, future::join_all, stream::FuturesUnordered};
 use governor::{Quota, RateLimiter, clock::Clock, nanos::Nanos};
-use jiff::Timestamp;
 use tokio::{
     sync::{Notify, watch},
     time::Instant,
@@ -137,7 +136,7 @@ impl<W: Work> Pacer<'_, W> {
         if !interval.0.is_zero() {
             self.sink.progress(None, format!("next wave in {interval}"));
         }
-        self.sink.board(|board| board.run.next_wave = Some(Timestamp::now() + interval.0));
+        self.sink.board(|board| board.run.next_wave = Some(self.sink.clock.now() + interval.0));
         let rested = self.attend(tokio::time::timeout(interval.0, self.steering.next.notified())).await;
         self.sink.board(|board| board.run.next_wave = None);
         rested
@@ -165,7 +164,7 @@ impl<W: Work> Pacer<'_, W> {
             if !self.steering.attended.load(std::sync::atomic::Ordering::Relaxed) {
                 return Err(Halt::Stopped(reason));
             }
-            self.sink.board(|board| board.run.giving_up = Some(Timestamp::now() + CHANCE_TO_RETRY));
+            self.sink.board(|board| board.run.giving_up = Some(self.sink.clock.now() + CHANCE_TO_RETRY));
             let asked = self
                 .stop
                 .run_until_cancelled(tokio::time::timeout(CHANCE_TO_RETRY, self.steering.retry_asked()))
@@ -197,6 +196,8 @@ mod tests {
         collections::BTreeMap,
         sync::{Arc, Mutex},
     };
+
+    use jiff::Timestamp;
 
     use super::*;
     use crate::{
@@ -258,7 +259,7 @@ mod tests {
             expires: None,
         };
         let mut change = Change::new(ChangeId::adhoc(), inventory.name.clone());
-        change.apply(&Record::now(Event::Step { step: step.into() }));
+        change.apply(&Record { at: Timestamp::MIN, event: Event::Step { step: step.into() } });
         let inputs = Inputs {
             inventory: &inventory,
             change: &change,
@@ -281,8 +282,11 @@ mod tests {
             visits: RefCell::default(),
             blocked_after,
         };
-        let sink =
-            EventSink::new(Arc::new(Mutex::new(Board::new(plan.fleet.clone(), Timestamp::now()))), drop);
+        let sink = EventSink::new(
+            crate::model::Clock::new(Timestamp::default),
+            Arc::new(Mutex::new(Board::new(plan.fleet.clone(), Timestamp::now()))),
+            drop,
+        );
         let (steering, stop) = (Steering::default(), CancellationToken::new());
         let pacer = Pacer { work: &log, steering: &steering, stop: &stop, sink: &sink };
         let (rolled, ()) = tokio::join!(pacer.roll(&plan.stages), operator(&steering, &sink));

@@ -2,8 +2,6 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use jiff::Timestamp;
-
 use super::{Context, Refusal};
 use crate::{
     change::Change,
@@ -69,7 +67,7 @@ pub async fn prepare(
     }
     let revision = change.revision;
     let opening = opening(cx, &change, &request, flags)?;
-    opening.iter().for_each(|event| change.apply(&Record::now(event.clone())));
+    opening.iter().for_each(|event| change.apply(&Record { at: cx.clock.now(), event: event.clone() }));
     let new_step = matches!(request, Request::Step(_)).then_some(StepNo(change.steps.len()));
     let only = new_step.filter(|_| id.is_adhoc() && holder.is_none());
     let stages = new_step.map_or_else(|| plan::stages(&change), |step| vec![Stage::Do(step)]);
@@ -94,7 +92,7 @@ pub async fn prepare(
     });
     possible(cx, &change, &stages, &nodes)?;
 
-    let others = cx.catalog.others(&cx.key(id)).await?;
+    let others = cx.catalog.others(&cx.key(id)).await.and_then(|others| others.all())?;
     let shutdowns = stages
         .iter()
         .filter(|(stage, _)| is_shutdown(&change, *stage))
@@ -177,7 +175,7 @@ fn opening(
                 options,
                 operator: cx.operator.clone(),
                 reason: request.reason.clone(),
-                expires: request.expires.map(|after| Timestamp::now() + after.0),
+                expires: request.expires.map(|after| cx.clock.now() + after.0),
             };
             Ok(Some(Event::Step { step: step.into() }))
         }

@@ -259,7 +259,7 @@ impl NodeReconciler {
 
     /// Records a reload and a repair, if there was one. Returns whether holds had lapsed.
     async fn account(&self, memory: &mut ReconcileState, snapshot: &Snapshot) -> bool {
-        let (node, now) = (self.node().name.clone(), Timestamp::now());
+        let (node, now) = (self.node().name.clone(), self.duty.cx.clock.now());
         let replaced = memory.worker.filter(|known| *known != snapshot.worker);
         let (cause, exposure) = match replaced {
             // The new worker serves a moment before the old one is told to stop, so its own age

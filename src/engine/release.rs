@@ -61,17 +61,26 @@ fn failures(results: BTreeMap<NodeName, Result<(), crate::node::Failure>>) -> BT
 /// aside. Returns where the file went. One that was interrupted can be run again.
 pub async fn migrate(cx: &Context, files: &Files, id: &ChangeId) -> Result<std::path::PathBuf, Refusal> {
     let (key, holder, store) = (cx.key(id), cx.holder(HolderRole::Rollout), &cx.catalog.store);
-    files.read(&key).await?;
+    files.read_all(&key).await?;
     let from = files.acquire(&key, &holder).await?;
-    let replay = format::replay(&from.bytes, &key, &files.place(&key))?;
-    let whole = &from.bytes[..replay.intact];
+    let bytes = files.read_all(&key).await?;
+    let replay = format::replay(&bytes, &key, &files.place(&key))?;
+    let whole = &bytes[..replay.intact];
     let to = store.acquire(&key, &holder).await?;
     let copy = async {
-        let rest = whole.strip_prefix(&to.bytes[..]).ok_or_else(|| {
+        let copied = store.read_all(&key).await?;
+        let rest = whole.strip_prefix(&copied[..]).ok_or_else(|| {
             Refusal::Impossible(format!("{} already holds another {id}", store.place(&key)))
         })?;
         to.lease.lock_fleet().await?;
-        for other in cx.catalog.others(&key).await?.iter().filter(|_| replay.change.is_open()) {
+        for other in cx
+            .catalog
+            .others(&key)
+            .await
+            .and_then(|others| others.all())?
+            .iter()
+            .filter(|_| replay.change.is_open())
+        {
             let stopped: BTreeSet<_> = other.claimed_nodes().map(|node| &node.name).collect();
             let overlaps = |member: &&crate::change::Member| {
                 (member.outage.is_some() && stopped.contains(&member.node.name))
@@ -87,8 +96,8 @@ pub async fn migrate(cx: &Context, files: &Files, id: &ChangeId) -> Result<std::
                 )));
             }
         }
-        to.lease.append(rest.into()).await?;
-        if store.read(&key).await? != whole {
+        to.lease.append(copied.len() as u64, rest.into()).await?;
+        if store.read_all(&key).await? != whole {
             return Err(StoreError::Unavailable {
                 place: store.place(&key),
                 cause: "the copy differs from the file".into(),
@@ -98,7 +107,7 @@ pub async fn migrate(cx: &Context, files: &Files, id: &ChangeId) -> Result<std::
         Ok(files.set_aside(&key)?)
     };
     let moved = copy.await;
-    to.lease.unlock_fleet().await;
+    let moved = to.lease.unlock_fleet().await.map_err(Refusal::from).and(moved);
     to.lease.release().await;
     from.lease.release().await;
     moved

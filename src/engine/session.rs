@@ -43,7 +43,7 @@ impl Context {
     pub(super) async fn open_ledger(&self, id: &ChangeId, doing: HolderRole) -> Result<Ledger, StoreError> {
         let (sink, named) = (self.sink.clone(), id.clone());
         let announce = move |record: Record| sink.publish(Some(&named), record);
-        Ledger::open(&*self.catalog.store, &self.key(id), self.holder(doing), announce).await
+        Ledger::open(&self.catalog, &self.key(id), self.holder(doing), self.clock.clone(), announce).await
     }
 }
 

@@ -97,7 +97,7 @@ impl NodeReconciler {
     }
 
     async fn departure(&self, snapshot: &Snapshot, has_hook: bool) -> Result<Milestone, Failure> {
-        let others = self.duty.cx.catalog.others(&self.duty.key).await?;
+        let others = self.duty.cx.catalog.others(&self.duty.key).await.and_then(|others| others.all())?;
         let claimed = |id: &RowId| {
             self.member(|member| member.rows.get(id).is_some_and(RowRecord::is_live))
                 || others.iter().any(|other| other.claims_row(self.node(), id))
@@ -261,7 +261,7 @@ impl NodeReconciler {
             .iter()
             .filter(|name| snapshot.frontends.get(*name).is_some_and(|frontend| frontend.open));
         let mut commands: Vec<_> = open.cloned().map(Command::DisableFrontend).collect();
-        for other in self.duty.cx.catalog.others(&self.duty.key).await? {
+        for other in self.duty.cx.catalog.others(&self.duty.key).await.and_then(|others| others.all())? {
             let Some(member) = other.members.get(&self.node().name) else { continue };
             let holds =
                 |_: &RowId, entry: &RowRecord| entry.want != Admin::Ready && entry.want == entry.strictest();

@@ -37,7 +37,7 @@ pub(super) fn newcomers(cx: &Context, change: &Change) -> Vec<(StepNo, Node)> {
 pub async fn verify(cx: &Context, change: &Change) -> BTreeMap<NodeName, Option<String>> {
     let mut change = change.clone();
     for (step, node) in newcomers(cx, &change) {
-        change.apply(&Record::now(Event::Newcomer { step, node }));
+        change.apply(&Record { at: cx.clock.now(), event: Event::Newcomer { step, node } });
     }
     let nodes = cx.members(&change);
     let observations = cx.fleet.survey(&nodes).await;
@@ -46,7 +46,7 @@ pub async fn verify(cx: &Context, change: &Change) -> BTreeMap<NodeName, Option<
     let verdicts: BTreeMap<_, _> = nodes.iter().map(judge).collect();
     if verdicts.values().all(Option::is_none) {
         // Only a courtesy to the next shift; the answer stands without it.
-        let _ = cx.catalog.store.mark_verified(&cx.key(&change.id)).await;
+        let _ = cx.catalog.store.mark_verified(&cx.key(&change.id), cx.clock.now()).await;
     }
     verdicts
 }

@@ -75,7 +75,7 @@ pub async fn watch(
                         Err(error) => trouble = Some(error),
                     }
                 }
-                for change in open.iter().filter(|change| change.overdue(jiff::Timestamp::now())) {
+                for change in open.iter().filter(|change| change.overdue(cx.clock.now())) {
                     said.alarm(cx, format!("{} is overdue; its holds stay in place", change.id));
                 }
                 if known.is_empty() && active.is_empty() && !forever {
@@ -137,11 +137,10 @@ async fn attend(mut tenure: ChangeSession) -> ChangeId {
     let (cx, id) = (&duty.cx, duty.key.id.clone());
     duty.ledger.record_all([]);
     let mut shutdowns = FuturesUnordered::new();
-    let mut inventory = cx.inventory.clone();
-    inventory.mark_changed();
+    let mut followed = None;
     let mut marked: Option<Instant> = None;
     let lost = loop {
-        if inventory.borrow_and_update().has_changed() {
+        if followed.replace(cx.inventory()).is_none_or(|before| !Arc::ptr_eq(&before, &cx.inventory())) {
             let new = duty.ledger.read(|change| verify::newcomers(cx, change));
             new.iter().for_each(|(step, node)| {
                 duty.ledger.record(Event::Newcomer { step: *step, node: node.clone() })
@@ -159,7 +158,7 @@ async fn attend(mut tenure: ChangeSession) -> ChangeId {
         if !duty.ledger.read(Change::holds) {
             break None;
         }
-        if let Err(error) = duty.ledger.permit().await {
+        if let Err(error) = duty.ledger.check().await {
             break Some(error);
         }
         let in_order = |name| {
@@ -167,7 +166,7 @@ async fn attend(mut tenure: ChangeSession) -> ChangeId {
                 board
                     .nodes
                     .get(name)
-                    .is_some_and(|view| board.condition(view, jiff::Timestamp::now()) >= Condition::Stopped)
+                    .is_some_and(|view| board.condition(view, cx.clock.now()) >= Condition::Stopped)
             })
         };
         let finished = duty.ledger.read(|change| change.phase() == crate::change::Phase::Holding);
@@ -176,7 +175,7 @@ async fn attend(mut tenure: ChangeSession) -> ChangeId {
             && tenure.keepers.keys().all(in_order)
         {
             marked = Some(Instant::now());
-            let _ = cx.catalog.store.mark_verified(&duty.key).await;
+            let _ = cx.catalog.store.mark_verified(&duty.key, cx.clock.now()).await;
         }
     };
     match &lost {
@@ -231,7 +230,7 @@ async fn shut_down_newcomer(keeper: Arc<super::keeper::NodeReconciler>, step: St
         let observations = duty
             .unless_halted(duty.cx.fleet.survey(&prepare::with_peers(&duty.cx, Vec::new(), [node])))
             .await?;
-        let others = duty.cx.catalog.others(&duty.key).await?;
+        let others = duty.cx.catalog.others(&duty.key).await.and_then(|others| others.all())?;
         let mut findings = Findings::default();
         findings.check_shutdown(
             &duty.cx.inventory(),

@@ -55,12 +55,11 @@ impl Client {
     }
 
     /// Sends the commands, if any, and reads the whole worker back, in one round trip.
-    pub async fn apply(&mut self, commands: &[Command]) -> Result<Reading, ProtocolError> {
+    pub async fn apply(&mut self, commands: &[Command], at: Timestamp) -> Result<Reading, ProtocolError> {
         let mut lines = String::new();
         for command in commands {
             let _ = writeln!(lines, "{command}");
         }
-        let at = Timestamp::now();
         let replies = self.ask(&(lines + READ)).await?;
         let (said, read) = replies.split_at(commands.len());
         let info = parse::info(&read[2])?;

@@ -3,24 +3,25 @@
 //! The writer is whoever's file is at `ID.owner`, and it is alive while it holds that file's
 //! lock, which the kernel drops when a process dies. Taking over is a rename onto that name, so
 //! it needs no help from the one replaced. The journal's own lock makes "am I the owner, then
-//! append" one step.
+//! append" one step. Earlier volumes are `ID.jsonl.1`, `.2` and so on.
 
 use std::{
     fs::{self, DirBuilder, File, TryLockError},
-    io::{self, Write},
+    io::{self, Read, Seek, Write},
     os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt},
     path::{Path, PathBuf},
-    sync::{Arc, Mutex, PoisonError},
+    sync::{Arc, Mutex},
     time::{Duration, Instant},
 };
 
 use async_trait::async_trait;
 use jiff::Timestamp;
 
-use super::{Acquired, Key, Lease, Listing, Store, StoreError, may_displace};
-use crate::model::Holder;
+use super::{Acquired, Key, Lease, Listing, Page, Store, StoreError, may_displace};
+use crate::{latest, model::Holder};
 
 const LOCK_PATIENCE: Duration = Duration::from_secs(15);
+const PAGE: u64 = 256 << 10;
 
 pub struct Files {
     root: PathBuf,
@@ -47,11 +48,32 @@ impl Files {
         let metadata = path.metadata().ok()?;
         let listing = Listing {
             stamp: metadata.len() ^ (metadata.mtime_nsec().unsigned_abs() << 32),
+            length: metadata.len(),
             holder: owner(&self.path(&key, "owner")).and_then(|(holder, alive)| alive.then_some(holder)),
             verified: fs::read_to_string(self.path(&key, "verified")).ok().and_then(|time| time.parse().ok()),
         };
         Some((key, listing))
     }
+}
+
+/// The earlier volumes of the journal at `path` by number, without one that a crash left as a
+/// second name of the current one.
+fn volumes(path: &Path) -> Result<Vec<(u32, PathBuf)>, StoreError> {
+    let inode = |path: &Path| path.metadata().ok().map(|metadata| metadata.ino());
+    let numbered = |other: PathBuf| {
+        let number = other.extension()?.to_str()?.parse().ok()?;
+        (other.with_extension("") == path && inode(&other) != inode(path)).then_some((number, other))
+    };
+    let mut found: Vec<_> =
+        entries(path.parent().unwrap_or(path))?.into_iter().filter_map(numbered).collect();
+    found.sort();
+    Ok(found)
+}
+
+/// Whether `path` still names the open file.
+fn is_at(file: &File, path: &Path) -> io::Result<bool> {
+    let ours = file.metadata()?.ino();
+    Ok(path.metadata().is_ok_and(|current| current.ino() == ours))
 }
 
 fn at(path: &Path) -> impl Fn(io::Error) -> StoreError {
@@ -114,9 +136,33 @@ impl Store for Files {
         Ok(all)
     }
 
-    async fn read(&self, key: &Key) -> Result<Vec<u8>, StoreError> {
+    async fn read(&self, key: &Key, offset: Option<u64>) -> Result<Page, StoreError> {
         let path = self.path(key, "jsonl");
-        fs::read(&path).map_err(at(&path))
+        let mut page = Page { identity: 0, offset: offset.unwrap_or(0), bytes: Vec::new(), length: 0 };
+        let mut read = || {
+            let mut file = File::open(&path)?;
+            file.seek(io::SeekFrom::Start(page.offset))?;
+            let metadata = file.metadata()?;
+            // Inode numbers are used again at once, so the time of birth counts too.
+            let born =
+                metadata.created().ok().and_then(|born| born.duration_since(std::time::UNIX_EPOCH).ok());
+            page.identity = metadata.ino() ^ (u64::from(born.unwrap_or_default().subsec_nanos()) << 32);
+            page.length = metadata.len();
+            file.take(PAGE).read_to_end(&mut page.bytes)
+        };
+        match read() {
+            Err(error) if error.kind() != io::ErrorKind::NotFound => Err(at(&path)(error)),
+            _ => Ok(page),
+        }
+    }
+
+    async fn read_all(&self, key: &Key) -> Result<Vec<u8>, StoreError> {
+        let path = self.path(key, "jsonl");
+        let mut bytes = Vec::new();
+        for volume in volumes(&path)?.iter().map(|(_, volume)| volume).chain([&path]) {
+            File::open(volume).and_then(|mut file| file.read_to_end(&mut bytes)).map_err(at(volume))?;
+        }
+        Ok(bytes)
     }
 
     async fn acquire(&self, key: &Key, holder: &Holder) -> Result<Acquired, StoreError> {
@@ -125,8 +171,14 @@ impl Store for Files {
         blocking(move || {
             let take = || {
                 DirBuilder::new().recursive(true).mode(0o700).create(&folder)?;
-                let journal = open_private(&path)?;
-                lock(&journal)?;
+                let journal = loop {
+                    let journal = open_private(&path)?;
+                    lock(&journal)?;
+                    // The writer may have begun a new volume while we waited.
+                    if is_at(&journal, &path)? {
+                        break journal;
+                    }
+                };
                 let previous = owner(&owner_path);
                 if let Some((current, true)) =
                     previous.as_ref().filter(|(current, _)| !may_displace(&holder, current))
@@ -137,9 +189,8 @@ impl Store for Files {
                 claim.write_all(&serde_json::to_vec(&holder)?)?;
                 claim.as_file().lock()?;
                 let claim = claim.persist(&owner_path)?;
-                let bytes = fs::read(&path)?;
                 journal.unlock()?;
-                if bytes.is_empty() {
+                if journal.metadata()?.len() == 0 {
                     // A new file is durable only once the folders above it are.
                     let above = folder.ancestors().take(3).filter(|it| !it.as_os_str().is_empty());
                     above.map(File::open).try_for_each(|folder| folder?.sync_all())?;
@@ -148,14 +199,12 @@ impl Store for Files {
                 let held = Held {
                     path: path.clone(),
                     owner_path: owner_path.clone(),
-                    journal,
+                    journal: Mutex::new(journal),
                     claim,
                     admission,
-                    writing: Mutex::new(()),
                 };
                 Ok(Ok(Acquired {
                     lease: Box::new(Arc::new(held)),
-                    bytes,
                     previous: previous.map(|(holder, _)| holder),
                 }))
             };
@@ -164,9 +213,9 @@ impl Store for Files {
         .await
     }
 
-    async fn mark_verified(&self, key: &Key) -> Result<(), StoreError> {
+    async fn mark_verified(&self, key: &Key, time: Timestamp) -> Result<(), StoreError> {
         let path = self.path(key, "verified");
-        let write = |mut file: File| file.set_len(0).and_then(|()| write!(file, "{}", Timestamp::now()));
+        let write = |mut file: File| file.set_len(0).and_then(|()| write!(file, "{time}"));
         open_private(&path).and_then(write).map_err(at(&path))
     }
 
@@ -178,50 +227,86 @@ impl Store for Files {
 struct Held {
     path: PathBuf,
     owner_path: PathBuf,
-    journal: File,
+    /// A file lock does not keep this process's own threads apart.
+    journal: Mutex<File>,
     claim: File,
     admission: File,
-    /// A file lock does not keep this process's own threads apart.
-    writing: Mutex<()>,
 }
 
 impl Held {
     fn is_owner(&self) -> Result<(), StoreError> {
-        let ours = self.claim.metadata().map_err(at(&self.owner_path))?.ino();
-        self.owner_path
-            .metadata()
-            .is_ok_and(|current| current.ino() == ours)
+        is_at(&self.claim, &self.owner_path)
+            .map_err(at(&self.owner_path))?
             .then_some(())
             .ok_or(StoreError::Replaced)
     }
 
-    fn as_owner(&self, act: impl FnOnce(&File) -> io::Result<()>) -> Result<(), StoreError> {
-        let _writing = self.writing.lock().unwrap_or_else(PoisonError::into_inner);
-        lock(&self.journal).map_err(at(&self.path))?;
-        let done = self.is_owner().and_then(|()| act(&self.journal).map_err(at(&self.path)));
-        self.journal.unlock().map_err(at(&self.path))?;
+    fn gone(&self) -> StoreError {
+        StoreError::Gone { place: self.path.display().to_string() }
+    }
+
+    fn as_owner<T>(&self, act: impl FnOnce(&mut File) -> Result<T, StoreError>) -> Result<T, StoreError> {
+        let mut journal = latest::lock(&self.journal);
+        lock(&journal).map_err(at(&self.path))?;
+        let done = self.is_owner().and_then(|()| act(&mut journal));
+        journal.unlock().map_err(at(&self.path))?;
         done
+    }
+
+    fn append(&self, end: u64, bytes: &[u8]) -> Result<(), StoreError> {
+        let write = |journal: &mut File| {
+            if !is_at(journal, &self.path)? || journal.metadata()?.len() != end {
+                return Ok(None);
+            }
+            journal.write_all(bytes).and_then(|()| journal.try_clone()).map(Some)
+        };
+        let written = self.as_owner(|journal| write(journal).map_err(at(&self.path)))?;
+        written.ok_or_else(|| self.gone())?.sync_data().map_err(at(&self.path))
+    }
+
+    /// The journal has its name at every moment, so no reader ever misses the change.
+    fn begin_volume(&self, bytes: &[u8]) -> Result<(), StoreError> {
+        let number = volumes(&self.path)?.last().map_or(1, |(last, _)| last + 1);
+        let (folder, earlier) =
+            (self.path.parent().unwrap_or(&self.path), self.path.with_extension(format!("jsonl.{number}")));
+        let switch = |journal: &mut File| {
+            let mut next = tempfile::Builder::new().append(true).tempfile_in(folder)?;
+            next.write_all(bytes).and_then(|()| next.as_file().sync_all())?;
+            if !is_at(journal, &earlier)? {
+                fs::hard_link(&self.path, &earlier)?;
+            }
+            *journal = next.persist(&self.path)?;
+            File::open(folder)?.sync_all()
+        };
+        self.as_owner(|journal| switch(journal).map_err(at(&self.path)))
     }
 }
 
 #[async_trait]
 impl Lease for Arc<Held> {
-    async fn append(&self, bytes: Vec<u8>) -> Result<(), StoreError> {
+    async fn append(&self, at: u64, bytes: Vec<u8>) -> Result<(), StoreError> {
         let held = self.clone();
-        blocking(move || {
-            held.as_owner(|mut journal| journal.write_all(&bytes))?;
-            held.journal.sync_data().map_err(at(&held.path))
-        })
-        .await
+        blocking(move || Held::append(&held, at, &bytes)).await
     }
 
-    async fn truncate(&self, length: usize) -> Result<(), StoreError> {
+    async fn truncate(&self, length: u64) -> Result<(), StoreError> {
         let held = self.clone();
-        blocking(move || held.as_owner(|journal| journal.set_len(length as u64))).await
+        blocking(move || held.as_owner(|journal| journal.set_len(length).map_err(at(&held.path)))).await
+    }
+
+    async fn begin_volume(&self, _: u64, bytes: Vec<u8>) -> Result<u64, StoreError> {
+        let held = self.clone();
+        blocking(move || Held::begin_volume(&held, &bytes).map(|()| bytes.len() as u64)).await
     }
 
     async fn check(&self) -> Result<(), StoreError> {
-        self.is_owner()
+        // The lock is busy only while an append makes the same check.
+        let in_place = self.journal.try_lock().map_or(Ok(true), |journal| is_at(&journal, &self.path));
+        match (self.is_owner(), in_place.map_err(at(&self.path))?) {
+            (Ok(()), false) => Err(self.gone()),
+            (Err(_), _) if !self.path.exists() => Err(self.gone()),
+            (owner, _) => owner,
+        }
     }
 
     async fn lock_fleet(&self) -> Result<(), StoreError> {
@@ -229,13 +314,16 @@ impl Lease for Arc<Held> {
         blocking(move || lock(&held.admission).map_err(at(&held.path))).await
     }
 
-    async fn unlock_fleet(&self) {
-        let _ = self.admission.unlock();
+    async fn unlock_fleet(&self) -> Result<(), StoreError> {
+        self.admission.unlock().map_err(at(&self.path))
     }
 
     async fn release(&self) {
         let held = self.clone();
         // If this fails the claim stays, and its lock ends with the process.
-        let _ = blocking(move || held.as_owner(|_| fs::remove_file(&held.owner_path))).await;
+        let _ = blocking(move || {
+            held.as_owner(|_| fs::remove_file(&held.owner_path).map_err(at(&held.owner_path)))
+        })
+        .await;
     }
 }

@@ -1,6 +1,8 @@
 //! The journal's bytes: one JSON object a line, `{"crc":N,"record":{...}}`.
 
-use serde::Deserialize;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 use super::{Key, StoreError};
@@ -11,16 +13,9 @@ use crate::{
 
 pub const VERSION: u32 = 1;
 
-pub fn encode(record: &Record, out: &mut Vec<u8>) {
+pub fn encode(record: &impl Serialize, out: &mut Vec<u8>) {
     let json = serde_json::to_string(record).expect("records hold only text keys and finite numbers");
     out.extend(format!("{{\"crc\":{},\"record\":{json}}}\n", crc32fast::hash(json.as_bytes())).bytes());
-}
-
-pub struct Replay {
-    pub records: Vec<Record>,
-    pub change: Change,
-    /// How many of the bytes are whole records.
-    pub intact: usize,
 }
 
 #[derive(Deserialize)]
@@ -30,57 +25,143 @@ struct Line<'a> {
     record: &'a RawValue,
 }
 
-/// Reads and folds a journal. A bad last line is a write that never finished, and is dropped.
-pub fn replay(bytes: &[u8], key: &Key, place: &str) -> Result<Replay, StoreError> {
-    let mut replay =
-        Replay { records: Vec::new(), change: Change::new(key.id.clone(), key.fleet.clone()), intact: 0 };
-    let newer = |cause: String| StoreError::Newer { place: place.into(), cause };
-    for (index, line) in bytes.split_inclusive(|byte| *byte == b'\n').enumerate() {
-        let damaged =
-            |cause: &str| StoreError::Damaged { place: place.into(), line: index + 1, cause: cause.into() };
-        if index == 0 {
-            let header: serde_json::Value = serde_json::from_slice(line).unwrap_or_default();
-            if let Some(format) =
-                header["record"]["format"].as_u64().filter(|format| *format > VERSION.into())
-            {
-                return Err(newer(format!("format {format}; this one reads up to {VERSION}")));
-            }
-        }
-        if !line.trim_ascii().is_empty() {
-            let checked = serde_json::from_slice::<Line>(line)
-                .ok()
-                .filter(|it| crc32fast::hash(it.record.get().as_bytes()) == it.crc);
-            let Some(Line { record, .. }) = checked else {
-                // A lost newline would make a good record and the last one look like one torn line.
-                let merged = memchr::memmem::find(&line[1..], b"{\"crc\":").is_some();
-                if replay.intact + line.len() == bytes.len() && !merged {
-                    break;
-                }
-                return Err(damaged("its checksum does not match"));
-            };
-            let record: Record =
-                serde_json::from_str(record.get()).map_err(|error| newer(error.to_string()))?;
-            fits(&replay, &record.event).map_err(damaged)?;
-            replay.change.apply(&record);
-            replay.records.push(record);
-        }
-        replay.intact += line.len();
-    }
-    Ok(replay)
+/// The record of a line whose checksum matches.
+fn checked(line: &[u8]) -> Option<&str> {
+    let Line { crc, record } = serde_json::from_slice(line).ok()?;
+    (crc32fast::hash(record.get().as_bytes()) == crc).then(|| record.get())
 }
 
-/// Whether an event can follow what has been read, so that folding never meets a missing step.
-fn fits(replay: &Replay, event: &Event) -> Result<(), &'static str> {
-    let change = &replay.change;
-    let step = match event {
-        Event::Opened { id, fleet, .. } if (id, fleet) == (&change.id, &change.fleet) => return Ok(()),
-        Event::Opened { .. } => return Err("it is the journal of another change or fleet"),
-        _ if replay.records.is_empty() => return Err("its first record is missing"),
-        Event::Step { step } if step.number.0 == change.steps.len() + 1 => return Ok(()),
-        Event::Step { .. } => return Err("a step is out of order"),
-        Event::Intent { stage, .. } | Event::Done { stage, .. } => stage.step(),
-        Event::Milestone { step, .. } | Event::Newcomer { step, .. } => *step,
-        _ => return Ok(()),
-    };
-    (1..=change.steps.len()).contains(&step.0).then_some(()).ok_or("a step is missing")
+/// The first record of every volume but the first.
+#[derive(Serialize, Deserialize)]
+#[serde(tag = "event", rename = "carried")]
+struct Carried {
+    format: u32,
+    change: Change,
+}
+
+/// The bytes with which a new volume begins.
+pub fn carry(change: Change) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    encode(&Carried { format: VERSION, change }, &mut bytes);
+    bytes
+}
+
+/// Whether a journal that ends in `tail` is closed, as far as its last two records tell.
+pub fn ends_closed(tail: &[u8]) -> bool {
+    let event = |line| Some(serde_json::from_str::<Record>(checked(line)?).ok()?.event);
+    let mut last = tail.trim_ascii_end().rsplit(|byte| *byte == b'\n').map(event);
+    matches!(
+        (last.next().flatten(), last.next().flatten()),
+        (Some(Event::Closed { .. }), _) | (Some(Event::Ended(_)), Some(Event::Closed { .. }))
+    )
+}
+
+/// A journal as far as it has been read.
+#[derive(Clone)]
+pub struct Fold {
+    pub change: Arc<Change>,
+    /// The offset up to which the bytes are whole records.
+    pub intact: u64,
+    /// The last of those lacks its newline.
+    pub unterminated: bool,
+    pub records: usize,
+    lines: usize,
+}
+
+impl Fold {
+    pub fn new(key: &Key, offset: u64) -> Self {
+        let change = Arc::new(Change::new(key.id.clone(), key.fleet.clone()));
+        Self { change, intact: offset, unterminated: false, records: 0, lines: 0 }
+    }
+
+    /// Folds the lines that follow `intact`. At the journal's end a bad last line is a write that
+    /// never finished, and is left out.
+    pub fn feed(
+        &mut self,
+        bytes: &[u8],
+        at_end: bool,
+        place: &str,
+        mut keep: impl FnMut(Record),
+    ) -> Result<(), StoreError> {
+        let newer = |cause: String| StoreError::Newer { place: place.into(), cause };
+        let mut lines = bytes.split_inclusive(|byte| *byte == b'\n').peekable();
+        while let Some(line) = lines.next() {
+            let number = self.lines + usize::from(!self.unterminated);
+            let damaged =
+                |cause: &str| StoreError::Damaged { place: place.into(), line: number, cause: cause.into() };
+            if let Some(format) = (self.records == 0).then(|| newer_format(line)).flatten() {
+                return Err(newer(format!("format {format}; this one reads up to {VERSION}")));
+            }
+            match checked(line) {
+                _ if line.trim_ascii().is_empty() => {}
+                // A lost newline would make a good record and the last one look like one torn line.
+                None if at_end
+                    && lines.peek().is_none()
+                    && memchr::memmem::find(&line[1..], b"{\"crc\":").is_none() =>
+                {
+                    break;
+                }
+                None => return Err(damaged("its checksum does not match")),
+                Some(json) if json.starts_with("{\"event\":\"carried\"") => {
+                    let Carried { change, .. } =
+                        serde_json::from_str(json).map_err(|error| newer(error.to_string()))?;
+                    self.begin(change).map_err(damaged)?;
+                    self.records += 1;
+                }
+                Some(json) => {
+                    let record: Record =
+                        serde_json::from_str(json).map_err(|error| newer(error.to_string()))?;
+                    self.admit(&record.event).map_err(damaged)?;
+                    Arc::make_mut(&mut self.change).apply(&record);
+                    self.records += 1;
+                    keep(record);
+                }
+            }
+            (self.lines, self.unterminated) = (number, !line.ends_with(b"\n"));
+            self.intact += line.len() as u64;
+        }
+        Ok(())
+    }
+
+    fn begin(&mut self, change: Change) -> Result<(), &'static str> {
+        if (&change.id, &change.fleet) != (&self.change.id, &self.change.fleet) {
+            return Err("it is the journal of another change or fleet");
+        }
+        change.is_whole().then(|| self.change = Arc::new(change)).ok_or("a step is missing")
+    }
+
+    /// Checks that an event can follow what has been read, so that folding never meets a missing step.
+    fn admit(&mut self, event: &Event) -> Result<(), &'static str> {
+        match event {
+            Event::Opened { id, fleet, .. } => self.begin(Change::new(id.clone(), fleet.clone())),
+            _ if self.records == 0 => Err("its first record is missing"),
+            Event::Step { step } if step.number != self.change.next_step() => Err("a step is out of order"),
+            _ if event.step().is_some_and(|step| !self.change.has_step(step)) => Err("a step is missing"),
+            _ => Ok(()),
+        }
+    }
+}
+
+fn newer_format(first_line: &[u8]) -> Option<u64> {
+    #[derive(Deserialize)]
+    struct Header {
+        format: u64,
+    }
+    let Header { format } =
+        serde_json::from_str(serde_json::from_slice::<Line>(first_line).ok()?.record.get()).ok()?;
+    (format > VERSION.into()).then_some(format)
+}
+
+/// A whole journal with its records, for the report.
+pub struct Replay {
+    pub records: Vec<Record>,
+    pub change: Arc<Change>,
+    /// How many of the bytes are whole records.
+    pub intact: usize,
+}
+
+pub fn replay(bytes: &[u8], key: &Key, place: &str) -> Result<Replay, StoreError> {
+    let (mut fold, mut records) = (Fold::new(key, 0), Vec::new());
+    fold.feed(bytes, true, place, |record| records.push(record))?;
+    Ok(Replay { records, change: fold.change, intact: fold.intact as usize })
 }

@@ -1,15 +1,22 @@
 //! The one writer's view of a change. Recording folds at once and queues the bytes; a task
 //! appends whatever has queued in one sync, and only then passes the records on to the views.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
-use tokio::sync::{mpsc, watch};
+use tokio::sync::mpsc;
 
-use super::{Acquired, Key, Lease, Store, StoreError, format};
+use super::{Acquired, Catalog, Key, Lease, StoreError, catalog::Read, format};
 use crate::{
     change::Change,
-    model::{Event, Holder, Record},
+    latest::{Latest, lock},
+    model::{Clock, Event, Holder, Record},
 };
+
+/// A writer that finds a volume longer than this begins the next.
+const LONG_VOLUME: u64 = 2 << 20;
+
+/// How many records are durable. After one failure nothing more is appended.
+type Written = Latest<Result<u64, StoreError>>;
 
 struct Folded {
     change: Change,
@@ -22,70 +29,99 @@ struct Folded {
 
 pub struct Ledger {
     pub holder: Holder,
+    clock: Clock,
     folded: Mutex<Folded>,
     queue: mpsc::UnboundedSender<Record>,
-    /// How many records are durable. After one failure nothing more is appended.
-    written: watch::Sender<Result<u64, StoreError>>,
+    written: Arc<Written>,
     lease: Arc<dyn Lease>,
     /// The fleet's lock belongs to the lease, so it does not keep our own tasks apart.
     admitting: tokio::sync::Mutex<()>,
 }
 
+/// Proof that the change is ours and that what is about to be done to a node is on record. Every
+/// write to a node takes one.
+pub struct Permit<'a> {
+    holder: &'a Holder,
+}
+
+impl Permit<'_> {
+    pub fn holder(&self) -> &Holder {
+        self.holder
+    }
+}
+
+/// Leaves the journal ready for the next record. Returns the change, and the journal's end.
+async fn make_ready(lease: &dyn Lease, read: Read) -> Result<(Change, u64), StoreError> {
+    let Read { fold, start, length, .. } = read;
+    let (change, mut end) = (Arc::unwrap_or_clone(fold.change), fold.intact);
+    if end < length {
+        lease.truncate(end).await?;
+    }
+    if fold.unterminated {
+        lease.append(end, b"\n".into()).await?;
+        end += 1;
+    }
+    if end - start > LONG_VOLUME {
+        let carried = change.clone().without_history();
+        let bytes = format::carry(carried.clone());
+        if end - start > 4 * bytes.len() as u64 {
+            return Ok((carried, lease.begin_volume(end, bytes).await?));
+        }
+    }
+    Ok((change, end))
+}
+
 impl Ledger {
     pub async fn open(
-        store: &dyn Store,
+        catalog: &Catalog,
         key: &Key,
         by: Holder,
+        clock: Clock,
         announce: impl Fn(Record) + Send + 'static,
     ) -> Result<Self, StoreError> {
-        let Acquired { lease, bytes, previous } = store.acquire(key, &by).await?;
+        let Acquired { lease, previous } = catalog.store.acquire(key, &by).await?;
         let lease: Arc<dyn Lease> = lease.into();
         let ready = async {
-            let replay = format::replay(&bytes, key, &store.place(key))?;
-            if replay.intact < bytes.len() {
-                lease.truncate(replay.intact).await?;
-            } else if bytes.last().is_some_and(|byte| *byte != b'\n') {
-                lease.append(b"\n".into()).await?;
-            }
-            Ok(replay)
+            let read = catalog.read(key).await?;
+            Ok((read.fold.records == 0, make_ready(&*lease, read).await?))
         };
-        let replay = match ready.await {
-            Ok(replay) => replay,
+        let (is_new, (change, end)) = match ready.await {
+            Ok(ready) => ready,
             Err(error) => {
                 lease.release().await;
                 return Err(error);
             }
         };
         let opened = Event::Opened { format: format::VERSION, id: key.id.clone(), fleet: key.fleet.clone() };
-        let preface = replay
-            .records
-            .is_empty()
-            .then_some(opened)
-            .into_iter()
-            .chain([Event::Taken { by: by.clone(), from: previous }]);
+        let preface =
+            is_new.then_some(opened).into_iter().chain([Event::Taken { by: by.clone(), from: previous }]);
         let (queue, queued) = mpsc::unbounded_channel();
-        let written = watch::Sender::new(Ok(0));
-        tokio::spawn(write(queued, lease.clone(), written.clone(), announce));
-        let folded = Folded { change: replay.change, queued: 0, barrier: 0, preface: preface.collect() };
-        Ok(Self { holder: by, folded: Mutex::new(folded), queue, written, lease, admitting: ().into() })
-    }
-
-    fn folded(&self) -> std::sync::MutexGuard<'_, Folded> {
-        self.folded.lock().unwrap_or_else(PoisonError::into_inner)
+        let written = Arc::new(Latest::new(Ok(0)));
+        tokio::spawn(write(queued, lease.clone(), end, written.clone(), announce));
+        let folded = Folded { change, queued: 0, barrier: 0, preface: preface.collect() };
+        Ok(Self {
+            holder: by,
+            clock,
+            folded: Mutex::new(folded),
+            queue,
+            written,
+            lease,
+            admitting: ().into(),
+        })
     }
 
     pub fn read<T>(&self, look: impl FnOnce(&Change) -> T) -> T {
-        look(&self.folded().change)
+        look(&lock(&self.folded).change)
     }
 
     pub fn record_all(&self, events: impl IntoIterator<Item = Event>) {
-        let mut folded = self.folded();
+        let mut folded = lock(&self.folded);
         for event in std::mem::take(&mut folded.preface).into_iter().chain(events) {
             folded.queued += 1;
             if matches!(event, Event::Intent { .. } | Event::Milestone { .. } | Event::Kept { .. }) {
                 folded.barrier = folded.queued;
             }
-            let record = Record::now(event);
+            let record = Record { at: self.clock.now(), event };
             folded.change.apply(&record);
             let _ = self.queue.send(record);
         }
@@ -96,23 +132,32 @@ impl Ledger {
     }
 
     async fn durable(&self, count: u64) -> Result<(), StoreError> {
-        let mut written = self.written.subscribe();
         let reached =
-            written.wait_for(|written| written.as_ref().map_or(true, |written| *written >= count)).await;
-        reached.map_err(|_| StoreError::Replaced)?.clone().map(drop)
+            self.written.wait_for(|written| written.as_ref().map_or(true, |written| *written >= count));
+        reached.await.map(drop)
+    }
+
+    /// A lease that has failed once is not trusted again.
+    fn breaks_on(&self, result: Result<(), StoreError>) -> Result<(), StoreError> {
+        result.inspect_err(|error| self.written.set(Err(error.clone())))
     }
 
     /// Waits until everything recorded so far is durable.
     pub async fn sync(&self) -> Result<(), StoreError> {
-        let queued = self.folded().queued;
+        let queued = lock(&self.folded).queued;
         self.durable(queued).await
     }
 
-    /// Permission to change a node: every intent is durable, and the change is still ours.
-    pub async fn permit(&self) -> Result<(), StoreError> {
-        let barrier = self.folded().barrier;
+    /// Fails once the change is no longer ours, or its journal can no longer be written.
+    pub async fn check(&self) -> Result<(), StoreError> {
+        let barrier = lock(&self.folded).barrier;
         self.durable(barrier).await?;
-        self.lease.check().await.inspect_err(|error| drop(self.written.send_replace(Err(error.clone()))))
+        self.breaks_on(self.lease.check().await)
+    }
+
+    /// Permission to change a node: every intent is durable, and the change is still ours.
+    pub async fn permit(&self) -> Result<Permit<'_>, StoreError> {
+        self.check().await.map(|()| Permit { holder: &self.holder })
     }
 
     /// Resolves when the journal can no longer be written.
@@ -130,8 +175,8 @@ impl Ledger {
         self.lease.lock_fleet().await?;
         let admitted = admit.await;
         let synced = self.sync().await;
-        self.lease.unlock_fleet().await;
-        synced?;
+        // A lock that stays would stop every other change, so the lease goes, and the lock with it.
+        self.breaks_on(self.lease.unlock_fleet().await).and(synced)?;
         admitted
     }
 
@@ -145,21 +190,23 @@ impl Ledger {
 async fn write(
     mut queue: mpsc::UnboundedReceiver<Record>,
     lease: Arc<dyn Lease>,
-    written: watch::Sender<Result<u64, StoreError>>,
+    mut end: u64,
+    written: Arc<Written>,
     announce: impl Fn(Record),
 ) {
     let mut batch = Vec::new();
     while queue.recv_many(&mut batch, 4096).await > 0 {
         let mut bytes = Vec::new();
         batch.iter().for_each(|record| format::encode(record, &mut bytes));
-        let before = written.borrow().clone();
-        let after = match before {
-            Ok(count) => lease.append(bytes).await.map(|()| count + batch.len() as u64),
+        let at = end;
+        end += bytes.len() as u64;
+        let after = match written.get() {
+            Ok(count) => lease.append(at, bytes).await.map(|()| count + batch.len() as u64),
             broken => broken,
         };
         // An event that was not recorded is not shown as if it had been.
         batch.drain(..).filter(|_| after.is_ok()).for_each(&announce);
-        written.send_modify(|written| {
+        written.edit(|written| {
             if written.is_ok() {
                 *written = after;
             }

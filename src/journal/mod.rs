@@ -1,7 +1,8 @@
 //! The durable record of each change, behind one small storage boundary.
 //!
 //! A store keeps bytes and knows who may append to them; [`format`] gives the bytes meaning,
-//! and a [`Ledger`] is the one writer's view.
+//! and a [`Ledger`] is the one writer's view. A long journal is kept in volumes, each beginning
+//! with the state so far, so that only the last has to be read.
 
 mod catalog;
 mod etcd;
@@ -14,7 +15,7 @@ pub use catalog::{Catalog, Known};
 pub use etcd::Etcd;
 pub use files::Files;
 use jiff::Timestamp;
-pub use ledger::Ledger;
+pub use ledger::{Ledger, Permit};
 
 use crate::model::{ChangeId, FleetName, Holder};
 
@@ -28,9 +29,21 @@ pub struct Key {
 pub struct Listing {
     /// Differs whenever the journal does.
     pub stamp: u64,
+    /// The offset of the journal's end.
+    pub length: u64,
     /// The live process that is writing the change.
     pub holder: Option<Holder>,
     pub verified: Option<Timestamp>,
+}
+
+/// A stretch of a journal.
+pub struct Page {
+    /// Differs once earlier offsets mean other bytes: the journal was replaced.
+    pub identity: u64,
+    pub offset: u64,
+    pub bytes: Vec<u8>,
+    /// The offset of the journal's end.
+    pub length: u64,
 }
 
 #[derive(Debug, Clone, thiserror::Error)]
@@ -41,6 +54,8 @@ pub enum StoreError {
     Damaged { place: String, line: usize, cause: String },
     #[error("the journal {place} was written by a newer hafleet ({cause}); upgrade to open it")]
     Newer { place: String, cause: String },
+    #[error("the journal {place} has been deleted, moved or cut short")]
+    Gone { place: String },
     #[error("the change is in the hands of {0}")]
     Busy(Holder),
     #[error("another process has taken the change over")]
@@ -49,8 +64,6 @@ pub enum StoreError {
 
 pub struct Acquired {
     pub lease: Box<dyn Lease>,
-    /// The journal as it stood once nobody else could append to it.
-    pub bytes: Vec<u8>,
     /// Who had it before, alive or dead, if they did not let go.
     pub previous: Option<Holder>,
 }
@@ -60,27 +73,33 @@ pub trait Store: Send + Sync {
     /// Where a journal is, for people.
     fn place(&self, key: &Key) -> String;
     async fn list(&self) -> Result<Vec<(Key, Listing)>, StoreError>;
-    async fn read(&self, key: &Key) -> Result<Vec<u8>, StoreError>;
+    /// A bounded page from `offset`, or from the start of the current volume. A journal that does
+    /// not exist is empty.
+    async fn read(&self, key: &Key, offset: Option<u64>) -> Result<Page, StoreError>;
+    /// Every volume that is still kept, oldest first, as one stream.
+    async fn read_all(&self, key: &Key) -> Result<Vec<u8>, StoreError>;
     /// Makes `holder` the one writer. A rollout displaces a watcher without its help.
     async fn acquire(&self, key: &Key, holder: &Holder) -> Result<Acquired, StoreError>;
     /// Kept beside the journal, which must not grow while nothing happens.
-    async fn mark_verified(&self, key: &Key) -> Result<(), StoreError>;
+    async fn mark_verified(&self, key: &Key, at: Timestamp) -> Result<(), StoreError>;
     /// Resolves when a listing may have changed, and at least every few seconds.
     async fn changed(&self);
 }
 
 #[async_trait]
 pub trait Lease: Send + Sync {
-    /// Durable on return, and refused once the lease is lost.
-    async fn append(&self, bytes: Vec<u8>) -> Result<(), StoreError>;
+    /// Appends at the journal's end, which is `at`. Durable on return, and refused once the lease is lost.
+    async fn append(&self, at: u64, bytes: Vec<u8>) -> Result<(), StoreError>;
     /// Drops a torn tail.
-    async fn truncate(&self, length: usize) -> Result<(), StoreError>;
+    async fn truncate(&self, length: u64) -> Result<(), StoreError>;
+    /// Ends the volume at `at`, and begins the next with `bytes`. Returns the journal's new end.
+    async fn begin_volume(&self, at: u64, bytes: Vec<u8>) -> Result<u64, StoreError>;
     /// Asked before every write to HAProxy.
     async fn check(&self) -> Result<(), StoreError>;
     /// Enters the fleet's admission: while one change checks the others' claims and records
     /// its own, no other does.
     async fn lock_fleet(&self) -> Result<(), StoreError>;
-    async fn unlock_fleet(&self);
+    async fn unlock_fleet(&self) -> Result<(), StoreError>;
     async fn release(&self);
 }
 
@@ -90,7 +109,7 @@ pub fn use_ring_for_tls() {
     let _ = rustls::crypto::ring::default_provider().install_default();
 }
 
-fn may_displace(new: &Holder, current: &Holder) -> bool {
+pub fn may_displace(new: &Holder, current: &Holder) -> bool {
     use crate::model::HolderRole::{Rollout, Watch};
     (new.doing, current.doing) == (Rollout, Watch)
 }

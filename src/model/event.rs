@@ -252,9 +252,16 @@ pub struct Record {
     pub event: Event,
 }
 
-impl Record {
-    pub fn now(event: Event) -> Self {
-        Self { at: Timestamp::now(), event }
+impl Event {
+    /// The step that the fold looks up for this event.
+    pub fn step(&self) -> Option<StepNo> {
+        match self {
+            Self::Intent { stage, .. } | Self::Done { stage, .. } | Self::Failed { stage, .. } => {
+                Some(stage.step())
+            }
+            Self::Milestone { step, .. } | Self::Newcomer { step, .. } => Some(*step),
+            _ => None,
+        }
     }
 }
 

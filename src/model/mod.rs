@@ -1,5 +1,6 @@
 //! Plain data that every other module shares. Nothing here does I/O.
 
+mod clock;
 mod diagnosis;
 mod event;
 mod filter;
@@ -12,6 +13,7 @@ mod row;
 mod step;
 pub mod text;
 
+pub use clock::Clock;
 pub use diagnosis::{Diagnosis, Severity, Topic};
 pub use event::{
     Cause, Closure, Event, Holder, HolderRole, Intent, Milestone, Notice, Outcome, Record, Summary,

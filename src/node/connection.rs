@@ -104,7 +104,7 @@ impl WorkerConnection {
     }
 
     pub async fn recent(&self) -> Result<Arc<Snapshot>, Failure> {
-        match self.last().filter(|snapshot| text::between(snapshot.at, Timestamp::now()) < RECENT) {
+        match self.last().filter(|snapshot| text::between(snapshot.at, self.sink.clock.now()) < RECENT) {
             Some(snapshot) => Ok(snapshot),
             None => self.read().await,
         }
@@ -143,7 +143,7 @@ impl WorkerConnection {
             return self.last().filter(|snapshot| snapshot.worker == worker).map(|snapshot| snapshot.at);
         }
         let (mut client, connected) = slot.take()?;
-        let asked = Timestamp::now();
+        let asked = self.sink.clock.now();
         match client.info().await {
             Ok(info) if !info.stopping => {
                 *slot = Some((client, connected));
@@ -178,7 +178,7 @@ impl WorkerConnection {
         self.sink.view(&self.node, |view| {
             view.seen = match view.observation.insert(observation(&read)) {
                 Observation::Up(snapshot) => Some(snapshot.at),
-                Observation::Stopped(_) => Some(Timestamp::now()),
+                Observation::Stopped(_) => Some(self.sink.clock.now()),
                 Observation::Unknown(_) => view.seen,
             };
             view.tally();
@@ -197,7 +197,7 @@ impl WorkerConnection {
                 write.filter(|(planned, _)| *planned == worker).map_or(&[][..], |(_, commands)| commands);
             let reading = match self.how_it_went(worker) {
                 Some(Cause::Reload) => Ok(Reading::Stopping),
-                _ => client.apply(commands).await,
+                _ => client.apply(commands, self.sink.clock.now()).await,
             };
             match reading {
                 Ok(Reading::Current { snapshot, complaints }) => {
@@ -234,7 +234,10 @@ impl WorkerConnection {
             let attempt = async {
                 let (pipe, route) = self.transport.open(socket).await?;
                 let mut client = Client::new(pipe.reader, pipe.writer, self.timeout);
-                let reading = client.apply(&[]).await.map_err(|error| diagnose(socket, error))?;
+                let reading = client
+                    .apply(&[], self.sink.clock.now())
+                    .await
+                    .map_err(|error| diagnose(socket, error))?;
                 self.transport.answered(socket, route);
                 match reading {
                     Reading::Current { snapshot, .. } => Ok((client, snapshot)),

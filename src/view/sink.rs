@@ -3,19 +3,24 @@
 use std::sync::{Mutex, PoisonError};
 
 use crate::{
-    model::{ChangeId, Event, Node, NodeName, Notice, Record},
+    model::{ChangeId, Clock, Event, Node, NodeName, Notice, Record},
     view::{Board, NodeView},
 };
 
 pub struct EventSink {
+    pub clock: Clock,
     board: std::sync::Arc<Mutex<Board>>,
-    sink: Box<dyn Fn(Notice) + Send + Sync>,
+    listener: Box<dyn Fn(Notice) + Send + Sync>,
 }
 
 impl EventSink {
-    /// `sink` gets every event, and must not block.
-    pub fn new(board: std::sync::Arc<Mutex<Board>>, sink: impl Fn(Notice) + Send + Sync + 'static) -> Self {
-        Self { board, sink: Box::new(sink) }
+    /// `listener` gets every event, and must not block.
+    pub fn new(
+        clock: Clock,
+        board: std::sync::Arc<Mutex<Board>>,
+        listener: impl Fn(Notice) + Send + Sync + 'static,
+    ) -> Self {
+        Self { clock, board, listener: Box::new(listener) }
     }
 
     pub fn board<T>(&self, edit: impl FnOnce(&mut Board) -> T) -> T {
@@ -29,12 +34,12 @@ impl EventSink {
     pub fn publish(&self, change: Option<&ChangeId>, record: Record) {
         let notice = Notice { change: change.cloned(), record };
         self.board(|board| board.apply(&notice));
-        (self.sink)(notice);
+        (self.listener)(notice);
     }
 
     /// Shows an event without recording it.
     pub fn show(&self, event: Event) {
-        self.publish(None, Record::now(event));
+        self.publish(None, Record { at: self.clock.now(), event });
     }
 
     pub fn progress(&self, node: Option<&NodeName>, text: impl Into<String>) {

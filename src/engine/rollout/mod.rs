@@ -76,7 +76,8 @@ pub async fn execute(cx: &Arc<Context>, prepared: Prepared) -> Result<Summary, R
     duty.ledger.record(Event::Ended(summary.clone()));
     if let Err(error) = tenure.end().await {
         (summary.outcome, summary.stopped_by) = (Outcome::Incomplete, Some(error.to_string()));
-        cx.sink.publish(Some(&change.id), Record::now(Event::Ended(summary.clone())));
+        cx.sink
+            .publish(Some(&change.id), Record { at: cx.clock.now(), event: Event::Ended(summary.clone()) });
     }
     cx.sink.board(|board| board.run.wave = None);
     Ok(summary)
@@ -91,7 +92,7 @@ async fn admit(cx: &Context, ledger: &Ledger, prepared: &Prepared) -> Result<(),
             change.id
         )));
     }
-    let others = cx.catalog.others(&cx.key(&change.id)).await?;
+    let others = cx.catalog.others(&cx.key(&change.id)).await.and_then(|others| others.all())?;
     prepare::no_conflict(&others, change, plan.stages.iter().map(|stage| stage.stage), observations)?;
     for stage in plan.stages.iter().filter(|stage| is_shutdown(change, stage.stage)) {
         let mut findings = Findings::default();

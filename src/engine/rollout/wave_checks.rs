@@ -38,7 +38,7 @@ impl Rollout<'_> {
         ];
         let followed = limits.builtin && !self.errors.lock().await.nodes().is_empty();
         if !followed && options.gates.is_empty() && options.gate_queries.is_empty() {
-            return Ok(Timestamp::now());
+            return Ok(cx.clock.now());
         }
         cx.sink.board(|board| board.run.gate = GateState::Checking);
         let (started, mut failing) = (Instant::now(), false);
@@ -46,9 +46,10 @@ impl Rollout<'_> {
             let check = async {
                 gates::check(cx, options, &environment).await?;
                 let mut errors = self.errors.lock().await;
-                tokio::time::sleep(errors.too_soon(limits.window.0) * u32::from(followed)).await;
+                tokio::time::sleep(errors.too_soon(limits.window.0, cx.clock.now()) * u32::from(followed))
+                    .await;
                 // The guards' reads share this round trip.
-                let since = Timestamp::now();
+                let since = cx.clock.now();
                 self.refresh(wave, since);
                 let observations = cx.fleet.survey(&if followed { errors.nodes() } else { Vec::new() }).await;
                 errors.judge(&limits, &observations).map(|()| since)
@@ -94,7 +95,12 @@ impl Rollout<'_> {
             let mut peers = prepare::with_peers(cx, Vec::new(), leaving.iter().copied());
             peers.retain(|node| change.members.get(&node.name).is_none_or(|member| member.outage.is_none()));
             let observations = cx.fleet.survey(&peers).await;
-            let others = cx.catalog.others(&self.tenure.duty.key).await.map_err(|error| error.to_string())?;
+            let others = cx
+                .catalog
+                .others(&self.tenure.duty.key)
+                .await
+                .and_then(|others| others.all())
+                .map_err(|error| error.to_string())?;
             let changes: Vec<_> = others.iter().map(AsRef::as_ref).chain([&change]).collect();
             findings.check_shutdown(&inventory, &leaving, &changes, &observations);
             // What a shutdown moves is the load on the nodes that stay.

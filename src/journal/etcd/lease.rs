@@ -2,7 +2,7 @@
 //! a writer that has been replaced cannot add a record, whatever it believes.
 
 use std::{
-    sync::{Arc, Mutex, PoisonError},
+    sync::{Arc, Mutex, PoisonError, atomic::Ordering::Relaxed},
     time::{Duration, SystemTime},
 };
 
@@ -12,7 +12,7 @@ use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{
-    Etcd,
+    CHUNK, Etcd,
     api::{self, get, put, unchanged},
 };
 use crate::{
@@ -26,8 +26,6 @@ const RENEW_EVERY: Duration = Duration::from_secs(2);
 const FRESH: Duration = Duration::from_millis(100);
 /// How long a repair waits for etcd before it relies on the lease alone.
 const CHECK_LIMIT: Duration = Duration::from_millis(500);
-/// Far below etcd's 1.5 MiB a request.
-const CHUNK: usize = 256 << 10;
 
 /// A moment by both clocks: the steady one stops while a laptop sleeps, and the other can be set back.
 #[derive(Clone, Copy)]
@@ -53,7 +51,8 @@ struct Held {
     renewed: Arc<Mutex<Moment>>,
     /// When we last had reason to think that we are the owner.
     asked: tokio::sync::Mutex<Moment>,
-    length: tokio::sync::Mutex<usize>,
+    /// The journal has a head, which must not disappear.
+    begun: std::sync::atomic::AtomicBool,
     _renewing: AbortOnDropHandle<()>,
 }
 
@@ -83,7 +82,6 @@ pub async fn acquire(etcd: &Etcd, key: &Key, holder: &Holder) -> Result<Acquired
     };
     let renewed = Arc::new(Mutex::new(granted));
     let renewing = AbortOnDropHandle::new(tokio::spawn(renew(etcd.clone(), id, renewed.clone())));
-    let bytes = etcd.read(key).await?;
     let held = Held {
         etcd: etcd.clone(),
         key: key.clone(),
@@ -91,10 +89,10 @@ pub async fn acquire(etcd: &Etcd, key: &Key, holder: &Holder) -> Result<Acquired
         fence,
         renewed,
         asked: granted.into(),
-        length: bytes.len().into(),
+        begun: false.into(),
         _renewing: renewing,
     };
-    Ok(Acquired { lease: Box::new(held), bytes, previous })
+    Ok(Acquired { lease: Box::new(held), previous })
 }
 
 async fn renew(etcd: Etcd, id: u64, renewed: Arc<Mutex<Moment>>) {
@@ -113,44 +111,59 @@ impl Held {
         self.renewed.lock().unwrap_or_else(PoisonError::into_inner).age() > TTL - Duration::from_secs(1)
     }
 
-    fn still_owner(&self) -> Value {
-        unchanged(&self.etcd.index(&self.key, "owner"), self.fence)
-    }
-
     fn admission(&self) -> String {
         format!("{}/admission/{}", self.etcd.prefix, self.key.fleet)
     }
 
-    /// Carries out `writes` if we are the owner. They are the same when repeated, so they are
-    /// tried until the lease may be gone.
+    /// Carries out `steps` if we are the owner and the journal is still there. With no step at all
+    /// etcd would answer from one member, without a quorum.
+    async fn as_owner(&self, steps: &[Value]) -> Result<(), StoreError> {
+        let (owner, head) = (self.etcd.index(&self.key, "owner"), self.etcd.index(&self.key, "head"));
+        let mut compare = vec![unchanged(&owner, self.fence)];
+        if self.begun.load(Relaxed) {
+            compare.push(
+                json!({"key": api::b64(&head), "target": "VERSION", "result": "GREATER", "version": "0"}),
+            );
+        }
+        match self.etcd.api.transact(&compare, steps, &[get(&head)]).await? {
+            Ok(_) => Ok(()),
+            Err(found) if compare.len() > 1 && found[0].is_none() => {
+                Err(StoreError::Gone { place: self.etcd.place(&self.key) })
+            }
+            Err(_) => Err(StoreError::Replaced),
+        }
+    }
+
+    /// `writes` are the same when repeated, so they are tried until the lease may be gone.
     async fn fenced(&self, writes: &[Value]) -> Result<(), StoreError> {
         loop {
-            match self.etcd.api.transact(&[self.still_owner()], writes, &[]).await {
-                Ok(outcome) => return outcome.map(drop).map_err(|_| StoreError::Replaced),
-                Err(error) if self.may_have_expired() || error.to_string().contains("space exceeded") => {
-                    return Err(error);
+            match self.as_owner(writes).await {
+                Err(StoreError::Unavailable { cause, .. })
+                    if !self.may_have_expired() && !cause.contains("space exceeded") =>
+                {
+                    tokio::time::sleep(Duration::from_millis(200)).await;
                 }
-                Err(_) => tokio::time::sleep(Duration::from_millis(200)).await,
+                outcome => return outcome,
             }
         }
     }
 
-    fn head(&self, length: usize) -> Value {
+    fn head(&self, length: u64) -> Value {
         put(&self.etcd.index(&self.key, "head"), length.to_string(), 0)
     }
 }
 
 #[async_trait]
 impl Lease for Held {
-    async fn append(&self, bytes: Vec<u8>) -> Result<(), StoreError> {
-        let mut length = self.length.lock().await;
-        for chunk in bytes.chunks(CHUNK) {
-            let writes =
-                [put(&self.etcd.chunk(&self.key, *length), chunk, 0), self.head(*length + chunk.len())];
+    async fn append(&self, mut at: u64, bytes: Vec<u8>) -> Result<(), StoreError> {
+        for chunk in bytes.chunks(CHUNK as usize) {
+            self.begun.store(at > 0, Relaxed);
+            let writes = [put(&self.etcd.chunk(&self.key, at), chunk, 0), self.head(at + chunk.len() as u64)];
             let sent = Moment::now();
             let written = tokio::time::timeout(TTL * 2, self.fenced(&writes)).await;
             written.map_err(|_| self.etcd.api.unavailable("it does not accept the write"))??;
-            *length += chunk.len();
+            at += chunk.len() as u64;
+            self.begun.store(true, Relaxed);
             if let Ok(mut asked) = self.asked.try_lock() {
                 *asked = sent;
             }
@@ -158,23 +171,26 @@ impl Lease for Held {
         Ok(())
     }
 
-    async fn truncate(&self, keep: usize) -> Result<(), StoreError> {
-        let mut length = self.length.lock().await;
+    async fn truncate(&self, keep: u64) -> Result<(), StoreError> {
         let log = self.etcd.log(&self.key);
         let from = self.etcd.chunk(&self.key, keep);
         let mut writes = vec![
             json!({"request_delete_range": {"key": api::b64(&from), "range_end": api::end_of(&log)}}),
             self.head(keep),
         ];
-        let before: Vec<_> =
-            self.etcd.api.under(&log).await?.into_iter().filter(|chunk| chunk.key < from).collect();
-        if let Some((cut, whole)) = before.split_last() {
-            let offset: usize = whole.iter().map(|chunk| chunk.value.len()).sum();
-            writes.push(put(&cut.key, &cut.value[..keep - offset], 0));
+        let earlier = self.etcd.chunk(&self.key, keep.saturating_sub(CHUNK));
+        let before = json!({"key": api::b64(earlier), "range_end": api::b64(&from)});
+        if let Some(cut) = api::pairs(&self.etcd.api.call("kv/range", before).await?).last() {
+            let kept = keep - super::decimal(&cut.key.as_bytes()[log.len()..]);
+            writes.push(put(&cut.key, cut.value.get(..kept as usize).unwrap_or(&cut.value), 0));
         }
-        self.fenced(&writes).await?;
-        *length = keep;
-        Ok(())
+        self.fenced(&writes).await
+    }
+
+    async fn begin_volume(&self, at: u64, bytes: Vec<u8>) -> Result<u64, StoreError> {
+        let end = at + bytes.len() as u64;
+        self.append(at, bytes).await?;
+        self.fenced(&[put(&self.etcd.index(&self.key, "start"), at.to_string(), 0)]).await.map(|()| end)
     }
 
     async fn check(&self) -> Result<(), StoreError> {
@@ -182,14 +198,14 @@ impl Lease for Held {
         if asked.age() < FRESH && !self.may_have_expired() {
             return Ok(());
         }
-        let (sent, compare) = (Moment::now(), [self.still_owner()]);
-        match tokio::time::timeout(CHECK_LIMIT, self.etcd.api.transact(&compare, &[], &[])).await {
-            Ok(Ok(Ok(_))) if sent.age() < CHECK_LIMIT * 2 => *asked = sent,
-            Ok(Ok(Err(_))) => return Err(StoreError::Replaced),
+        let (sent, read) = (Moment::now(), [get(&self.etcd.index(&self.key, "owner"))]);
+        match tokio::time::timeout(CHECK_LIMIT, self.as_owner(&read)).await {
+            Ok(Ok(())) if sent.age() < CHECK_LIMIT * 2 => *asked = sent,
+            Ok(Err(lost @ (StoreError::Replaced | StoreError::Gone { .. }))) => return Err(lost),
             // Silence right after a pause of ours says nothing about who owns the change now.
             _ if sent.age() >= CHECK_LIMIT * 2 || asked.age() > RENEW_EVERY || self.may_have_expired() => {
                 let sent = Moment::now();
-                self.etcd.api.transact(&compare, &[], &[]).await?.map_err(|_| StoreError::Replaced)?;
+                self.as_owner(&read).await?;
                 *asked = sent;
             }
             _ => *asked = Moment::now(),
@@ -215,10 +231,10 @@ impl Lease for Held {
         Err(self.etcd.api.unavailable("another change has been starting for too long"))
     }
 
-    async fn unlock_fleet(&self) {
+    async fn unlock_fleet(&self) -> Result<(), StoreError> {
         let key = api::b64(self.admission());
         let ours = json!({"key": key, "target": "LEASE", "result": "EQUAL", "lease": self.id.to_string()});
-        let _ = self.etcd.api.transact(&[ours], &[json!({"request_delete_range": {"key": key}})], &[]).await;
+        self.etcd.api.transact(&[ours], &[json!({"request_delete_range": {"key": key}})], &[]).await.map(drop)
     }
 
     async fn release(&self) {

@@ -2,6 +2,7 @@
 //!
 //! - `log/FLEET/ID/OFFSET`: the same bytes as a journal file, in chunks
 //! - `index/FLEET/ID/head`, `owner` and `verified`: what a listing needs
+//! - `index/FLEET/ID/start`: the offset of the current volume, if it is not the first
 //! - `admission/FLEET`: held while a change records a claim
 
 mod api;
@@ -12,9 +13,17 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use api::{Api, Pair};
 use async_trait::async_trait;
 use jiff::Timestamp;
+use serde_json::json;
 
-use super::{Acquired, Key, Listing, Store, StoreError};
+use super::{Acquired, Key, Listing, Page, Store, StoreError};
 use crate::{inventory::StoreSettings, model::Holder};
+
+/// Far below etcd's 1.5 MiB a request.
+const CHUNK: u64 = 256 << 10;
+
+fn decimal(value: &[u8]) -> u64 {
+    String::from_utf8_lossy(value).parse().unwrap_or(0)
+}
 
 #[derive(Clone)]
 pub struct Etcd {
@@ -36,7 +45,7 @@ impl Etcd {
         format!("{}/log/{}/{}/", self.prefix, key.fleet, key.id)
     }
 
-    fn chunk(&self, key: &Key, offset: usize) -> String {
+    fn chunk(&self, key: &Key, offset: u64) -> String {
         format!("{}{offset:016}", self.log(key))
     }
 }
@@ -55,7 +64,7 @@ impl Store for Etcd {
             let (Ok(fleet), Ok(id)) = (fleet.parse(), id.parse()) else { continue };
             let listing = all.entry(Key { fleet, id }).or_default();
             match leaf {
-                "head" => listing.stamp = revision,
+                "head" => (listing.stamp, listing.length) = (revision, decimal(&value)),
                 "owner" => listing.holder = serde_json::from_slice(&value).ok(),
                 "verified" => listing.verified = String::from_utf8_lossy(&value).parse().ok(),
                 _ => {}
@@ -64,28 +73,62 @@ impl Store for Etcd {
         Ok(all.into_iter().collect())
     }
 
-    async fn read(&self, key: &Key) -> Result<Vec<u8>, StoreError> {
-        let mut bytes = Vec::new();
-        for chunk in self.api.under(&self.log(key)).await? {
-            if chunk.key != self.chunk(key, bytes.len()) {
-                let line = memchr::memchr_iter(b'\n', &bytes).count() + 1;
-                return Err(StoreError::Damaged {
-                    place: self.place(key),
-                    line,
-                    cause: "a chunk is missing".into(),
-                });
+    async fn read(&self, key: &Key, offset: Option<u64>) -> Result<Page, StoreError> {
+        let offset = match offset {
+            Some(offset) => offset,
+            None => {
+                let start =
+                    self.api.call("kv/range", json!({"key": api::b64(self.index(key, "start"))})).await?;
+                api::pairs(&start).first().map_or(0, |start| decimal(&start.value))
             }
-            bytes.extend(chunk.value);
+        };
+        let chunks = |from: u64, to: u64| json!({"key": api::b64(self.chunk(key, from)), "range_end": api::b64(self.chunk(key, to))});
+        // The chunk that holds the offset begins at most one chunk's length before it.
+        let mut holding = chunks(offset.saturating_sub(CHUNK), offset + 1);
+        (holding["sort_order"], holding["sort_target"], holding["limit"]) =
+            ("DESCEND".into(), "KEY".into(), 1.into());
+        let reads = [
+            api::get(&self.index(key, "head")),
+            json!({"request_range": holding}),
+            json!({"request_range": chunks(offset + 1, offset + CHUNK)}),
+        ];
+        let reply = self.api.call("kv/txn", json!({"success": reads})).await?;
+        let [head, holding, following] = [0, 1, 2].map(|at| &reply["responses"][at]["response_range"]);
+        let missing = || StoreError::Damaged {
+            place: self.place(key),
+            line: 1,
+            cause: format!("a chunk after byte {offset} is missing"),
+        };
+        let mut bytes = Vec::new();
+        for chunk in api::pairs(holding).into_iter().chain(api::pairs(following)) {
+            let begins = decimal(&chunk.key.as_bytes()[self.log(key).len()..]);
+            let known = (offset + bytes.len() as u64).checked_sub(begins).ok_or_else(missing)?;
+            bytes.extend(chunk.value.get(known as usize..).unwrap_or_default());
         }
-        Ok(bytes)
+        let length = api::pairs(head).first().map_or(0, |head| decimal(&head.value));
+        if bytes.is_empty() && length > offset {
+            return Err(missing());
+        }
+        Ok(Page { identity: api::number(&head["kvs"][0]["create_revision"]), offset, bytes, length })
+    }
+
+    async fn read_all(&self, key: &Key) -> Result<Vec<u8>, StoreError> {
+        let mut bytes = Vec::new();
+        loop {
+            let page = self.read(key, Some(bytes.len() as u64)).await?;
+            bytes.extend(page.bytes);
+            if bytes.len() as u64 >= page.length {
+                return Ok(bytes);
+            }
+        }
     }
 
     async fn acquire(&self, key: &Key, holder: &Holder) -> Result<Acquired, StoreError> {
         lease::acquire(self, key, holder).await
     }
 
-    async fn mark_verified(&self, key: &Key) -> Result<(), StoreError> {
-        let now = api::put(&self.index(key, "verified"), Timestamp::now().to_string(), 0);
+    async fn mark_verified(&self, key: &Key, at: Timestamp) -> Result<(), StoreError> {
+        let now = api::put(&self.index(key, "verified"), at.to_string(), 0);
         self.api.transact(&[], &[now], &[]).await.map(drop)
     }
 

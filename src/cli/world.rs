@@ -1,0 +1,103 @@
+//! Everything outside the process. The simulation runs the same commands in a world of its own.
+
+use std::{
+    io,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
+
+use async_trait::async_trait;
+
+use super::console::Console;
+use crate::{
+    inventory::{Inventory, StoreSettings, read_text},
+    journal::{Etcd, Files, Store, StoreError},
+    model::Clock,
+    transport::{Network, Operator, Settings, Transports},
+};
+
+/// Where a command keeps its changes.
+pub enum StorePlace<'a> {
+    Files(PathBuf),
+    Etcd(&'a StoreSettings),
+}
+
+#[async_trait]
+pub trait World: Send + Sync {
+    fn clock(&self) -> Clock;
+    fn network(
+        &self,
+        inventory: &Inventory,
+        timeout: Duration,
+        operator: Arc<dyn Operator>,
+    ) -> Arc<dyn Network>;
+    fn store(&self, place: StorePlace) -> Result<Arc<dyn Store>, StoreError>;
+    fn read_inventory(&self, path: &Path) -> io::Result<String>;
+    /// The name that is recorded.
+    fn operator(&self) -> String;
+    fn pid(&self) -> u32;
+    /// What the operator types at a prompt that asks for `expected`; `None` if nobody is there.
+    async fn answer(&self, question: String, expected: &str) -> Option<String>;
+}
+
+pub struct RealWorld(pub Arc<Console>);
+
+fn local_user() -> String {
+    let user = ["USER", "LOGNAME"].iter().find_map(|name| std::env::var(name).ok());
+    user.unwrap_or_else(|| format!("uid{}", rustix::process::getuid().as_raw()))
+}
+
+#[async_trait]
+impl World for RealWorld {
+    fn clock(&self) -> Clock {
+        Clock::new(jiff::Timestamp::now)
+    }
+
+    fn network(
+        &self,
+        inventory: &Inventory,
+        timeout: Duration,
+        operator: Arc<dyn Operator>,
+    ) -> Arc<dyn Network> {
+        Arc::new(Transports::new(Settings {
+            ssh_config: inventory.ssh.config.clone(),
+            session_certificate: inventory
+                .ssh
+                .session_certificate
+                .then_some(inventory.ssh.certificate_lifetime.0),
+            agent_socket: std::env::var_os("SSH_AUTH_SOCK").filter(|path| !path.is_empty()).map(Into::into),
+            home: std::env::home_dir().unwrap_or_default(),
+            local_user: local_user(),
+            timeout,
+            operator,
+        }))
+    }
+
+    fn store(&self, place: StorePlace) -> Result<Arc<dyn Store>, StoreError> {
+        Ok(match place {
+            StorePlace::Files(folder) => Arc::new(Files::new(&folder)),
+            StorePlace::Etcd(settings) => {
+                Arc::new(Etcd::new(settings, std::env::var("HAFLEET_ETCD_PASSWORD").ok())?)
+            }
+        })
+    }
+
+    fn read_inventory(&self, path: &Path) -> io::Result<String> {
+        std::fs::File::open(path).and_then(read_text)
+    }
+
+    fn operator(&self) -> String {
+        std::env::var("HAFLEET_OPERATOR").unwrap_or_else(|_| {
+            format!("{}@{}", local_user(), rustix::system::uname().nodename().to_string_lossy())
+        })
+    }
+
+    fn pid(&self) -> u32 {
+        std::process::id()
+    }
+
+    async fn answer(&self, question: String, _: &str) -> Option<String> {
+        self.0.prompt(question).await
+    }
+}
