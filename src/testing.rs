@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, time::Duration};
 use jiff::Timestamp;
 use proptest::test_runner::{Config, RngSeed};
 
-use crate::model::{AdminBits, Agent, Health, Node, Row, Snapshot, Socket, Via, Worker};
+use crate::model::{AdminBits, Agent, AgentWord, Health, Node, Row, Snapshot, Socket, Via, Worker};
 
 pub const VERSIONS: [&str; 3] = ["2.6.12", "2.8.0", "3.4.0"];
 
@@ -42,6 +42,10 @@ pub fn row(weight: u32) -> Row {
         health: Health::Up,
         status: "UP".into(),
         weight,
+        configured_weight: weight,
+        check_off: false,
+        agent_word: AgentWord::Other,
+        ip: None,
         backup: false,
         tracks: None,
         check: None,
@@ -62,7 +66,7 @@ pub fn snapshot(rows: impl IntoIterator<Item = (&'static str, Row)>) -> Snapshot
         version: "2.8.0".into(),
         admin_level: true,
         rows: rows.into_iter().map(|(id, row)| (id.parse().unwrap(), row)).collect(),
-        unaddressable: Vec::new(),
+        odd_rows: Vec::new(),
         backends: BTreeMap::new(),
         frontends: BTreeMap::new(),
     }

@@ -32,7 +32,8 @@ pub fn intents(change: &Change, stage: Stage, node: &Node, snapshot: &Snapshot) 
             for backend in rows.chunk_by(|a, b| a.0.backend == b.0.backend) {
                 let total = backend.iter().map(|(_, row)| active(row)).sum::<u64>().max(1);
                 for (id, row) in backend.iter().filter(|(id, _)| decided(id)) {
-                    let now = Baseline { share: (active(row) * 100 / total) as u8, ..row.baseline() };
+                    let mut now = row.baseline();
+                    now.condition.share = (active(row) * 100 / total) as u8;
                     all.push(forward(id, row, now, entries.and_then(|entries| entries.get(id)), target));
                 }
             }
@@ -46,9 +47,13 @@ fn forward(id: &RowId, row: &Row, now: Baseline, entry: Option<&RowRecord>, targ
     let before = match (live, entry) {
         (Some(entry), _) => entry.before,
         // Going back out after a restore: a server that has died since was not failing "before".
-        (None, Some(ended)) if ended.lifecycle == RowLifecycle::Restored => {
-            Baseline { failing: ended.before.failing && now.failing, ..now }
-        }
+        (None, Some(ended)) if ended.lifecycle == RowLifecycle::Restored => Baseline {
+            condition: crate::model::RowCondition {
+                failing: ended.before.condition.failing && now.condition.failing,
+                ..now.condition
+            },
+            ..now
+        },
         _ => now,
     };
     let theirs = before.admin == Admin::Maint && live.is_none_or(|entry| entry.want == Admin::Maint);

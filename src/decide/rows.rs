@@ -53,7 +53,7 @@ impl Situation<'_> {
         let (Some(row), Some(entry)) = (self.snapshot.rows.get(id), self.entries.get(id)) else {
             return true;
         };
-        let as_dead_as_before = entry.before.failing && !row.health.takes_traffic();
+        let as_dead_as_before = entry.before.condition.failing && !row.health.takes_traffic();
         match row.tracks.as_ref().and_then(|tracked| self.snapshot.rows.get_key_value(tracked)) {
             _ if row.bits.unresolved() || depth > LONGEST_TRACK_CHAIN => true,
             Some((tracked, _)) if self.entries.get(tracked).is_some_and(returning) => {
@@ -62,13 +62,13 @@ impl Situation<'_> {
             Some((_, tracked)) => {
                 tracked.bits.effective() != Admin::Ready
                     || tracked.health.takes_traffic()
-                    || entry.before.failing
+                    || entry.before.condition.failing
             }
             None if row.check.is_none() => true,
             None => {
                 row.bits.own() != Admin::Maint
                     && !self.must_rise(id, entry, row)
-                    && (row.freshly_passed() || as_dead_as_before)
+                    && (row.looks_passed() || as_dead_as_before)
             }
         }
     }
@@ -121,8 +121,9 @@ impl Situation<'_> {
     fn is_theirs(&self, entry: &RowRecord, row: &Row) -> bool {
         let restoring = entry.lifecycle == RowLifecycle::Restoring;
         let stricter = row.bits.own() > entry.strictest() && !self.is_our_pin(entry, row);
-        let newly_disabled =
-            row.bits.own() == Admin::Maint && row.bits.config_disabled() && !entry.before.config_disabled;
+        let newly_disabled = row.bits.own() == Admin::Maint
+            && row.bits.config_disabled()
+            && !entry.before.condition.config_disabled;
         (restoring || returning(entry))
             && (stricter || (restoring && newly_disabled && entry.want != Admin::Maint))
     }

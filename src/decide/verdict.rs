@@ -87,12 +87,11 @@ fn deviation(id: &RowId, entry: &RowRecord, row: &Row) -> Option<String> {
 
 /// A complaint about selected rows that no command can name.
 pub fn unaddressable(rows: &crate::model::RowFilter, snapshot: &crate::model::Snapshot) -> Option<String> {
-    let (backend, server) =
-        snapshot.unaddressable.iter().find(|(backend, server)| rows.matches_names(backend, server))?;
-    Some(format!(
-        "{:?} is selected but cannot be addressed: its name is repeated or unsafe",
-        format!("{backend}/{server}")
-    ))
+    let odd = snapshot
+        .odd_rows
+        .iter()
+        .find(|odd| odd.may_serve() && rows.matches_names(&odd.backend, &odd.server))?;
+    Some(format!("{:?} is selected but cannot be addressed: {}", odd.to_string(), odd.why))
 }
 
 /// The state that each of the node's rows is to end in, for the screen. `rolling` includes what

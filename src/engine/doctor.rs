@@ -8,7 +8,7 @@ use std::{
 use super::Context;
 use crate::{
     haproxy::ProtocolError,
-    model::{Agent, Diagnosis, Node, NodeName, Severity, Snapshot, Topic, Via, text},
+    model::{Agent, Diagnosis, Node, NodeName, Oddity, Severity, Snapshot, Topic, Via, text},
     node::{Failure, WorkerConnection},
     transport::{NodeCommand, Route, TransportError, quote},
 };
@@ -144,12 +144,14 @@ async fn examine_node(link: Arc<WorkerConnection>) -> (Option<Arc<Snapshot>>, Ve
             "`--allow agent-managed` switches them off for the hold",
         ));
     }
-    if let Some((backend, server)) = snapshot.unaddressable.first() {
+    for odd in snapshot.odd_rows.iter().take(3) {
+        let fix =
+            if odd.why == Oddity::Name { "give it a unique name of letters, digits and _.:-" } else { "" };
         seen.push((
             Warning,
             Topic::Backends,
-            format!("{:?} cannot be addressed", format!("{backend}/{server}")),
-            "give it a unique name of letters, digits and _.:-",
+            format!("{:?} cannot be addressed: {}", odd.to_string(), odd.why),
+            fix,
         ));
     }
     seen.push(pins(&link, &snapshot).await);

@@ -306,7 +306,7 @@ impl NodeReconciler {
             .map(|(id, _)| &id.backend)
             .filter(|backend| outage.serving.contains(backend))
             .collect();
-        for (id, _) in in_service().filter(|(_, row)| row.usable() && row.freshly_passed()) {
+        for (id, _) in in_service().filter(|(_, row)| row.usable() && row.looks_passed()) {
             dead.remove(&id.backend);
         }
         Ok((!dead.is_empty()).then(|| format!("no server passes its check in {}", text::some_of(dead, 4))))

@@ -1,13 +1,18 @@
 //! Parsers for replies. Columns differ between versions, so they are found by header. A reply
-//! that is cut off or inconsistent is an error, never a shorter list.
+//! that is cut off is an error, never a shorter list; one row that makes no sense is set aside.
 
-use std::{collections::BTreeMap, str::FromStr, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use jiff::Timestamp;
 
 use super::{Processes, ProtocolError};
 use crate::model::{
-    AdminBits, Agent, Check, Frontend, Health, Load, ProxyName, Row, RowId, Snapshot, Worker,
+    Admin, AdminBits, Agent, AgentWord, Check, Frontend, Health, Load, OddRow, Oddity, ProxyName, Row, RowId,
+    Snapshot, Worker,
 };
 
 fn garbled(command: &'static str, why: impl AsRef<str>) -> ProtocolError {
@@ -69,7 +74,7 @@ fn columns<const N: usize>(
 #[derive(Debug, Default)]
 pub struct Stat {
     pub rows: BTreeMap<RowId, Row>,
-    pub unaddressable: Vec<(String, String)>,
+    pub odd_rows: Vec<OddRow>,
     pub backends: BTreeMap<ProxyName, Load>,
     pub frontends: BTreeMap<ProxyName, Frontend>,
 }
@@ -90,6 +95,8 @@ pub fn stat(reply: &str) -> Result<Stat, ProtocolError> {
         &header,
         ["hrsp_1xx", "hrsp_2xx", "hrsp_3xx", "hrsp_4xx", "hrsp_5xx", "hrsp_other"],
     )?;
+
+    let last_agent = header.iter().position(|column| *column == "agent_status");
 
     let mut stat = Stat::default();
     let mut statuses = BTreeMap::<String, Arc<str>>::new();
@@ -126,7 +133,11 @@ pub fn stat(reply: &str) -> Result<Stat, ProtocolError> {
                 let Some(id) =
                     RowId::new(&line[proxy], &line[name]).ok().filter(|id| !stat.rows.contains_key(id))
                 else {
-                    stat.unaddressable.push((line[proxy].into(), line[name].into()));
+                    stat.odd_rows.push(OddRow {
+                        backend: line[proxy].into(),
+                        server: line[name].into(),
+                        why: Oddity::Name,
+                    });
                     continue;
                 };
                 let last_passed = match line[last_check].trim_start_matches("* ") {
@@ -141,6 +152,7 @@ pub fn stat(reply: &str) -> Result<Stat, ProtocolError> {
                         .or_insert_with(|| line[status].into())
                         .clone(),
                     weight: 0,
+                    configured_weight: 0,
                     backup: &line[bck] == "1",
                     tracks: Some(&line[tracked])
                         .filter(|name| !name.is_empty())
@@ -151,7 +163,14 @@ pub fn stat(reply: &str) -> Result<Stat, ProtocolError> {
                         rise: small(rise),
                         fall: small(fall),
                     }),
+                    check_off: false,
                     agent: Agent::None,
+                    agent_word: match last_agent.map(|at| line[at].trim_start_matches("* ")) {
+                        Some("INI" | "UNK") => AgentWord::NotAskedYet,
+                        Some("L7OK" | "L7STS") => AgentWord::Health,
+                        _ => AgentWord::Other,
+                    },
+                    ip: None,
                     port: 0,
                     sessions: sessions()?.saturating_add(counter(qcur)),
                     total_sessions: counter(stot),
@@ -166,7 +185,73 @@ pub fn stat(reply: &str) -> Result<Stat, ProtocolError> {
     Ok(stat)
 }
 
-/// Joins `show servers state` and `show stat`. Every server must be in both.
+/// The lines of `show servers state` that name a row, with the fields under `names`.
+fn state_lines<'a, const N: usize>(
+    reply: &'a str,
+    names: [&str; N],
+) -> Result<Vec<(RowId, [&'a str; N])>, ProtocolError> {
+    const COMMAND: &str = "show servers state";
+    let mut lines = reply.lines().filter(|line| !line.is_empty());
+    let header = lines.nth(1).and_then(|line| line.strip_prefix("# "));
+    let header: Vec<_> = header.ok_or_else(|| garbled(COMMAND, message(reply)))?.split(' ').collect();
+    let ([backend, server], places) =
+        (columns(COMMAND, &header, ["be_name", "srv_name"])?, columns(COMMAND, &header, names)?);
+    // A line of another length has a space in a name, or is cut off. `show stat` tells which row it is.
+    let row = |line: &'a str| {
+        let fields =
+            Some(line.split(' ').collect::<Vec<_>>()).filter(|fields| fields.len() == header.len())?;
+        Some((RowId::new(fields[backend], fields[server]).ok()?, places.map(|at| fields[at])))
+    };
+    Ok(lines.filter_map(row).collect())
+}
+
+/// Each row's own state, from `show servers state` alone.
+pub fn own_states(reply: &str) -> Result<BTreeMap<RowId, Admin>, ProtocolError> {
+    let own = |(id, [bits]): (RowId, [&str; 1])| Some((id, AdminBits(bits.parse().ok()?).own()));
+    Ok(state_lines(reply, ["srv_admin_state"])?.into_iter().filter_map(own).collect())
+}
+
+const STATE_COLUMNS: [&str; 8] = [
+    "srv_addr",
+    "srv_port",
+    "srv_op_state",
+    "srv_admin_state",
+    "srv_uweight",
+    "srv_iweight",
+    "srv_check_state",
+    "srv_agent_state",
+];
+
+fn with_state(row: Row, fields: [&str; 8]) -> Option<Row> {
+    let [ip, port, health, admin, weight, configured_weight, check, agent] = fields;
+    // In both of the last columns 0x02 is "configured" and 0x04 "enabled".
+    let (check, agent) = (check.parse::<u32>().ok()? & 0x06, agent.parse::<u32>().ok()? & 0x06);
+    Some(Row {
+        bits: AdminBits(admin.parse().ok()?),
+        weight: weight.parse().ok()?,
+        configured_weight: configured_weight.parse().ok()?,
+        ip: ip.parse().ok(),
+        // A port that is an offset from the client's, such as `:-1000`, is shown with its sign or wrapped.
+        port: port.parse::<i64>().ok()? as u16,
+        health: match health {
+            "0" => Health::Down,
+            "1" => Health::Starting,
+            "2" => Health::Up,
+            "3" => Health::Stopping,
+            _ => Health::Unknown,
+        },
+        check: row.check.filter(|_| check & 0x04 != 0),
+        check_off: check == 0x02,
+        agent: match agent {
+            0x06 => Agent::Enabled,
+            0x02 => Agent::Disabled,
+            _ => Agent::None,
+        },
+        ..row
+    })
+}
+
+/// Joins `show servers state` and `show stat`. A server that is not in both is an odd row.
 pub fn snapshot(
     at: Timestamp,
     info: Info,
@@ -174,71 +259,23 @@ pub fn snapshot(
     state: &str,
     stat_reply: &str,
 ) -> Result<Snapshot, ProtocolError> {
-    const COMMAND: &str = "show servers state";
-    fn number<T: FromStr>(text: &str) -> Result<T, ProtocolError> {
-        text.parse().map_err(|_| garbled(COMMAND, format!("{text:?} is not a number")))
-    }
-    let Stat { rows: mut unjoined, unaddressable, backends, frontends } = stat(stat_reply)?;
-    let mut lines = state.lines().filter(|line| !line.is_empty());
-    let header = lines.nth(1).and_then(|line| line.strip_prefix("# "));
-    let header: Vec<_> = header.ok_or_else(|| garbled(COMMAND, message(state)))?.split(' ').collect();
-    let [backend, server, op, admin, weight, check, agent, port] = columns(
-        COMMAND,
-        &header,
-        [
-            "be_name",
-            "srv_name",
-            "srv_op_state",
-            "srv_admin_state",
-            "srv_uweight",
-            "srv_check_state",
-            "srv_agent_state",
-            "srv_port",
-        ],
-    )?;
+    let Stat { rows: mut unjoined, mut odd_rows, backends, frontends } = stat(stat_reply)?;
+    let mut set_aside = |id: &RowId, why| {
+        odd_rows.push(OddRow { backend: id.backend.to_string(), server: id.server.to_string(), why })
+    };
+    let listed: BTreeSet<_> = unjoined.keys().map(|id| &id.backend).chain(backends.keys()).cloned().collect();
     let mut rows = BTreeMap::new();
-    for line in lines {
-        let fields: Vec<_> = line.split(' ').collect();
-        if fields.len() < header.len() {
-            return Err(garbled(COMMAND, format!("a row is cut off: {line}")));
+    for (id, fields) in state_lines(state, STATE_COLUMNS)? {
+        match unjoined.remove(&id).and_then(|row| with_state(row, fields)) {
+            Some(row) => drop(rows.insert(id, row)),
+            None if rows.contains_key(&id) => {} // a repeated name, which `show stat` has told of
+            None if listed.contains(&id.backend) => set_aside(&id, Oddity::Disputed),
+            None => set_aside(&id, Oddity::DisabledBackend),
         }
-        let Some(id) =
-            RowId::new(fields[backend], fields[server]).ok().filter(|_| fields.len() == header.len())
-        else {
-            continue; // a name with a space or another unsafe character, listed as unaddressable
-        };
-        let Some(mut row) = unjoined.remove(&id) else {
-            if rows.contains_key(&id) {
-                continue;
-            }
-            return Err(garbled("show stat", format!("it lacks {id}")));
-        };
-        row.bits = AdminBits(number(fields[admin])?);
-        row.weight = number(fields[weight])?;
-        row.port = number(fields[port])?;
-        row.health = match fields[op] {
-            "0" => Health::Down,
-            "1" => Health::Starting,
-            "2" => Health::Up,
-            "3" => Health::Stopping,
-            _ => Health::Unknown,
-        };
-        // In both state columns 0x02 is "configured" and 0x04 "enabled".
-        if number::<u32>(fields[check])? & 0x04 == 0 {
-            row.check = None;
-        }
-        row.agent = match number::<u32>(fields[agent])? & 0x06 {
-            0x06 => Agent::Enabled,
-            0x02 => Agent::Disabled,
-            _ => Agent::None,
-        };
-        rows.insert(id, row);
     }
-    if let Some(id) = unjoined.keys().next() {
-        return Err(garbled(COMMAND, format!("it lacks {id}")));
-    }
+    unjoined.keys().for_each(|id| set_aside(id, Oddity::Disputed));
     let Info { worker, uptime, version, .. } = info;
-    Ok(Snapshot { at, worker, uptime, version, admin_level, rows, unaddressable, backends, frontends })
+    Ok(Snapshot { at, worker, uptime, version, admin_level, rows, odd_rows, backends, frontends })
 }
 
 pub fn processes(reply: &str) -> Result<Processes, ProtocolError> {
@@ -272,15 +309,18 @@ pub fn sessions(reply: &str) -> impl Iterator<Item = (u64, RowId)> {
     })
 }
 
+/// How many of the sessions in `show sess` are connections to an admin socket. What the master
+/// passes on comes through a socket pair.
+pub fn admin_connections(reply: &str) -> usize {
+    reply.lines().filter(|line| line.contains(" fe=GLOBAL ") && !line.contains("proto=sockpair")).count()
+}
+
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::{
-        model::Admin,
-        testing::{VERSIONS, reply},
-    };
+    use crate::testing::{VERSIONS, reply};
 
     fn read(version: &str, edit_stat: impl Fn(String) -> String) -> Result<Snapshot, ProtocolError> {
         let info = info(&reply(version, "show-info.txt"))?;
@@ -314,7 +354,7 @@ mod tests {
                     "{version} {id}"
                 );
             }
-            assert!(row("b/up").freshly_passed() && row("b/bk").backup && row("b/nocheck").check.is_none());
+            assert!(row("b/up").looks_passed() && row("b/bk").backup && row("b/nocheck").check.is_none());
             assert_eq!(row("t/tm").tracks, "b/maint".parse().ok());
             assert_eq!(row("b/aok").agent, Agent::Enabled);
         }
@@ -342,17 +382,18 @@ mod tests {
     }
 
     #[test]
-    fn a_cut_off_or_missing_row_is_an_error_and_never_an_idle_server() {
+    fn a_cut_off_reply_is_an_error_and_a_missing_row_is_odd_but_never_an_idle_server() {
         assert!(read("2.8.0", |stat| stat[..stat.len() / 2].into()).is_err());
-        assert!(
-            read("2.8.0", |stat| stat
-                .lines()
-                .filter(|line| !line.starts_with("b,up,"))
-                .collect::<Vec<_>>()
-                .join("\n"))
-            .is_err()
-        );
         assert!(read("2.8.0", |stat| stat.replace("b,up,0,0,0,", "b,up,0,0,,")).is_err());
+        for (gone, row, why) in
+            [("b,up,", "b/up", Oddity::Disputed), ("n,", "n/nolb", Oddity::DisabledBackend)]
+        {
+            let without =
+                |stat: String| stat.split_inclusive('\n').filter(|line| !line.starts_with(gone)).collect();
+            let snapshot = read("2.8.0", without).unwrap();
+            let odd: Vec<_> = snapshot.odd_rows.iter().map(|odd| (odd.to_string(), odd.why)).collect();
+            assert_eq!((snapshot.rows.len(), odd), (28, vec![(row.into(), why)]));
+        }
     }
 
     #[test]
@@ -364,7 +405,10 @@ mod tests {
         let info = info(&reply("2.8.0", "show-info.txt")).unwrap();
         let snapshot = snapshot(Timestamp::UNIX_EPOCH, info, true, &state, &stat).unwrap();
         assert!(!snapshot.rows[&"b/up".parse().unwrap()].usable());
-        assert_eq!(snapshot.unaddressable, [("a;b".into(), "nolb".into())]);
+        assert_eq!(
+            snapshot.odd_rows,
+            [OddRow { backend: "a;b".into(), server: "nolb".into(), why: Oddity::Name }]
+        );
     }
 
     #[test]

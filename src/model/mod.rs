@@ -25,7 +25,8 @@ pub use node::{Hook, Node, Socket, Via};
 pub use operator::{Control, Touch};
 pub use quantity::{Amount, Period, WaveSizes};
 pub use row::{
-    Admin, AdminBits, Agent, Baseline, Check, Frontend, Health, Load, Observation, Row, Snapshot, Worker,
+    Admin, AdminBits, Agent, AgentWord, Baseline, Check, Frontend, Health, Load, Observation, OddRow, Oddity,
+    Row, RowCondition, Snapshot, Worker,
 };
 pub use step::{Guard, Options, Stage, Step, StepKind, StepNo};
 

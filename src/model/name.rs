@@ -100,6 +100,11 @@ pub struct RowId {
 }
 
 impl RowId {
+    /// Sorts before every row of the backend.
+    pub(super) fn first_of(backend: &ProxyName) -> Self {
+        Self { backend: backend.clone(), server: ServerName("".into()) }
+    }
+
     pub fn new(backend: &str, server: &str) -> Result<Self, Invalid> {
         Ok(Self { backend: backend.parse()?, server: server.parse()? })
     }

@@ -1,6 +1,11 @@
 //! What a node's current worker said about itself.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeMap,
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+    time::Duration,
+};
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -72,11 +77,16 @@ impl Health {
     }
 }
 
+keyword!(Agent { None = "none", Enabled = "enabled", Disabled = "disabled" });
+
+/// The last thing that an enabled agent said. It outlives a time with the agent switched off.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Agent {
-    None,
-    Enabled,
-    Disabled,
+pub enum AgentWord {
+    NotAskedYet,
+    /// `up` or `down`.
+    Health,
+    /// Only a weight or a state, or no answer. HAProxy leaves the server's health as it is.
+    Other,
 }
 
 /// A server's own health check.
@@ -96,10 +106,15 @@ pub struct Row {
     /// The status column, for people only.
     pub status: Arc<str>,
     pub weight: u32,
+    pub configured_weight: u32,
     pub backup: bool,
     pub tracks: Option<RowId>,
     pub check: Option<Check>,
+    /// It has a check, which somebody has switched off.
+    pub check_off: bool,
     pub agent: Agent,
+    pub agent_word: AgentWord,
+    pub ip: Option<IpAddr>,
     pub port: u16,
     /// Open and queued sessions.
     pub sessions: u64,
@@ -110,15 +125,20 @@ pub struct Row {
 }
 
 impl Row {
-    /// Whether a check has passed since the server last left MAINT or the worker started.
+    /// Whether it looks as if a check had passed since the server left MAINT or the worker started.
     ///
-    /// Both events set the score to `rise` and call the server up, and only a pass lifts it
-    /// higher. With `fall 1` it cannot go higher, so the planner marks such a server down first.
-    pub fn freshly_passed(&self) -> bool {
+    /// Both events set the score to `rise` and call the server up, and only a pass lifts it higher.
+    /// With `fall 1` or `init-state fully-up` it looks so at once, which the safe return allows for.
+    pub fn looks_passed(&self) -> bool {
         self.health.takes_traffic()
             && self.check.is_none_or(|check| {
                 check.last_passed == Some(true) && (check.score > check.rise || check.fall == 1)
             })
+    }
+
+    /// Where its requests go.
+    pub fn address(&self) -> Option<SocketAddr> {
+        self.ip.filter(|_| !self.bits.unresolved()).map(|ip| SocketAddr::new(ip, self.port))
     }
 
     pub fn usable(&self) -> bool {
@@ -129,12 +149,13 @@ impl Row {
     }
 
     pub fn baseline(&self) -> Baseline {
-        Baseline {
-            admin: self.bits.own(),
+        let condition = RowCondition {
             failing: self.bits.effective() != Admin::Maint && !self.health.takes_traffic(),
             config_disabled: self.bits.config_disabled(),
             share: 0,
-        }
+            address: self.address(),
+        };
+        Baseline { admin: self.bits.own(), condition }
     }
 }
 
@@ -142,12 +163,28 @@ impl Row {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Baseline {
     pub admin: Admin,
+    #[serde(flatten)]
+    pub condition: RowCondition,
+}
+
+/// What was true of a row, and is not for a change to set.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RowCondition {
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub failing: bool,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub config_disabled: bool,
     /// Its percentage of the backend's requests.
     pub share: u8,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub address: Option<SocketAddr>,
+}
+
+impl RowCondition {
+    /// It was a machine, and not an empty slot.
+    pub fn had_address(&self) -> bool {
+        self.address.is_some() || self.share > 0
+    }
 }
 
 /// One generation of HAProxy. Pids repeat, and so do start times in whole seconds.
@@ -173,6 +210,37 @@ pub struct Frontend {
     pub rate: u64,
 }
 
+#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
+pub enum Oddity {
+    #[error("its name is repeated or unsafe")]
+    Name,
+    #[error("HAProxy's replies disagree about it")]
+    Disputed,
+    /// It takes no traffic, and refuses every command.
+    #[error("its backend is disabled in the config")]
+    DisabledBackend,
+}
+
+/// A server that is not among a snapshot's rows. It matters only if it is selected.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct OddRow {
+    pub backend: String,
+    pub server: String,
+    pub why: Oddity,
+}
+
+impl OddRow {
+    pub fn may_serve(&self) -> bool {
+        self.why != Oddity::DisabledBackend
+    }
+}
+
+impl std::fmt::Display for OddRow {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}/{}", self.backend, self.server)
+    }
+}
+
 /// One complete read of a node, all from one worker.
 #[derive(Debug, Clone)]
 pub struct Snapshot {
@@ -183,13 +251,30 @@ pub struct Snapshot {
     pub version: String,
     pub admin_level: bool,
     pub rows: BTreeMap<RowId, Row>,
-    /// Backend and server of rows that no command can address: unsafe or repeated names.
-    pub unaddressable: Vec<(String, String)>,
+    pub odd_rows: Vec<OddRow>,
     pub backends: BTreeMap<ProxyName, Load>,
     pub frontends: BTreeMap<ProxyName, Frontend>,
 }
 
 impl Snapshot {
+    /// The odd row that stands where `id` should, and may be serving.
+    pub fn odd(&self, id: &RowId) -> Option<&OddRow> {
+        let named = |odd: &&OddRow| odd.backend == id.backend.as_ref() && odd.server == id.server.as_ref();
+        self.odd_rows.iter().filter(|odd| odd.may_serve()).find(named)
+    }
+
+    /// The servers of one backend.
+    pub fn backend<'a>(&'a self, name: &'a ProxyName) -> impl Iterator<Item = (&'a RowId, &'a Row)> {
+        self.rows.range(RowId::first_of(name)..).take_while(move |(id, _)| id.backend == *name)
+    }
+
+    /// The row, the one that it tracks, and so on.
+    pub fn chain<'a>(&'a self, id: &RowId) -> impl Iterator<Item = (&'a RowId, &'a Row)> + use<'a> {
+        const LONGEST: usize = 16;
+        let tracked = |(_, row): &(&RowId, &Row)| self.rows.get_key_value(row.tracks.as_ref()?);
+        std::iter::successors(self.rows.get_key_value(id), tracked).take(LONGEST)
+    }
+
     /// Major and minor version.
     pub fn release(&self) -> (u32, u32) {
         let mut numbers = self.version.split(['.', '-']).map(|part| part.parse().unwrap_or(0));

@@ -64,7 +64,7 @@ impl Findings {
         let had: BTreeMap<_, _> = intents
             .iter()
             .filter(|_| !forward)
-            .map(|it| (&it.row, f64::from(it.before.share) / 100.0))
+            .map(|it| (&it.row, f64::from(it.before.condition.share) / 100.0))
             .collect();
         for shift in traffic::shifts(snapshot, &overlay(intents)) {
             let traffic::Shift { backend, before, after, rows } = &shift;

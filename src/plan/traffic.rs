@@ -64,8 +64,8 @@ pub fn shifts<'a>(snapshot: &'a Snapshot, overlay: &Overlay) -> Vec<Shift<'a>> {
 }
 
 fn usable_after(snapshot: &Snapshot, overlay: &Overlay, id: &RowId, row: &Row) -> bool {
-    let next = |(_, row): &(&RowId, &Row)| snapshot.rows.get_key_value(row.tracks.as_ref()?);
-    let mut chain = std::iter::successors(Some((id, row)), next).take(16);
+    let mut chain =
+        std::iter::once((id, row)).chain(row.tracks.iter().flat_map(|tracked| snapshot.chain(tracked)));
     // A returning server is taken to be well: if it is not, the safe return keeps it out.
     row.weight > 0
         && !row.bits.unresolved()

@@ -154,7 +154,7 @@ fn rows(replay: &Replay) -> Vec<[String; 5]> {
     for (node, member) in &replay.change.members {
         for (row, entry) in &member.rows {
             let before = entry.before.admin.label().to_owned()
-                + if entry.before.config_disabled { " (disabled in config)" } else { "" };
+                + if entry.before.condition.config_disabled { " (disabled in config)" } else { "" };
             let states = (
                 before,
                 during.get(&(node, row)).map_or("", |state| state.label()),

@@ -97,10 +97,8 @@ impl<'a> Status<'a> {
             .filter_map(|(node, observation)| Some((node, observation.problem()?)))
             .collect();
         let odd = |(node, observation): (_, &Observation)| {
-            let names = &observation.snapshot()?.unaddressable;
-            (!names.is_empty()).then(|| {
-                (node, text::some_of(names.iter().map(|(backend, server)| format!("{backend}/{server}")), 5))
-            })
+            let names = &observation.snapshot()?.odd_rows;
+            (!names.is_empty()).then(|| (node, text::some_of(names, 5)))
         };
         Self {
             fleet,
@@ -149,9 +147,9 @@ impl<'a> Status<'a> {
         );
         let unknown =
             range::by_text(&self.unknown).into_iter().map(|(nodes, why)| format!("UNKNOWN {nodes}: {why}"));
-        let odd = range::by_text(&self.unaddressable)
-            .into_iter()
-            .map(|(nodes, rows)| format!("not shown (repeated or unsafe names) on {nodes}: {rows}"));
+        let odd = range::by_text(&self.unaddressable).into_iter().map(|(nodes, rows)| {
+            format!("not shown (disabled backends, or repeated or unsafe names) on {nodes}: {rows}")
+        });
         out.extend(unknown.chain(odd).map(|line| text::clean(&line) + "\n"));
         out
     }
