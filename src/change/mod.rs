@@ -1,101 +1,29 @@
 //! A change, folded from its journal: what it wants of every node and row right now.
+//!
+//! These types are stored too, in the record with which a journal's later volumes begin. A new
+//! field needs a default.
+
+pub mod claims;
+mod fold;
+mod history;
+mod member;
+mod record;
+#[cfg(test)]
+mod tests;
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
+pub use member::{Member, Outage, OutageState};
+pub use record::{RowLifecycle, RowRecord, Setting};
+use serde::{Deserialize, Serialize};
 
 use crate::model::{
-    Admin, Baseline, ChangeId, Closure, Event, FleetName, Intent, Load, Milestone, Node, NodeName, Options,
-    Outcome, ProxyName, Record, RowId, Stage, Step, StepKind, StepNo, Worker, keyword,
+    ChangeId, Closure, FleetName, Holder, Load, Node, NodeName, Options, ProxyName, RowId, Step, StepKind,
+    StepNo, keyword,
 };
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-pub enum RowLifecycle {
-    Live,
-    /// On its way to the baseline; `Restored` once that is read back.
-    Restoring,
-    Restored,
-    Left,
-    /// Let go as it was, by `release` or by an adhoc `ready`.
-    Released,
-}
-
-/// One row that a change has touched.
-#[derive(Debug, Clone, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-pub struct RowRecord {
-    pub before: Baseline,
-    /// The step whose unwinding restores the row: the first that touched it.
-    pub first_step: StepNo,
-    pub last_step: StepNo,
-    pub want: Admin,
-    /// Where the row is coming from, until `want` has been read back.
-    pub from: Option<Admin>,
-    pub mute_agent: bool,
-    pub lifecycle: RowLifecycle,
-}
-
-impl RowRecord {
-    pub fn is_live(&self) -> bool {
-        matches!(self.lifecycle, RowLifecycle::Live | RowLifecycle::Restoring)
-    }
-
-    /// The strictest state that this change may have put the row in.
-    pub fn strictest(&self) -> Admin {
-        self.want.max(self.from.unwrap_or(Admin::Ready))
-    }
-
-    pub fn is_held(&self) -> bool {
-        self.is_live() && self.strictest() != Admin::Ready
-    }
-}
-
-/// A node that a shutdown step has begun to take out.
-#[derive(Debug, Clone, serde::Serialize, serde::Deserialize)]
-pub struct Outage {
-    pub step: StepNo,
-    pub by_hook: bool,
-    pub frontends: Vec<ProxyName>,
-    pub serving: Vec<ProxyName>,
-    pub parked: BTreeMap<RowId, Admin>,
-    /// The processes that the stop has to end.
-    pub pids: Vec<u32>,
-    pub state: OutageState,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-pub enum OutageState {
-    Leaving,
-    /// The stop has been confirmed at least once.
-    Stopped,
-    /// A restore has begun to bring the node back.
-    Returning,
-}
-
-#[derive(Debug, Clone, serde::Serialize, serde::Deserialize)]
-pub struct Member {
-    pub node: Node,
-    pub rows: BTreeMap<RowId, RowRecord>,
-    /// The worker on which the holds were last confirmed, and when.
-    pub worker: Option<(Worker, Timestamp)>,
-    pub reloads: usize,
-    /// The step that paused config management, if this change did.
-    pub config_paused: Option<StepNo>,
-    pub outage: Option<Outage>,
-}
-
-impl Member {
-    pub fn holds(&self) -> bool {
-        self.outage.is_some() || self.rows.values().any(RowRecord::is_held)
-    }
-
-    /// The steps that a restore has to unwind on this node.
-    pub fn owed(&self) -> BTreeSet<StepNo> {
-        let rows = self.rows.values().filter(|entry| entry.is_live()).map(|entry| entry.first_step);
-        rows.chain(self.config_paused).chain(self.outage.as_ref().map(|outage| outage.step)).collect()
-    }
-}
-
-#[derive(Debug, Clone, serde::Serialize, serde::Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct StepProgress {
     pub step: Step,
     pub at: Timestamp,
@@ -109,6 +37,12 @@ pub struct StepProgress {
     pub retired: bool,
 }
 
+impl StepProgress {
+    pub fn includes(&self, node: &NodeName) -> bool {
+        self.pending.contains(node) || self.reached.contains(node)
+    }
+}
+
 keyword!(Phase {
     Unfinished = "unfinished",
     Holding = "holding",
@@ -118,10 +52,11 @@ keyword!(Phase {
     Released = "released",
 });
 
-#[derive(Debug, Clone, serde::Serialize, serde::Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Change {
     pub id: ChangeId,
     pub fleet: FleetName,
+    /// In order. A later volume leaves out those that no longer matter, but never the last.
     pub steps: Vec<StepProgress>,
     pub members: BTreeMap<NodeName, Member>,
     /// The options of a restore that has begun and not ended.
@@ -132,6 +67,10 @@ pub struct Change {
     pub verified: Option<Timestamp>,
     /// Counts the commands given and the nodes gained, so that a plan can tell that it has been overtaken.
     pub revision: usize,
+    /// The writer that has taken the change and not let go.
+    writer: Option<Holder>,
+    /// Earlier writers that died or were displaced, perhaps in the middle of a write.
+    pub cut_short: Vec<Holder>,
 }
 
 impl Change {
@@ -146,44 +85,47 @@ impl Change {
             load_before: BTreeMap::new(),
             verified: None,
             revision: 0,
+            writer: None,
+            cut_short: Vec::new(),
         }
     }
 
+    fn place_of(&self, number: StepNo) -> Option<usize> {
+        self.steps.binary_search_by_key(&number, |progress| progress.step.number).ok()
+    }
+
+    pub fn has_step(&self, number: StepNo) -> bool {
+        self.place_of(number).is_some()
+    }
+
     pub fn step(&self, number: StepNo) -> &StepProgress {
-        &self.steps[number.0 - 1]
+        &self.steps[self.place_of(number).expect("a journal that names a missing step is refused as damaged")]
+    }
+
+    pub fn last_step(&self) -> StepNo {
+        self.steps.last().map_or(StepNo(0), |progress| progress.step.number)
     }
 
     pub fn next_step(&self) -> StepNo {
-        StepNo(self.steps.len() + 1)
-    }
-    pub fn has_step(&self, step: StepNo) -> bool {
-        (1..=self.steps.len()).contains(&step.0)
-    }
-    pub fn is_whole(&self) -> bool {
-        true
-    }
-    pub fn without_history(self) -> Self {
-        self
-    }
-    pub fn pauses(&self) -> bool {
-        self.members.values().any(|member| member.config_paused.is_some())
+        StepNo(self.last_step().0.saturating_add(1))
     }
 
-    pub fn live_steps(&self) -> impl DoubleEndedIterator<Item = &StepProgress> {
-        self.steps.iter().filter(|progress| !progress.retired)
+    /// Steps retire all at once, so the live ones are the last.
+    pub fn live_steps(&self) -> std::slice::Iter<'_, StepProgress> {
+        self.steps[self.steps.partition_point(|progress| progress.retired)..].iter()
     }
 
     /// The step that decides a row: the last live one that selects it.
-    pub fn decider(&self, node: &Node, row: &RowId) -> Option<&StepProgress> {
-        let selects = |progress: &&StepProgress| {
-            let on_node = progress.reached.contains(&node.name) || progress.pending.contains(&node.name);
-            on_node && progress.step.rows.matches(row)
-        };
-        self.live_steps().rev().find(selects)
+    pub fn decider(&self, node: &NodeName, row: &RowId) -> Option<&StepProgress> {
+        self.live_steps().rfind(|progress| progress.includes(node) && progress.step.rows.matches(row))
     }
 
     pub fn holds(&self) -> bool {
         self.members.values().any(Member::holds)
+    }
+
+    pub fn pauses(&self) -> bool {
+        self.members.values().any(|member| member.config_paused.is_some())
     }
 
     pub fn phase(&self) -> Phase {
@@ -198,17 +140,44 @@ impl Change {
     }
 
     pub fn is_open(&self) -> bool {
-        matches!(self.phase(), Phase::Unfinished | Phase::Holding | Phase::Restoring)
+        self.holds() || matches!(self.phase(), Phase::Unfinished | Phase::Restoring)
+    }
+
+    /// The shutdown step that keeps the node stopped, now that no wave of it is still to come.
+    pub fn keeps_stopped(&self, node: &NodeName) -> Option<StepNo> {
+        let outage = self.members.get(node)?.outage.as_ref();
+        let step = self.live_steps().rfind(|it| it.step.kind == StepKind::Shutdown && it.includes(node));
+        match (outage, step) {
+            (Some(outage), _) if outage.state == OutageState::Stopped => Some(outage.step),
+            // A newcomer, which follows when the waves are over.
+            (_, Some(progress)) if progress.pending.is_empty() => Some(progress.step.number),
+            _ => None,
+        }
+    }
+
+    /// Those of `listed` that a holding step would have selected, had the inventory had them.
+    pub fn newcomers<'a>(&self, listed: impl Iterator<Item = &'a Node> + Clone) -> Vec<(StepNo, &'a Node)> {
+        let (mut found, mut to_hold) = (Vec::new(), BTreeSet::new());
+        for progress in self.live_steps() {
+            let known = |name| progress.includes(name) || progress.forgotten.contains(name);
+            for node in listed.clone().filter(|node| !known(&node.name) && progress.step.select.matches(node))
+            {
+                to_hold.extend((progress.step.kind != StepKind::Ready).then_some(&node.name));
+                // A `ready` matters to a newcomer only in that it ends an earlier step's claim.
+                found.extend(to_hold.contains(&node.name).then_some((progress.step.number, node)));
+            }
+        }
+        found
     }
 
     /// Nodes on which a restore that was given up has undone rows that no step holds again.
     pub fn undone(&self) -> impl Iterator<Item = (&NodeName, StepNo)> {
         let going_back = self.restoring.is_some() || self.closed.is_some();
         self.members.iter().filter(move |_| !going_back).filter_map(|(name, member)| {
-            let undone = |(id, entry): &(&RowId, &RowRecord)| {
-                entry.lifecycle == RowLifecycle::Restored && self.decider(&member.node, id).is_none()
+            let undone = |(id, record): &(&RowId, &RowRecord)| {
+                record.lifecycle == RowLifecycle::Restored && self.decider(name, id).is_none()
             };
-            Some((name, member.rows.iter().find(undone)?.1.first_step))
+            Some((name, member.rows.iter().find(undone)?.1.admin.owner))
         })
     }
 
@@ -227,209 +196,8 @@ impl Change {
         reasons.find(|reason| !reason.is_empty()).unwrap_or_default()
     }
 
-    /// Whether the change holds this row, or is on its way to.
-    pub fn claims_row(&self, node: &Node, row: &RowId) -> bool {
-        let entry = self.members.get(&node.name).and_then(|member| member.rows.get(row));
-        entry.is_some_and(RowRecord::is_held)
-            || self.decider(node, row).is_some_and(|progress| {
-                progress.step.kind != StepKind::Ready && progress.pending.contains(&node.name)
-            })
+    /// The step that began what the change is doing now.
+    pub fn first_step(&self) -> Option<&StepProgress> {
+        self.live_steps().next().or(self.steps.first())
     }
-
-    /// The nodes that the change has shut down, or is on its way to.
-    pub fn claimed_nodes(&self) -> impl Iterator<Item = &Node> {
-        let claimed = |member: &&Member| {
-            member.outage.is_some()
-                || self.live_steps().any(|progress| {
-                    progress.step.kind == StepKind::Shutdown && progress.pending.contains(&member.node.name)
-                })
-        };
-        self.members.values().filter(claimed).map(|member| &member.node)
-    }
-
-    pub fn apply(&mut self, record: &Record) {
-        match &record.event {
-            Event::Step { step } => self.add_step(step, record.at),
-            Event::Restore { options, .. } => {
-                if self.restoring.is_none() {
-                    self.overtake();
-                }
-                self.restoring = Some(options.clone());
-            }
-            Event::Intent { stage, node, worker, rows, load } => {
-                self.reach(*stage, node);
-                let known = self.load_before.entry(node.clone()).or_default();
-                for (backend, load) in load {
-                    known.entry(backend.clone()).or_insert(*load);
-                }
-                if let Some(member) = self.members.get_mut(node) {
-                    if !member.holds() {
-                        member.worker = Some((*worker, record.at));
-                    }
-                    rows.iter().for_each(|intent| intend(member, *stage, intent));
-                }
-            }
-            Event::Settled { node, rows } => {
-                let adhoc = self.id.is_adhoc();
-                self.edit(node, rows, |entry| {
-                    entry.from = None;
-                    if entry.lifecycle == RowLifecycle::Restoring {
-                        entry.lifecycle = RowLifecycle::Restored;
-                    } else if adhoc && entry.want == Admin::Ready {
-                        entry.lifecycle = RowLifecycle::Released;
-                    }
-                });
-            }
-            Event::Kept { node, rows } => self.edit(node, rows, hold_again),
-            Event::Left { node, row, .. } => {
-                self.edit(node, std::slice::from_ref(row), |entry| entry.lifecycle = RowLifecycle::Left);
-            }
-            Event::Milestone { step, node, milestone } => self.pass(*step, node, milestone),
-            Event::Done { stage: Stage::Do(step), node, .. } => {
-                self.reach(Stage::Do(*step), node);
-                self.steps[step.0 - 1].pending.remove(node);
-            }
-            Event::Newcomer { step, node } => {
-                self.revision += 1;
-                self.enroll(node);
-                self.reach(Stage::Do(*step), &node.name);
-            }
-            Event::Forgotten { node, .. } => {
-                self.revision += 1;
-                self.members.remove(node);
-                for progress in &mut self.steps {
-                    progress.pending.remove(node);
-                    progress.reached.remove(node);
-                    progress.forgotten.insert(node.clone());
-                }
-            }
-            Event::Reloaded { node, worker, .. } => {
-                if let Some(member) = self.members.get_mut(node) {
-                    member.worker = Some((*worker, record.at));
-                    member.reloads += 1;
-                }
-            }
-            Event::Ended(summary) if summary.outcome == Outcome::Done => self.verified = Some(record.at),
-            Event::Closed { how, .. } => self.close(*how),
-            _ => {}
-        }
-    }
-
-    fn add_step(&mut self, step: &Step, at: Timestamp) {
-        // What came before a close, or before adhoc last let go of everything, is history.
-        let spent = self.id.is_adhoc() && !self.is_open();
-        if self.closed.take().is_some() || spent {
-            self.overtake();
-            self.steps.iter_mut().for_each(|progress| progress.step.expires = None);
-            self.members.retain(|_, member| member.config_paused.is_some());
-            self.members.values_mut().for_each(|member| member.rows.clear());
-        }
-        if self.restoring.take().is_some() {
-            let entries = self.members.values_mut().flat_map(|member| member.rows.values_mut());
-            entries.filter(|entry| entry.lifecycle == RowLifecycle::Restoring).for_each(hold_again);
-        }
-        self.revision += 1;
-        self.load_before.clear();
-        step.nodes.iter().for_each(|node| self.enroll(node));
-        self.steps.push(StepProgress {
-            step: step.clone(),
-            at,
-            pending: step.nodes.iter().map(|node| node.name.clone()).collect(),
-            reached: BTreeSet::new(),
-            forgotten: BTreeSet::new(),
-            retired: false,
-        });
-    }
-
-    fn overtake(&mut self) {
-        self.revision += 1;
-        self.load_before.clear();
-        self.steps.iter_mut().for_each(|progress| progress.retired = true);
-    }
-
-    fn close(&mut self, how: Closure) {
-        self.overtake();
-        self.restoring = None;
-        self.closed = Some(how);
-        for member in self.members.values_mut() {
-            (member.outage, member.config_paused) = (None, None);
-            for entry in member.rows.values_mut().filter(|entry| entry.is_live()) {
-                entry.lifecycle = RowLifecycle::Released;
-            }
-        }
-    }
-
-    fn enroll(&mut self, node: &Node) {
-        let member = self.members.entry(node.name.clone()).or_insert_with(|| Member {
-            node: node.clone(),
-            rows: BTreeMap::new(),
-            worker: None,
-            reloads: 0,
-            config_paused: None,
-            outage: None,
-        });
-        member.node = node.clone();
-    }
-
-    fn reach(&mut self, stage: Stage, node: &NodeName) {
-        if let Stage::Do(step) = stage {
-            self.steps[step.0 - 1].reached.insert(node.clone());
-        }
-    }
-
-    fn edit(&mut self, node: &NodeName, rows: &[RowId], edit: impl Fn(&mut RowRecord)) {
-        if let Some(member) = self.members.get_mut(node) {
-            for row in rows {
-                member.rows.get_mut(row).map(&edit);
-            }
-        }
-    }
-
-    fn pass(&mut self, step: StepNo, node: &NodeName, milestone: &Milestone) {
-        let Some(member) = self.members.get_mut(node) else { return };
-        match milestone {
-            Milestone::PausingConfig => member.config_paused = member.config_paused.or(Some(step)),
-            Milestone::ConfigResumed | Milestone::ConfigLeftPaused => member.config_paused = None,
-            Milestone::Leaving { by_hook, frontends, serving, parked } => {
-                let outage = member.outage.get_or_insert_with(|| Outage {
-                    step,
-                    by_hook: *by_hook,
-                    frontends: frontends.clone(),
-                    serving: serving.clone(),
-                    parked: parked.clone(),
-                    pids: Vec::new(),
-                    state: OutageState::Leaving,
-                });
-                outage.state = OutageState::Leaving;
-            }
-            Milestone::Stopping { pids } => member.outage.iter_mut().for_each(|it| it.pids = pids.clone()),
-            Milestone::Stopped => member.outage.iter_mut().for_each(|it| it.state = OutageState::Stopped),
-            Milestone::Starting => member.outage.iter_mut().for_each(|it| it.state = OutageState::Returning),
-            Milestone::InRotation => member.outage = None,
-            Milestone::ConfigFoundPaused | Milestone::FoundRunning => {}
-        }
-    }
-}
-
-fn intend(member: &mut Member, stage: Stage, intent: &Intent) {
-    let live = member.rows.get(&intent.row).filter(|entry| entry.is_live());
-    let entry = RowRecord {
-        before: intent.before,
-        first_step: live.map_or(stage.step(), |entry| entry.first_step),
-        last_step: stage.step(),
-        want: intent.to,
-        from: Some(intent.from),
-        mute_agent: intent.mute_agent,
-        lifecycle: match stage {
-            Stage::Do(_) => RowLifecycle::Live,
-            Stage::Undo(_) => RowLifecycle::Restoring,
-        },
-    };
-    member.rows.insert(intent.row.clone(), entry);
-}
-
-/// Turns a row that was on its way back into a hold, still to be read back.
-fn hold_again(entry: &mut RowRecord) {
-    let held = entry.from.unwrap_or(entry.want);
-    (entry.want, entry.from, entry.lifecycle) = (held, Some(held), RowLifecycle::Live);
 }

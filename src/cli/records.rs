@@ -67,7 +67,7 @@ pub async fn release(shell: &Shell, id: &ChangeId, gone: &[NodeName], dry_run: b
         member.rows.values().any(|entry| entry.is_held())
     });
     say("agent checks stay off until the next reload", |member| {
-        member.rows.values().any(|entry| entry.is_held() && entry.mute_agent)
+        member.rows.values().any(|entry| entry.is_held() && entry.agent.is_some())
     });
     say("HAProxy stays stopped or out of rotation", |member| member.outage.is_some());
     say("config management stays paused", |member| member.config_paused.is_some());

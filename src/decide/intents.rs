@@ -12,20 +12,21 @@ pub fn intents(change: &Change, stage: Stage, node: &Node, snapshot: &Snapshot) 
             let owed = entries
                 .into_iter()
                 .flatten()
-                .filter(|(_, entry)| entry.is_live() && entry.first_step == step);
+                .filter(|(_, entry)| entry.is_live() && entry.admin.owner == step);
             let undo = |(row, entry): (&RowId, &RowRecord)| Intent {
                 row: row.clone(),
-                before: entry.before,
+                before: entry.baseline(),
                 from: entry.strictest(),
-                to: entry.before.admin,
-                mute_agent: entry.mute_agent,
+                to: entry.admin.baseline,
+                mute_agent: entry.agent.is_some(),
             };
             owed.map(undo).collect()
         }
         Stage::Do(step) => {
             let Some(target) = change.step(step).step.kind.target() else { return Vec::new() };
-            let decided =
-                |id: &RowId| change.decider(node, id).is_some_and(|decider| decider.step.number == step);
+            let decided = |id: &RowId| {
+                change.decider(&node.name, id).is_some_and(|decider| decider.step.number == step)
+            };
             let rows: Vec<_> = snapshot.rows.iter().collect();
             let active = |row: &Row| if row.usable() && !row.backup { u64::from(row.weight) } else { 0 };
             let mut all = Vec::new();
@@ -45,26 +46,26 @@ pub fn intents(change: &Change, stage: Stage, node: &Node, snapshot: &Snapshot) 
 fn forward(id: &RowId, row: &Row, now: Baseline, entry: Option<&RowRecord>, target: Admin) -> Intent {
     let live = entry.filter(|entry| entry.is_live());
     let before = match (live, entry) {
-        (Some(entry), _) => entry.before,
+        (Some(entry), _) => entry.baseline(),
         // Going back out after a restore: a server that has died since was not failing "before".
         (None, Some(ended)) if ended.lifecycle == RowLifecycle::Restored => Baseline {
             condition: crate::model::RowCondition {
-                failing: ended.before.condition.failing && now.condition.failing,
+                failing: ended.before.failing && now.condition.failing,
                 ..now.condition
             },
             ..now
         },
         _ => now,
     };
-    let theirs = before.admin == Admin::Maint && live.is_none_or(|entry| entry.want == Admin::Maint);
+    let theirs = before.admin == Admin::Maint && live.is_none_or(|entry| entry.admin.want == Admin::Maint);
     let to = if target == Admin::Drain && theirs { Admin::Maint } else { target };
     let ours = live.map_or(Admin::Ready, RowRecord::strictest);
     let from = match target {
         Admin::Ready => ours.max(row.bits.own()),
         _ => ours.max(row.bits.own().min(to)),
     };
-    let mute_agent =
-        live.is_some_and(|entry| entry.mute_agent) || (to != Admin::Ready && row.agent == Agent::Enabled);
+    let mute_agent = live.is_some_and(|entry| entry.agent.is_some())
+        || (to != Admin::Ready && row.agent == Agent::Enabled);
     Intent { row: id.clone(), before, from, to, mute_agent }
 }
 
@@ -99,7 +100,7 @@ pub fn changed_by_others(member: &Member, snapshot: &Snapshot) -> Vec<(RowId, Ad
     let differs = |(id, entry): (&RowId, &RowRecord)| {
         let found = snapshot.rows.get(id)?.bits.own();
         // A muted agent has to be switched on again, so that row takes the usual way back.
-        (found != entry.want && !(entry.mute_agent && found == entry.before.admin))
+        (found != entry.admin.want && !(entry.agent.is_some() && found == entry.admin.baseline))
             .then(|| (id.clone(), found))
     };
     confirmed.filter_map(differs).collect()

@@ -44,7 +44,7 @@ pub struct Moves {
 }
 
 fn returning(entry: &RowRecord) -> bool {
-    entry.is_live() && entry.want == Admin::Ready && entry.strictest() != Admin::Ready
+    entry.is_live() && entry.admin.want == Admin::Ready && entry.strictest() != Admin::Ready
 }
 
 impl Situation<'_> {
@@ -53,7 +53,7 @@ impl Situation<'_> {
         let (Some(row), Some(entry)) = (self.snapshot.rows.get(id), self.entries.get(id)) else {
             return true;
         };
-        let as_dead_as_before = entry.before.condition.failing && !row.health.takes_traffic();
+        let as_dead_as_before = entry.before.failing && !row.health.takes_traffic();
         match row.tracks.as_ref().and_then(|tracked| self.snapshot.rows.get_key_value(tracked)) {
             _ if row.bits.unresolved() || depth > LONGEST_TRACK_CHAIN => true,
             Some((tracked, _)) if self.entries.get(tracked).is_some_and(returning) => {
@@ -62,7 +62,7 @@ impl Situation<'_> {
             Some((_, tracked)) => {
                 tracked.bits.effective() != Admin::Ready
                     || tracked.health.takes_traffic()
-                    || entry.before.condition.failing
+                    || entry.before.failing
             }
             None if row.check.is_none() => true,
             None => {
@@ -95,7 +95,8 @@ impl Situation<'_> {
                         && row_of.usable()
                         && row_of.weight * CANARY_RATIO > row.weight
                 };
-                let missed = entry.before.admin == Admin::Ready && !self.snapshot.rows.iter().any(stands_in);
+                let missed =
+                    entry.admin.baseline == Admin::Ready && !self.snapshot.rows.iter().any(stands_in);
                 if missed { row.weight / CANARY_RATIO } else { 0 }
             } else if returning(entry) && !self.fit(id, 0) {
                 row.weight
@@ -121,11 +122,10 @@ impl Situation<'_> {
     fn is_theirs(&self, entry: &RowRecord, row: &Row) -> bool {
         let restoring = entry.lifecycle == RowLifecycle::Restoring;
         let stricter = row.bits.own() > entry.strictest() && !self.is_our_pin(entry, row);
-        let newly_disabled = row.bits.own() == Admin::Maint
-            && row.bits.config_disabled()
-            && !entry.before.condition.config_disabled;
+        let newly_disabled =
+            row.bits.own() == Admin::Maint && row.bits.config_disabled() && !entry.before.config_disabled;
         (restoring || returning(entry))
-            && (stricter || (restoring && newly_disabled && entry.want != Admin::Maint))
+            && (stricter || (restoring && newly_disabled && entry.admin.want != Admin::Maint))
     }
 
     pub fn moves(&self) -> Moves {
@@ -154,13 +154,13 @@ impl Situation<'_> {
                 // Checks run in DRAIN. A row that was serving anyway is not taken out to wait.
                 let serving = now == Admin::Ready && row.health.takes_traffic() && !self.new_worker;
                 if serving { Admin::Ready } else { Admin::Drain }
-            } else if entry.strictest() > entry.want || self.is_our_pin(entry, row) {
-                entry.want
+            } else if entry.strictest() > entry.admin.want || self.is_our_pin(entry, row) {
+                entry.admin.want
             } else {
-                now.max(entry.want)
+                now.max(entry.admin.want)
             };
             let letting_go = !waits && (returning(entry) || entry.lifecycle == RowLifecycle::Restoring);
-            let wanted_agent = match (entry.mute_agent, row.agent) {
+            let wanted_agent = match (entry.agent.is_some(), row.agent) {
                 (true, Agent::Disabled) if letting_go => Some(&mut unmute),
                 (true, Agent::Enabled) if !letting_go && entry.is_held() => Some(&mut mute),
                 _ => None,
@@ -200,7 +200,7 @@ impl Situation<'_> {
                 row: id.clone(),
                 state: pinned_as(entry, self.snapshot),
                 port,
-                mute_agent: entry.mute_agent,
+                mute_agent: entry.agent.is_some(),
             })
         };
         held.filter_map(pin).collect()
@@ -209,7 +209,7 @@ impl Situation<'_> {
 
 /// Before 2.8 a DRAIN line raises a warning, and under `zero-warning` HAProxy would not start.
 fn pinned_as(entry: &RowRecord, snapshot: &Snapshot) -> Admin {
-    match if entry.want == Admin::Ready { entry.strictest() } else { entry.want } {
+    match if entry.admin.want == Admin::Ready { entry.strictest() } else { entry.admin.want } {
         Admin::Drain if snapshot.release() < (2, 8) => Admin::Maint,
         state => state,
     }
@@ -219,21 +219,15 @@ fn pinned_as(entry: &RowRecord, snapshot: &Snapshot) -> Admin {
 mod tests {
     use super::*;
     use crate::{
+        change::Setting,
         model::{AdminBits, Check, Health, StepNo},
         testing::{row, snapshot},
     };
 
     fn entry(from: Option<Admin>, want: Admin) -> RowRecord {
-        let step = StepNo(1);
-        RowRecord {
-            before: row(1).baseline(),
-            first_step: step,
-            last_step: step,
-            want,
-            from,
-            mute_agent: false,
-            lifecycle: RowLifecycle::Live,
-        }
+        let (owner, before) = (StepNo(1), row(1).baseline().condition);
+        let admin = Setting { baseline: Admin::Ready, want, owner };
+        RowRecord { admin, agent: None, before, last_step: owner, from, lifecycle: RowLifecycle::Live }
     }
 
     fn plan(rows: [(&'static str, Row); 3], entry: &RowRecord) -> (Vec<String>, Moves) {

@@ -68,17 +68,19 @@ fn deviation(id: &RowId, entry: &RowRecord, row: &Row) -> Option<String> {
     let (own, effective) = (row.bits.own(), row.bits.effective());
     let is = |now: Admin, want: Admin| format!("{id} is {}, not {}", now.label(), want.label());
     match entry.lifecycle {
-        RowLifecycle::Restored => (own != entry.before.admin).then(|| is(own, entry.before.admin)),
-        RowLifecycle::Left => (own != entry.before.admin)
-            .then(|| format!("{}: somebody else changed it", is(own, entry.before.admin))),
-        _ if entry.want == Admin::Ready && own == Admin::Ready && effective != own => {
+        RowLifecycle::Restored => (own != entry.admin.baseline).then(|| is(own, entry.admin.baseline)),
+        RowLifecycle::Left => (own != entry.admin.baseline)
+            .then(|| format!("{}: somebody else changed it", is(own, entry.admin.baseline))),
+        _ if entry.admin.want == Admin::Ready && own == Admin::Ready && effective != own => {
             let tracked = row.tracks.as_ref().map_or("another server".into(), ToString::to_string);
             Some(format!("ready has no effect on {id}: it tracks {tracked}, which is {}", effective.label()))
         }
-        _ if effective < entry.want || (entry.want == Admin::Ready && own != entry.want) => {
-            Some(is(effective, entry.want))
+        _ if effective < entry.admin.want
+            || (entry.admin.want == Admin::Ready && own != entry.admin.want) =>
+        {
+            Some(is(effective, entry.admin.want))
         }
-        _ if entry.is_held() && entry.mute_agent && row.agent == Agent::Enabled => {
+        _ if entry.is_held() && entry.agent.is_some() && row.agent == Agent::Enabled => {
             Some(format!("the agent check of {id} is on"))
         }
         _ => None,
@@ -98,12 +100,12 @@ pub fn unaddressable(rows: &crate::model::RowFilter, snapshot: &crate::model::Sn
 /// the waves have yet to do.
 pub fn wanted(change: &Change, node: &Node, observation: &Observation, rolling: bool) -> Vec<(RowId, Admin)> {
     let entries = change.members.get(&node.name).into_iter().flat_map(|member| &member.rows);
-    let latest = StepNo(change.steps.len());
+    let latest = change.last_step();
     let restoring = rolling && (change.restoring.is_some() || change.closed.is_some());
     let shown =
         entries.filter(|(_, entry)| entry.is_held() || (rolling && (restoring || entry.last_step == latest)));
     let mut wanted: std::collections::BTreeMap<_, _> = shown
-        .map(|(id, entry)| (id.clone(), if restoring { entry.before.admin } else { entry.want }))
+        .map(|(id, entry)| (id.clone(), if restoring { entry.admin.baseline } else { entry.admin.want }))
         .collect();
     if let Some(snapshot) = observation.snapshot() {
         for progress in

@@ -125,7 +125,9 @@ impl NodeReconciler {
             pass = self.converge(Freshness::Fresh).await?;
         }
         let kept = |intent: &&Intent| {
-            self.member(|member| member.rows.get(&intent.row).is_some_and(|entry| entry.want != intent.to))
+            self.member(|member| {
+                member.rows.get(&intent.row).is_some_and(|entry| entry.admin.want != intent.to)
+            })
         };
         let kept: Vec<_> = intents
             .iter()

@@ -68,7 +68,7 @@ pub async fn prepare(
     let revision = change.revision;
     let opening = opening(cx, &change, &request, flags)?;
     opening.iter().for_each(|event| change.apply(&Record { at: cx.clock.now(), event: event.clone() }));
-    let new_step = matches!(request, Request::Step(_)).then_some(StepNo(change.steps.len()));
+    let new_step = matches!(request, Request::Step(_)).then_some(change.last_step());
     let only = new_step.filter(|_| id.is_adhoc() && holder.is_none());
     let stages = new_step.map_or_else(|| plan::stages(&change), |step| vec![Stage::Do(step)]);
     let options_of = |stage: Stage| {
@@ -167,7 +167,7 @@ fn opening(
             options.pause_config |=
                 going_back_out && change.members.values().any(|member| member.config_paused.is_some());
             let step = Step {
-                number: StepNo(change.steps.len() + 1),
+                number: change.next_step(),
                 kind: request.kind,
                 select: request.select.clone(),
                 rows: RowFilter(request.words.iter().flat_map(|(_, filter)| filter.0.clone()).collect()),
@@ -313,7 +313,7 @@ pub(super) fn unclaimed<'a>(
             .into_iter()
             .flat_map(|(node, rows)| rows.iter().map(move |intent| (node, &intent.row)));
         let (nodes, rows): (Vec<_>, std::collections::BTreeSet<_>) = rows
-            .filter(|(node, row)| other.claims_row(node, row))
+            .filter(|(node, row)| other.claims_row(&node.name, row))
             .map(|(node, row)| (&node.name, row))
             .unzip();
         if !rows.is_empty() {

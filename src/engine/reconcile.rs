@@ -145,7 +145,7 @@ impl NodeReconciler {
                 memory.contested.retain(|id| {
                     let fought_over = |entry: &RowRecord| {
                         entry.from.is_none()
-                            && snapshot.rows.get(id).is_some_and(|row| row.bits.own() < entry.want)
+                            && snapshot.rows.get(id).is_some_and(|row| row.bits.own() < entry.admin.want)
                     };
                     !new_worker && member.rows.get(id).is_some_and(fought_over)
                 });
@@ -334,7 +334,7 @@ impl NodeReconciler {
             return Ok(failure.clone());
         }
         let to_ready = |id: &&RowId| {
-            self.member(|member| member.rows.get(*id).is_some_and(|entry| entry.want == Admin::Ready))
+            self.member(|member| member.rows.get(*id).is_some_and(|entry| entry.admin.want == Admin::Ready))
         };
         let freed = freeing.iter().filter(to_ready).cloned().collect();
         self.duty.ledger.permit().await?;

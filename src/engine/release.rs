@@ -87,7 +87,7 @@ pub async fn migrate(cx: &Context, files: &Files, id: &ChangeId) -> Result<std::
                     || member
                         .rows
                         .iter()
-                        .any(|(row, entry)| entry.is_held() && other.claims_row(&member.node, row))
+                        .any(|(row, entry)| entry.is_held() && other.claims_row(&member.node.name, row))
             };
             if let Some(member) = replay.change.members.values().find(overlaps) {
                 return Err(Refusal::Held(format!(

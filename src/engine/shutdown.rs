@@ -88,7 +88,8 @@ impl NodeReconciler {
                 }
                 None => {}
             }
-            self.pass(step, Milestone::Stopping { pids: self.pids().await? }).await?;
+            self.pass(step, Milestone::Stopping { pids: self.pids().await?, worker: None, runtime: None })
+                .await?;
         }
         self.hook(Hook::Stop).await?;
         self.confirm_stop(inventory.hooks.timeout.0).await?;
@@ -100,7 +101,7 @@ impl NodeReconciler {
         let others = self.duty.cx.catalog.others(&self.duty.key).await.and_then(|others| others.all())?;
         let claimed = |id: &RowId| {
             self.member(|member| member.rows.get(id).is_some_and(RowRecord::is_live))
-                || others.iter().any(|other| other.claims_row(self.node(), id))
+                || others.iter().any(|other| other.claims_row(&self.node().name, id))
         };
         let parked = snapshot.rows.iter().filter(|(id, row)| {
             row.bits.own() != Admin::Ready
@@ -137,7 +138,7 @@ impl NodeReconciler {
     async fn confirm_stop(&self, limit: Duration) -> Result<(), Failure> {
         self.working("confirming the stop");
         self.link.rest().await;
-        let pids = self.outage().map(|outage| outage.pids).unwrap_or_default();
+        let pids = self.outage().and_then(|outage| Some(outage.stop?.pids)).unwrap_or_default();
         let script = format!(
             "command -v ps >/dev/null || exit 7; ps -o stat= -o comm= -p {} || true",
             text::join(&pids, ",")
@@ -263,8 +264,9 @@ impl NodeReconciler {
         let mut commands: Vec<_> = open.cloned().map(Command::DisableFrontend).collect();
         for other in self.duty.cx.catalog.others(&self.duty.key).await.and_then(|others| others.all())? {
             let Some(member) = other.members.get(&self.node().name) else { continue };
-            let holds =
-                |_: &RowId, entry: &RowRecord| entry.want != Admin::Ready && entry.want == entry.strictest();
+            let holds = |_: &RowId, entry: &RowRecord| {
+                entry.admin.want != Admin::Ready && entry.admin.want == entry.strictest()
+            };
             commands.extend(
                 Situation {
                     entries: &member.rows,
@@ -278,10 +280,11 @@ impl NodeReconciler {
                 .commands,
             );
         }
-        let was_stopped = !outage.pids.is_empty();
+        let was_stopped = outage.stop.is_some();
         let lost = outage
-            .parked
+            .runtime
             .iter()
+            .filter_map(|(id, state)| Some((id, state.settings.admin.as_ref()?)))
             .filter(|_| was_stopped)
             .filter(|(id, state)| snapshot.rows.get(*id).is_some_and(|row| row.bits.own() < **state));
         commands.extend(lost.map(|(id, state)| Command::SetState(id.clone(), *state)));

@@ -37,7 +37,7 @@ pub(super) fn newcomers(cx: &Context, change: &Change) -> Vec<(StepNo, Node)> {
 pub async fn verify(cx: &Context, change: &Change) -> BTreeMap<NodeName, Option<String>> {
     let mut change = change.clone();
     for (step, node) in newcomers(cx, &change) {
-        change.apply(&Record { at: cx.clock.now(), event: Event::Newcomer { step, node } });
+        change.apply(&Record { at: cx.clock.now(), event: Event::Newcomer { step, node, paced: false } });
     }
     let nodes = cx.members(&change);
     let observations = cx.fleet.survey(&nodes).await;

@@ -143,7 +143,7 @@ async fn attend(mut tenure: ChangeSession) -> ChangeId {
         if followed.replace(cx.inventory()).is_none_or(|before| !Arc::ptr_eq(&before, &cx.inventory())) {
             let new = duty.ledger.read(|change| verify::newcomers(cx, change));
             new.iter().for_each(|(step, node)| {
-                duty.ledger.record(Event::Newcomer { step: *step, node: node.clone() })
+                duty.ledger.record(Event::Newcomer { step: *step, node: node.clone(), paced: false })
             });
             duty.ledger.read(|change| cx.members(change)).iter().for_each(|node| tenure.keep(node));
             for (step, node) in duty.ledger.read(|change| still_to_shut_down(cx, change)) {

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Admin, Baseline, ChangeId, FleetName, Guard, Hook, Load, Node, NodeName, Options, ProxyName, RowId,
-    Stage, Step, StepNo, Worker, Zone, keyword, text,
+    RuntimeState, Stage, Step, StepNo, Worker, Zone, keyword, text,
 };
 
 keyword!(
@@ -79,6 +79,21 @@ pub struct Intent {
     pub mute_agent: bool,
 }
 
+/// Writes to a node that were given up, or whose run died, and that may still land.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Doubt {
+    pub socket: Option<SocketDoubt>,
+    /// Runs whose hooks or edits of the state file may still be under way.
+    pub commands: Vec<Holder>,
+}
+
+/// Commands may be on their way to this worker. None was sent after it reached this age.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SocketDoubt {
+    pub worker: Worker,
+    pub uptime_ms: u64,
+}
+
 /// A point in the life of a whole node. Those in -ing are recorded before the act.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "phase", rename_all = "snake_case")]
@@ -97,10 +112,20 @@ pub enum Milestone {
     },
     Stopping {
         pids: Vec<u32>,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        worker: Option<Worker>,
+        /// Everything that the stop loses, as of now. It replaces `parked`.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        runtime: Option<BTreeMap<RowId, RuntimeState>>,
     },
     Stopped,
     FoundRunning,
     Starting,
+    Joining,
+    /// HAProxy cannot enable these frontends again, so it is restarted and they are left open.
+    CannotReopen {
+        frontends: Vec<ProxyName>,
+    },
     InRotation,
     ConfigResumed,
     /// Another open change needs the pause, and will end it.
@@ -191,6 +216,26 @@ pub enum Event {
     Newcomer {
         step: StepNo,
         node: Node,
+        /// It waits for a wave, instead of being held at once.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        paced: bool,
+    },
+    /// The inventory now says this of a node of the change.
+    Redefined {
+        node: Node,
+    },
+    Doubt {
+        node: NodeName,
+        #[serde(flatten)]
+        doubt: Doubt,
+    },
+    /// No earlier write to the node can land any more.
+    RuledOut {
+        node: NodeName,
+    },
+    /// A writer that is not a run has let go, with no write under way.
+    Yielded {
+        operator: String,
     },
     Forgotten {
         node: NodeName,

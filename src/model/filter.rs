@@ -127,6 +127,11 @@ impl RowFilter {
         self.matches_names(row.backend.as_ref(), row.server.as_ref())
     }
 
+    /// Whether it has each of `other`'s patterns, and so selects all that `other` does.
+    pub fn covers(&self, other: &Self) -> bool {
+        other.0.iter().all(|theirs| self.0.iter().any(|ours| ours.to_string() == theirs.to_string()))
+    }
+
     pub fn matches_names(&self, backend: &str, server: &str) -> bool {
         self.0.iter().any(|pattern| pattern.matches(backend, server))
     }

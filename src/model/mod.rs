@@ -10,13 +10,15 @@ mod node;
 mod operator;
 mod quantity;
 mod row;
+mod settings;
 mod step;
 pub mod text;
 
 pub use clock::Clock;
 pub use diagnosis::{Diagnosis, Severity, Topic};
 pub use event::{
-    Cause, Closure, Event, Holder, HolderRole, Intent, Milestone, Notice, Outcome, Record, Summary,
+    Cause, Closure, Doubt, Event, Holder, HolderRole, Intent, Milestone, Notice, Outcome, Record,
+    SocketDoubt, Summary,
 };
 pub use filter::{Glob, NodeFilter, RowFilter, RowPattern};
 pub(crate) use keyword::{keyword, serde_as_text};
@@ -28,6 +30,7 @@ pub use row::{
     Admin, AdminBits, Agent, AgentWord, Baseline, Check, Frontend, Health, Load, Observation, OddRow, Oddity,
     Row, RowCondition, Snapshot, Worker,
 };
+pub use settings::{RowSettings, RuntimeState};
 pub use step::{Guard, Options, Stage, Step, StepKind, StepNo};
 
 /// Why a piece of text is not a value of one of the model's types.

@@ -81,3 +81,8 @@ pub fn without_bom(text: &str) -> &str {
 pub fn causes(error: &dyn std::error::Error) -> String {
     join(std::iter::successors(Some(error), |error| error.source()), ": ")
 }
+
+/// A clause that gives an operator's reason, if there is one.
+pub fn because(reason: &str) -> String {
+    if reason.is_empty() { String::new() } else { format!(", for {reason:?}") }
+}

@@ -73,9 +73,9 @@ pub fn of(inputs: &Inputs, stages: &[(Stage, Options)]) -> Vec<String> {
         let mut confirmed = member
             .rows
             .iter()
-            .filter(|(_, entry)| entry.is_held() && entry.from.is_none() && entry.want != Admin::Ready);
-        let lapsed =
-            confirmed.any(|(id, entry)| snapshot.rows.get(id).is_some_and(|row| row.bits.own() < entry.want));
+            .filter(|(_, entry)| entry.is_held() && entry.from.is_none() && entry.admin.want != Admin::Ready);
+        let lapsed = confirmed
+            .any(|(id, entry)| snapshot.rows.get(id).is_some_and(|row| row.bits.own() < entry.admin.want));
         let theirs = if change.restoring.is_some() {
             intents::changed_by_others(member, snapshot)
         } else {

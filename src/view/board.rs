@@ -192,7 +192,9 @@ impl Board {
         };
         match &notice.record.event {
             // Bookkeeping that would crowd out what people need to see.
-            Event::Opened { .. } | Event::Intent { .. } | Event::Settled { .. } => return,
+            Event::Opened { .. } | Event::Intent { .. } | Event::Settled { .. } | Event::Yielded { .. } => {
+                return;
+            }
             Event::Reloaded { node, .. } => edit(node, &|view| view.reloads += 1),
             Event::Repaired { node, exposure_ms, .. } => edit(node, &|view| {
                 view.repairs += 1;

@@ -34,7 +34,7 @@ impl<'a> Overview<'a> {
     pub fn new(known: &'a Known, now: Timestamp) -> Self {
         let change = known.change.as_deref().ok();
         let members = || change.into_iter().flat_map(|change| change.members.values());
-        let first = change.and_then(|change| change.live_steps().next().or(change.steps.first()));
+        let first = change.and_then(|change| change.first_step());
         Self {
             id: &known.key.id,
             fleet: &known.key.fleet,
@@ -43,7 +43,7 @@ impl<'a> Overview<'a> {
             owner: first.map_or("", |first| &first.step.operator),
             reason: change.map_or("", |change| change.reason()),
             opened: first.map(|first| first.at),
-            steps: change.map_or(0, |change| change.steps.len()),
+            steps: change.map_or(0, |change| change.last_step().0),
             rows_held: members()
                 .flat_map(|member| member.rows.values())
                 .filter(|entry| entry.is_held())

@@ -23,7 +23,9 @@ pub enum Tone {
 pub fn describe(event: &Event) -> Option<(Tone, String)> {
     let on = |node: &Option<NodeName>| node.as_ref().map(|node| format!("{node}: ")).unwrap_or_default();
     let (tone, line) = match event {
-        Event::Opened { .. } | Event::Intent { .. } | Event::Settled { .. } => return None,
+        Event::Opened { .. } | Event::Intent { .. } | Event::Settled { .. } | Event::Yielded { .. } => {
+            return None;
+        }
         Event::Taken { by, from: None } => (Tone::Quiet, format!("{} by {}", by.doing, by.operator)),
         Event::Taken { by, from: Some(from) } => {
             (Tone::Notable, format!("{} by {}, taken over from {from}", by.doing, by.operator))
@@ -66,7 +68,15 @@ pub fn describe(event: &Event) -> Option<(Tone, String)> {
             (Tone::Good, format!("{node}: done{rows}{open}"))
         }
         Event::Failed { node, error, .. } => (Tone::Bad, format!("{node}: FAILED: {error}")),
-        Event::Newcomer { step, node } => {
+        Event::Redefined { node } => {
+            (Tone::Notable, format!("{}: its entry in the inventory has changed", node.name))
+        }
+        Event::Doubt { node, .. } => (
+            Tone::Notable,
+            format!("{node}: an earlier write may still land; nothing is done until that is ruled out"),
+        ),
+        Event::RuledOut { node } => (Tone::Quiet, format!("{node}: no earlier write can land any more")),
+        Event::Newcomer { step, node, .. } => {
             (Tone::Notable, format!("{}: new node, joins step {step}", node.name))
         }
         Event::Forgotten { node, operator } => (Tone::Notable, format!("{node}: let go by {operator}")),
@@ -135,6 +145,8 @@ fn passed(milestone: &Milestone) -> &'static str {
         Milestone::Stopped => "stopped, and confirmed",
         Milestone::FoundRunning => "FOUND RUNNING; taking it out again",
         Milestone::Starting => "starting, out of rotation",
+        Milestone::Joining => "joining the rotation",
+        Milestone::CannotReopen { .. } => "a frontend cannot be enabled again, so HAProxy is restarted",
         Milestone::InRotation => "back in rotation",
         Milestone::ConfigLeftPaused => "config management stays paused for another change",
         Milestone::ConfigResumed => "config management resumed",

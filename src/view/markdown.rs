@@ -75,16 +75,16 @@ pub fn render(replay: &Replay) -> String {
             .filter_map(|(name, value)| Some(format!("- **{name}:** {}\n", literal(value.as_ref()?)))),
     );
 
-    let steps = change.steps.iter().map(|it| {
-        let step = &it.step;
-        [
+    let steps = records.iter().filter_map(|record| {
+        let Event::Step { step } = &record.event else { return None };
+        Some([
             step.number.to_string(),
-            utc(it.at),
+            utc(record.at),
             step.operator.clone(),
             step.to_string(),
             fold(step.nodes.iter().map(|node| &node.name)),
             step.reason.clone(),
-        ]
+        ])
     });
     section(&mut out, "Steps", ["Step", "Time", "Operator", "Command", "Nodes", "Reason"], steps);
     section(&mut out, "Rows before and after", ["Rows", "Nodes", "Before", "During", "After"], rows(replay));
@@ -115,6 +115,7 @@ pub fn render(replay: &Replay) -> String {
                 | E::Ended(_)
                 | E::Closed { .. }
                 | E::Newcomer { .. }
+                | E::Redefined { .. }
                 | E::Forgotten { .. }
         )
     });
@@ -132,7 +133,9 @@ pub fn render(replay: &Replay) -> String {
                 | E::Left { .. }
         )
     });
-    part("Blind times", |event| matches!(event, E::Lost { .. } | E::Blind { .. }));
+    part("Blind times", |event| {
+        matches!(event, E::Lost { .. } | E::Blind { .. } | E::Doubt { .. } | E::RuledOut { .. })
+    });
     part("Nodes, hooks and notes", |event| {
         matches!(event, E::Milestone { .. } | E::Hook { .. } | E::Note { .. })
     });
@@ -153,8 +156,8 @@ fn rows(replay: &Replay) -> Vec<[String; 5]> {
     let mut by_row = BTreeMap::<_, Vec<_>>::new();
     for (node, member) in &replay.change.members {
         for (row, entry) in &member.rows {
-            let before = entry.before.admin.label().to_owned()
-                + if entry.before.condition.config_disabled { " (disabled in config)" } else { "" };
+            let before = entry.admin.baseline.label().to_owned()
+                + if entry.before.config_disabled { " (disabled in config)" } else { "" };
             let states = (
                 before,
                 during.get(&(node, row)).map_or("", |state| state.label()),
@@ -176,7 +179,7 @@ fn rows(replay: &Replay) -> Vec<[String; 5]> {
 }
 
 fn after(entry: &RowRecord, found: Option<&Admin>) -> String {
-    let want = entry.want.label();
+    let want = entry.admin.want.label();
     match entry.lifecycle {
         RowLifecycle::Left => {
             format!("{} (changed by somebody else, left)", found.map_or("unknown", |state| state.label()))

@@ -1,0 +1,55 @@
+//! What a journal's next volume has to carry over, and what is only history.
+
+use std::collections::BTreeSet;
+
+use super::{Change, RowLifecycle, StepProgress};
+use crate::model::{StepKind, StepNo};
+
+impl Change {
+    /// The steps that the nodes' records name.
+    fn named_steps(&self) -> BTreeSet<StepNo> {
+        let rows = self.members.values().flat_map(|member| member.rows.values());
+        let rows = rows.flat_map(|record| [record.admin.owner, record.last_step]);
+        rows.chain(self.members.values().flat_map(|member| member.owed())).collect()
+    }
+
+    /// Whether it is safe to fold on from a change that was read from a journal.
+    pub fn is_whole(&self) -> bool {
+        let enrolled = |it: &StepProgress| {
+            it.retired || it.pending.iter().chain(&it.reached).all(|node| self.members.contains_key(node))
+        };
+        self.steps.is_sorted_by(|a, b| a.step.number < b.step.number && a.retired >= b.retired)
+            && self.steps.iter().all(enrolled)
+            && self.named_steps().into_iter().all(|step| self.has_step(step))
+    }
+
+    /// The same wishes for every node and row, without the steps and rows that adhoc is done with.
+    pub fn without_history(mut self) -> Self {
+        let adhoc = self.id.is_adhoc();
+        let deciding: BTreeSet<_> = (self.members.values().flat_map(|member| member.rows.values()))
+            .filter(|record| record.is_live())
+            .flat_map(|record| [record.admin.owner, record.last_step])
+            .collect();
+        let holding = |it: &&StepProgress| {
+            it.step.kind == StepKind::Shutdown || !it.pending.is_empty() || deciding.contains(&it.step.number)
+        };
+        let holding: Vec<_> = self.live_steps().filter(holding).map(|it| it.step.clone()).collect();
+        // A row that a `ready` let go is remembered while an earlier step would take it for a new one.
+        for member in self.members.values_mut().filter(|_| adhoc) {
+            member.rows.retain(|id, record| {
+                record.lifecycle != RowLifecycle::Released || holding.iter().any(|step| step.rows.matches(id))
+            });
+        }
+        let mut kept = self.named_steps();
+        kept.extend(holding.iter().map(|step| step.number).chain([self.last_step()]));
+        let last_with =
+            |has: fn(&StepProgress) -> bool| self.steps.iter().rfind(|it| has(it)).map(|it| it.step.number);
+        kept.extend(
+            last_with(|it| it.step.expires.is_some())
+                .into_iter()
+                .chain(last_with(|it| !it.step.reason.is_empty())),
+        );
+        self.steps.retain(|it| kept.contains(&it.step.number) || !(adhoc || it.retired));
+        self
+    }
+}

@@ -1,0 +1,165 @@
+//! What a change wants of one node.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::RowRecord;
+use crate::model::{Doubt, Milestone, Node, ProxyName, RowId, RowSettings, RuntimeState, StepNo, Worker};
+
+/// A node that a shutdown step has begun to take out.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Outage {
+    pub step: StepNo,
+    /// Otherwise it leaves the rotation by disabling `frontends`.
+    pub by_hook: bool,
+    pub frontends: Vec<ProxyName>,
+    /// Backends that must have a usable server again before the node returns.
+    pub serving: Vec<ProxyName>,
+    /// What the stop loses, and the return puts back.
+    pub runtime: BTreeMap<RowId, RuntimeState>,
+    /// Once a stop has been begun.
+    pub stop: Option<Stop>,
+    pub state: OutageState,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Stop {
+    /// The processes that it has to end.
+    pub pids: Vec<u32>,
+    /// The worker that `runtime` was read from.
+    pub worker: Option<Worker>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum OutageState {
+    Leaving,
+    /// The stop has been confirmed at least once.
+    Stopped,
+    /// A restore has begun to bring the node back.
+    Returning,
+    /// It has been found fit, and may be in rotation again.
+    Joining,
+}
+
+impl Outage {
+    pub fn is_ending(&self) -> bool {
+        matches!(self.state, OutageState::Returning | OutageState::Joining)
+    }
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Member {
+    pub node: Node,
+    pub rows: BTreeMap<RowId, RowRecord>,
+    /// Every state file that may have pins of the change, whatever the inventory says by now.
+    pub state_files: BTreeSet<String>,
+    /// The worker on which the holds were last confirmed, and when.
+    pub worker: Option<(Worker, Timestamp)>,
+    pub reloads: usize,
+    /// The step that paused config management, if this change did.
+    pub config_paused: Option<StepNo>,
+    pub outage: Option<Outage>,
+    /// With the time at which it last grew.
+    pub doubt: Option<(Doubt, Timestamp)>,
+}
+
+impl Member {
+    pub(super) fn new(node: &Node) -> Self {
+        Self {
+            node: node.clone(),
+            rows: BTreeMap::new(),
+            state_files: BTreeSet::new(),
+            worker: None,
+            reloads: 0,
+            config_paused: None,
+            outage: None,
+            doubt: None,
+        }
+    }
+
+    pub fn holds(&self) -> bool {
+        self.outage.is_some() || self.rows.values().any(RowRecord::is_held)
+    }
+
+    /// Whether the change has ever begun to do anything to the node.
+    pub fn is_touched(&self) -> bool {
+        !self.rows.is_empty() || self.outage.is_some() || self.config_paused.is_some() || self.doubt.is_some()
+    }
+
+    /// The steps that a restore has to unwind on this node.
+    pub fn owed(&self) -> BTreeSet<StepNo> {
+        let rows = self.rows.values().filter(|record| record.is_live()).map(|record| record.admin.owner);
+        rows.chain(self.config_paused).chain(self.outage.as_ref().map(|outage| outage.step)).collect()
+    }
+
+    pub(super) fn define(&mut self, node: &Node) {
+        if self.rows.is_empty() {
+            self.state_files.clear();
+        }
+        self.state_files.extend(node.state_file.clone());
+        self.node = node.clone();
+    }
+
+    pub(super) fn add_doubt(&mut self, new: &Doubt, at: Timestamp) {
+        let (doubt, since) = self.doubt.get_or_insert_default();
+        // Commands for an earlier worker are refused by now, so only the latest counts.
+        doubt.socket = new.socket.or(doubt.socket);
+        doubt.commands.retain(|run| !new.commands.contains(run));
+        doubt.commands.extend(new.commands.iter().cloned());
+        *since = at;
+    }
+
+    pub(super) fn pass(&mut self, step: StepNo, milestone: &Milestone) {
+        match (milestone, &mut self.outage) {
+            (Milestone::PausingConfig, _) => self.config_paused = self.config_paused.or(Some(step)),
+            (Milestone::ConfigResumed | Milestone::ConfigLeftPaused, _) => self.config_paused = None,
+            (Milestone::ConfigFoundPaused | Milestone::FoundRunning, _) => {}
+            (Milestone::Leaving { by_hook, frontends, serving, parked }, None) => {
+                let parked = parked.iter().map(|(row, admin)| {
+                    let settings = RowSettings { admin: Some(*admin), ..RowSettings::default() };
+                    (row.clone(), RuntimeState { settings, ..RuntimeState::default() })
+                });
+                self.outage = Some(Outage {
+                    step,
+                    by_hook: *by_hook,
+                    frontends: frontends.clone(),
+                    serving: serving.clone(),
+                    runtime: parked.collect(),
+                    stop: None,
+                    state: OutageState::Leaving,
+                });
+            }
+            (Milestone::Leaving { .. }, Some(outage)) => outage.state = OutageState::Leaving,
+            (Milestone::Stopping { pids, worker, runtime }, Some(outage)) => {
+                let read_from =
+                    outage.stop.take().filter(|_| runtime.is_none()).map_or(*worker, |stop| stop.worker);
+                outage.stop = Some(Stop { pids: pids.clone(), worker: read_from });
+                runtime.iter().for_each(|runtime| outage.runtime = runtime.clone());
+            }
+            (Milestone::Stopped, Some(outage)) => outage.state = OutageState::Stopped,
+            (Milestone::Starting, Some(outage)) => {
+                // It was found stopped, by no stop of ours, so only what it had on leaving is known.
+                if outage.state == OutageState::Stopped {
+                    outage.stop.get_or_insert(Stop { pids: Vec::new(), worker: None });
+                }
+                outage.state = OutageState::Returning;
+            }
+            (Milestone::Joining, Some(outage)) => outage.state = OutageState::Joining,
+            (Milestone::CannotReopen { frontends }, Some(outage)) => {
+                outage.frontends.retain(|name| !frontends.contains(name))
+            }
+            (Milestone::InRotation, outage) => *outage = None,
+            (
+                Milestone::Stopping { .. }
+                | Milestone::Stopped
+                | Milestone::Starting
+                | Milestone::Joining
+                | Milestone::CannotReopen { .. },
+                None,
+            ) => {}
+        }
+    }
+}
