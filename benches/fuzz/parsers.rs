@@ -40,7 +40,8 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
 
     let pins =
         [state_file::Pin { row: "b/up".parse().unwrap(), state: Admin::Maint, port: 80, mute_agent: false }];
-    let rewrite = |file: &str| state_file::rewrite(file, &ChangeId::adhoc(), &pins, &BTreeSet::new());
+    let pins = state_file::Pins { held: pins.into(), ..Default::default() };
+    let rewrite = |file: &str| state_file::rewrite(file, &ChangeId::adhoc(), &pins);
     if let Ok(once) = rewrite(&text) {
         assert_eq!(rewrite(&once).unwrap(), once);
     }

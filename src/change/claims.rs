@@ -11,6 +11,11 @@ use crate::{
 };
 
 impl Change {
+    /// Whether the row is in the change's charge, held or not.
+    pub fn has_row(&self, node: &NodeName, row: &RowId) -> bool {
+        self.members.get(node).and_then(|member| member.rows.get(row)).is_some_and(RowRecord::is_live)
+    }
+
     pub fn holds_row(&self, node: &NodeName, row: &RowId) -> bool {
         self.members.get(node).and_then(|member| member.rows.get(row)).is_some_and(RowRecord::is_held)
     }

@@ -189,6 +189,10 @@ impl Change {
     }
 
     fn rows(&mut self, node: &NodeName, rows: &[RowId], edit: impl Fn(&mut RowRecord)) {
-        self.member(node, |member| rows.iter().for_each(|row| drop(member.rows.get_mut(row).map(&edit))));
+        self.member(node, |member| {
+            for row in rows {
+                member.rows.get_mut(row).map(&edit);
+            }
+        });
     }
 }

@@ -89,6 +89,15 @@ impl Member {
         !self.rows.is_empty() || self.outage.is_some() || self.config_paused.is_some() || self.doubt.is_some()
     }
 
+    /// The rows that are out of service by the word of `step`.
+    pub fn held_by(&self, step: StepNo) -> BTreeSet<RowId> {
+        let held = self
+            .rows
+            .iter()
+            .filter(|(_, record)| record.last_step == step && record.is_held() && !record.is_leaving());
+        held.map(|(id, _)| id.clone()).collect()
+    }
+
     /// The steps that a restore has to unwind on this node.
     pub fn owed(&self) -> BTreeSet<StepNo> {
         let rows = self.rows.values().filter(|record| record.is_live()).map(|record| record.admin.owner);

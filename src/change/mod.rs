@@ -15,7 +15,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
 pub use member::{Member, Outage, OutageState};
-pub use record::{RowLifecycle, RowRecord, Setting};
+#[cfg(test)]
+pub use record::Setting;
+pub use record::{RowLifecycle, RowRecord};
 use serde::{Deserialize, Serialize};
 
 use crate::model::{

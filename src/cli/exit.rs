@@ -4,7 +4,7 @@ use crate::{
     engine::Refusal,
     inventory::{LoadError, SelectError},
     journal::StoreError,
-    model::Invalid,
+    model::{Invalid, Outcome},
 };
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -20,12 +20,23 @@ pub enum Exit {
 }
 
 impl Exit {
+    /// For commands that only look, and promise nothing about holds.
     pub fn done_if(complete: bool) -> Self {
         if complete { Self::Done } else { Self::Incomplete }
     }
 
     pub fn because(self, message: impl ToString) -> Error {
         Error { exit: self, message: message.to_string() }
+    }
+}
+
+impl From<Outcome> for Exit {
+    fn from(outcome: Outcome) -> Self {
+        match outcome {
+            Outcome::Done => Self::Done,
+            Outcome::Incomplete => Self::Incomplete,
+            Outcome::Interrupted => Self::Interrupted,
+        }
     }
 }
 
@@ -41,7 +52,10 @@ impl From<Refusal> for Error {
     fn from(refusal: Refusal) -> Self {
         let exit = match &refusal {
             Refusal::Select(SelectError::Invalid(_)) => Exit::Usage,
-            Refusal::Held(_) | Refusal::Store(StoreError::Busy(_) | StoreError::Replaced) => Exit::Held,
+            Refusal::Claimed(_)
+            | Refusal::Busy { .. }
+            | Refusal::Overtaken(_)
+            | Refusal::Store(StoreError::Busy(_) | StoreError::Replaced) => Exit::Held,
             Refusal::Interrupted => Exit::Interrupted,
             _ => Exit::Refused,
         };

@@ -1,6 +1,6 @@
 //! `watch`, `--watch` and `--metrics`.
 
-use std::{collections::BTreeMap, net::SocketAddr, sync::Arc};
+use std::{net::SocketAddr, sync::Arc};
 
 use tokio_util::task::AbortOnDropHandle;
 
@@ -11,7 +11,9 @@ use super::{
     wiring::{Nodes, Shell},
 };
 use crate::{
-    engine::{self, Context},
+    change::Change,
+    decide::verdict::Verdict,
+    engine::{self, Context, Watched},
     model::{ChangeId, Period, text},
     view,
 };
@@ -39,16 +41,16 @@ pub async fn keep(
         cx.stop.cancel();
         std::future::pending().await
     };
-    let open = tokio::select! {
+    let Watched { open, trouble } = tokio::select! {
         biased;
-        open = engine::watch(cx, id, forever) => match open {
-            // It has been watching, so this is no refusal.
-            Err(trouble) if cx.stop.is_cancelled() => return Err(shell.signals.received().unwrap_or(Exit::Incomplete).because(trouble)),
-            open => open?,
-        },
+        watched = engine::watch(cx, id, forever) => watched?,
         never = time_up => never,
         never = cx.follow_inventory() => match never {},
     };
+    // It has been watching, so this is no refusal.
+    if let Some(trouble) = trouble {
+        return Err(shell.signals.received().unwrap_or(Exit::Incomplete).because(trouble));
+    }
     shell.console.close_screen().await;
     let (reloads, repairs) = cx.sink.board(|board| {
         board.nodes.values().fold((0, 0), |sum, view| (sum.0 + view.reloads, sum.1 + view.repairs))
@@ -67,8 +69,7 @@ pub async fn keep(
     for id in open.iter().map(|change| &change.id) {
         let look = async {
             let change = cx.find(id).await?.change?;
-            let verdicts = engine::verify(cx, &change).await;
-            Ok::<_, Error>(show_verdict(shell, &change, verdicts))
+            Ok::<_, Error>(show_verdict(shell, &change, &engine::verify(cx, &change).await))
         };
         match shell.signals.stop.run_until_cancelled(look).await {
             Some(Ok(Exit::Done)) => {}
@@ -81,20 +82,14 @@ pub async fn keep(
     Ok(shell.signals.received().unwrap_or(exit))
 }
 
-pub fn show_verdict(
-    shell: &Shell,
-    change: &crate::change::Change,
-    verdicts: BTreeMap<crate::model::NodeName, Option<String>>,
-) -> Exit {
-    let nodes = verdicts.len();
-    let problems: BTreeMap<_, _> =
-        verdicts.into_iter().filter_map(|(node, problem)| Some((node, problem?))).collect();
+pub fn show_verdict(shell: &Shell, change: &Change, verdict: &Verdict) -> Exit {
+    let (nodes, problems, exit) = (verdict.0.len(), verdict.summary(), Exit::from(verdict.outcome()));
     let document = serde_json::json!({
         "event": "verdict", "fleet": change.fleet, "change": change.id, "phase": change.phase(),
-        "ok": problems.is_empty(), "nodes": nodes, "problems": problems,
+        "ok": exit == Exit::Done, "nodes": nodes, "problems": problems,
     });
     shell.console.answer(&document, || view::findings::verdict(change, nodes, &problems));
-    Exit::done_if(problems.is_empty())
+    exit
 }
 
 pub async fn serve_metrics(

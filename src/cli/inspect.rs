@@ -30,7 +30,7 @@ async fn unless_stopped<T>(shell: &Shell, work: impl Future<Output = T>) -> Resu
 
 /// A node that is down on purpose must not be taken for a broken one, and started.
 async fn name_shutdowns(shell: &Shell, cx: &Context) {
-    let known = cx.catalog.of_fleet(&cx.inventory().name).await.unwrap_or_default();
+    let known = cx.catalog.current(|key| key.fleet == cx.inventory().name).await.unwrap_or_default();
     for change in known.into_iter().filter_map(|known| known.change.ok()) {
         let down = range::fold(
             change.members.iter().filter(|(_, member)| member.outage.is_some()).map(|(name, _)| name),
@@ -88,7 +88,7 @@ pub async fn status(shell: &Shell, patterns: &[String], select: &Select, live: b
 pub async fn verify(shell: &Shell, id: &ChangeId) -> Ending {
     let cx = shell.wire(Nodes::Recorded).await?;
     let change = cx.find(id).await?.change?;
-    Ok(hold::show_verdict(shell, &change, unless_stopped(shell, engine::verify(&cx, &change)).await?))
+    Ok(hold::show_verdict(shell, &change, &unless_stopped(shell, engine::verify(&cx, &change)).await?))
 }
 
 pub async fn doctor(shell: &Shell, select: &Select) -> Ending {

@@ -1,12 +1,16 @@
-//! The commands about changes themselves: `changes`, `report`, `release` and `migrate`.
+//! The commands about changes themselves: `changes`, `report`, `release`, `unpin` and `migrate`.
+
+use std::collections::BTreeMap;
 
 use serde_json::json;
 
 use super::{
+    args::Select,
     exit::{Ending, Error, Exit},
     wiring::{Nodes, Shell},
 };
 use crate::{
+    decide::verdict::{Problem, Verdict},
     engine,
     inventory::{SelectError, range},
     journal::{Catalog, Files, Known},
@@ -79,23 +83,69 @@ pub async fn release(shell: &Shell, id: &ChangeId, gone: &[NodeName], dry_run: b
             change.fleet
         ));
     }
-    let mut pins_left = Default::default();
+    let mut verdict = Verdict::default();
     if !dry_run && change.closed.is_none() {
         shell.confirm("the number of nodes", &members().count().to_string()).await?;
-        pins_left = engine::release(&cx, &change, gone).await?;
+        verdict = engine::release(&cx, &change, gone).await?;
     }
+    let pins_left = verdict.summary();
     let released = !dry_run && (pins_left.is_empty() || !gone.is_empty());
     shell.console.answer(
         &json!({"change": id, "released": released, "stays": stays, "pins_left": pins_left}),
         || {
-            let left: String = range::by_text(&pins_left)
-                .iter()
-                .map(|(nodes, why)| text::clean(&format!("pins remain on {nodes}: {why}")) + "\n")
-                .collect();
+            let left = remaining(&pins_left);
             if released { format!("{left}released {what}\n") } else { left }
         },
     );
-    Ok(Exit::done_if(released || dry_run))
+    // A node that is gone for good is not expected to answer.
+    Ok(if gone.is_empty() { verdict.outcome().into() } else { Exit::Done })
+}
+
+fn remaining(pins_left: &BTreeMap<NodeName, String>) -> String {
+    range::by_text(pins_left)
+        .iter()
+        .map(|(nodes, why)| text::clean(&format!("pins remain on {nodes}: {why}")) + "\n")
+        .collect()
+}
+
+pub async fn unpin(shell: &Shell, id: &ChangeId, select: &Select, dry_run: bool) -> Ending {
+    let cx = shell.wire(Nodes::Selected { dry_run }).await?;
+    let inventory = cx.inventory();
+    let orphans = engine::orphans(&cx, id, inventory.select(&select.filter(&inventory)?)).await?;
+    let found: BTreeMap<_, _> =
+        orphans.nodes.iter().filter_map(|(node, it)| Some((node.clone(), it.rows.clone().ok()?))).collect();
+    let listed: String = range::by_text(found.iter().map(|(node, rows)| (node, text::some_of(rows, 6))))
+        .iter()
+        .map(|(nodes, rows)| format!("\n  {rows} on {nodes}"))
+        .collect();
+    if !found.is_empty() {
+        shell.console.remark(&format!(
+            "No journal in this store accounts for these pins of {id}:{listed}\nThe rows stay as they are until the next reload; `hafleet ready` returns them through their checks."
+        ));
+    }
+    let verdict = if dry_run || found.is_empty() {
+        let unread = orphans
+            .nodes
+            .into_iter()
+            .filter_map(|(node, it)| Some((node, vec![Problem::Unknown(it.rows.err()?)])));
+        Verdict(unread.collect())
+    } else {
+        shell.confirm("the number of nodes", &found.len().to_string()).await?;
+        engine::unpin(&cx, orphans).await?
+    };
+    let pins_left = verdict.summary();
+    let cleared = if dry_run { 0 } else { found.keys().filter(|node| !pins_left.contains_key(node)).count() };
+    shell.console.answer(
+        &json!({"change": id, "orphans": found, "nodes_cleared": cleared, "pins_left": pins_left}),
+        || {
+            format!(
+                "{}removed the orphan pins of {id} from {}\n",
+                remaining(&pins_left),
+                text::count(cleared, "node")
+            )
+        },
+    );
+    Ok(verdict.outcome().into())
 }
 
 pub async fn migrate(shell: &Shell, id: &ChangeId) -> Ending {

@@ -14,7 +14,7 @@ use super::{
 use crate::{
     change::Phase,
     engine::{self, Context, Request, StepRequest},
-    model::{ChangeId, Options, Outcome, Period, RowFilter, StepKind},
+    model::{ChangeId, Options, Period, RowFilter, StepKind},
     plan::Plan,
     view,
 };
@@ -105,12 +105,12 @@ async fn roll(
     shell.confirm("the number of nodes", &plan.nodes.len().to_string()).await?;
 
     shell.open_screen(cx, false).await;
-    let summary = engine::execute(cx, prepared).await?;
-    let mut exit = match summary.outcome {
-        Outcome::Done => Exit::Done,
-        Outcome::Incomplete => Exit::Incomplete,
-        Outcome::Interrupted => Exit::Interrupted,
+    let summary = tokio::select! {
+        biased;
+        summary = engine::execute(cx, prepared) => summary?,
+        never = cx.follow_inventory() => match never {},
     };
+    let mut exit = Exit::from(summary.outcome);
     if run.watch && !cx.stop.is_cancelled() {
         if exit != Exit::Done {
             cx.sink.alarm(

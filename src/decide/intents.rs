@@ -2,31 +2,24 @@
 
 use crate::{
     change::{Change, Member, RowLifecycle, RowRecord},
-    model::{Admin, Agent, Baseline, Intent, Node, Row, RowId, Snapshot, Stage, StepKind, StepNo},
+    model::{Admin, Agent, Baseline, Intent, NodeName, Row, RowId, Snapshot, Stage, StepKind, StepNo},
 };
 
-pub fn intents(change: &Change, stage: Stage, node: &Node, snapshot: &Snapshot) -> Vec<Intent> {
-    let entries = change.members.get(&node.name).map(|member| &member.rows);
+pub fn intents(change: &Change, stage: Stage, node: &NodeName, snapshot: &Snapshot) -> Vec<Intent> {
+    let records = change.members.get(node).map(|member| &member.rows);
     match stage {
         Stage::Undo(step) => {
-            let owed = entries
+            let owed = records
                 .into_iter()
                 .flatten()
-                .filter(|(_, entry)| entry.is_live() && entry.admin.owner == step);
-            let undo = |(row, entry): (&RowId, &RowRecord)| Intent {
-                row: row.clone(),
-                before: entry.baseline(),
-                from: entry.strictest(),
-                to: entry.admin.baseline,
-                mute_agent: entry.agent.is_some(),
-            };
-            owed.map(undo).collect()
+                .filter(|(_, record)| record.is_live() && record.admin.owner == step);
+            owed.map(|(row, record)| Intent { to: record.admin.baseline, ..as_recorded(row, record) })
+                .collect()
         }
         Stage::Do(step) => {
             let Some(target) = change.step(step).step.kind.target() else { return Vec::new() };
-            let decided = |id: &RowId| {
-                change.decider(&node.name, id).is_some_and(|decider| decider.step.number == step)
-            };
+            let decided =
+                |id: &RowId| change.decider(node, id).is_some_and(|decider| decider.step.number == step);
             let rows: Vec<_> = snapshot.rows.iter().collect();
             let active = |row: &Row| if row.usable() && !row.backup { u64::from(row.weight) } else { 0 };
             let mut all = Vec::new();
@@ -35,7 +28,7 @@ pub fn intents(change: &Change, stage: Stage, node: &Node, snapshot: &Snapshot) 
                 for (id, row) in backend.iter().filter(|(id, _)| decided(id)) {
                     let mut now = row.baseline();
                     now.condition.share = (active(row) * 100 / total) as u8;
-                    all.push(forward(id, row, now, entries.and_then(|entries| entries.get(id)), target));
+                    all.push(forward(id, row, now, records.and_then(|records| records.get(id)), target));
                 }
             }
             all
@@ -43,30 +36,42 @@ pub fn intents(change: &Change, stage: Stage, node: &Node, snapshot: &Snapshot) 
     }
 }
 
-fn forward(id: &RowId, row: &Row, now: Baseline, entry: Option<&RowRecord>, target: Admin) -> Intent {
-    let live = entry.filter(|entry| entry.is_live());
-    let before = match (live, entry) {
-        (Some(entry), _) => entry.baseline(),
-        // Going back out after a restore: a server that has died since was not failing "before".
-        (None, Some(ended)) if ended.lifecycle == RowLifecycle::Restored => Baseline {
-            condition: crate::model::RowCondition {
-                failing: ended.before.failing && now.condition.failing,
-                ..now.condition
-            },
-            ..now
-        },
-        _ => now,
-    };
-    let theirs = before.admin == Admin::Maint && live.is_none_or(|entry| entry.admin.want == Admin::Maint);
+/// The intent that would make the record again, still to be read back.
+pub fn as_recorded(row: &RowId, record: &RowRecord) -> Intent {
+    Intent {
+        row: row.clone(),
+        before: record.baseline(),
+        from: record.strictest(),
+        to: record.admin.want,
+        mute_agent: record.agent.is_some(),
+    }
+}
+
+fn forward(id: &RowId, row: &Row, mut now: Baseline, record: Option<&RowRecord>, target: Admin) -> Intent {
+    let live = record.filter(|record| record.is_live());
+    // Going back out after a restore: a server that has died since was not failing "before".
+    if let Some(ended) = record.filter(|record| record.lifecycle == RowLifecycle::Restored) {
+        now.condition.failing &= ended.before.failing;
+    }
+    let mut before = live.map_or(now, RowRecord::baseline);
+    // The address is that of the machine that this step holds.
+    before.condition.address = now.condition.address.or(before.condition.address);
+    let theirs = before.admin == Admin::Maint && live.is_none_or(|record| record.admin.want == Admin::Maint);
     let to = if target == Admin::Drain && theirs { Admin::Maint } else { target };
     let ours = live.map_or(Admin::Ready, RowRecord::strictest);
     let from = match target {
         Admin::Ready => ours.max(row.bits.own()),
         _ => ours.max(row.bits.own().min(to)),
     };
-    let mute_agent = live.is_some_and(|entry| entry.agent.is_some())
+    let mute_agent = record
+        .is_some_and(|record| record.agent.is_some() && record.lifecycle != RowLifecycle::Released)
         || (to != Admin::Ready && row.agent == Agent::Enabled);
     Intent { row: id.clone(), before, from, to, mute_agent }
+}
+
+/// Whether the intent changes a row that is in state `now`.
+pub fn moves(intent: &Intent, now: Admin) -> bool {
+    now < intent.to || (now > intent.to && intent.from > intent.to)
 }
 
 /// The first half of `maint --drain`: rows that still serve go to DRAIN.
@@ -75,16 +80,22 @@ pub fn draining_first(intents: &[Intent]) -> Vec<Intent> {
     intents.iter().map(soften).collect()
 }
 
-/// Rows that have appeared since a holding step reached the node, by step.
-pub fn newcomers(change: &Change, node: &Node, snapshot: &Snapshot) -> Vec<(StepNo, Vec<Intent>)> {
-    let Some(member) = change.members.get(&node.name) else { return Vec::new() };
-    let holding = change.live_steps().filter(|progress| {
-        matches!(progress.step.kind, StepKind::Drain | StepKind::Maint)
-            && progress.reached.contains(&node.name)
-    });
+/// Rows that have appeared since a holding step reached the node, by step. One that is in MAINT
+/// is left until it comes out: `add server` makes it so, and that is no baseline to return to.
+pub fn new_rows(change: &Change, node: &NodeName, snapshot: &Snapshot) -> Vec<(StepNo, Vec<Intent>)> {
+    let Some(member) = change.members.get(node) else { return Vec::new() };
+    let holding = change
+        .live_steps()
+        .filter(|it| matches!(it.step.kind, StepKind::Drain | StepKind::Maint) && it.reached.contains(node));
+    let is_new = |id: &RowId, step| {
+        member.rows.get(id).is_none_or(|record| record.last_step < step)
+            && snapshot.rows[id].bits.own() != Admin::Maint
+    };
     let unheld = |step: StepNo| {
-        let mut rows = intents(change, Stage::Do(step), node, snapshot);
-        rows.retain(|intent| member.rows.get(&intent.row).is_none_or(|entry| entry.last_step < step));
+        let selects = &change.step(step).step.rows;
+        let any = snapshot.rows.keys().any(|id| is_new(id, step) && selects.matches(id));
+        let mut rows = if any { intents(change, Stage::Do(step), node, snapshot) } else { Vec::new() };
+        rows.retain(|intent| is_new(&intent.row, step));
         (step, rows)
     };
     holding.map(|progress| unheld(progress.step.number)).filter(|(_, rows)| !rows.is_empty()).collect()
@@ -93,15 +104,72 @@ pub fn newcomers(change: &Change, node: &Node, snapshot: &Snapshot) -> Vec<(Step
 /// Rows that differ from what the change last read back although the worker is the same, so
 /// that a person or another tool has changed them.
 pub fn changed_by_others(member: &Member, snapshot: &Snapshot) -> Vec<(RowId, Admin)> {
-    if member.worker.is_none_or(|(worker, _)| worker != snapshot.worker) {
+    // A write of our own that was given up may be the cause.
+    if member.doubt.is_some() || member.worker.is_none_or(|(worker, _)| worker != snapshot.worker) {
         return Vec::new();
     }
-    let confirmed = member.rows.iter().filter(|(_, entry)| entry.is_live() && entry.from.is_none());
-    let differs = |(id, entry): (&RowId, &RowRecord)| {
-        let found = snapshot.rows.get(id)?.bits.own();
-        // A muted agent has to be switched on again, so that row takes the usual way back.
-        (found != entry.admin.want && !(entry.agent.is_some() && found == entry.admin.baseline))
-            .then(|| (id.clone(), found))
+    let confirmed = member.rows.iter().filter(|(_, record)| record.is_live() && record.from.is_none());
+    let differs = |(id, record): (&RowId, &RowRecord)| {
+        Some(snapshot.rows.get(id)?.bits.own())
+            .filter(|found| *found != record.admin.want)
+            .map(|found| (id.clone(), found))
     };
     confirmed.filter_map(differs).collect()
+}
+
+/// What to do when somebody has changed a row between our read and our write.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Overtaken {
+    /// Theirs is the state to come back to.
+    NewBaseline(Intent),
+    /// We have lowered a state that is not ours.
+    PutBack,
+}
+
+/// The row was `planned` at our read, and `found` at our write.
+pub fn overtaken(id: &RowId, record: &RowRecord, planned: Admin, found: Admin) -> Option<Overtaken> {
+    let first_write =
+        record.lifecycle == RowLifecycle::Live && record.from.is_some() && planned == record.admin.baseline;
+    if found == planned {
+        None
+    } else if first_write && record.admin.want != Admin::Ready {
+        let mut intent = as_recorded(id, record);
+        (intent.before.admin, intent.to) = (found, intent.to.max(found));
+        Some(Overtaken::NewBaseline(intent))
+    } else {
+        (found > record.strictest()).then_some(Overtaken::PutBack)
+    }
+}
+
+/// A held row that was somebody's to begin with, and that they have lifted, returns as they left it.
+pub fn lifted_by_its_owner(id: &RowId, record: &RowRecord, found: Admin) -> Option<Intent> {
+    let mut intent = as_recorded(id, record);
+    intent.before.admin = found;
+    (record.lifecycle == RowLifecycle::Live && found < record.admin.baseline).then_some(intent)
+}
+
+/// The states that the node's rows are heading for, as the screen shows them. While `rolling`, that
+/// includes rows whose wave has not come and rows that are being let go.
+pub fn end_states(
+    change: &Change,
+    node: &NodeName,
+    snapshot: Option<&Snapshot>,
+    rolling: bool,
+) -> Vec<(RowId, Admin)> {
+    let records = change.members.get(node).into_iter().flat_map(|member| &member.rows);
+    let restoring = rolling && (change.restoring.is_some() || change.closed.is_some());
+    let shown = records.filter(|(_, record)| {
+        record.is_held() || restoring || (rolling && record.last_step == change.last_step())
+    });
+    let mut wanted: std::collections::BTreeMap<_, _> = shown
+        .map(|(id, record)| (id.clone(), if restoring { record.admin.baseline } else { record.admin.want }))
+        .collect();
+    if let Some(snapshot) = snapshot {
+        for progress in change.live_steps().filter(|progress| rolling && progress.pending.contains(node)) {
+            let coming = intents(change, Stage::Do(progress.step.number), node, snapshot);
+            wanted.extend(coming.into_iter().map(|intent| (intent.row, intent.to)));
+        }
+        wanted.retain(|id, _| snapshot.rows.contains_key(id));
+    }
+    wanted.into_iter().collect()
 }

@@ -1,6 +1,12 @@
 //! From what is desired and what was observed, what to do next and whether it is done. Nothing
 //! here does I/O or reads a clock.
 
+pub mod doubt;
+pub mod fitness;
+pub mod goal;
+pub mod idle;
 pub mod intents;
+pub mod outage;
+pub mod pins;
 pub mod rows;
 pub mod verdict;

@@ -1,32 +1,33 @@
-//! The heart of the reconciler: from what a change wants of a node and what the node shows, the
-//! commands to send now. It remembers nothing, so it gives the right answer after any crash or
-//! reload, and planning again after the commands took effect gives no commands.
+//! From what a change wants of a node's rows and what the node shows, the commands to send now.
+//! It gives the right answer after any crash or reload, and deciding again after the commands took
+//! effect gives no commands.
 
 use std::{
     cmp::Reverse,
     collections::{BTreeMap, BTreeSet},
 };
 
+use super::{
+    fitness::{CANARY_RATIO, Evidence, Fitness, Judge},
+    pins,
+};
 use crate::{
     change::{RowLifecycle, RowRecord},
-    haproxy::{Command, state_file::Pin},
-    model::{Admin, Agent, Row, RowId, Snapshot},
+    haproxy::Command,
+    model::{Admin, Agent, ProxyName, Row, RowId, Snapshot},
 };
 
-/// A row this many times lighter than its neighbour cannot take that neighbour's traffic.
-const CANARY_RATIO: u32 = 4;
-const LONGEST_TRACK_CHAIN: usize = 16;
-
 pub struct Situation<'a> {
-    pub entries: &'a BTreeMap<RowId, RowRecord>,
+    pub records: &'a BTreeMap<RowId, RowRecord>,
     pub snapshot: &'a Snapshot,
     /// Whether this process is to move the row.
     pub drives: &'a dyn Fn(&RowId, &RowRecord) -> bool,
     /// The holds have not been confirmed on this worker yet.
     pub new_worker: bool,
     pub has_pins: bool,
-    /// Rows that have been seen down since they last left MAINT.
-    pub seen_down: &'a BTreeSet<RowId>,
+    /// An earlier write may still land.
+    pub in_doubt: bool,
+    pub evidence: &'a Evidence,
 }
 
 #[derive(Debug, Default)]
@@ -43,62 +44,22 @@ pub struct Moves {
     pub freeing: BTreeSet<RowId>,
 }
 
-fn returning(entry: &RowRecord) -> bool {
-    entry.is_live() && entry.admin.want == Admin::Ready && entry.strictest() != Admin::Ready
-}
-
 impl Situation<'_> {
-    /// Whether a returning row would take only requests that it can serve.
-    fn fit(&self, id: &RowId, depth: usize) -> bool {
-        let (Some(row), Some(entry)) = (self.snapshot.rows.get(id), self.entries.get(id)) else {
-            return true;
-        };
-        let as_dead_as_before = entry.before.failing && !row.health.takes_traffic();
-        match row.tracks.as_ref().and_then(|tracked| self.snapshot.rows.get_key_value(tracked)) {
-            _ if row.bits.unresolved() || depth > LONGEST_TRACK_CHAIN => true,
-            Some((tracked, _)) if self.entries.get(tracked).is_some_and(returning) => {
-                self.fit(tracked, depth + 1)
-            }
-            Some((_, tracked)) => {
-                tracked.bits.effective() != Admin::Ready
-                    || tracked.health.takes_traffic()
-                    || entry.before.failing
-            }
-            None if row.check.is_none() => true,
-            None => {
-                row.bits.own() != Admin::Maint
-                    && !self.must_rise(id, entry, row)
-                    && (row.looks_passed() || as_dead_as_before)
-            }
-        }
-    }
-
-    /// With `fall 1` a server that has just left MAINT looks exactly like one that has passed,
-    /// so it is marked down and has to rise on its own. HAProxy hides `fall` during MAINT.
-    fn must_rise(&self, id: &RowId, entry: &RowRecord, row: &Row) -> bool {
-        let ambiguous = row.check.is_some_and(|check| check.fall == 1) && row.health.takes_traffic();
-        ambiguous
-            && row.bits.own() == Admin::Drain
-            && entry.strictest() == Admin::Maint
-            && !self.seen_down.contains(id)
+    fn judge(&self) -> Judge<'_> {
+        Judge { records: self.records, snapshot: self.snapshot, evidence: self.evidence }
     }
 
     /// For each backend, the weight below which an active row must not return yet.
-    fn barriers(&self) -> BTreeMap<&crate::model::ProxyName, u32> {
+    fn barriers(&self) -> BTreeMap<&ProxyName, u32> {
         let mut barriers = BTreeMap::<_, u32>::new();
-        for (id, entry) in self.entries {
+        for (id, record) in self.records {
             let Some(row) = self.snapshot.rows.get(id).filter(|row| !row.backup) else { continue };
-            let weight = if entry.lifecycle == RowLifecycle::Left || self.is_theirs(entry, row) {
-                let stands_in = |(other, row_of): (&RowId, &Row)| {
-                    other.backend == id.backend
-                        && !row_of.backup
-                        && row_of.usable()
-                        && row_of.weight * CANARY_RATIO > row.weight
-                };
-                let missed =
-                    entry.admin.baseline == Admin::Ready && !self.snapshot.rows.iter().any(stands_in);
+            let weight = if record.lifecycle == RowLifecycle::Left || self.is_theirs(id, record, row) {
+                let missed = record.admin.baseline == Admin::Ready
+                    && !row.usable()
+                    && !self.judge().has_stand_in(id, row, |_, it| it.usable());
                 if missed { row.weight / CANARY_RATIO } else { 0 }
-            } else if returning(entry) && !self.fit(id, 0) {
+            } else if record.is_returning() && self.judge().fitness(id) != Fitness::Fit {
                 row.weight
             } else {
                 continue;
@@ -109,23 +70,23 @@ impl Situation<'_> {
         barriers
     }
 
-    /// HAProxy 2.6 cannot be pinned in DRAIN, so there a new worker's MAINT is our own.
-    fn is_our_pin(&self, entry: &RowRecord, row: &Row) -> bool {
+    /// Not every DRAIN can be pinned as one, so a new worker's MAINT may be our own.
+    fn is_our_pin(&self, id: &RowId, record: &RowRecord, row: &Row) -> bool {
         self.new_worker
             && self.has_pins
-            && entry.is_held()
-            && pinned_as(entry, self.snapshot) == row.bits.own()
+            && record.is_held()
+            && pins::pinned_as(id, record, self.snapshot) == row.bits.own()
             && !row.bits.config_disabled()
     }
 
     /// Somebody has made the row stricter than we did, so it is not ours to lift.
-    fn is_theirs(&self, entry: &RowRecord, row: &Row) -> bool {
-        let restoring = entry.lifecycle == RowLifecycle::Restoring;
-        let stricter = row.bits.own() > entry.strictest() && !self.is_our_pin(entry, row);
+    fn is_theirs(&self, id: &RowId, record: &RowRecord, row: &Row) -> bool {
+        let stricter = row.bits.own() > record.strictest() && !self.is_our_pin(id, record, row);
         let newly_disabled =
-            row.bits.own() == Admin::Maint && row.bits.config_disabled() && !entry.before.config_disabled;
-        (restoring || returning(entry))
-            && (stricter || (restoring && newly_disabled && entry.admin.want != Admin::Maint))
+            row.bits.own() == Admin::Maint && row.bits.config_disabled() && !record.before.config_disabled;
+        let restoring = record.lifecycle == RowLifecycle::Restoring;
+        record.is_leaving()
+            && (stricter || (restoring && newly_disabled && record.admin.want != Admin::Maint))
     }
 
     pub fn moves(&self) -> Moves {
@@ -133,52 +94,73 @@ impl Situation<'_> {
         let barriers = self.barriers();
         let (mut mute, mut unmute, mut tighten, mut loosen) =
             (Vec::new(), Vec::new(), Vec::new(), Vec::new());
-        for (id, entry) in
-            self.entries.iter().filter(|(id, entry)| entry.is_live() && (self.drives)(id, entry))
-        {
-            let Some(row) = self.snapshot.rows.get(id) else {
+        for (id, record) in self.records.iter().filter(|(id, record)| (self.drives)(id, record)) {
+            let row = self.snapshot.rows.get(id);
+            // A late write could undo the letting go, and nobody would repair that.
+            let may_settle = !(self.in_doubt && record.is_leaving());
+            if record.lifecycle == RowLifecycle::Left && record.agent.is_some() {
+                match row.map(|row| row.agent) {
+                    Some(Agent::Disabled) => unmute.push(id.clone()),
+                    _ => moves.settled.push(id.clone()),
+                }
+            }
+            let Some(row) = row.filter(|_| record.is_live()) else {
                 // The config no longer has the server, so it takes no traffic and needs no restoring.
-                moves.settled.extend(entry.from.map(|_| id.clone()));
+                if record.is_live() && self.snapshot.odd(id).is_none() {
+                    moves.settled.extend(record.from.filter(|_| may_settle).map(|_| id.clone()));
+                    moves.freeing.extend(record.is_leaving().then(|| id.clone()));
+                }
                 continue;
             };
-            let now = row.bits.own();
-            if self.is_theirs(entry, row) {
+            let (now, want) = (row.bits.own(), record.admin.want);
+            if self.is_theirs(id, record, row) {
                 moves.left.push((id.clone(), now));
                 moves.freeing.insert(id.clone());
+                unmute.extend((record.agent.is_some() && row.agent == Agent::Disabled).then(|| id.clone()));
                 continue;
             }
             let behind_heavier =
                 !row.backup && barriers.get(&id.backend).is_some_and(|barrier| row.weight < *barrier);
-            let waits = returning(entry) && (behind_heavier || !self.fit(id, 0));
+            let fitness = if record.is_returning() { self.judge().fitness(id) } else { Fitness::Fit };
+            let waits = record.is_returning() && (behind_heavier || fitness != Fitness::Fit);
             let goal = if waits {
                 // Checks run in DRAIN. A row that was serving anyway is not taken out to wait.
                 let serving = now == Admin::Ready && row.health.takes_traffic() && !self.new_worker;
                 if serving { Admin::Ready } else { Admin::Drain }
-            } else if entry.strictest() > entry.admin.want || self.is_our_pin(entry, row) {
-                entry.admin.want
+            } else if record.strictest() > want || self.is_our_pin(id, record, row) {
+                want
             } else {
-                now.max(entry.admin.want)
+                now.max(want)
             };
-            let letting_go = !waits && (returning(entry) || entry.lifecycle == RowLifecycle::Restoring);
-            let wanted_agent = match (entry.agent.is_some(), row.agent) {
-                (true, Agent::Disabled) if letting_go => Some(&mut unmute),
-                (true, Agent::Enabled) if !letting_go && entry.is_held() => Some(&mut mute),
+            // An agent that says `ready` would return a light row before its turn.
+            let wanted_agent = match record.agent.map(|agent| agent.want) {
+                Some(_) if waits && behind_heavier && now != Admin::Ready => Some(Agent::Disabled),
+                wanted => wanted.filter(|_| !waits),
+            };
+            let switch = match (wanted_agent, row.agent) {
+                (Some(Agent::Enabled), Agent::Disabled) => Some(&mut unmute),
+                (Some(Agent::Disabled), Agent::Enabled) => Some(&mut mute),
                 _ => None,
             };
-            if goal == now && wanted_agent.is_none() && !waits && entry.from.is_some() {
+            if goal == now && switch.is_none() && !waits && record.from.is_some() && may_settle {
                 moves.settled.push(id.clone());
             }
-            wanted_agent.into_iter().for_each(|list| list.push(id.clone()));
-            if goal > now {
-                tighten.push(((!row.backup, row.weight), id, goal));
-                moves.lapsed.extend((entry.from.is_none() || (waits && self.new_worker)).then(|| id.clone()));
-            } else if goal < now {
-                loosen.push(((row.backup, Reverse(row.weight)), id, goal));
-            } else if waits && self.must_rise(id, entry, row) {
-                moves.commands.push(Command::MarkDown(id.clone()));
+            switch.into_iter().for_each(|list| list.push(id.clone()));
+            match fitness {
+                _ if goal > now => {
+                    tighten.push(((!row.backup, row.weight), id, goal));
+                    moves
+                        .lapsed
+                        .extend((record.from.is_none() || (waits && self.new_worker)).then(|| id.clone()));
+                }
+                _ if goal < now => loosen.push(((row.backup, Reverse(row.weight)), id, goal)),
+                Fitness::Needs(Command::EnableAgent(_) | Command::MarkAgentDown(_)) if behind_heavier => {}
+                // A tracker's needs are those of the tracked row, which speaks for itself.
+                Fitness::Needs(command) if row.tracks.is_none() => moves.commands.push(command),
+                Fitness::Needs(_) | Fitness::Fit | Fitness::Unfit => {}
             }
             moves.waiting.extend(waits.then(|| id.clone()));
-            moves.freeing.extend(letting_go.then(|| id.clone()));
+            moves.freeing.extend((record.is_leaving() && !waits).then(|| id.clone()));
         }
         // Backups and light rows leave first and return last, or for a moment they would take
         // the whole backend.
@@ -189,29 +171,6 @@ impl Situation<'_> {
         moves.commands.extend(loosen.into_iter().map(|(_, id, goal)| Command::SetState(id.clone(), goal)));
         moves.commands.extend(unmute.into_iter().map(Command::EnableAgent));
         moves
-    }
-
-    /// The pins that belong in the state file once `freeing` has gone.
-    pub fn pins(&self, freeing: &BTreeSet<RowId>) -> Vec<Pin> {
-        let held = self.entries.iter().filter(|(id, entry)| entry.is_held() && !freeing.contains(id));
-        let pin = |(id, entry): (&RowId, &RowRecord)| {
-            let port = self.snapshot.rows.get(id)?.port;
-            Some(Pin {
-                row: id.clone(),
-                state: pinned_as(entry, self.snapshot),
-                port,
-                mute_agent: entry.agent.is_some(),
-            })
-        };
-        held.filter_map(pin).collect()
-    }
-}
-
-/// Before 2.8 a DRAIN line raises a warning, and under `zero-warning` HAProxy would not start.
-fn pinned_as(entry: &RowRecord, snapshot: &Snapshot) -> Admin {
-    match if entry.admin.want == Admin::Ready { entry.strictest() } else { entry.admin.want } {
-        Admin::Drain if snapshot.release() < (2, 8) => Admin::Maint,
-        state => state,
     }
 }
 
@@ -231,15 +190,25 @@ mod tests {
     }
 
     fn plan(rows: [(&'static str, Row); 3], entry: &RowRecord) -> (Vec<String>, Moves) {
+        plan_with(&mut Evidence::default(), rows, entry)
+    }
+
+    fn plan_with(
+        evidence: &mut Evidence,
+        rows: [(&'static str, Row); 3],
+        entry: &RowRecord,
+    ) -> (Vec<String>, Moves) {
         let snapshot = snapshot(rows);
-        let entries = snapshot.rows.keys().map(|id| (id.clone(), entry.clone())).collect();
+        let records = snapshot.rows.keys().map(|id| (id.clone(), entry.clone())).collect();
+        evidence.observe(&records, &snapshot);
         let moves = Situation {
-            entries: &entries,
+            records: &records,
             snapshot: &snapshot,
             drives: &|_, _| true,
             new_worker: false,
             has_pins: false,
-            seen_down: &BTreeSet::new(),
+            in_doubt: false,
+            evidence,
         }
         .moves();
         (
@@ -282,10 +251,21 @@ mod tests {
             plan(backend(1, check(0)), &back).0,
             ["w/a-main drain", "w/c-canary drain", "w/b-backup ready"]
         );
-        assert_eq!(plan(backend(8, check(2)), &back).0, ["w/b-backup ready"]);
+        let evidence = &mut Evidence::default();
+        assert_eq!(plan_with(evidence, backend(8, check(2)), &back).0, ["w/b-backup ready"]);
         assert_eq!(
-            plan(backend(8, check(4)), &back).0,
+            plan_with(evidence, backend(8, check(4)), &back).0,
             ["w/a-main ready", "w/c-canary ready", "w/b-backup ready"]
+        );
+    }
+
+    #[test]
+    fn a_server_that_starts_fully_up_is_marked_down_and_has_to_rise() {
+        let fully_up = Some(Check { last_passed: Some(true), score: 4, rise: 2, fall: 3 });
+        let (commands, moves) = plan(backend(8, fully_up), &entry(Some(Admin::Maint), Admin::Ready));
+        assert_eq!(
+            (commands, moves.waiting.len()),
+            (vec!["w/a-main health down".into(), "w/b-backup ready".into()], 2)
         );
     }
 

@@ -1,120 +1,318 @@
-//! Whether a node is as a change wants it. `verify` and the end of every run judge by this.
+//! The one meaning of "done". `verify`, the end of every run and a watcher's alarms all ask here.
 
-use super::intents;
-use crate::{
-    change::{Change, OutageState, RowLifecycle, RowRecord},
-    model::{Admin, Agent, Closure, Node, Observation, Row, RowId, Stage, StepKind, StepNo, text},
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::SocketAddr,
 };
 
-/// What is wrong with the node, judging only step `only` if one is given.
-pub fn problem(
-    change: &Change,
-    node: &Node,
-    observation: &Observation,
-    only: Option<StepNo>,
-) -> Option<String> {
-    let member = change.members.get(&node.name)?;
-    let in_scope = |step: StepNo| only.is_none_or(|only| only == step);
-    let unfinished =
-        change.live_steps().find(|it| in_scope(it.step.number) && it.pending.contains(&node.name));
-    let snapshot = match (observation, &member.outage) {
-        (Observation::Up(snapshot), _) => snapshot,
-        (Observation::Stopped(_), Some(_)) if change.restoring.is_some() => {
-            return Some("still shut down".into());
-        }
-        (Observation::Stopped(_), Some(outage)) => {
-            return (outage.state != OutageState::Stopped).then(|| "its stop was never confirmed".into());
-        }
-        (Observation::Stopped(why) | Observation::Unknown(why), _) => return Some(format!("unknown: {why}")),
-    };
-    if let Some(progress) =
-        unfinished.filter(|progress| !progress.reached.contains(&node.name) && member.outage.is_none())
-    {
-        return Some(format!("step {} has not reached it", progress.step.number));
+use super::{idle::Sessions, intents};
+use crate::{
+    change::{Change, Member, OutageState, RowLifecycle, RowRecord},
+    model::{
+        Admin, Agent, ChangeId, Closure, NodeName, Observation, OddRow, Outcome, Row, RowFilter, RowId,
+        Snapshot, StepKind, StepNo, text,
+    },
+};
+
+#[cfg(test)]
+mod tests;
+
+/// What a verdict is about: all of a change, but for these steps.
+#[derive(Debug, Clone, Default)]
+pub struct Scope {
+    excused: BTreeSet<StepNo>,
+    /// The steps that the run being judged has carried out.
+    own: BTreeSet<StepNo>,
+}
+
+impl Scope {
+    pub fn whole() -> Self {
+        Self::default()
     }
-    if change.restoring.is_some() && !member.owed().is_empty() {
-        return Some("not restored yet".into());
+
+    /// For a run that adds a step to `change`. It answers for the whole change, except for steps
+    /// that are unfinished already and that it was not asked to finish. Adhoc steps are strangers
+    /// to one another.
+    pub fn of_next_step(change: &Change) -> Self {
+        let excused =
+            change.steps.iter().filter(|it| change.id.is_adhoc() || (!it.retired && !it.pending.is_empty()));
+        Self { excused: excused.map(|it| it.step.number).collect(), own: [change.next_step()].into() }
     }
-    let mut shutdowns = change
-        .live_steps()
-        .filter(|it| it.step.kind == StepKind::Shutdown && it.reached.contains(&node.name));
-    if member.outage.as_ref().is_some_and(|outage| in_scope(outage.step))
-        || shutdowns.any(|it| in_scope(it.step.number))
-    {
-        return Some("HAProxy is running, but the change wants it stopped".into());
+
+    /// For a run that finishes or unwinds `change`.
+    pub fn of_the_rest(change: &Change) -> Self {
+        let unfinished = change.live_steps().filter(|it| !it.pending.is_empty());
+        Self { excused: BTreeSet::new(), own: unfinished.map(|it| it.step.number).collect() }
     }
-    let judged = member.rows.iter().filter(|(_, entry)| {
-        let let_go = entry.lifecycle == RowLifecycle::Released && change.closed != Some(Closure::Released);
-        in_scope(entry.last_step) && (only.is_some() || !let_go)
-    });
-    let wrong = judged.filter_map(|(id, entry)| deviation(id, entry, snapshot.rows.get(id)?));
-    let new = intents::newcomers(change, node, snapshot)
-        .into_iter()
-        .filter(|(step, _)| in_scope(*step))
-        .flat_map(|(_, rows)| rows);
-    let new = new.filter(|intent| snapshot.rows[&intent.row].bits.effective() < intent.to);
-    let odd = change.live_steps().filter(|it| in_scope(it.step.number) && it.reached.contains(&node.name));
-    let odd = odd.filter_map(|progress| unaddressable(&progress.step.rows, snapshot));
-    let problems: Vec<_> =
-        wrong.chain(new.map(|intent| format!("{} is new and not held", intent.row))).chain(odd).collect();
-    match unfinished {
-        _ if !problems.is_empty() => Some(text::some_of(problems, 3)),
-        Some(progress) => Some(format!("step {} has not finished on it", progress.step.number)),
-        None => None,
+
+    pub fn has(&self, step: StepNo) -> bool {
+        !self.excused.contains(&step)
+    }
+
+    /// Whether there is anything to judge on the node.
+    pub fn covers(&self, change: &Change, member: &Member) -> bool {
+        self.excused.is_empty()
+            || change.live_steps().any(|it| self.has(it.step.number) && it.includes(&member.node.name))
+            || member.rows.values().any(|record| self.has(record.last_step))
     }
 }
 
-fn deviation(id: &RowId, entry: &RowRecord, row: &Row) -> Option<String> {
-    let (own, effective) = (row.bits.own(), row.bits.effective());
-    let is = |now: Admin, want: Admin| format!("{id} is {}, not {}", now.label(), want.label());
-    match entry.lifecycle {
-        RowLifecycle::Restored => (own != entry.admin.baseline).then(|| is(own, entry.admin.baseline)),
-        RowLifecycle::Left => (own != entry.admin.baseline)
-            .then(|| format!("{}: somebody else changed it", is(own, entry.admin.baseline))),
-        _ if entry.admin.want == Admin::Ready && own == Admin::Ready && effective != own => {
-            let tracked = row.tracks.as_ref().map_or("another server".into(), ToString::to_string);
-            Some(format!("ready has no effect on {id}: it tracks {tracked}, which is {}", effective.label()))
+/// What has just been seen of a node.
+pub struct Observed {
+    pub observation: Observation,
+    /// The pins in its state files, but for those that another open change accounts for.
+    pub pins: Result<Vec<(ChangeId, RowId)>, String>,
+    /// A write that was given up has not been ruled out.
+    pub in_doubt: bool,
+    /// What is using rows that the run has drained and was to leave idle.
+    pub in_use: Option<Sessions>,
+}
+
+impl Observed {
+    /// For a judgement by the worker alone.
+    pub fn of_worker(observation: Observation) -> Self {
+        Self { observation, pins: Ok(Vec::new()), in_doubt: false, in_use: None }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+pub enum Problem {
+    #[error("unknown: {0}")]
+    Unknown(String),
+    #[error("unknown: an earlier write may still land")]
+    InDoubt,
+    #[error("{0}")]
+    Failed(String),
+    #[error("step {0} has not reached it")]
+    NotReached(StepNo),
+    #[error("step {0} has not finished on it")]
+    Unfinished(StepNo),
+    #[error("not restored yet")]
+    NotRestored,
+    #[error("still shut down")]
+    StillShutDown,
+    #[error("its stop was never confirmed")]
+    StopUnconfirmed,
+    #[error("HAProxy is running, but the change wants it stopped")]
+    Running,
+    #[error("{row} is {}, not {}", is.label(), wanted.label())]
+    Differs { row: RowId, is: Admin, wanted: Admin },
+    #[error("{row} is {}, not {}: somebody else changed it", is.label(), wanted.label())]
+    Left { row: RowId, is: Admin, wanted: Admin },
+    #[error("ready has no effect on {row}: it tracks {tracked}, which is {}", is.label())]
+    Tracks { row: RowId, tracked: RowId, is: Admin },
+    #[error("the agent check of {0} is on")]
+    AgentOn(RowId),
+    #[error("the agent check of {0} is still off")]
+    AgentOff(RowId),
+    #[error("{0} is new and not held")]
+    New(RowId),
+    #[error("the machine of {row}, {address}, now serves as {serves_as}, which is not held")]
+    Moved { row: RowId, address: SocketAddr, serves_as: RowId },
+    #[error("{:?} is selected but cannot be addressed: {}", .0.to_string(), .0.why)]
+    Odd(OddRow),
+    #[error(
+        "pins of {change} that no journal accounts for will hold {} at the next reload; `hafleet unpin {change}` removes them",
+        text::some_of(rows, 3)
+    )]
+    Orphans { change: ChangeId, rows: BTreeSet<RowId> },
+    #[error("in use again: {0}")]
+    InUse(Sessions),
+}
+
+impl Problem {
+    /// Work that is still to be done, as opposed to work that has come undone.
+    pub fn is_outstanding(&self) -> bool {
+        matches!(
+            self,
+            Self::NotReached(_)
+                | Self::Unfinished(_)
+                | Self::NotRestored
+                | Self::StillShutDown
+                | Self::StopUnconfirmed
+        )
+    }
+
+    /// A restore can do nothing more about it, and closes the change all the same.
+    pub fn is_beyond_restore(&self) -> bool {
+        matches!(self, Self::Differs { .. } | Self::Left { .. } | Self::Tracks { .. })
+    }
+}
+
+/// Every node that was judged, with what is wrong with it.
+#[derive(Debug, Default)]
+pub struct Verdict(pub BTreeMap<NodeName, Vec<Problem>>);
+
+impl Verdict {
+    /// The only source of `Done`, and so of exit 0, for a command that verifies or changes the fleet.
+    pub fn outcome(&self) -> Outcome {
+        if self.0.values().all(Vec::is_empty) { Outcome::Done } else { Outcome::Incomplete }
+    }
+
+    /// The nodes that are not as they should be, and why in a line.
+    pub fn summary(&self) -> BTreeMap<NodeName, String> {
+        let wrong = self.0.iter().filter(|(_, problems)| !problems.is_empty());
+        wrong.map(|(node, problems)| (node.clone(), text::some_of(problems, 3))).collect()
+    }
+}
+
+/// What is wrong with one node.
+pub fn problems(change: &Change, scope: &Scope, member: &Member, found: &Observed) -> Vec<Problem> {
+    let mut problems = match &found.observation {
+        Observation::Up(snapshot) => while_running(change, scope, member, snapshot),
+        Observation::Stopped(_) if member.outage.is_some() => {
+            Vec::from_iter(while_stopped(change, scope, member))
         }
-        _ if effective < entry.admin.want
-            || (entry.admin.want == Admin::Ready && own != entry.admin.want) =>
-        {
-            Some(is(effective, entry.admin.want))
+        // A restore owes nothing to a node that the change never reached.
+        _ if !member.is_touched() && !change.live_steps().any(|it| it.includes(&member.node.name)) => {
+            return Vec::new();
         }
-        _ if entry.is_held() && entry.agent.is_some() && row.agent == Agent::Enabled => {
-            Some(format!("the agent check of {id} is on"))
+        Observation::Stopped(why) | Observation::Unknown(why) => return vec![Problem::Unknown(why.clone())],
+    };
+    match &found.pins {
+        Ok(pins) => problems.extend(orphans(change, scope, member, pins)),
+        Err(why) => problems.push(Problem::Unknown(why.clone())),
+    }
+    problems.extend(found.in_doubt.then_some(Problem::InDoubt));
+    problems.extend(found.in_use.clone().map(Problem::InUse));
+    problems
+}
+
+fn while_stopped(change: &Change, scope: &Scope, member: &Member) -> Option<Problem> {
+    let outage = member.outage.as_ref()?;
+    let mut shutdowns =
+        change.live_steps().filter(|it| it.step.kind == StepKind::Shutdown && it.includes(&member.node.name));
+    let judged = scope.has(outage.step) || shutdowns.any(|it| scope.has(it.step.number));
+    match change.restoring {
+        Some(_) => Some(Problem::StillShutDown),
+        None => (judged && outage.state != OutageState::Stopped).then_some(Problem::StopUnconfirmed),
+    }
+}
+
+fn while_running(change: &Change, scope: &Scope, member: &Member, snapshot: &Snapshot) -> Vec<Problem> {
+    let node = &member.node.name;
+    let steps = || change.live_steps().filter(|it| scope.has(it.step.number));
+    let reached = || steps().filter(|it| it.reached.contains(node));
+    let unfinished = steps().find(|it| it.pending.contains(node));
+    if let Some(progress) = unfinished.filter(|it| !it.reached.contains(node) && member.outage.is_none()) {
+        return vec![Problem::NotReached(progress.step.number)];
+    }
+    if change.restoring.is_some() && !member.owed().is_empty() {
+        return vec![Problem::NotRestored];
+    }
+    let mut shutdowns = steps().filter(|it| it.step.kind == StepKind::Shutdown && it.includes(node));
+    if member.outage.as_ref().is_some_and(|outage| scope.has(outage.step))
+        || shutdowns.any(|it| member.outage.is_some() || it.reached.contains(node))
+    {
+        return vec![Problem::Running];
+    }
+    // A row that an adhoc `ready` let go is judged only by that run.
+    let judged = member.rows.iter().filter(|(_, record)| {
+        let let_go = record.lifecycle == RowLifecycle::Released && change.closed != Some(Closure::Released);
+        scope.has(record.last_step) && (!let_go || scope.own.contains(&record.last_step))
+    });
+    let mut problems: Vec<_> =
+        judged.filter_map(|(id, record)| row_problem(id, record, member, snapshot)).collect();
+    let new = intents::new_rows(change, node, snapshot)
+        .into_iter()
+        .filter(|(step, _)| scope.has(*step))
+        .flat_map(|(_, rows)| rows);
+    problems.extend(
+        new.filter(|intent| snapshot.rows[&intent.row].bits.effective() < intent.to)
+            .map(|intent| Problem::New(intent.row)),
+    );
+    problems.extend(reached().filter_map(|it| selected_odd_row(&it.step.rows, snapshot)));
+    problems.dedup();
+    if problems.is_empty() {
+        problems.extend(unfinished.map(|it| Problem::Unfinished(it.step.number)));
+    }
+    problems
+}
+
+fn row_problem(id: &RowId, record: &RowRecord, member: &Member, snapshot: &Snapshot) -> Option<Problem> {
+    let deviation = match snapshot.rows.get(id) {
+        Some(row) => deviation(id, record, row),
+        None => snapshot.odd(id).cloned().map(Problem::Odd),
+    };
+    deviation.or_else(|| moved(id, record, member, snapshot))
+}
+
+fn deviation(id: &RowId, record: &RowRecord, now: &Row) -> Option<Problem> {
+    let (own, effective, row) = (now.bits.own(), now.bits.effective(), id.clone());
+    let (baseline, wanted) = (record.admin.baseline, record.admin.want);
+    match (record.lifecycle, record.agent.map(|agent| agent.want), &now.tracks) {
+        (RowLifecycle::Left, Some(_), _) if now.agent == Agent::Disabled => Some(Problem::AgentOff(row)),
+        (RowLifecycle::Left, ..) => {
+            (own != baseline).then_some(Problem::Left { row, is: own, wanted: baseline })
+        }
+        (RowLifecycle::Restored, ..) => {
+            (own != baseline).then_some(Problem::Differs { row, is: own, wanted: baseline })
+        }
+        (_, _, Some(tracked)) if wanted == Admin::Ready && own == wanted && effective != own => {
+            Some(Problem::Tracks { row, tracked: tracked.clone(), is: effective })
+        }
+        _ if effective < wanted || (wanted == Admin::Ready && own != wanted) => {
+            Some(Problem::Differs { row, is: effective, wanted })
+        }
+        (RowLifecycle::Live, Some(Agent::Disabled), _) if now.agent == Agent::Enabled => {
+            Some(Problem::AgentOn(row))
         }
         _ => None,
     }
 }
 
-/// A complaint about selected rows that no command can name.
-pub fn unaddressable(rows: &crate::model::RowFilter, snapshot: &crate::model::Snapshot) -> Option<String> {
-    let odd = snapshot
-        .odd_rows
-        .iter()
-        .find(|odd| odd.may_serve() && rows.matches_names(&odd.backend, &odd.server))?;
-    Some(format!("{:?} is selected but cannot be addressed: {}", odd.to_string(), odd.why))
+/// DNS fills slots in any order, so after a reload a held machine may be in another row.
+fn moved(id: &RowId, record: &RowRecord, member: &Member, snapshot: &Snapshot) -> Option<Problem> {
+    let now = snapshot.rows.get(id).and_then(Row::address);
+    let address = record
+        .before
+        .address
+        .filter(|held| record.is_held() && !record.is_leaving() && now != Some(*held))?;
+    let serves = |(other, row): &(&RowId, &Row)| {
+        row.address() == Some(address)
+            && row.bits.effective() == Admin::Ready
+            && !member.rows.get(*other).is_some_and(RowRecord::is_live)
+    };
+    snapshot.backend(&id.backend).find(serves).map(|(other, _)| Problem::Moved {
+        row: id.clone(),
+        address,
+        serves_as: other.clone(),
+    })
 }
 
-/// The state that each of the node's rows is to end in, for the screen. `rolling` includes what
-/// the waves have yet to do.
-pub fn wanted(change: &Change, node: &Node, observation: &Observation, rolling: bool) -> Vec<(RowId, Admin)> {
-    let entries = change.members.get(&node.name).into_iter().flat_map(|member| &member.rows);
-    let latest = change.last_step();
-    let restoring = rolling && (change.restoring.is_some() || change.closed.is_some());
-    let shown =
-        entries.filter(|(_, entry)| entry.is_held() || (rolling && (restoring || entry.last_step == latest)));
-    let mut wanted: std::collections::BTreeMap<_, _> = shown
-        .map(|(id, entry)| (id.clone(), if restoring { entry.admin.baseline } else { entry.admin.want }))
-        .collect();
-    if let Some(snapshot) = observation.snapshot() {
-        for progress in
-            change.live_steps().filter(|progress| rolling && progress.pending.contains(&node.name))
-        {
-            let coming = intents::intents(change, Stage::Do(progress.step.number), node, snapshot);
-            wanted.extend(coming.into_iter().map(|intent| (intent.row, intent.to)));
+/// A selected row that may be serving, and that no command can be trusted to reach.
+pub fn selected_odd_row(rows: &RowFilter, snapshot: &Snapshot) -> Option<Problem> {
+    let odd =
+        snapshot.odd_rows.iter().find(|odd| odd.may_serve() && rows.matches_names(&odd.backend, &odd.server));
+    odd.cloned().map(Problem::Odd)
+}
+
+/// Pins are evidence. One of ours that the journal does not know shows that it has lost records.
+/// A stranger's matters on a row that we want in service and that is: the next reload takes it out.
+fn orphans(change: &Change, scope: &Scope, member: &Member, pins: &[(ChangeId, RowId)]) -> Vec<Problem> {
+    let going_forward = change.closed.is_none() && change.restoring.is_none();
+    name_orphans(pins.iter().filter(|(owner, row)| {
+        let record = member.rows.get(row);
+        let judged = record.filter(|record| scope.has(record.last_step));
+        match *owner == change.id {
+            true => {
+                !record.is_some_and(RowRecord::is_live)
+                    && (judged.is_some() || !change.id.is_adhoc() || scope.excused.is_empty())
+            }
+            false => {
+                going_forward
+                    && judged.is_some_and(|record| {
+                        record.last_step == change.last_step() && record.admin.want == Admin::Ready
+                    })
+            }
         }
-        wanted.retain(|id, _| snapshot.rows.contains_key(id));
+    }))
+}
+
+pub fn name_orphans<'a>(pins: impl Iterator<Item = &'a (ChangeId, RowId)>) -> Vec<Problem> {
+    let mut found = BTreeMap::<_, BTreeSet<_>>::new();
+    for (owner, row) in pins {
+        found.entry(owner).or_default().insert(row.clone());
     }
-    wanted.into_iter().collect()
+    found.into_iter().map(|(owner, rows)| Problem::Orphans { change: owner.clone(), rows }).collect()
 }

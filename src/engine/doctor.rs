@@ -5,11 +5,12 @@ use std::{
     sync::Arc,
 };
 
-use super::Context;
+use super::{Context, evidence};
 use crate::{
+    decide::verdict::{self, Problem},
     haproxy::ProtocolError,
     model::{Agent, Diagnosis, Node, NodeName, Oddity, Severity, Snapshot, Topic, Via, text},
-    node::{Failure, WorkerConnection},
+    node::{NodeError, RemoteNode, retry},
     transport::{NodeCommand, Route, TransportError, quote},
 };
 
@@ -42,6 +43,9 @@ pub async fn examine(cx: &Context, nodes: &[Node]) -> Vec<Diagnosis> {
                 seen.get_mut(*name).into_iter().for_each(|(_, all)| all.push(finding.clone()))
             });
         }
+    }
+    for (name, finding) in orphans(cx, nodes).await {
+        seen.get_mut(&name).into_iter().for_each(|(_, all)| all.push(finding.clone()));
     }
     let mut grouped = BTreeMap::<Seen, Vec<NodeName>>::new();
     for (name, (_, findings)) in seen {
@@ -80,17 +84,38 @@ pub async fn examine(cx: &Context, nodes: &[Node]) -> Vec<Diagnosis> {
     grouped.into_iter().map(diagnosis).collect()
 }
 
-async fn examine_node(link: Arc<WorkerConnection>) -> (Option<Arc<Snapshot>>, Vec<Seen>) {
+/// Pins that no journal in this store accounts for.
+async fn orphans(cx: &Context, nodes: &[Node]) -> Vec<(NodeName, Seen)> {
+    let Ok(known) = cx.catalog.current(|key| key.fleet == cx.inventory().name).await else {
+        return Vec::new();
+    };
+    let changes: Vec<_> = known.into_iter().filter_map(|known| known.change.ok()).collect();
+    let answered =
+        nodes.iter().filter(|node| node.has_shell() && cx.fleet.remote(node).worker.last().is_some());
+    let mut found = Vec::new();
+    for (name, pins) in
+        cx.fleet.each(answered, |remote| async move { remote.pins(&remote.node.state_file).await }).await
+    {
+        let pins = evidence::unaccounted(pins.unwrap_or_default(), &name, &changes);
+        let advice = "first make sure that no colleague keeps that change in another state folder";
+        let finding =
+            |problem: Problem| (name.clone(), (Severity::Warning, Topic::Pins, problem.to_string(), advice));
+        found.extend(verdict::name_orphans(pins.iter()).into_iter().map(finding));
+    }
+    found
+}
+
+async fn examine_node(remote: Arc<RemoteNode>) -> (Option<Arc<Snapshot>>, Vec<Seen>) {
     use Severity::{Error, Ok as Fine, Warning};
-    let snapshot = match link.patiently(|| link.read()).await {
+    let snapshot = match retry::briefly(remote.timeout, || remote.worker.read()).await {
         Ok(snapshot) => snapshot,
         Err(failure) => {
             let (topic, fix) = advice(&failure);
             return (None, vec![(Error, topic, failure.to_string(), fix)]);
         }
     };
-    let route = match link.transport.route(&link.node.socket) {
-        Some(Route::Socat) if link.node.sudo => "through sudo and socat",
+    let route = match remote.transport.route(&remote.node.socket) {
+        Some(Route::Socat) if remote.node.sudo => "through sudo and socat",
         Some(Route::Socat) => "through socat",
         Some(Route::Forwarded) => "forwarded over ssh",
         _ => "directly",
@@ -114,7 +139,7 @@ async fn examine_node(link: Arc<WorkerConnection>) -> (Option<Arc<Snapshot>>, Ve
         ),
         _ => (Fine, Topic::Version, format!("HAProxy {}", snapshot.version), ""),
     });
-    seen.push(match link.old_workers().await {
+    seen.push(match remote.old_worker_stats().await {
         Ok(None) => (
             Warning,
             Topic::Master,
@@ -154,14 +179,14 @@ async fn examine_node(link: Arc<WorkerConnection>) -> (Option<Arc<Snapshot>>, Ve
             fix,
         ));
     }
-    seen.push(pins(&link, &snapshot).await);
+    seen.push(pins(&remote, &snapshot).await);
     (Some(snapshot), seen)
 }
 
-fn advice(failure: &Failure) -> (Topic, &'static str) {
+fn advice(failure: &NodeError) -> (Topic, &'static str) {
     let mut cause = match failure {
-        Failure::Transport(cause) => cause,
-        Failure::Protocol(ProtocolError::Silent(_)) => {
+        NodeError::Transport(cause) => cause,
+        NodeError::Protocol(ProtocolError::Silent(_)) => {
             return (Topic::Route, "see whether HAProxy hangs, or its `stats maxconn` is used up");
         }
         _ => {
@@ -186,9 +211,9 @@ fn advice(failure: &Failure) -> (Topic, &'static str) {
 }
 
 /// The runtime API does not show the config, so the files on the worker's command line are searched.
-async fn pins(link: &WorkerConnection, snapshot: &Snapshot) -> Seen {
+async fn pins(remote: &RemoteNode, snapshot: &Snapshot) -> Seen {
     const LINES: &str = "haproxy.cfg needs `server-state-file PATH` in global and `load-server-state-from-file global` in defaults";
-    let Some(file) = &link.node.state_file else {
+    let Some(file) = &remote.node.state_file else {
         return (
             Severity::Warning,
             Topic::Pins,
@@ -196,7 +221,7 @@ async fn pins(link: &WorkerConnection, snapshot: &Snapshot) -> Seen {
             "set `state_file` (docs/holds.md)",
         );
     };
-    if !link.node.has_shell() {
+    if !remote.node.has_shell() {
         return (
             Severity::Error,
             Topic::Pins,
@@ -208,12 +233,14 @@ async fn pins(link: &WorkerConnection, snapshot: &Snapshot) -> Seen {
         "f={}; if [ -n '{}' ]; then sudo -n -l mv -f \"$f.hafleet\" \"$f\" >/dev/null; else [ -w \"${{f%/*}}\" ]; fi || echo unwritable; \
          for word in $(ps -ww -o args= -p {}); do [ \"$last\" = -f ] && grep -rhs state- \"$word\"; [ \"$last\" = -f ] && [ -r \"$word\" ] && echo readable; last=$word; done; true",
         quote(file),
-        link.node.sudo_prefix(),
+        remote.node.sudo_prefix(),
         snapshot.worker.pid
     );
     let look = async {
-        link.read_state_file().await?;
-        Ok::<_, Failure>(link.transport.run(&NodeCommand::Inspect(script), link.timeout).await?.success()?)
+        remote.pins([file]).await?;
+        Ok::<_, NodeError>(
+            remote.transport.run(&NodeCommand::Inspect(script), remote.timeout).await?.success()?,
+        )
     };
     let printed = match look.await {
         Ok(printed) => printed,

@@ -1,45 +1,48 @@
 //! Makes the fleet what a change wants it to be.
 //!
-//! There is one reconciler, the `keeper` of each node. A rollout, a resume and a restore only
-//! record new intents for it wave by wave; a watch records none. The views get everything
-//! through the [`EventSink`].
+//! The `reconciler` of each node is the only writer. A `rollout` records what is desired, `stage`
+//! by stage and wave by wave; a `watch` records only what is new. `verify` gathers the `evidence`
+//! for the one verdict. The views get everything through the [`EventSink`].
 
-mod apply_stage;
 pub mod doctor;
-mod drain;
 mod error_gate;
+mod evidence;
+mod failure;
 mod gates;
-mod hooks;
-mod keeper;
-mod master;
+mod migrate;
 mod pace;
+mod poll;
 mod prepare;
-mod reconcile;
+mod reconciler;
+mod reconcilers;
 mod refusal;
 mod release;
 mod rollout;
 mod session;
-mod shutdown;
+mod stage;
 mod verify;
 mod watch;
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
+use failure::Failure;
+pub use migrate::migrate;
 pub use pace::Steering;
 pub use prepare::{Prepared, Request, StepRequest, every_word_matches, prepare};
 pub use refusal::Refusal;
-pub use release::{migrate, release};
+pub use release::{orphans, release, unpin};
 pub use rollout::execute;
 use tokio_util::sync::CancellationToken;
 pub use verify::{observe, verify};
-pub use watch::watch;
+pub use watch::{Watched, watch};
 
 use crate::{
-    change::Change,
+    change::{Change, Member},
+    decide::verdict::Scope,
     inventory::Inventory,
     journal::{Catalog, Key, Known},
     latest::Latest,
-    model::{ChangeId, Clock, Holder, HolderRole, Node, text},
+    model::{ChangeId, Clock, Event, Holder, HolderRole, Node, Record, text},
     node::Fleet,
     view::EventSink,
 };
@@ -96,14 +99,42 @@ impl Context {
         Holder { operator: self.operator.clone(), pid: self.pid, doing, since: self.clock.now() }
     }
 
-    /// A change's nodes: as the inventory has them now, or else as the journal does.
-    fn members(&self, change: &Change) -> Vec<Node> {
+    /// The change's nodes of which the inventory now says something else. One that it no longer
+    /// lists stays as the journal has it.
+    fn redefined(&self, change: &Change) -> Vec<Node> {
         let inventory = self.inventory();
-        change
-            .members
-            .iter()
-            .map(|(name, member)| inventory.nodes.get(name).unwrap_or(&member.node).clone())
+        let listed =
+            |(name, member): (_, &Member)| inventory.nodes.get(name).filter(|node| **node != member.node);
+        change.members.iter().filter_map(listed).cloned().collect()
+    }
+
+    /// What the inventory has for the change that its journal lacks: new definitions, and nodes that
+    /// the steps in `scope` would have selected.
+    fn news(&self, change: &Change, scope: &Scope, paced: bool) -> Vec<Event> {
+        let inventory = self.inventory();
+        let newcomers =
+            change.newcomers(inventory.nodes.values()).into_iter().filter(|(step, _)| scope.has(*step));
+        let redefined = self.redefined(change).into_iter().map(|node| Event::Redefined { node });
+        redefined
+            .chain(newcomers.map(|(step, node)| Event::Newcomer { step, node: node.clone(), paced }))
             .collect()
+    }
+
+    /// `change` as it would be with that news on record.
+    fn up_to_date(&self, mut change: Change, scope: &Scope) -> Change {
+        for event in self.news(&change, scope, false) {
+            change.apply(&Record { at: self.clock.now(), event });
+        }
+        change
+    }
+
+    /// `nodes`, and every node that shares a role with one that is `leaving`.
+    fn with_peers<'a>(&self, mut nodes: Vec<Node>, leaving: impl IntoIterator<Item = &'a Node>) -> Vec<Node> {
+        let roles: BTreeSet<_> = leaving.into_iter().map(|node| &node.role).collect();
+        nodes.extend(self.inventory().nodes.values().filter(|node| roles.contains(&node.role)).cloned());
+        nodes.sort_by(|a, b| a.name.cmp(&b.name));
+        nodes.dedup_by(|a, b| a.name == b.name);
+        nodes
     }
 
     /// This fleet's change of that name, if there is one.

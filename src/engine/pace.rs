@@ -4,13 +4,12 @@ use std::time::Duration;
 
 use futures::{StreamExt, future::join_all, stream::FuturesUnordered};
 use governor::{Quota, RateLimiter, clock::Clock, nanos::Nanos};
-use tokio::{
-    sync::{Notify, watch},
-    time::Instant,
-};
+use tokio::{sync::Notify, time::Instant};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
+    engine::stage::Turn,
+    latest::Latest,
     model::{Control, NodeName, Options, Period},
     plan::{StagePlan, Wave},
     view::EventSink,
@@ -22,7 +21,7 @@ const CHANCE_TO_RETRY: Duration = Duration::from_secs(15);
 /// The operator's hand on a rollout.
 #[derive(Default)]
 pub struct Steering {
-    paused: watch::Sender<bool>,
+    paused: Latest<bool>,
     next: Notify,
     retry: Notify,
     /// Somebody is there to press a key.
@@ -32,15 +31,15 @@ pub struct Steering {
 impl Steering {
     pub fn steer(&self, control: Control, sink: &EventSink) {
         match control {
-            Control::TogglePause => self.paused.send_modify(|paused| *paused = !*paused),
+            Control::TogglePause => self.paused.edit(|paused| *paused = !*paused),
             Control::NextWave => {
-                self.paused.send_replace(false);
+                self.paused.set(false);
                 self.next.notify_waiters();
             }
             Control::Retry => self.retry.notify_one(),
             Control::Quit | Control::Interrupt => {}
         }
-        sink.board(|board| board.run.paused = *self.paused.borrow());
+        sink.board(|board| board.run.paused = self.paused.get());
     }
 
     pub(super) async fn retry_asked(&self) {
@@ -53,11 +52,17 @@ pub enum Halt {
     Stopped(String),
 }
 
+impl Halt {
+    pub fn because(cause: impl std::error::Error) -> Self {
+        Self::Stopped(cause.to_string())
+    }
+}
+
 pub trait Work {
     /// The gates and guards. The wave starts if this returns.
     async fn admit(&self, stage: &StagePlan, wave: &Wave) -> Result<(), Halt>;
     fn begin(&self, stage: &StagePlan, wave: &Wave);
-    async fn apply_stage(&self, stage: &StagePlan, node: &NodeName);
+    async fn apply_stage(&self, stage: &StagePlan, node: &NodeName, turn: Turn);
     /// Why no further wave may start.
     fn blocked(&self, options: &Options) -> Option<String>;
     /// Visits the nodes that failed again.
@@ -72,11 +77,11 @@ pub struct Pacer<'a, W> {
 }
 
 impl<W: Work> Pacer<'_, W> {
-    pub async fn roll(&self, stages: &[StagePlan]) -> Result<(), Halt> {
-        let mut moved = false;
+    /// If something has `moved` already, the first wave waits for the interval too.
+    pub async fn roll(&self, stages: &[StagePlan], mut moved: bool) -> Result<(), Halt> {
         for stage in stages {
             self.unblocked(&stage.options).await?;
-            join_all(stage.idle.iter().map(|node| self.work.apply_stage(stage, node))).await;
+            join_all(stage.idle.iter().map(|node| self.work.apply_stage(stage, node, Turn::Idle))).await;
             // A lane that halts does not cut another's wave short; `blocked` stops that one next.
             join_all(stage.lanes().map(|lane| self.lane(stage, lane, moved)))
                 .await
@@ -101,13 +106,13 @@ impl<W: Work> Pacer<'_, W> {
                 self.rest(options.interval).await?;
             }
             loop {
-                self.attend(self.steering.paused.subscribe().wait_for(|paused| !paused)).await?;
+                self.attend(self.steering.paused.wait_for(|paused| !paused)).await?;
                 self.unblocked(options).await?;
                 self.stop
                     .run_until_cancelled(self.work.admit(stage, wave))
                     .await
                     .ok_or(Halt::Interrupted)??;
-                if !*self.steering.paused.borrow() {
+                if !self.steering.paused.get() {
                     break;
                 }
             }
@@ -123,7 +128,8 @@ impl<W: Work> Pacer<'_, W> {
             let mut visits = FuturesUnordered::new();
             loop {
                 tokio::select! {
-                    Some(node) = released.next() => visits.push(self.work.apply_stage(stage, node)),
+                    biased;
+                    Some(node) = released.next() => visits.push(self.work.apply_stage(stage, node, Turn::Wave)),
                     Some(()) = visits.next() => {}
                     else => break,
                 }
@@ -224,7 +230,7 @@ mod tests {
         fn begin(&self, _: &StagePlan, _: &Wave) {
             self.waves.borrow_mut().push(self.started.elapsed().as_secs());
         }
-        async fn apply_stage(&self, _: &StagePlan, _: &NodeName) {
+        async fn apply_stage(&self, _: &StagePlan, _: &NodeName, _: Turn) {
             self.visits.borrow_mut().push(self.started.elapsed());
             tokio::time::sleep(Duration::from_millis(100)).await;
         }
@@ -289,7 +295,7 @@ mod tests {
         );
         let (steering, stop) = (Steering::default(), CancellationToken::new());
         let pacer = Pacer { work: &log, steering: &steering, stop: &stop, sink: &sink };
-        let (rolled, ()) = tokio::join!(pacer.roll(&plan.stages), operator(&steering, &sink));
+        let (rolled, ()) = tokio::join!(pacer.roll(&plan.stages, false), operator(&steering, &sink));
         assert_eq!(rolled.is_ok(), blocked_after == usize::MAX);
         let took = log.started.elapsed();
         (log, took)

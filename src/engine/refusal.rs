@@ -3,9 +3,11 @@
 use std::collections::BTreeMap;
 
 use crate::{
+    change::{Change, claims::Conflict},
     inventory::{SelectError, range},
     journal::StoreError,
-    model::{ChangeId, FleetName, NodeName, text},
+    model::{ChangeId, FleetName, Holder, NodeName, text},
+    plan::guards::Objection,
 };
 
 #[derive(Debug, thiserror::Error)]
@@ -18,15 +20,32 @@ pub enum Refusal {
     UnknownChange { id: ChangeId, known: String },
     #[error("the change {id} belongs to the fleet {theirs}, not to {ours}")]
     OtherFleet { id: ChangeId, theirs: FleetName, ours: FleetName },
-    /// Another change or another run has the rows.
-    #[error("{0}")]
-    Held(String),
+    #[error("{0}\nJoin it with --change {id}, or restore or release it first.", id = .0.change)]
+    Claimed(#[from] Box<Conflict>),
+    #[error("{id} is in the hands of {holder}{}", text::because(reason))]
+    Busy { id: ChangeId, holder: Holder, reason: String },
+    #[error("another run changed {0} after this plan was made; run the command again")]
+    Overtaken(ChangeId),
+    #[error(transparent)]
+    Guard(#[from] Objection),
     #[error("{} cannot be controlled:{}\n{advice}", text::count(nodes.len(), "node"), by_cause(nodes))]
     Preflight { nodes: BTreeMap<NodeName, String>, advice: &'static str },
     #[error("{0}")]
     Impossible(String),
     #[error("interrupted")]
     Interrupted,
+}
+
+impl Refusal {
+    /// Says who has the change and why, if that is what `error` is about.
+    pub(super) fn busy(change: &Change, error: StoreError) -> Self {
+        match error {
+            StoreError::Busy(holder) => {
+                Self::Busy { id: change.id.clone(), holder, reason: change.reason().into() }
+            }
+            other => other.into(),
+        }
+    }
 }
 
 fn by_cause(nodes: &BTreeMap<NodeName, String>) -> String {

@@ -1,114 +1,137 @@
-//! Ends a change, or moves it to another store, without changing any row.
+//! Ends a change, or removes its pins, without changing any row.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{Context, Refusal, prepare};
+use futures::future::join_all;
+
+use super::{Context, Refusal, reconciler};
 use crate::{
     change::Change,
-    journal::{Files, Store, StoreError, format},
-    model::{ChangeId, Closure, Event, HolderRole, NodeName},
+    decide::verdict::{Problem, Scope, Verdict},
+    journal::Ledger,
+    model::{ChangeId, Closure, Event, HolderRole, Node, NodeName, Outcome, RowId},
 };
 
-/// Closes the change, or lets only the nodes in `gone` go. Returns the nodes whose pins remain.
-pub async fn release(
+/// One node's pins that are to go, or why its files cannot be read.
+pub struct Pinned {
+    node: Node,
+    paths: BTreeSet<String>,
+    pub rows: Result<BTreeSet<RowId>, String>,
+}
+
+/// The pins of a change that its journal does not account for.
+pub struct Orphans {
+    change: Change,
+    pub nodes: BTreeMap<NodeName, Pinned>,
+}
+
+/// Leaves out the nodes that have none.
+async fn find_pins(
     cx: &Context,
-    change: &Change,
-    gone: &[NodeName],
-) -> Result<BTreeMap<NodeName, String>, Refusal> {
-    let mut pinned = cx.members(change);
-    pinned.retain(|node| {
-        node.state_file.is_some()
-            && !change.members[&node.name].rows.is_empty()
-            && (gone.is_empty() || gone.contains(&node.name))
-    });
-    let reading = cx.fleet.each(&pinned, |link| async move { link.read_state_file().await.map(drop) });
-    let mut stuck = failures(cx.stop.run_until_cancelled(reading).await.ok_or(Refusal::Interrupted)?);
-    if gone.is_empty() && !stuck.is_empty() {
-        let advice = "Their pins would stay. Nothing was changed; `release ID --node NAME` lets go of a node that is gone for good.";
-        return Err(Refusal::Preflight { nodes: stuck, advice });
-    }
+    id: &ChangeId,
+    files: impl Iterator<Item = (Node, BTreeSet<String>)>,
+    goes: impl Fn(&NodeName, &RowId) -> bool,
+) -> Result<BTreeMap<NodeName, Pinned>, Refusal> {
+    let read = async |(node, paths): (Node, BTreeSet<String>)| {
+        let pins = cx.fleet.remote(&node).pins(&paths).await.map_err(|error| error.to_string());
+        let rows = pins.map(|pins| {
+            pins.into_iter()
+                .filter(|(owner, row)| owner == id && goes(&node.name, row))
+                .map(|(_, row)| row)
+                .collect()
+        });
+        (node.name.clone(), Pinned { node, paths, rows })
+    };
+    let found = cx.stop.run_until_cancelled(join_all(files.map(read))).await.ok_or(Refusal::Interrupted)?;
+    Ok(found.into_iter().filter(|(_, it)| !it.rows.as_ref().is_ok_and(BTreeSet::is_empty)).collect())
+}
+
+/// Takes the change, as it was when the operator was asked.
+async fn take(cx: &Context, change: &Change) -> Result<Ledger, Refusal> {
     let ledger = cx
         .open_ledger(&change.id, HolderRole::Rollout)
         .await
-        .map_err(|error| prepare::busy(change, error))?;
+        .map_err(|error| Refusal::busy(change, error))?;
     if ledger.read(|now| now.revision) != change.revision {
         ledger.close().await?;
-        return Err(Refusal::Held(format!(
-            "another run changed {} meanwhile; run the command again",
-            change.id
-        )));
+        return Err(Refusal::Overtaken(change.id.clone()));
     }
-    let unpin = |link: std::sync::Arc<crate::node::WorkerConnection>| {
-        let (id, holder) = (change.id.clone(), ledger.holder.clone());
-        async move { link.pin(&holder, &id, &[], &BTreeSet::new()).await.map(drop) }
+    Ok(ledger)
+}
+
+async fn remove(cx: &Context, ledger: &Ledger, nodes: BTreeMap<NodeName, Pinned>) -> Verdict {
+    let remove = async |(name, Pinned { node, paths, rows })| {
+        let left = match rows {
+            Ok(rows) => reconciler::remove_pins(ledger, &cx.fleet.remote(&node), &paths, rows)
+                .await
+                .err()
+                .map(|failure| failure.to_string()),
+            Err(why) => Some(why),
+        };
+        (name, Vec::from_iter(left.map(Problem::Failed)))
     };
-    let reachable: Vec<_> = pinned.iter().filter(|node| !stuck.contains_key(&node.name)).collect();
-    stuck.extend(failures(cx.fleet.each(reachable, unpin).await));
+    Verdict(join_all(nodes.into_iter().map(remove)).await.into_iter().collect())
+}
+
+/// Closes the change, or lets only the nodes in `gone` go. The verdict has the nodes whose pins remain.
+pub async fn release(cx: &Context, change: &Change, gone: &[NodeName]) -> Result<Verdict, Refusal> {
+    let find = async |change: Change| {
+        let members = cx.up_to_date(change.clone(), &Scope::whole()).members.into_values();
+        let leaving = members.filter(|member| {
+            !member.rows.is_empty() && (gone.is_empty() || gone.contains(&member.node.name))
+        });
+        find_pins(cx, &change.id, leaving.map(|member| (member.node, member.state_files)), |_, _| true).await
+    };
+    let unread =
+        find(change.clone()).await?.into_iter().filter_map(|(name, it)| Some((name, it.rows.err()?)));
+    let unread: BTreeMap<_, _> = unread.collect();
+    if gone.is_empty() && !unread.is_empty() {
+        let advice = "Their pins would stay. Nothing was changed; `release ID --node NAME` lets go of a node that is gone for good.";
+        return Err(Refusal::Preflight { nodes: unread, advice });
+    }
+    let ledger = take(cx, change).await?;
+    // A watcher may have pinned more until now.
+    let mut now = ledger.read(Clone::clone);
+    now.members.retain(|name, _| !unread.contains_key(name));
+    let mut verdict = match find(now).await {
+        Ok(pinned) => remove(cx, &ledger, pinned).await,
+        Err(refusal) => return ledger.close().await.map_err(Refusal::from).and(Err(refusal)),
+    };
+    verdict.0.extend(unread.into_iter().map(|(name, why)| (name, vec![Problem::Failed(why)])));
     let operator = || cx.operator.clone();
     ledger.record_all(gone.iter().map(|node| Event::Forgotten { node: node.clone(), operator: operator() }));
-    if gone.is_empty() && stuck.is_empty() {
-        ledger.record(Event::Closed { how: Closure::Released, operator: operator() });
-    }
+    ledger.record(match verdict.outcome() {
+        Outcome::Done if gone.is_empty() => Event::Closed { how: Closure::Released, operator: operator() },
+        _ => Event::Yielded { operator: operator() },
+    });
     ledger.close().await?;
-    Ok(stuck)
+    Ok(verdict)
 }
 
-fn failures(results: BTreeMap<NodeName, Result<(), crate::node::Failure>>) -> BTreeMap<NodeName, String> {
-    results.into_iter().filter_map(|(node, result)| Some((node, result.err()?.to_string()))).collect()
-}
-
-/// Copies a journal from files into the context's store, byte for byte, then sets the file
-/// aside. Returns where the file went. One that was interrupted can be run again.
-pub async fn migrate(cx: &Context, files: &Files, id: &ChangeId) -> Result<std::path::PathBuf, Refusal> {
-    let (key, holder, store) = (cx.key(id), cx.holder(HolderRole::Rollout), &cx.catalog.store);
-    files.read_all(&key).await?;
-    let from = files.acquire(&key, &holder).await?;
-    let bytes = files.read_all(&key).await?;
-    let replay = format::replay(&bytes, &key, &files.place(&key))?;
-    let whole = &bytes[..replay.intact];
-    let to = store.acquire(&key, &holder).await?;
-    let copy = async {
-        let copied = store.read_all(&key).await?;
-        let rest = whole.strip_prefix(&copied[..]).ok_or_else(|| {
-            Refusal::Impossible(format!("{} already holds another {id}", store.place(&key)))
-        })?;
-        to.lease.lock_fleet().await?;
-        for other in cx
-            .catalog
-            .others(&key)
-            .await
-            .and_then(|others| others.all())?
-            .iter()
-            .filter(|_| replay.change.is_open())
-        {
-            let stopped: BTreeSet<_> = other.claimed_nodes().map(|node| &node.name).collect();
-            let overlaps = |member: &&crate::change::Member| {
-                (member.outage.is_some() && stopped.contains(&member.node.name))
-                    || member
-                        .rows
-                        .iter()
-                        .any(|(row, entry)| entry.is_held() && other.claims_row(&member.node.name, row))
-            };
-            if let Some(member) = replay.change.members.values().find(overlaps) {
-                return Err(Refusal::Held(format!(
-                    "{id} overlaps the open change {} on {}",
-                    other.id, member.node.name
-                )));
-            }
-        }
-        to.lease.append(copied.len() as u64, rest.into()).await?;
-        if store.read_all(&key).await? != whole {
-            return Err(StoreError::Unavailable {
-                place: store.place(&key),
-                cause: "the copy differs from the file".into(),
-            }
-            .into());
-        }
-        Ok(files.set_aside(&key)?)
+/// Looks on `nodes` for pins of `id` whose rows its journal, if it has one, does not have.
+pub async fn orphans(cx: &Context, id: &ChangeId, nodes: Vec<Node>) -> Result<Orphans, Refusal> {
+    let change = match cx.lookup(id).await? {
+        Some(known) => Change::clone(&*known.change?),
+        None => Change::new(id.clone(), cx.inventory().name.clone()),
     };
-    let moved = copy.await;
-    let moved = to.lease.unlock_fleet().await.map_err(Refusal::from).and(moved);
-    to.lease.release().await;
-    from.lease.release().await;
-    moved
+    let files = |node: Node| {
+        let recorded =
+            change.members.get(&node.name).into_iter().flat_map(|member| member.state_files.clone());
+        let paths = recorded.chain(node.state_file.clone()).collect();
+        (node, paths)
+    };
+    let nodes =
+        find_pins(cx, id, nodes.into_iter().map(files), |node, row| !change.has_row(node, row)).await?;
+    Ok(Orphans { change, nodes })
+}
+
+/// The verdict has the nodes on which orphans remain.
+pub async fn unpin(cx: &Context, Orphans { change, mut nodes }: Orphans) -> Result<Verdict, Refusal> {
+    let ledger = take(cx, &change).await?;
+    for (name, pinned) in &mut nodes {
+        ledger.read(|now| pinned.rows.iter_mut().for_each(|rows| rows.retain(|row| !now.has_row(name, row))));
+    }
+    let verdict = remove(cx, &ledger, nodes).await;
+    ledger.close().await?;
+    Ok(verdict)
 }

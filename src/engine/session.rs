@@ -1,42 +1,25 @@
-//! The time during which this process is the one writer of a change, and its keepers run.
+//! The time during which this process is the one writer of a change.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
-use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
-use super::{Context, keeper::NodeReconciler};
+use super::Context;
 use crate::{
+    change::Change,
     journal::{Key, Ledger, StoreError},
-    model::{ChangeId, Event, HolderRole, Node, NodeName, Options, Record, StepNo},
-    node::Failure,
+    model::{ChangeId, Event, HolderRole, NodeName, Options, Record, StepNo},
 };
 
-/// What the keepers of one change share.
-pub struct Duty {
+/// What the reconcilers of one change share.
+pub struct ChangeSession {
     pub cx: Arc<Context>,
     pub key: Key,
     pub ledger: Ledger,
-    pub doing: HolderRole,
     /// Move only this step's rows: an adhoc step is no reason to enforce unrelated adhoc holds.
     pub only: Option<StepNo>,
     pub check_timeout: Duration,
     pub halt: CancellationToken,
-}
-
-impl Duty {
-    pub fn note(&self, node: &Node, text: String) {
-        self.ledger.record(Event::Note { node: Some(node.name.clone()), text });
-    }
-
-    /// Gives `work` up when the tenure is ending. Never for a write.
-    pub async fn unless_halted<T>(&self, work: impl Future<Output = T>) -> Result<T, Failure> {
-        self.halt.run_until_cancelled(work).await.ok_or(Failure::Interrupted)
-    }
-
-    pub async fn sleep(&self, length: Duration) -> Result<(), Failure> {
-        self.unless_halted(tokio::time::sleep(length)).await
-    }
 }
 
 impl Context {
@@ -47,49 +30,36 @@ impl Context {
     }
 }
 
-pub struct ChangeSession {
-    pub duty: Arc<Duty>,
-    pub keepers: BTreeMap<NodeName, Arc<NodeReconciler>>,
-    tasks: JoinSet<()>,
-}
-
 impl ChangeSession {
     pub fn begin(
         cx: &Arc<Context>,
         ledger: Ledger,
-        doing: HolderRole,
         only: Option<StepNo>,
         planned: Option<&Options>,
-    ) -> Self {
+    ) -> Arc<Self> {
         let (key, check_timeout) = ledger.read(|change| {
             let options = planned
                 .or(change.restoring.as_ref())
                 .or(change.steps.last().map(|progress| &progress.step.options));
             (cx.key(&change.id), options.cloned().unwrap_or_default().check_timeout.0)
         });
-        let duty =
-            Duty { cx: cx.clone(), key, ledger, doing, only, check_timeout, halt: cx.stop.child_token() };
-        Self { duty: Arc::new(duty), keepers: BTreeMap::new(), tasks: JoinSet::new() }
+        Arc::new(Self { cx: cx.clone(), key, ledger, only, check_timeout, halt: cx.stop.child_token() })
     }
 
-    pub fn keep(&mut self, node: &Node) {
-        self.keepers.entry(node.name.clone()).or_insert_with(|| {
-            let keeper = Arc::new(NodeReconciler::new(self.duty.clone(), self.duty.cx.fleet.link(node)));
-            self.tasks.spawn(keeper.clone().run());
-            keeper
-        });
+    pub fn is_rollout(&self) -> bool {
+        self.ledger.holder.doing == HolderRole::Rollout
     }
 
-    /// Stops the keepers, letting writes in flight finish.
-    pub async fn dismiss(&mut self) {
-        self.duty.halt.cancel();
-        std::mem::take(&mut self.tasks).join_all().await;
+    pub fn drives(&self, step: StepNo) -> bool {
+        self.only.is_none_or(|only| only == step)
     }
 
-    pub async fn end(mut self) -> Result<(), StoreError> {
-        self.dismiss().await;
-        let closed = self.duty.ledger.close().await;
-        futures::future::join_all(self.keepers.values().map(|keeper| keeper.link.rest())).await;
-        closed
+    pub fn note(&self, node: &NodeName, text: impl ToString) {
+        self.ledger.record(Event::Note { node: Some(node.clone()), text: text.to_string() });
+    }
+
+    /// The other open changes that can be read. Only a new step is refused over one that cannot.
+    pub async fn others(&self) -> Result<Vec<Arc<Change>>, StoreError> {
+        Ok(self.cx.catalog.others(&self.key).await?.open)
     }
 }

@@ -2,67 +2,47 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use super::Context;
+use futures::future::join_all;
+
+use super::{Context, evidence};
 use crate::{
-    change::Change,
-    decide::verdict,
-    model::{Event, Node, NodeName, Record, StepKind, StepNo},
+    change::{Change, Member},
+    decide::{
+        intents,
+        verdict::{self, Scope, Verdict},
+    },
+    model::{Node, NodeName, Observation, Outcome},
 };
 
-/// Nodes that the inventory has gained since a holding step selected its own.
-pub(super) fn newcomers(cx: &Context, change: &Change) -> Vec<(StepNo, Node)> {
-    let inventory = cx.inventory();
-    let mut found = Vec::new();
-    for progress in change.live_steps() {
-        let known = |name| {
-            progress.pending.contains(name)
-                || progress.reached.contains(name)
-                || progress.forgotten.contains(name)
-        };
-        let new =
-            inventory.nodes.values().filter(|node| !known(&node.name) && progress.step.select.matches(node));
-        found.extend(new.map(|node| (progress.step.number, node.clone())));
-    }
-    // A `ready` matters to a newcomer only in that it ends an earlier step's claim.
-    let holding: Vec<_> = found
-        .iter()
-        .filter(|(step, _)| change.step(*step).step.kind != StepKind::Ready)
-        .map(|(_, node)| node.name.clone())
-        .collect();
-    found.retain(|(_, node)| holding.contains(&node.name));
-    found
-}
-
-/// Every node of the change, with what is wrong with it, if anything.
-pub async fn verify(cx: &Context, change: &Change) -> BTreeMap<NodeName, Option<String>> {
-    let mut change = change.clone();
-    for (step, node) in newcomers(cx, &change) {
-        change.apply(&Record { at: cx.clock.now(), event: Event::Newcomer { step, node, paced: false } });
-    }
-    let nodes = cx.members(&change);
-    let observations = cx.fleet.survey(&nodes).await;
-    let judge =
-        |node: &Node| (node.name.clone(), verdict::problem(&change, node, &observations[&node.name], None));
-    let verdicts: BTreeMap<_, _> = nodes.iter().map(judge).collect();
-    if verdicts.values().all(Option::is_none) {
+/// Reads every node of the change, and every node that the inventory has gained for it.
+pub async fn verify(cx: &Context, change: &Change) -> Verdict {
+    let scope = Scope::whole();
+    let change = cx.up_to_date(change.clone(), &scope);
+    let judge = async |member: &Member| {
+        let observed =
+            evidence::gather(cx, &change.id, member, cx.fleet.remote(&member.node).look().await).await;
+        (member.node.name.clone(), verdict::problems(&change, &scope, member, &observed))
+    };
+    let verdict = Verdict(join_all(change.members.values().map(judge)).await.into_iter().collect());
+    if verdict.outcome() == Outcome::Done {
         // Only a courtesy to the next shift; the answer stands without it.
         let _ = cx.catalog.store.mark_verified(&cx.key(&change.id), cx.clock.now()).await;
     }
-    verdicts
+    verdict
 }
 
 /// Keeps the board current until the process is told to stop, showing the open changes' holds.
 pub async fn observe(cx: &Context, nodes: &[Node]) {
     let every = cx.poll.max(Duration::from_secs(1));
-    let poll = cx.fleet.each(nodes, |link| async move {
+    let poll = cx.fleet.each(nodes, |remote| async move {
         loop {
-            let _ = link.read().await;
+            let _ = remote.worker.read().await;
             tokio::time::sleep(every).await;
         }
     });
     let holds = async {
         loop {
-            let known = cx.catalog.of_fleet(&cx.inventory().name).await;
+            let known = cx.catalog.current(|key| key.fleet == cx.inventory().name).await;
             cx.sink.board(|board| board.store_error = known.as_ref().err().map(ToString::to_string));
             let open: Vec<_> = known
                 .into_iter()
@@ -75,11 +55,15 @@ pub async fn observe(cx: &Context, nodes: &[Node]) {
             });
             for node in nodes {
                 cx.sink.view(node, |view| {
-                    let observation =
-                        view.observation.clone().unwrap_or(crate::model::Observation::Unknown(String::new()));
+                    let snapshot = view.observation.as_ref().and_then(Observation::snapshot).cloned();
                     view.wanted = open
                         .iter()
-                        .map(|change| (change.id.clone(), verdict::wanted(change, node, &observation, false)))
+                        .map(|change| {
+                            (
+                                change.id.clone(),
+                                intents::end_states(change, &node.name, snapshot.as_deref(), false),
+                            )
+                        })
                         .collect();
                     view.shut_down = open.iter().any(|change| {
                         change.members.get(&node.name).is_some_and(|member| member.outage.is_some())

@@ -1,32 +1,48 @@
 //! Keeps open changes' holds in place. A change that another process has is stood by for, and
 //! taken as soon as that process lets go or dies.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use futures::{StreamExt, stream::FuturesUnordered};
-use tokio::time::Instant;
+use tokio::{task::JoinHandle, time::Instant};
 
-use super::{Context, Refusal, prepare, session::ChangeSession, verify};
+use super::{Context, Refusal, reconcilers::Reconcilers, session::ChangeSession};
 use crate::{
-    change::Change,
+    change::{Change, Phase},
+    decide::verdict::Scope,
     journal::{Known, StoreError},
-    model::{ChangeId, Event, HolderRole, Node, StepKind, StepNo, text},
-    node::Failure,
-    plan::guards::Findings,
-    view::{Activity, Condition},
+    model::{ChangeId, Event, HolderRole},
+    view::Activity,
 };
 
 const TICK: Duration = Duration::from_millis(250);
 const MARK_VERIFIED_EVERY: Duration = Duration::from_secs(60);
 const REPEAT_ALARM_EVERY: Duration = Duration::from_secs(30);
 
-/// Watches `only`, or every open change, until told to stop or (unless `forever`) nothing is
-/// held. Returns the changes that were still holding something.
-pub async fn watch(
-    cx: &Arc<Context>,
-    only: Option<&ChangeId>,
-    forever: bool,
-) -> Result<Vec<Arc<Change>>, Refusal> {
+/// How a watch ended.
+pub struct Watched {
+    /// The changes that were still holding something.
+    pub open: Vec<Arc<Change>>,
+    /// Why some holds may not have been kept.
+    pub trouble: Option<StoreError>,
+}
+
+struct Watcher<'a> {
+    cx: &'a Arc<Context>,
+    sessions: FuturesUnordered<JoinHandle<ChangeId>>,
+    attended: BTreeSet<ChangeId>,
+    open: Vec<Arc<Change>>,
+    /// Changes that held something when their journals disappeared.
+    vanished: BTreeSet<ChangeId>,
+    said: Said,
+}
+
+/// Watches `only`, or every open change, until told to stop or (unless `forever`) nothing is held.
+pub async fn watch(cx: &Arc<Context>, only: Option<&ChangeId>, forever: bool) -> Result<Watched, Refusal> {
     if let Some(id) = only {
         cx.find(id).await?.change?;
     }
@@ -35,69 +51,82 @@ pub async fn watch(
         board.nodes.values_mut().for_each(|view| view.activity = Activity::Watched);
     });
     let fleet = cx.inventory().name.clone();
-    let mut tenures = FuturesUnordered::new();
-    let mut active = Vec::new();
-    let mut said = Said::default();
-    let mut open = Vec::new();
+    let mut watcher = Watcher {
+        cx,
+        sessions: FuturesUnordered::new(),
+        attended: BTreeSet::new(),
+        open: Vec::new(),
+        vanished: BTreeSet::new(),
+        said: Said::default(),
+    };
     let mut first = true;
     let trouble = loop {
-        let listed = cx.catalog.select(|key| key.fleet == fleet && only.is_none_or(|id| key.id == *id)).await;
-        let mut trouble = listed.as_ref().err().cloned();
-        match listed {
-            Err(error) if first && !forever => return Err(error.into()),
-            Err(_) => {}
-            Ok(mut known) => {
-                trouble = known.iter().find_map(|known| known.change.clone().err());
-                known.retain(wants_watching);
-                open = known.iter().filter_map(|known| known.change.clone().ok()).collect();
-                cx.sink.board(|board| {
-                    board.changes = open.iter().map(|change| (change.id.clone(), change.expires())).collect()
-                });
-                for Known { key, listing, change } in
-                    known.iter().filter(|known| !active.contains(&known.key.id)).cloned().collect::<Vec<_>>()
-                {
-                    if let Some(holder) = listing.holder {
-                        said.once(cx, &key.id, format!("standing by: {} is with {holder}", key.id));
-                        continue;
-                    }
-                    match cx.open_ledger(&key.id, HolderRole::Watch).await {
-                        Ok(ledger) if change.is_ok() => {
-                            active.push(key.id.clone());
-                            tenures.push(tokio::spawn(attend(ChangeSession::begin(
-                                cx,
-                                ledger,
-                                HolderRole::Watch,
-                                None,
-                                None,
-                            ))));
-                        }
-                        Ok(_) | Err(StoreError::Busy(_)) => {}
-                        Err(error) => trouble = Some(error),
-                    }
-                }
-                for change in open.iter().filter(|change| change.overdue(cx.clock.now())) {
-                    said.alarm(cx, format!("{} is overdue; its holds stay in place", change.id));
-                }
-                if known.is_empty() && active.is_empty() && !forever {
-                    cx.sink.progress(None, "nothing is held");
-                    return trouble.map_or(Ok(open), |error| Err(error.into()));
-                }
-            }
+        let listed =
+            cx.catalog.current(|key| key.fleet == fleet && only.is_none_or(|id| key.id == *id)).await;
+        let (was_listed, trouble) = match listed {
+            Ok(known) => (true, watcher.attend_to(known).await),
+            Err(error) => (false, Some(error)),
+        };
+        let nothing_to_do = watcher.open.is_empty() && watcher.attended.is_empty() && !forever;
+        if let Some(error) = trouble.clone().filter(|_| first && nothing_to_do) {
+            return Err(error.into());
         }
         first = false;
         cx.sink.board(|board| board.store_error = trouble.as_ref().map(ToString::to_string));
-        trouble.iter().for_each(|error| said.alarm(cx, error.to_string()));
+        trouble.iter().for_each(|error| watcher.said.alarm(cx, error.to_string()));
+        if nothing_to_do && was_listed {
+            trouble.is_none().then(|| cx.sink.progress(None, "nothing is held"));
+            break trouble;
+        }
         tokio::select! {
+            biased;
             () = cx.stop.cancelled() => break trouble,
-            () = cx.catalog.store.changed() => {}
-            Some(ended) = tenures.next() => {
-                let id = ended.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()));
-                active.retain(|active| *active != id);
+            Some(ended) = watcher.sessions.next() => {
+                watcher.attended.remove(&ended.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic())));
             }
+            () = cx.catalog.store.changed() => {}
         }
     };
-    while tenures.next().await.is_some() {}
-    trouble.map_or(Ok(open), |error| Err(error.into()))
+    while watcher.sessions.next().await.is_some() {}
+    Ok(Watched { open: watcher.open, trouble })
+}
+
+impl Watcher<'_> {
+    /// Takes every change that wants watching and is free. Returns what keeps one from being watched.
+    async fn attend_to(&mut self, mut known: Vec<Known>) -> Option<StoreError> {
+        let cx = self.cx;
+        self.vanished
+            .extend(self.open.iter().filter(|change| change.holds()).map(|change| change.id.clone()));
+        let has_steps = |known: &Known| !known.change.as_ref().is_ok_and(|change| change.steps.is_empty());
+        self.vanished.retain(|id| !known.iter().any(|known| known.key.id == *id && has_steps(known)));
+        let gone =
+            self.vanished.first().map(|id| StoreError::Gone { place: cx.catalog.store.place(&cx.key(id)) });
+        let mut trouble = gone.or_else(|| known.iter().find_map(|known| known.change.clone().err()));
+        known.retain(wants_watching);
+        self.open = known.iter().filter_map(|known| known.change.clone().ok()).collect();
+        cx.sink.board(|board| {
+            board.changes = self.open.iter().map(|change| (change.id.clone(), change.expires())).collect()
+        });
+        known.retain(|known| !self.attended.contains(&known.key.id));
+        for Known { key, listing, .. } in known {
+            if let Some(holder) = listing.holder {
+                self.said.once(cx, &key.id, format!("standing by: {} is with {holder}", key.id));
+                continue;
+            }
+            match cx.open_ledger(&key.id, HolderRole::Watch).await {
+                Ok(ledger) => {
+                    self.attended.insert(key.id);
+                    self.sessions.push(tokio::spawn(attend(ChangeSession::begin(cx, ledger, None, None))));
+                }
+                Err(StoreError::Busy(_)) => {}
+                Err(error) => trouble = Some(error),
+            }
+        }
+        for change in self.open.iter().filter(|change| change.overdue(cx.clock.now())) {
+            self.said.alarm(cx, format!("{} is overdue; its holds stay in place", change.id));
+        }
+        trouble
+    }
 }
 
 /// A rollout that has not reached its first node yet is about to hold something.
@@ -132,128 +161,58 @@ impl Said {
 }
 
 /// Holds one change until nothing is held, it is taken from us, or the watch ends.
-async fn attend(mut tenure: ChangeSession) -> ChangeId {
-    let duty = tenure.duty.clone();
-    let (cx, id) = (&duty.cx, duty.key.id.clone());
-    duty.ledger.record_all([]);
-    let mut shutdowns = FuturesUnordered::new();
+async fn attend(session: Arc<ChangeSession>) -> ChangeId {
+    let (cx, id, ledger) = (&session.cx, &session.key.id, &session.ledger);
+    let reconcilers = Reconcilers::new(session.clone());
+    ledger.record_all([]);
     let mut followed = None;
     let mut marked: Option<Instant> = None;
     let lost = loop {
         if followed.replace(cx.inventory()).is_none_or(|before| !Arc::ptr_eq(&before, &cx.inventory())) {
-            let new = duty.ledger.read(|change| verify::newcomers(cx, change));
-            new.iter().for_each(|(step, node)| {
-                duty.ledger.record(Event::Newcomer { step: *step, node: node.clone(), paced: false })
-            });
-            duty.ledger.read(|change| cx.members(change)).iter().for_each(|node| tenure.keep(node));
-            for (step, node) in duty.ledger.read(|change| still_to_shut_down(cx, change)) {
-                shutdowns.push(tokio::spawn(shut_down_newcomer(tenure.keepers[&node.name].clone(), step)));
-            }
+            reconcilers.follow_definitions().await;
+            ledger.record_all(ledger.read(|change| cx.news(change, &Scope::whole(), false)));
+            ledger
+                .read(|change| Vec::from_iter(change.members.keys().cloned()))
+                .iter()
+                .for_each(|name| drop(reconcilers.of(name)));
         }
         tokio::select! {
-            () = duty.halt.cancelled() => break None,
-            error = duty.ledger.broken() => break Some(error),
+            biased;
+            error = ledger.broken() => break Some(error),
+            () = session.halt.cancelled() => break None,
             () = tokio::time::sleep(TICK) => {}
         }
-        if !duty.ledger.read(Change::holds) {
+        if !ledger.read(Change::holds) {
             break None;
         }
-        if let Err(error) = duty.ledger.check().await {
+        if let Err(error) = ledger.check().await {
             break Some(error);
         }
-        let in_order = |name| {
-            cx.sink.board(|board| {
-                board
-                    .nodes
-                    .get(name)
-                    .is_some_and(|view| board.condition(view, cx.clock.now()) >= Condition::Stopped)
-            })
-        };
-        let finished = duty.ledger.read(|change| change.phase() == crate::change::Phase::Holding);
         if marked.is_none_or(|at| at.elapsed() > MARK_VERIFIED_EVERY)
-            && finished
-            && tenure.keepers.keys().all(in_order)
+            && ledger.read(|change| change.phase() == Phase::Holding)
+            && reconcilers.all().iter().all(|reconciler| reconciler.in_order.get())
         {
             marked = Some(Instant::now());
-            let _ = cx.catalog.store.mark_verified(&duty.key, cx.clock.now()).await;
+            let _ = cx.catalog.store.mark_verified(&session.key, cx.clock.now()).await;
         }
     };
     match &lost {
         Some(StoreError::Replaced) => cx.sink.progress(None, format!("another process has taken {id} over")),
         Some(error) => cx.sink.alarm(None, format!("the holds of {id} are NOT being repaired: {error}")),
-        None => {
-            duty.ledger.record(Event::Note { node: None, text: format!("{} stopped watching", cx.operator) })
-        }
+        None => ledger.record(Event::Note { node: None, text: format!("{} stopped watching", cx.operator) }),
     }
-    tenure.dismiss().await;
-    while shutdowns.next().await.is_some() {}
-    let names: Vec<_> = tenure.keepers.keys().cloned().collect();
-    let _ = tenure.end().await;
+    let _ = reconcilers.end(|_| ledger.record(Event::Yielded { operator: cx.operator.clone() })).await;
     if !cx.stop.is_cancelled() {
         cx.sink.board(|board| {
-            for name in &names {
-                board.nodes.get_mut(name).map(|view| (view.wanted.remove(&id), view.tally()));
+            for view in board.nodes.values_mut() {
+                view.wanted.remove(id).inspect(|_| view.tally());
             }
             board.nodes.retain(|_, view| !view.wanted.is_empty());
         });
-        // Whatever ended the tenure may end the next one as quickly.
-        let pause = if matches!(lost, None | Some(StoreError::Replaced)) {
-            Duration::ZERO
-        } else {
-            Duration::from_secs(2)
-        };
-        cx.stop.run_until_cancelled(tokio::time::sleep(pause)).await;
-    }
-    id
-}
-
-/// Nodes that joined a shutdown step after its rollout, and have not been taken out.
-fn still_to_shut_down(cx: &Context, change: &Change) -> Vec<(StepNo, Node)> {
-    let steps = change.live_steps().filter(|it| it.step.kind == StepKind::Shutdown && it.pending.is_empty());
-    let running = |node: &Node| change.members[&node.name].outage.is_none();
-    let joined = |progress: &crate::change::StepProgress| {
-        let nodes = cx
-            .members(change)
-            .into_iter()
-            .filter(|node| progress.reached.contains(&node.name) && running(node));
-        nodes.map(|node| (progress.step.number, node)).collect::<Vec<_>>()
-    };
-    steps.flat_map(joined).collect()
-}
-
-async fn shut_down_newcomer(keeper: Arc<super::keeper::NodeReconciler>, step: StepNo) {
-    let (duty, node) = (&keeper.duty, keeper.node());
-    let Ok(_only_once) = keeper.leaving.try_lock() else { return };
-    let attempt = || async {
-        let change = duty.ledger.read(Clone::clone);
-        let options = &change.step(step).step.options;
-        let observations = duty
-            .unless_halted(duty.cx.fleet.survey(&prepare::with_peers(&duty.cx, Vec::new(), [node])))
-            .await?;
-        let others = duty.cx.catalog.others(&duty.key).await.and_then(|others| others.all())?;
-        let mut findings = Findings::default();
-        findings.check_shutdown(
-            &duty.cx.inventory(),
-            &[node],
-            &Vec::from_iter(others.iter().map(AsRef::as_ref).chain([&change])),
-            &observations,
-        );
-        findings.verdict(&options.allow).map_err(Failure::Unsafe)?;
-        keeper.shut_down(step, options).await
-    };
-    while let Err(failure) = attempt().await {
-        if !matches!(failure, Failure::Interrupted) {
-            duty.cx.sink.alarm(
-                Some(&node.name),
-                format!(
-                    "new in the zone and NOT shut down: {failure}; trying again in {}",
-                    text::about(REPEAT_ALARM_EVERY)
-                ),
-            );
-        }
-        if duty.sleep(REPEAT_ALARM_EVERY).await.is_err() {
-            return;
+        // Whatever ended this session may end the next one as quickly.
+        if !matches!(lost, None | Some(StoreError::Replaced)) {
+            cx.stop.run_until_cancelled(tokio::time::sleep(Duration::from_secs(2))).await;
         }
     }
-    duty.cx.sink.view(node, |view| view.activity = Activity::Watched);
+    id.clone()
 }

@@ -1,16 +1,16 @@
 //! A connection to one worker. It stays on that worker through a reload, so every exchange ends
 //! by asking whether the worker is still the current one.
 
-use std::{fmt::Write, time::Duration};
+use std::{collections::BTreeMap, fmt::Write, time::Duration};
 
 use jiff::Timestamp;
 
-use super::{Command, ProtocolError, Reader, Writer, frame::Framed, parse};
-use crate::model::Snapshot;
+use super::{Command, ProtocolError, Reader, Reply, Writer, frame::Framed, parse};
+use crate::model::{Admin, Oddity, RowId, Snapshot};
 
-/// An open connection keeps a replaced worker alive, so one that we stop using (a frozen
-/// process, a prompt left waiting) has to time out. Polls come more often than this.
-const HANDSHAKE: &str = "prompt\nset timeout cli 30\nshow cli level\n";
+/// An open connection keeps a replaced worker alive, and can carry a write that was given up. So
+/// HAProxy is told to close one that stays silent this long. Polls come more often than this.
+pub const CLI_TIMEOUT: Duration = Duration::from_secs(30);
 const READ: &str = "show servers state\nshow stat\nshow info float\n";
 
 pub struct Client {
@@ -19,14 +19,11 @@ pub struct Client {
     admin_level: Option<bool>,
 }
 
-pub enum Reading {
-    Current {
-        snapshot: Snapshot,
-        /// What HAProxy said against the commands. Silence proves nothing; the snapshot does.
-        complaints: Vec<String>,
-    },
-    /// The worker has been told to stop, so nothing that it says or does counts.
-    Stopping,
+pub struct Exchange {
+    pub snapshot: Snapshot,
+    pub replies: Vec<Reply>,
+    /// Each row's own state just before the commands, if that was asked for.
+    pub found: BTreeMap<RowId, Admin>,
 }
 
 impl Client {
@@ -39,7 +36,8 @@ impl Client {
         if self.admin_level.is_some() {
             return self.framed.exchange(lines, count).await;
         }
-        let mut replies = self.framed.exchange(&format!("{HANDSHAKE}{lines}"), 3 + count).await?;
+        let handshake = format!("prompt\nset timeout cli {}\nshow cli level\n", CLI_TIMEOUT.as_secs());
+        let mut replies = self.framed.exchange(&(handshake + lines), 3 + count).await?;
         self.admin_level = Some(replies[2].trim().ends_with("admin"));
         Ok(replies.split_off(3))
     }
@@ -54,22 +52,46 @@ impl Client {
         Ok(stat.frontends.values().any(|frontend| frontend.open))
     }
 
-    /// Sends the commands, if any, and reads the whole worker back, in one round trip.
-    pub async fn apply(&mut self, commands: &[Command], at: Timestamp) -> Result<Reading, ProtocolError> {
-        let mut lines = String::new();
+    /// Connections to the worker's admin sockets, this one included.
+    pub async fn admin_connections(&mut self) -> Result<usize, ProtocolError> {
+        Ok(parse::admin_connections(&self.ask("show sess\n").await?[0]))
+    }
+
+    /// Sends the commands, if any, and reads the whole worker back, in one round trip. `None` if the
+    /// worker has been told to stop, so that nothing that it says or does counts.
+    pub async fn exchange(
+        &mut self,
+        look_first: bool,
+        commands: &[Command],
+        at: Timestamp,
+    ) -> Result<Option<Exchange>, ProtocolError> {
+        let mut lines = String::from(if look_first { "show servers state\n" } else { "" });
         for command in commands {
             let _ = writeln!(lines, "{command}");
         }
         let replies = self.ask(&(lines + READ)).await?;
-        let (said, read) = replies.split_at(commands.len());
-        let info = parse::info(&read[2])?;
-        if info.stopping {
-            return Ok(Reading::Stopping);
+        let (first, rest) = replies.split_at(look_first.into());
+        let (said, read) = rest.split_at(commands.len());
+        let Some(mut snapshot) = self.snapshot(read, at)? else { return Ok(None) };
+        // A server that is added or deleted between the two listings is in only one of them.
+        if snapshot.odd_rows.iter().any(|odd| odd.why == Oddity::Disputed) {
+            let again = self.ask(READ).await?;
+            let Some(settled) = self.snapshot(&again, at)? else { return Ok(None) };
+            snapshot = settled;
         }
-        let snapshot = parse::snapshot(at, info, self.admin_level == Some(true), &read[0], &read[1])?;
-        let complaints = (commands.iter().zip(said).filter(|(_, reply)| !reply.is_empty()))
-            .map(|(command, reply)| format!("`{command}`: {}", parse::message(reply)))
-            .collect();
-        Ok(Reading::Current { snapshot, complaints })
+        let replies = commands.iter().zip(said).filter(|(_, reply)| !reply.is_empty());
+        let replies = replies.map(|(command, reply)| Reply {
+            command: command.clone(),
+            message: parse::message(reply).into(),
+        });
+        let found = first.first().map(|reply| parse::own_states(reply)).transpose()?.unwrap_or_default();
+        Ok(Some(Exchange { snapshot, replies: replies.collect(), found }))
+    }
+
+    fn snapshot(&self, read: &[String], at: Timestamp) -> Result<Option<Snapshot>, ProtocolError> {
+        let info = parse::info(&read[2])?;
+        (!info.stopping)
+            .then(|| parse::snapshot(at, info, self.admin_level == Some(true), &read[0], &read[1]))
+            .transpose()
     }
 }

@@ -37,10 +37,18 @@ impl Master {
     pub async fn old_workers(&mut self, current: Option<u32>) -> Result<Vec<parse::Stat>, ProtocolError> {
         let mut stats = Vec::new();
         for pid in self.processes().await?.old_workers.into_iter().filter(|pid| Some(*pid) != current) {
-            match parse::stat(&self.ask(&format!("@!{pid} show stat")).await?) {
-                Ok(stat) => stats.push(stat),
-                Err(error) if self.processes().await?.old_workers.contains(&pid) => return Err(error),
-                Err(_exited_meanwhile) => {}
+            // A worker that is exiting stops answering a moment before it leaves the list.
+            for tries_left in (0..4).rev() {
+                match parse::stat(&self.ask(&format!("@!{pid} show stat")).await?) {
+                    Ok(stat) => stats.push(stat),
+                    Err(_) if !self.processes().await?.old_workers.contains(&pid) => {}
+                    Err(error) if tries_left == 0 => return Err(error),
+                    Err(_) => {
+                        tokio::time::sleep(Duration::from_millis(50)).await;
+                        continue;
+                    }
+                }
+                break;
             }
         }
         Ok(stats)

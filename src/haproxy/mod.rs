@@ -5,12 +5,14 @@ mod command;
 mod frame;
 mod master;
 pub mod parse;
+mod process_list;
 pub mod state_file;
 
-pub use client::{Client, Reading};
-pub use command::Command;
+pub use client::{CLI_TIMEOUT, Client, Exchange};
+pub use command::{Command, Reply};
 pub use frame::{Reader, Writer};
 pub use master::{Master, Processes};
+pub use process_list::ProcessList;
 
 #[derive(Debug, thiserror::Error)]
 pub enum ProtocolError {

@@ -4,7 +4,7 @@
 //! that is already bad is refused instead of extended. HAProxy uses the first line that names a
 //! server, so ours go first and other people's can stay.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use crate::model::{Admin, ChangeId, Invalid, RowId};
 
@@ -20,60 +20,117 @@ pub struct Pin {
     pub mute_agent: bool,
 }
 
-impl Pin {
-    /// The server is given as running with weights 1 and 1: "stopped" raises a warning, which
-    /// `zero-warning` makes fatal, and with weights of 0 a DRAIN is dropped.
-    fn line(&self) -> String {
-        let Self { row, state, port, mute_agent } = self;
-        let admin = if *state == Admin::Drain { 8 } else { 1 };
-        let agent = if *mute_agent { 18 } else { 0 };
-        format!("0 {} 0 {} - 2 {admin} 1 1 0 1 0 0 0 {agent} 0 0 - {port} -", row.backend, row.server)
+/// What a change wants of a file. Its pins of any other row are evidence of a hold that its journal
+/// has lost, and stay.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Pins {
+    pub held: Vec<Pin>,
+    pub dropped: BTreeSet<RowId>,
+    /// Dropped too. A site that dumps its states into the file copies our holds into lines of its
+    /// own, which would bring the hold back, so those lines lose it.
+    pub ready: BTreeSet<RowId>,
+}
+
+impl Pins {
+    /// Whether a file that has been given `earlier` needs nothing more for these.
+    pub fn follow_from(&self, earlier: &Self) -> bool {
+        self.held == earlier.held
+            && self.ready.is_subset(&earlier.ready)
+            && self.dropped.iter().all(|row| earlier.dropped.contains(row) || earlier.ready.contains(row))
     }
 }
 
-/// `file` with `change`'s pins replaced by `pins`.
-///
-/// A site that dumps its states into the file on reload copies our holds into lines of its own.
-/// Those would bring a hold back, so for `freed` rows any line that holds them goes too.
-pub fn rewrite(
-    file: &str,
-    change: &ChangeId,
-    pins: &[Pin],
-    freed: &BTreeSet<RowId>,
-) -> Result<String, Invalid> {
-    let mark = format!("{MARK}{change}");
+const HEALTH: usize = 5;
+const ADMIN: usize = 6;
+const FORCED: u8 = 0x09;
+
+impl Pin {
+    /// The server is given as running with weights 1 and 1: "stopped" raises a warning, which
+    /// `zero-warning` makes fatal, and with weights of 0 a DRAIN is dropped. Whatever else the
+    /// site's own line says, such as an address set at run time, is kept.
+    fn line(&self, theirs: Option<&[&str]>) -> String {
+        let Self { row, state, port, mute_agent } = self;
+        let admin = if *state == Admin::Drain { 8 } else { 1 };
+        let agent = if *mute_agent { 18 } else { 0 };
+        let (address, weights, rest) = match theirs {
+            Some(it) if it[7] == "0" && *state == Admin::Drain => (it[4], "1 1".into(), it[15..].join(" ")),
+            Some(it) => (it[4], it[7..9].join(" "), it[15..].join(" ")),
+            None => ("-", "1 1".into(), format!("0 0 - {port} -")),
+        };
+        format!("0 {} 0 {} {address} 2 {admin} {weights} 0 1 0 0 0 {agent} {rest}", row.backend, row.server)
+    }
+}
+
+struct Line<'a> {
+    /// The change whose pin it is.
+    owner: Option<&'a str>,
+    text: &'a str,
+    /// None for a comment or an empty line.
+    fields: Vec<&'a str>,
+    row: Option<RowId>,
+}
+
+fn lines(file: &str) -> Result<Vec<Line<'_>>, Invalid> {
     let mut lines = file.lines().enumerate();
     if lines.next().is_some_and(|(_, version)| version.trim() != "1") {
         return Err(Invalid("its first line is not `1`, so HAProxy ignores it".into()));
     }
-    let mut out = String::from(EMPTY);
-    for pin in pins {
-        out += &format!("{mark}\n{}\n", pin.line());
-    }
-    let mut owner = None;
-    for (index, line) in lines {
-        if line.starts_with(MARK) {
-            owner = Some(line);
+    let (mut all, mut owner) = (Vec::new(), None);
+    for (index, text) in lines {
+        if let Some(change) = text.strip_prefix(MARK) {
+            owner = Some(change.trim());
             continue;
         }
-        let owner = owner.take();
-        let fields: Vec<_> = line.split_whitespace().collect();
-        if !fields.is_empty() && !fields[0].starts_with('#') {
-            if !(20..=25).contains(&fields.len()) {
-                return Err(Invalid(format!(
-                    "its line {} is malformed, so HAProxy ignores the whole file",
-                    index + 1
-                )));
-            }
-            let holds = fields[6].parse::<u8>().is_ok_and(|bits| bits & 0x09 != 0);
-            let stale = owner.is_none()
-                && holds
-                && RowId::new(fields[1], fields[3]).is_ok_and(|row| freed.contains(&row));
-            if stale || owner == Some(&mark) {
-                continue;
-            }
+        let fields: Vec<_> =
+            text.split_whitespace().filter(|_| !text.trim_start().starts_with('#')).collect();
+        if !fields.is_empty() && !(20..=25).contains(&fields.len()) {
+            return Err(Invalid(format!(
+                "its line {} is malformed, so HAProxy ignores the whole file",
+                index + 1
+            )));
         }
-        out.extend(owner.into_iter().chain([line]).flat_map(|line| [line, "\n"]));
+        let row =
+            fields.get(1).zip(fields.get(3)).and_then(|(backend, server)| RowId::new(backend, server).ok());
+        all.push(Line { owner: owner.take(), text: text.trim_end_matches('\r'), fields, row });
+    }
+    Ok(all)
+}
+
+/// Every change's pins in the file.
+pub fn pins_in(file: &str) -> Result<Vec<(ChangeId, RowId)>, Invalid> {
+    Ok(lines(file)?.into_iter().filter_map(|line| Some((line.owner?.parse().ok()?, line.row?))).collect())
+}
+
+/// `file` with `change`'s pins as `pins` wants them.
+pub fn rewrite(file: &str, change: &ChangeId, pins: &Pins) -> Result<String, Invalid> {
+    let lines = lines(file)?;
+    let unmarked = lines.iter().rev().filter(|line| line.owner.is_none());
+    let theirs: BTreeMap<_, _> =
+        unmarked.filter_map(|line| Some((line.row.as_ref()?, &line.fields[..]))).collect();
+    let held: BTreeSet<_> = pins.held.iter().map(|pin| &pin.row).collect();
+    let mut out = String::from(EMPTY);
+    for pin in &pins.held {
+        out += &format!("{MARK}{change}\n{}\n", pin.line(theirs.get(&pin.row).copied()));
+    }
+    for Line { owner, text, fields, row } in &lines {
+        let among = |rows: &BTreeSet<RowId>| row.as_ref().is_some_and(|row| rows.contains(row));
+        let bits = fields.get(ADMIN).and_then(|bits| bits.parse::<u8>().ok()).unwrap_or(0);
+        match owner {
+            Some(owner)
+                if *owner == change.as_ref()
+                    && (among(&pins.dropped)
+                        || among(&pins.ready)
+                        || row.as_ref().is_some_and(|row| held.contains(row))) => {}
+            Some(owner) => out += &format!("{MARK}{owner}\n{text}\n"),
+            None if among(&pins.ready) && bits & FORCED != 0 => {
+                let (mut fields, free) = (fields.clone(), (bits & !FORCED).to_string());
+                (fields[HEALTH], fields[ADMIN]) = ("2", &free);
+                // The check's and the agent's states were those of the hold too.
+                fields[9..15].copy_from_slice(&["0", "1", "0", "0", "0", "0"]);
+                out += &(fields.join(" ") + "\n");
+            }
+            None => out += &format!("{text}\n"),
+        }
     }
     Ok(out)
 }
@@ -91,7 +148,8 @@ mod tests {
     }
 
     fn edit(file: &str, change: &str, pins: &[Pin]) -> Result<String, Invalid> {
-        rewrite(file, &change.parse().unwrap(), pins, &BTreeSet::new())
+        let dropped = ["web/a", "api/a"].map(|row| row.parse().unwrap()).into();
+        rewrite(file, &change.parse().unwrap(), &Pins { held: pins.into(), dropped, ready: BTreeSet::new() })
     }
 
     #[test]
@@ -108,8 +166,22 @@ mod tests {
 
     #[test]
     fn a_dumped_copy_of_a_hold_goes_with_the_hold() {
-        let freed = BTreeSet::from(["web/b".parse().unwrap()]);
-        assert_eq!(rewrite(THEIRS, &ChangeId::adhoc(), &[], &freed).unwrap(), "1\n# by hand\n");
+        let pins = Pins { ready: ["web/b".parse().unwrap()].into(), ..Pins::default() };
+        assert_eq!(
+            rewrite(THEIRS, &ChangeId::adhoc(), &pins).unwrap(),
+            THEIRS.replace(" 0 1 1 1 0 ", " 2 0 1 1 0 ")
+        );
+    }
+
+    #[test]
+    fn a_pin_keeps_the_sites_address_and_weight_and_an_unknown_pin_stays() {
+        let site = "1\n3 web 2 b 10.0.0.7 2 0 5 9 60 6 3 4 6 0 0 0 b.example 81 - 0 0 - - 0\n";
+        let pinned = edit(site, "A", &[pin("web/b")]).unwrap();
+        assert!(pinned.starts_with(
+            "1\n# hafleet A\n0 web 0 b 10.0.0.7 2 1 5 9 0 1 0 0 0 0 0 0 b.example 81 - 0 0 - - 0\n"
+        ));
+        assert_eq!(edit(&pinned, "A", &[]).unwrap(), pinned);
+        assert_eq!(pins_in(&pinned).unwrap(), [("A".parse().unwrap(), "web/b".parse().unwrap())]);
     }
 
     #[test]

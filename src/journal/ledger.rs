@@ -118,7 +118,10 @@ impl Ledger {
         let mut folded = lock(&self.folded);
         for event in std::mem::take(&mut folded.preface).into_iter().chain(events) {
             folded.queued += 1;
-            if matches!(event, Event::Intent { .. } | Event::Milestone { .. } | Event::Kept { .. }) {
+            if matches!(
+                event,
+                Event::Intent { .. } | Event::Milestone { .. } | Event::Kept { .. } | Event::Redefined { .. }
+            ) {
                 folded.barrier = folded.queued;
             }
             let record = Record { at: self.clock.now(), event };

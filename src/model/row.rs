@@ -264,7 +264,7 @@ impl Snapshot {
     }
 
     /// The servers of one backend.
-    pub fn backend<'a>(&'a self, name: &'a ProxyName) -> impl Iterator<Item = (&'a RowId, &'a Row)> {
+    pub fn backend<'a>(&'a self, name: &'a ProxyName) -> impl Iterator<Item = (&'a RowId, &'a Row)> + Clone {
         self.rows.range(RowId::first_of(name)..).take_while(move |(id, _)| id.backend == *name)
     }
 

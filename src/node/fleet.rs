@@ -1,16 +1,17 @@
-//! The links to all nodes, kept for the life of the process.
+//! All nodes' connections, kept for the life of the process.
 
 use std::{
     collections::BTreeMap,
-    sync::{Arc, Mutex, PoisonError},
+    sync::{Arc, Mutex},
     time::Duration,
 };
 
 use futures::{StreamExt, stream::FuturesUnordered};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::WorkerConnection;
+use super::RemoteNode;
 use crate::{
+    latest::lock,
     model::{Node, NodeName, Observation},
     transport::Network,
     view::EventSink,
@@ -18,36 +19,36 @@ use crate::{
 
 pub struct Fleet {
     pub network: Arc<dyn Network>,
-    links: Mutex<BTreeMap<NodeName, Arc<WorkerConnection>>>,
+    remotes: Mutex<BTreeMap<NodeName, Arc<RemoteNode>>>,
     sink: Arc<EventSink>,
     timeout: Duration,
 }
 
 impl Fleet {
     pub fn new(network: Arc<dyn Network>, sink: Arc<EventSink>, timeout: Duration) -> Self {
-        Self { network, links: Mutex::default(), sink, timeout }
+        Self { network, remotes: Mutex::default(), sink, timeout }
     }
 
-    pub fn link(&self, node: &Node) -> Arc<WorkerConnection> {
-        let mut links = self.links.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(link) = links.get(&node.name).filter(|link| link.node == *node) {
-            return link.clone();
+    pub fn remote(&self, node: &Node) -> Arc<RemoteNode> {
+        let mut remotes = lock(&self.remotes);
+        if let Some(remote) = remotes.get(&node.name).filter(|remote| remote.node == *node) {
+            return remote.clone();
         }
-        let link = Arc::new(WorkerConnection::new(
+        let remote = Arc::new(RemoteNode::new(
             node.clone(),
             self.network.transport(node),
             self.sink.clone(),
             self.timeout,
         ));
-        links.insert(node.name.clone(), link.clone());
-        link
+        remotes.insert(node.name.clone(), remote.clone());
+        remote
     }
 
-    /// Runs `work` on every node's link, all at once.
+    /// Runs `work` on every node, all at once.
     pub async fn each<'a, T, F>(
         &self,
         nodes: impl IntoIterator<Item = &'a Node>,
-        work: impl Fn(Arc<WorkerConnection>) -> F,
+        work: impl Fn(Arc<RemoteNode>) -> F,
     ) -> BTreeMap<NodeName, T>
     where
         F: Future<Output = T> + Send + 'static,
@@ -55,7 +56,7 @@ impl Fleet {
     {
         let start = |node: &Node| {
             let (name, task) =
-                (node.name.clone(), AbortOnDropHandle::new(tokio::spawn(work(self.link(node)))));
+                (node.name.clone(), AbortOnDropHandle::new(tokio::spawn(work(self.remote(node)))));
             async move { (name, task.await.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))) }
         };
         nodes.into_iter().map(start).collect::<FuturesUnordered<_>>().collect().await
@@ -63,6 +64,6 @@ impl Fleet {
 
     /// Reads every node afresh.
     pub async fn survey(&self, nodes: &[Node]) -> BTreeMap<NodeName, Observation> {
-        self.each(nodes, |link| async move { link.look().await }).await
+        self.each(nodes, |remote| async move { remote.look().await }).await
     }
 }

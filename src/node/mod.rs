@@ -1,11 +1,107 @@
-//! One node as the engine sees it: its current worker, its master socket and its state file.
+//! One node as the engine sees it: its current worker, its old ones, its state files and its hooks.
+//! Whatever changes the node takes a [`Permit`], which only the reconciler asks for.
 
-mod connection;
-mod failure;
+mod error;
 mod fleet;
+mod history;
 mod master;
-mod pins;
+pub mod retry;
+mod state_file;
+mod worker;
 
-pub use connection::{WorkerConnection, observation};
-pub use failure::Failure;
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+pub use error::{NodeError, observation};
 pub use fleet::Fleet;
+pub use state_file::PinError;
+pub use worker::{Applied, WorkerConnection};
+
+use crate::{
+    haproxy::ProcessList,
+    journal::Permit,
+    model::{Hook, Node, Observation, SocketDoubt},
+    transport::{NodeCommand, NodeTransport, Output, RunTag},
+    view::EventSink,
+};
+
+pub struct RemoteNode {
+    pub node: Node,
+    pub transport: Arc<dyn NodeTransport>,
+    pub timeout: Duration,
+    pub worker: WorkerConnection,
+    /// By path, as last seen.
+    state_files: tokio::sync::Mutex<BTreeMap<String, state_file::StateFile>>,
+}
+
+/// A write that did not get its answer.
+#[derive(Debug)]
+pub struct WriteError {
+    pub error: NodeError,
+    pub may_land: MayLand,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub enum MayLand {
+    No,
+    OnSocket(SocketDoubt),
+    AsCommand,
+}
+
+impl From<NodeError> for WriteError {
+    fn from(error: NodeError) -> Self {
+        Self { error, may_land: MayLand::No }
+    }
+}
+
+impl RemoteNode {
+    pub fn new(
+        node: Node,
+        transport: Arc<dyn NodeTransport>,
+        sink: Arc<EventSink>,
+        timeout: Duration,
+    ) -> Self {
+        let worker = WorkerConnection::new(node.clone(), transport.clone(), sink, timeout);
+        Self { node, transport, timeout, worker, state_files: Default::default() }
+    }
+
+    /// A read with brief retries, as a result for people.
+    pub async fn look(&self) -> Observation {
+        observation(&retry::briefly(self.timeout, || self.worker.read()).await)
+    }
+
+    /// Runs a command to its end. One that was cut off is an error that may pass.
+    async fn run(&self, command: &NodeCommand, limit: Duration) -> Result<Output, NodeError> {
+        let output = self.transport.run(command, limit).await?;
+        match output.status() {
+            None => Err(NodeError::CutOff),
+            // The system's ssh exits so when its connection is lost.
+            Some(255) if self.node.via == crate::model::Via::Openssh => Err(NodeError::CutOff),
+            Some(_) => Ok(output),
+        }
+    }
+
+    pub async fn processes(&self) -> Result<ProcessList, NodeError> {
+        let listed = self.run(&NodeCommand::ListProcesses, self.timeout * 2).await?.success();
+        let listed = listed.map_err(|error| NodeError::NoProcessList(error.to_string()))?;
+        ProcessList::parse(&listed).map_err(|error| NodeError::NoProcessList(error.0))
+    }
+
+    /// How long ago the machine booted, if it will say.
+    pub async fn uptime(&self) -> Option<Duration> {
+        let printed = self.run(&NodeCommand::Uptime, self.timeout).await.ok()?.stdout;
+        Duration::try_from_secs_f64(printed.split(' ').next()?.trim().parse().ok()?).ok()
+    }
+
+    pub async fn run_hook(
+        &self,
+        permit: &Permit<'_>,
+        hook: Hook,
+        script: String,
+        variables: Vec<(&'static str, String)>,
+        limit: Duration,
+    ) -> Result<Output, WriteError> {
+        let by = RunTag::new(permit.holder(), &self.node.name);
+        let ran = self.run(&NodeCommand::Hook { hook, script, variables, by }, limit).await;
+        ran.map_err(|error| WriteError { error, may_land: MayLand::AsCommand })
+    }
+}

@@ -8,7 +8,9 @@ use super::traffic::{self, Overlay, percent};
 use crate::{
     change::Change,
     inventory::{Guards, Inventory, range},
-    model::{Admin, Agent, Glob, Guard, Intent, Node, NodeName, Observation, Role, Snapshot, Stage, text},
+    model::{
+        Admin, Agent, Glob, Guard, Intent, Node, NodeName, Observation, Role, RowId, Snapshot, Stage, text,
+    },
 };
 
 /// One objection, with all the nodes that it holds for.
@@ -24,6 +26,11 @@ impl std::fmt::Display for Finding {
         write!(f, "{} (on {})", self.detail, range::fold(&self.nodes))
     }
 }
+
+/// The findings that have not been allowed.
+#[derive(Debug, Clone, thiserror::Error)]
+#[error("guard: {}", text::some_of(.0.iter().map(|it| format!("{it}; --allow {} overrides", it.guard)), 3))]
+pub struct Objection(pub Vec<Finding>);
 
 #[derive(Default)]
 pub struct Findings(BTreeMap<(Guard, String), BTreeSet<NodeName>>);
@@ -43,11 +50,10 @@ impl Findings {
     }
 
     /// Why the work must not go on, unless every finding has been allowed.
-    pub fn verdict(self, allowed: &BTreeSet<Guard>) -> Result<(), String> {
-        let refused = self.into_vec().into_iter().filter(|finding| !allowed.contains(&finding.guard));
+    pub fn unless_allowed(self, allowed: &BTreeSet<Guard>) -> Result<(), Objection> {
         let refused: Vec<_> =
-            refused.map(|finding| format!("{finding}; --allow {} overrides", finding.guard)).collect();
-        if refused.is_empty() { Ok(()) } else { Err(format!("guard: {}", text::some_of(refused, 3))) }
+            self.into_vec().into_iter().filter(|finding| !allowed.contains(&finding.guard)).collect();
+        if refused.is_empty() { Ok(()) } else { Err(Objection(refused)) }
     }
 
     /// The guards on one node's rows.
@@ -73,7 +79,11 @@ impl Findings {
                     format!("{backend} would have no usable server; it has {} now", before.shares.len());
                 self.add(Guard::EmptyBackend, detail, node);
             }
-            let capacity = rows.iter().filter(|(_, row)| !row.backup && !row.bits.unresolved());
+            // A machine whose name does not resolve just now is missed; an empty slot is not.
+            let was_a_machine =
+                |id: &RowId| intents.iter().any(|it| it.row == *id && it.before.condition.had_address());
+            let capacity =
+                rows.iter().filter(|(id, row)| !row.backup && (!row.bits.unresolved() || was_a_machine(id)));
             let full_weight: f64 = capacity.map(|(_, row)| f64::from(row.weight)).sum();
             // A returning server has no share yet, so it is held to the one it has when all serve.
             let growth = rows

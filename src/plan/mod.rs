@@ -106,6 +106,10 @@ pub fn stages(change: &Change) -> Vec<Stage> {
     owed.into_iter().rev().map(Stage::Undo).collect()
 }
 
+pub fn is_shutdown(change: &Change, stage: Stage) -> bool {
+    matches!(stage, Stage::Do(step) if change.step(step).step.kind == StepKind::Shutdown)
+}
+
 /// The nodes on which a stage has work left.
 pub fn nodes_of(change: &Change, stage: Stage) -> Vec<&Node> {
     let members = change.members.values().filter(|member| match stage {
@@ -182,7 +186,7 @@ impl Plan {
                 busy.insert(&node.name);
                 continue;
             };
-            let mut intents = intents::intents(change, stage, node, snapshot);
+            let mut intents = intents::intents(change, stage, &node.name, snapshot);
             if change.restoring.is_some() {
                 let left: BTreeMap<_, _> =
                     intents::changed_by_others(&change.members[&node.name], snapshot).into_iter().collect();
@@ -190,6 +194,9 @@ impl Plan {
             }
             if intents.is_empty() {
                 unselected.insert(&node.name);
+            } else if options.cut_sessions && options.wait.is_some() && stage == Stage::Do(step.number) {
+                // Cutting hurts as a move does, whatever state the rows are in already.
+                busy.insert(&node.name);
             }
             for intent in &intents {
                 let Some(now) = snapshot.rows.get(&intent.row).map(|row| row.bits.own()) else { continue };
@@ -199,7 +206,7 @@ impl Plan {
                 } else {
                     now
                 };
-                if from < intent.to || (from > intent.to && intent.from > intent.to) {
+                if intents::moves(intent, from) {
                     moves.entry((intent.row.clone(), from, intent.to)).or_default().push(node.name.clone());
                     busy.insert(&node.name);
                 }

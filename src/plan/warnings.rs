@@ -43,7 +43,7 @@ pub fn of(inputs: &Inputs, stages: &[(Stage, Options)]) -> Vec<String> {
             warn(
                 forward && options.wait.is_some() && node.master_socket.is_none(),
                 name,
-                "there is no master_socket: sessions on old workers are not counted",
+                "there is no master_socket: sessions on old workers cannot be counted, so the wait lasts while one is seen running",
             );
             let snapshot = observations.get(name).and_then(Observation::snapshot);
             let pinned = forward && node.state_file.is_some();

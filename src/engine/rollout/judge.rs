@@ -1,75 +1,189 @@
-//! The end of a run.
+//! The end of a run. Unknown is never done: whatever the waves said, every node is read and judged again.
 
-use std::collections::BTreeMap;
-
-use super::progress::Rollout;
-use crate::{
-    decide::verdict,
-    engine::{Prepared, apply_stage::Visited, keeper::NodeReconciler, pace::Halt, reconcile::Freshness},
-    model::{Node, Observation, Outcome, Summary},
-    node::observation,
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
 };
 
+use futures::future::join_all;
+use tokio::time::Instant;
+
+use super::Rollout;
+use crate::{
+    change::{Change, Member},
+    decide::{
+        idle::{OldSessions, Sessions, Subject},
+        verdict::{self, Observed, Problem, Verdict},
+    },
+    engine::{
+        Failure, evidence,
+        pace::Halt,
+        reconciler::{Freshness, NodeReconciler},
+        stage,
+    },
+    model::{NodeName, Observation, Outcome, Stage, StepKind, Summary},
+    plan::{self, StagePlan},
+    view::Activity,
+};
+
+const RELOAD_POLL: Duration = Duration::from_millis(50);
+/// A node that never comes to rest is judged as it is.
+const LONGEST_UNREST: Duration = Duration::from_secs(60);
+
 impl Rollout<'_> {
-    /// Unknown is never done: whatever the visits said, every node is read and judged again.
-    pub(super) async fn judge(&self, prepared: &Prepared, rolled: Result<(), Halt>) -> Summary {
-        let cx = self.cx();
-        let mut nodes = self.ledger().read(|change| cx.members(change));
-        nodes.retain(|node| match prepared.judged {
-            Some(step) => prepared.change.step(step).pending.contains(&node.name),
-            None => {
-                self.tenure.keepers.contains_key(&node.name)
-                    || (rolled.is_ok() && !prepared.change.members[&node.name].rows.is_empty())
-            }
-        });
-        let failed: BTreeMap<_, _> =
-            self.failed.borrow().iter().map(|(name, failed)| (name.clone(), failed.why.clone())).collect();
-        let look = async |node: &Node| {
-            let link = cx.fleet.link(node);
-            let observation = match (self.tenure.keepers.get(&node.name), failed.get(&node.name)) {
-                (_, Some(why)) => return Some((node.name.clone(), why.clone())),
-                _ if self.tenure.duty.halt.is_cancelled() => cx
-                    .sink
-                    .board(|board| board.view(node).observation.clone())
-                    .unwrap_or(Observation::Unknown("not read".into())),
-                (Some(keeper), _) if keeper.member(|member| member.outage.is_none()) => {
-                    observation(&keeper.converge(Freshness::Fresh).await.map(|pass| pass.snapshot))
-                }
-                _ => link.look().await,
+    /// The run's stages that take rows out.
+    fn taking_out(&self) -> impl Iterator<Item = &StagePlan> {
+        self.prepared.plan.stages.iter().filter(|it| matches!(it.stage, Stage::Do(_)))
+    }
+
+    /// Those that promise idle rows: `drain --wait`.
+    fn waited_drains(&self) -> impl Iterator<Item = &StagePlan> {
+        let drains = |it: &StagePlan| self.prepared.change.step(it.stage.step()).step.kind == StepKind::Drain;
+        self.taking_out().filter(move |it| it.options.wait.is_some() && drains(it))
+    }
+
+    /// Returns the summary, and whether a restore is over.
+    pub(super) async fn judge(&self, rolled: Result<(), Halt>) -> (Summary, bool) {
+        let (cx, scope) = (self.cx(), &self.prepared.scope);
+        let sound =
+            || self.reconcilers.all().into_iter().filter(|reconciler| !self.has_failed(reconciler.name()));
+        // A sticky client may have come back to a node of an earlier wave.
+        for planned in self.waited_drains().filter(|_| rolled.is_ok() && sound().count() > 1) {
+            let wait_again = async |reconciler: Arc<NodeReconciler>| match stage::await_idleness(
+                &reconciler,
+                planned.stage.step(),
+                &planned.options,
+            )
+            .await
+            {
+                Ok(()) => reconciler.show(Activity::Done),
+                Err(Failure::Interrupted) => {}
+                Err(failure) => self.fail(planned.stage, reconciler.name(), failure),
             };
-            let problem =
-                self.ledger().read(|change| verdict::problem(change, node, &observation, prepared.judged));
-            problem.map(|problem| (node.name.clone(), problem))
+            join_all(sound().map(wait_again)).await;
+        }
+        let settle = async |reconciler: Arc<NodeReconciler>| {
+            (reconciler.name().clone(), last_pass(&reconciler, rolled.is_ok()).await)
         };
-        let problems: BTreeMap<_, _> =
-            futures::future::join_all(nodes.iter().map(look)).await.into_iter().flatten().collect();
+        let passes: BTreeMap<_, _> = join_all(sound().map(settle)).await.into_iter().collect();
+
+        let change = cx.up_to_date(self.ledger().read(Clone::clone), scope);
+        let members = change.members.values().filter(|member| scope.covers(&change, member));
+        let judged =
+            join_all(members.map(|member| self.judge_node(&change, member, passes.get(&member.node.name))))
+                .await;
+        let sessions: Vec<_> = judged.iter().filter_map(|(_, _, sessions)| sessions.clone()).collect();
+        let verdict = Verdict(judged.into_iter().map(|(name, problems, _)| (name, problems)).collect());
+
+        let interrupted = self.session.halt.is_cancelled();
+        let beyond_restore = verdict.0.values().flatten().all(Problem::is_beyond_restore);
+        let restored = change.restoring.is_some()
+            && rolled.is_ok()
+            && !interrupted
+            && beyond_restore
+            && plan::stages(&change).is_empty();
         let (outcome, stopped_by) = match rolled {
             Err(Halt::Stopped(why)) => (Outcome::Incomplete, Some(why)),
-            _ if self.tenure.duty.halt.is_cancelled() => (Outcome::Interrupted, None),
-            _ if problems.is_empty() => (Outcome::Done, None),
-            _ => (Outcome::Incomplete, None),
+            Err(Halt::Interrupted) => (Outcome::Interrupted, None),
+            Ok(()) if interrupted => (Outcome::Interrupted, None),
+            Ok(()) => (verdict.outcome(), None),
         };
-        let visited = self.visited.take();
-        let count = async |(keeper, Visited { taken_out, .. }): &(&NodeReconciler, Visited)| match taken_out
-            .is_empty()
-        {
-            true => (0, Some(0)),
-            false => {
-                let on_old_workers =
-                    keeper.duty.unless_halted(keeper.old_sessions(taken_out)).await.flatten();
-                (keeper.sessions(taken_out), on_old_workers.ok().flatten())
-            }
-        };
-        let sessions = futures::future::join_all(visited.iter().map(count)).await;
-        Summary {
+        let summary = Summary {
             outcome,
-            nodes: nodes.len(),
-            rows_changed: visited.iter().map(|(_, visited)| visited.changed).sum(),
-            sessions: sessions.iter().map(|(current, old)| current + old.unwrap_or(0)).sum(),
-            old_workers_counted: sessions.iter().all(|(_, old)| old.is_some()),
+            nodes: verdict.0.len(),
+            rows_changed: self.rows_changed.get(),
+            sessions: sessions.iter().map(Sessions::open).sum(),
+            old_workers_counted: sessions.iter().all(|it| matches!(it.old, OldSessions::Counted(_))),
             elapsed_ms: 0,
             stopped_by,
-            problems,
+            problems: verdict.summary(),
+        };
+        (summary, restored)
+    }
+
+    /// Also returns the sessions on the rows that the run took out.
+    async fn judge_node(
+        &self,
+        change: &Change,
+        member: &Member,
+        last_pass: Option<&Result<Observation, Failure>>,
+    ) -> (NodeName, Vec<Problem>, Option<Sessions>) {
+        let (cx, name) = (self.cx(), &member.node.name);
+        let failure = self.failed.borrow().get(name).map(|(_, failure)| failure.to_string());
+        let gather = async {
+            let observation = match (&failure, last_pass) {
+                (Some(why), _) => return Err(why.clone()),
+                (None, Some(Ok(observation))) => observation.clone(),
+                (None, Some(Err(failure))) => return Err(failure.to_string()),
+                (None, None) => cx.fleet.remote(&member.node).look().await,
+            };
+            let mut observed = evidence::gather(cx, &change.id, member, observation).await;
+            let sessions = self.sessions(member, &observed.observation, self.taking_out()).await;
+            observed.in_use =
+                sessions.clone().filter(|it| !it.are_none() && self.waited_drains().count() > 0);
+            if observed.in_use.is_some() && self.taking_out().count() > 1 {
+                observed.in_use = self
+                    .sessions(member, &observed.observation, self.waited_drains())
+                    .await
+                    .filter(|it| !it.are_none());
+            }
+            Ok((observed, sessions))
+        };
+        let (observed, sessions) = match (self.unless_halted(gather).await, &failure) {
+            (Ok(Ok(gathered)), _) => gathered,
+            (Ok(Err(why)), _) => return (name.clone(), vec![Problem::Failed(why)], None),
+            (Err(_), Some(why)) => return (name.clone(), vec![Problem::Failed(why.clone())], None),
+            (Err(_), None) => {
+                let last_seen = cx.sink.board(|board| board.view(&member.node).observation.clone());
+                (Observed::of_worker(last_seen.unwrap_or(Observation::Unknown("not read".into()))), None)
+            }
+        };
+        // Otherwise `resume` would have nothing left to wait for.
+        if let Some((sessions, planned)) = observed.in_use.clone().zip(self.waited_drains().last()) {
+            self.fail(planned.stage, name, Problem::InUse(sessions).into());
         }
+        (name.clone(), verdict::problems(change, &self.prepared.scope, member, &observed), sessions)
+    }
+
+    async fn sessions(
+        &self,
+        member: &Member,
+        seen: &Observation,
+        stages: impl Iterator<Item = &StagePlan>,
+    ) -> Option<Sessions> {
+        let rows: BTreeSet<_> = stages.flat_map(|it| member.held_by(it.stage.step())).collect();
+        let (snapshot, reconciler) =
+            seen.snapshot().zip(self.reconcilers.get(&member.node.name)).filter(|_| !rows.is_empty())?;
+        let worth_asking =
+            member.node.master_socket.is_some() || self.taking_out().any(|it| it.options.wait.is_some());
+        let old = if worth_asking { Some(reconciler.old_workers().await) } else { None };
+        Some(Subject::Rows(rows).sessions(snapshot, old.as_ref()))
+    }
+}
+
+/// The node once nothing is under way on it: no reload, no return, no doubt, no new row. After a
+/// run that has stopped, none of that is waited for.
+async fn last_pass(reconciler: &NodeReconciler, thorough: bool) -> Result<Observation, Failure> {
+    let settled = async {
+        if !thorough {
+            return reconciler.observe().await;
+        }
+        let began = Instant::now();
+        loop {
+            drop(reconciler.unless_halted(reconciler.in_transit.lock()).await?);
+            let snapshot = reconciler.settle(Freshness::Fresh).await?.snapshot;
+            let busy = reconciler.reloading_for().is_some()
+                || stage::follow_up(reconciler, &snapshot).await?
+                || reconciler.in_transit.try_lock().is_err();
+            if !busy || began.elapsed() > LONGEST_UNREST {
+                return Ok(Observation::Up(snapshot));
+            }
+            reconciler.sleep(RELOAD_POLL).await?;
+        }
+    };
+    match settled.await {
+        Err(Failure::Node(error)) if error.may_pass() => Ok(error.observation()),
+        result => result,
     }
 }

@@ -1,28 +1,50 @@
-//! Carries out a confirmed plan: takes the change, records the step, rolls the waves, and judges
-//! the result by reading every node once more.
+//! Carries out a confirmed plan: takes the change, records the step, rolls the waves, plans again
+//! for whatever has come up meanwhile, and ends with the verdict.
 
+mod admission;
 mod judge;
-mod progress;
+mod replan;
+mod round;
 mod wave_checks;
 
-use std::sync::Arc;
+use std::{
+    cell::{Cell, RefCell},
+    collections::BTreeMap,
+    sync::Arc,
+};
 
-use progress::Rollout;
 use tokio::time::Instant;
 
+use self::round::Round;
 use super::{
-    Context, Prepared, Refusal,
-    pace::Pacer,
-    prepare::{self, is_shutdown},
+    Context, Failure, Prepared, Refusal,
+    error_gate::ErrorGate,
+    pace::{Halt, Pacer},
+    reconcilers::Reconcilers,
     session::ChangeSession,
 };
 use crate::{
-    decide::intents,
+    decide::verdict::Problem,
     journal::Ledger,
-    model::{Closure, Event, HolderRole, Node, Observation, Outcome, Record, Summary},
-    plan::{self, StagePlan, guards::Findings},
+    model::{Closure, Event, HolderRole, NodeName, Observation, Outcome, Record, Stage, Summary},
+    plan::{self, Plan},
     view::Activity,
 };
+
+/// Each round after the first takes up what changed during the one before.
+const MOST_ROUNDS: usize = 5;
+
+/// What lasts from one round of waves to the next.
+struct Rollout<'a> {
+    session: &'a ChangeSession,
+    reconcilers: &'a Reconcilers,
+    prepared: &'a Prepared,
+    has_rivals: Cell<bool>,
+    waves_begun: Cell<usize>,
+    rows_changed: Cell<usize>,
+    failed: RefCell<BTreeMap<NodeName, (Stage, Failure)>>,
+    errors: tokio::sync::Mutex<ErrorGate>,
+}
 
 pub async fn execute(cx: &Arc<Context>, prepared: Prepared) -> Result<Summary, Refusal> {
     let started = Instant::now();
@@ -30,51 +52,44 @@ pub async fn execute(cx: &Arc<Context>, prepared: Prepared) -> Result<Summary, R
     let ledger = cx
         .open_ledger(&change.id, HolderRole::Rollout)
         .await
-        .map_err(|error| prepare::busy(change, error))?;
-    if let Err(refusal) = ledger.exclusively(admit(cx, &ledger, &prepared)).await {
-        let _ = ledger.close().await;
-        return Err(refusal);
-    }
+        .map_err(|error| Refusal::busy(change, error))?;
+    let has_rivals = match ledger.exclusively(admission::admit(cx, &ledger, &prepared)).await {
+        Ok(others) => !others.is_empty(),
+        Err(refusal) => {
+            let _ = ledger.close().await;
+            return Err(refusal);
+        }
+    };
     cx.sink.board(|board| {
-        let title = |stage: &StagePlan| format!("{}: {}", stage.stage, stage.title);
-        board.run.title = plan.stages.first().map(title).unwrap_or_default();
-        board.run.wave = Some((0, plan.wave_count()));
+        board.run.title =
+            plan.stages.first().map(|stage| format!("{}: {}", stage.stage, stage.title)).unwrap_or_default();
         board.changes.insert(change.id.clone(), change.expires());
         board.nodes.retain(|name, _| change.members.contains_key(name));
-        let selected = plan
-            .stages
-            .iter()
-            .flat_map(|stage| stage.idle.iter().chain(stage.waves.iter().flat_map(|wave| &wave.nodes)));
-        selected.for_each(|name| board.view(&change.members[name].node).activity = Activity::Waiting);
     });
-    let mut tenure = ChangeSession::begin(
-        cx,
-        ledger,
-        HolderRole::Rollout,
-        prepared.only,
-        plan.stages.first().map(|stage| &stage.options),
-    );
-    prepared.nodes.iter().for_each(|node| tenure.keep(node));
-    let duty = tenure.duty.clone();
+    let session =
+        ChangeSession::begin(cx, ledger, prepared.only, plan.stages.first().map(|stage| &stage.options));
+    let reconcilers = Reconcilers::new(session.clone());
+    prepared.nodes.iter().for_each(|node| drop(reconcilers.of(node)));
 
-    let rollout = Rollout::new(&tenure, &prepared);
-    let pacer = Pacer { work: &rollout, steering: &cx.steering, stop: &duty.halt, sink: &cx.sink };
+    let rollout = Rollout::new(&reconcilers, &prepared, has_rivals);
+    let run = async {
+        let rolled = rollout.roll().await;
+        rollout.judge(rolled).await
+    };
     let halt_if_broken = async {
-        duty.ledger.broken().await;
-        duty.halt.cancel();
+        session.ledger.broken().await;
+        session.halt.cancel();
         std::future::pending().await
     };
-    let rolled =
-        tokio::select! { rolled = pacer.roll(&plan.stages) => rolled, never = halt_if_broken => never };
-    let mut summary = rollout.judge(&prepared, rolled).await;
+    let (mut summary, restored) =
+        tokio::select! { biased; never = halt_if_broken => never, judged = run => judged };
     summary.elapsed_ms = started.elapsed().as_millis() as u64;
-    tenure.dismiss().await;
-    let restored = duty.ledger.read(|change| change.restoring.is_some() && plan::stages(change).is_empty());
-    if restored {
-        duty.ledger.record(Event::Closed { how: Closure::Restored, operator: cx.operator.clone() });
-    }
-    duty.ledger.record(Event::Ended(summary.clone()));
-    if let Err(error) = tenure.end().await {
+    let last_words = |session: &ChangeSession| {
+        let closed =
+            restored.then(|| Event::Closed { how: Closure::Restored, operator: cx.operator.clone() });
+        session.ledger.record_all(closed.into_iter().chain([Event::Ended(summary.clone())]));
+    };
+    if let Err(error) = reconcilers.end(last_words).await {
         (summary.outcome, summary.stopped_by) = (Outcome::Incomplete, Some(error.to_string()));
         cx.sink
             .publish(Some(&change.id), Record { at: cx.clock.now(), event: Event::Ended(summary.clone()) });
@@ -83,50 +98,79 @@ pub async fn execute(cx: &Arc<Context>, prepared: Prepared) -> Result<Summary, R
     Ok(summary)
 }
 
-/// Checks the claims again, now that no other change can start, and records ours.
-async fn admit(cx: &Context, ledger: &Ledger, prepared: &Prepared) -> Result<(), Refusal> {
-    let Prepared { plan, change, observations, .. } = prepared;
-    if ledger.read(|change| change.revision) != prepared.revision {
-        return Err(Refusal::Held(format!(
-            "another run changed {} after this plan was made; run the command again",
-            change.id
-        )));
-    }
-    let others = cx.catalog.others(&cx.key(&change.id)).await.and_then(|others| others.all())?;
-    prepare::no_conflict(&others, change, plan.stages.iter().map(|stage| stage.stage), observations)?;
-    for stage in plan.stages.iter().filter(|stage| is_shutdown(change, stage.stage)) {
-        let mut findings = Findings::default();
-        let changes: Vec<_> = others.iter().map(AsRef::as_ref).chain([change]).collect();
-        findings.check_shutdown(
-            &cx.inventory(),
-            &plan::nodes_of(change, stage.stage),
-            &changes,
-            observations,
-        );
-        findings.verdict(&stage.options.allow).map_err(Refusal::Impossible)?;
-    }
-    let overrides = plan
-        .overrides
-        .iter()
-        .map(|finding| Event::Override { guard: finding.guard, detail: finding.to_string() });
-    let warnings = plan.warnings.iter().map(|text| Event::Note { node: None, text: text.clone() });
-    let mut left = Vec::new();
-    if change.restoring.is_some() {
-        // The plan may be minutes old, and a watcher may have been at work meanwhile.
-        let suspect = |node: &&Node| {
-            let snapshot = observations.get(&node.name).and_then(Observation::snapshot);
-            snapshot.is_some_and(|it| !intents::changed_by_others(&change.members[&node.name], it).is_empty())
-        };
-        for (node, observation) in
-            cx.fleet.survey(&Vec::from_iter(prepared.nodes.iter().filter(suspect).cloned())).await
-        {
-            let found = ledger.read(|change| {
-                Some(intents::changed_by_others(change.members.get(&node)?, observation.snapshot()?))
-            });
-            left.extend(found.into_iter().flatten().map(|(row, found)| (node.clone(), row, found)));
+impl<'a> Rollout<'a> {
+    fn new(reconcilers: &'a Reconcilers, prepared: &'a Prepared, has_rivals: bool) -> Self {
+        let mut errors = ErrorGate::default();
+        // A resumed run answers for what the interrupted one moved.
+        for (name, before) in &prepared.change.load_before {
+            if let Some((member, Observation::Up(mark))) =
+                prepared.change.members.get(name).zip(prepared.observations.get(name))
+            {
+                errors.follow(&member.node, before.clone(), mark.clone());
+            }
+        }
+        Self {
+            session: &reconcilers.session,
+            reconcilers,
+            prepared,
+            has_rivals: has_rivals.into(),
+            waves_begun: Cell::new(0),
+            rows_changed: Cell::new(0),
+            failed: RefCell::default(),
+            errors: errors.into(),
         }
     }
-    ledger.record_all(prepared.opening.clone().into_iter().chain(overrides).chain(warnings));
-    ledger.record_all(left.into_iter().map(|(node, row, found)| Event::Left { node, row, found }));
-    Ok(())
+
+    fn cx(&self) -> &Context {
+        &self.session.cx
+    }
+
+    fn ledger(&self) -> &Ledger {
+        &self.session.ledger
+    }
+
+    fn has_failed(&self, node: &NodeName) -> bool {
+        self.failed.borrow().contains_key(node)
+    }
+
+    fn fail(&self, stage: Stage, node: &NodeName, failure: Failure) {
+        self.ledger().record(Event::Failed { stage, node: node.clone(), error: failure.to_string() });
+        self.reconcilers.of(node).show(Activity::Failed(failure.to_string()));
+        self.failed.borrow_mut().insert(node.clone(), (stage, failure));
+    }
+
+    async fn roll(&self) -> Result<(), Halt> {
+        self.roll_round(&self.prepared.plan).await?;
+        for _ in 1..MOST_ROUNDS {
+            let Some(plan) = self.unless_halted(self.replan()).await?? else { break };
+            self.roll_round(&plan).await?;
+        }
+        self.unless_halted(self.last_gate()).await?
+    }
+
+    async fn unless_halted<T>(&self, work: impl Future<Output = T>) -> Result<T, Halt> {
+        self.session.halt.run_until_cancelled(work).await.ok_or(Halt::Interrupted)
+    }
+
+    async fn roll_round(&self, plan: &Plan) -> Result<(), Halt> {
+        let (cx, begun) = (self.cx(), self.waves_begun.get());
+        cx.sink.board(|board| board.run.wave = Some((begun, begun + plan.wave_count())));
+        for stage in &plan.stages {
+            let selected = stage.idle.iter().chain(stage.waves.iter().flat_map(|wave| &wave.nodes));
+            selected.for_each(|name| self.reconcilers.of(name).show(Activity::Waiting));
+        }
+        for (name, why) in plan.unreachable.iter().filter(|(name, _)| !self.has_failed(name)) {
+            let has_work = |stage: &Stage| {
+                self.ledger()
+                    .read(|change| plan::nodes_of(change, *stage).iter().any(|node| node.name == *name))
+            };
+            if let Some(stage) = plan.stages.iter().map(|stage| stage.stage).find(has_work) {
+                self.fail(stage, name, Problem::Failed(why.clone()).into());
+            }
+        }
+        let round = Round::new(self, plan);
+        Pacer { work: &round, steering: &cx.steering, stop: &self.session.halt, sink: &cx.sink }
+            .roll(&plan.stages, begun > 0)
+            .await
+    }
 }

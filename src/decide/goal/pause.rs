@@ -1,0 +1,64 @@
+//! Config management paused, and resumed. Changes share a pause, and the last to be restored ends it.
+
+use super::{Action, Blocked, Facts, Goal, Probe, known};
+use crate::model::{Hook, Milestone};
+
+fn shared(facts: &Facts, probe: Probe) -> Result<bool, Blocked> {
+    let mut others = known(&facts.seen.others, probe)?
+        .iter()
+        .filter_map(|other| other.members.get(&facts.member.node.name));
+    Ok(others.any(|member| member.config_paused.is_some()))
+}
+
+#[derive(Default)]
+pub struct ConfigPaused {
+    finished: bool,
+}
+
+impl Goal for ConfigPaused {
+    fn next(&mut self, facts: &Facts) -> Result<Action, Blocked> {
+        let hooks = &facts.inventory.hooks;
+        if self.finished || !hooks.has(Hook::PauseConfig) {
+            return Ok(Action::Done);
+        }
+        // Once it is recorded as ours, finding it paused only means that our pause worked.
+        if facts.member.config_paused.is_some() {
+            self.finished = true;
+            return Ok(Action::Run(Hook::PauseConfig));
+        }
+        // The others are asked first: one that resumes meanwhile must not pass for a stranger.
+        self.finished = !shared(facts, Probe::OtherChanges)?
+            && hooks.has(Hook::ConfigIsPaused)
+            && *known(&facts.seen.config_is_paused, Probe::ConfigIsPaused)?;
+        Ok(Action::Record(if self.finished {
+            Milestone::ConfigFoundPaused
+        } else {
+            Milestone::PausingConfig
+        }))
+    }
+}
+
+#[derive(Default)]
+pub struct ConfigResumed {
+    /// The last hook that was run is the one that resumes.
+    resumed: bool,
+}
+
+impl Goal for ConfigResumed {
+    fn next(&mut self, facts: &Facts) -> Result<Action, Blocked> {
+        if facts.member.config_paused.is_none() {
+            return Ok(Action::Done);
+        }
+        facts.require(Hook::ResumeConfig)?;
+        // Exclusively, or two restores would each leave the pause to the other.
+        let action = match (shared(facts, Probe::OtherChangesExclusively)?, self.resumed) {
+            (true, false) => return Ok(Action::Record(Milestone::ConfigLeftPaused)),
+            (false, true) => return Ok(Action::Record(Milestone::ConfigResumed)),
+            (false, false) => Action::Run(Hook::ResumeConfig),
+            // Another change has joined the pause while it was being ended.
+            (true, true) => Action::Run(Hook::PauseConfig),
+        };
+        self.resumed = !self.resumed;
+        Ok(action)
+    }
+}

@@ -1,0 +1,208 @@
+//! A node out of rotation, idle, and with HAProxy stopped.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use super::{
+    Action, Awaited, Blocked, Facts, Goal, Obstacle, Probe, Remark,
+    drain::{IdleWait, Waited},
+    known,
+};
+use crate::{
+    change::{OutageState, RowRecord},
+    decide::{idle::Subject, outage},
+    inventory::Inventory,
+    model::{Hook, Milestone, Observation, Options, RowId, Snapshot},
+};
+
+/// A service manager that restarts HAProxy does so within this time.
+const STAYS_DOWN: Duration = Duration::from_secs(1);
+
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+pub enum StillThere {
+    #[error("HAProxy still answers")]
+    Answers,
+    #[error("its master still answers")]
+    Master,
+    #[error("its processes are still running")]
+    Processes,
+    #[error("cannot run ps: {0}")]
+    NoProcessList(String),
+    #[error("{0}")]
+    Unseen(String),
+}
+
+enum Phase {
+    Departing,
+    Leaving,
+    Draining,
+    Listing { remarked: bool },
+    Stopping,
+    Confirming { began: Option<Duration>, down_since: Option<Duration> },
+    Confirmed,
+}
+
+pub struct Stopped {
+    wait: IdleWait,
+    cut: bool,
+    phase: Phase,
+}
+
+impl Stopped {
+    pub fn new(options: &Options, inventory: &Inventory) -> Self {
+        let clients = Subject::FrontendsBut(inventory.shutdown.ignore_frontends.clone());
+        let wait = IdleWait::new(
+            clients,
+            options.wait.unwrap_or(Options::SHUTDOWN_WAIT),
+            inventory.shutdown.quiet_for.0,
+        );
+        Self { wait, cut: options.cut_sessions, phase: Phase::Departing }
+    }
+
+    fn then(&mut self, phase: Phase, action: Action) -> Result<Action, Blocked> {
+        self.phase = phase;
+        Ok(action)
+    }
+
+    fn go_to(&mut self, phase: Phase, facts: &Facts) -> Result<Action, Blocked> {
+        self.phase = phase;
+        self.next(facts)
+    }
+}
+
+impl Goal for Stopped {
+    fn next(&mut self, facts: &Facts) -> Result<Action, Blocked> {
+        let outage = facts.member.outage.as_ref();
+        match self.phase {
+            // Taking a node out again leaves it recorded as stopped, so that a watcher keeps trying.
+            Phase::Departing if outage.is_some_and(|outage| !outage.is_ending()) => {
+                self.go_to(Phase::Leaving, facts)
+            }
+            Phase::Departing => self.then(Phase::Leaving, Action::Record(departure(facts)?)),
+            Phase::Leaving => self.then(Phase::Draining, Action::Run(Hook::LeaveRotation)),
+            Phase::Draining if matches!(facts.worker()?, Observation::Stopped(_)) => {
+                self.go_to(Phase::Stopping, facts)
+            }
+            Phase::Draining => match self.wait.look(facts)? {
+                Waited::Idle => self.go_to(Phase::Listing { remarked: false }, facts),
+                Waited::GoesOn(awaited) => Ok(Action::Wait(awaited)),
+                Waited::RanOut(busy) if self.cut => {
+                    self.then(Phase::Listing { remarked: false }, Action::Note(Remark::StoppingAnyway(busy)))
+                }
+                Waited::RanOut(busy) => Err(Obstacle::LeftRunning(busy).into()),
+            },
+            Phase::Listing { remarked } => {
+                let Some(snapshot) = facts.running()? else { return self.go_to(Phase::Stopping, facts) };
+                let listed = known(&facts.seen.processes, Probe::Processes)?.as_ref();
+                let pid = snapshot.worker.pid;
+                let pids = match listed.map_err(|why| Obstacle::NoProcessList(why.clone()))?.relatives(pid) {
+                    Some((master, old)) => master.into_iter().chain(old).chain([pid]).collect(),
+                    None if remarked => vec![pid],
+                    None => {
+                        return self
+                            .then(Phase::Listing { remarked: true }, Action::Note(Remark::Invisible(pid)));
+                    }
+                };
+                // Only the worker that served before the first stop has the states that are to come back.
+                let first = outage.is_some_and(|outage| {
+                    outage.state != OutageState::Stopped
+                        && outage.stop.as_ref().is_none_or(|stop| stop.worker == Some(snapshot.worker))
+                });
+                let runtime = first.then(|| runtime_states(facts, snapshot)).transpose()?;
+                self.then(
+                    Phase::Stopping,
+                    Action::Record(Milestone::Stopping {
+                        pids,
+                        worker: first.then_some(snapshot.worker),
+                        runtime,
+                    }),
+                )
+            }
+            Phase::Stopping => {
+                self.then(Phase::Confirming { began: None, down_since: None }, Action::Run(Hook::Stop))
+            }
+            Phase::Confirming { began, down_since } => {
+                let (objection, began) =
+                    (still_there(facts, down_since.is_some())?, began.unwrap_or(facts.now));
+                let waiting = |down_since| Phase::Confirming { began: Some(began), down_since };
+                match (objection, down_since) {
+                    (Some(StillThere::Answers), Some(_)) => Err(Obstacle::Restarted.into()),
+                    (Some(why), _) if facts.now - began > facts.inventory.hooks.timeout.0 => {
+                        Err(Obstacle::StopUnconfirmed(why).into())
+                    }
+                    (Some(_), _) => self.then(waiting(None), Action::Wait(Awaited::Stop)),
+                    (None, Some(since)) if facts.now - since >= STAYS_DOWN => {
+                        self.then(Phase::Confirmed, Action::Record(Milestone::Stopped))
+                    }
+                    (None, since) => {
+                        self.then(waiting(since.or(Some(facts.now))), Action::Wait(Awaited::Stop))
+                    }
+                }
+            }
+            Phase::Confirmed => Ok(Action::Done),
+        }
+    }
+}
+
+fn runtime_states(
+    facts: &Facts,
+    snapshot: &Snapshot,
+) -> Result<std::collections::BTreeMap<RowId, crate::model::RuntimeState>, Blocked> {
+    let (others, member) = (known(&facts.seen.others, Probe::OtherChanges)?, facts.member);
+    let claimed = |id: &RowId| {
+        member.rows.get(id).is_some_and(RowRecord::is_held)
+            || others.iter().any(|other| other.holds_row(&member.node.name, id))
+    };
+    Ok(outage::runtime_states(snapshot, claimed))
+}
+
+fn departure(facts: &Facts) -> Result<Milestone, Blocked> {
+    let by_hook = facts.inventory.hooks.has(Hook::LeaveRotation);
+    let snapshot = match (facts.worker()?, &facts.member.outage) {
+        // A node that turns back on its way in keeps the record of how it first left.
+        (_, Some(outage)) => {
+            let (frontends, serving) = (outage.frontends.clone(), outage.serving.clone());
+            return Ok(Milestone::Leaving {
+                by_hook: outage.by_hook,
+                frontends,
+                serving,
+                parked: Default::default(),
+            });
+        }
+        (Observation::Up(snapshot), None) => snapshot,
+        (Observation::Stopped(why) | Observation::Unknown(why), None) => {
+            return Err(Obstacle::Unseen(why.clone()).into());
+        }
+    };
+    let serving: BTreeSet<_> =
+        snapshot.rows.iter().filter(|(_, row)| row.usable()).map(|(id, _)| id.backend.clone()).collect();
+    let parked = runtime_states(facts, snapshot)?.into_iter().filter(|(_, state)| !state.config_disabled);
+    Ok(Milestone::Leaving {
+        by_hook,
+        // With no hook the probes' frontends close too, or the outer balancer would never notice.
+        frontends: snapshot
+            .frontends
+            .iter()
+            .filter(|(_, it)| it.open && !by_hook)
+            .map(|(name, _)| name.clone())
+            .collect(),
+        serving: serving.into_iter().collect(),
+        parked: parked.filter_map(|(id, state)| Some((id, state.settings.admin?))).collect(),
+    })
+}
+
+/// A lost connection proves nothing. The machine must answer that nothing listens and that the
+/// processes are gone, since one that is stopping softly no longer listens.
+fn still_there(facts: &Facts, seen_gone: bool) -> Result<Option<StillThere>, Blocked> {
+    let stop = facts.member.outage.as_ref().and_then(|outage| outage.stop.as_ref());
+    let pids = stop.map_or(&[][..], |stop| &stop.pids);
+    Ok(match known(&facts.seen.worker, Probe::WorkerInPassing)? {
+        Observation::Up(_) => Some(StillThere::Answers),
+        Observation::Unknown(why) => Some(StillThere::Unseen(why.clone())),
+        Observation::Stopped(_) if seen_gone || pids.is_empty() => None,
+        Observation::Stopped(_) => match known(&facts.seen.processes, Probe::Processes)? {
+            Err(why) => Some(StillThere::NoProcessList(why.clone())),
+            Ok(listed) if pids.iter().any(|pid| listed.runs_haproxy(*pid)) => Some(StillThere::Processes),
+            Ok(_) => known(&facts.seen.master, Probe::Master)?.as_ref().map(|_| StillThere::Master),
+        },
+    })
+}

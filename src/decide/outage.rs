@@ -1,0 +1,146 @@
+//! The commands that a node needs while it is out: closed frontends, and on its way back all that
+//! the stop lost.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::{
+    change::{Change, Member, OutageState},
+    haproxy::{Command, Reply},
+    model::{Admin, Agent, ProxyName, Row, RowId, RowSettings, RuntimeState, Snapshot},
+};
+
+/// What one worker has been told of its frontends. Their status is not enough: a `listen` with no
+/// `bind` is always OPEN, and so is every frontend in HAProxy 2.6.0.
+#[derive(Debug, Default)]
+pub struct Frontends {
+    closed: BTreeSet<ProxyName>,
+    opened: BTreeSet<ProxyName>,
+}
+
+impl Frontends {
+    pub fn sent(&mut self, commands: &[Command], replies: &[Reply]) {
+        for command in commands {
+            match command {
+                Command::DisableFrontend(name) => {
+                    self.opened.remove(name);
+                    let closed = replies.iter().any(|reply| reply.command == *command && reply.says_closed());
+                    self.closed.extend(closed.then(|| name.clone()));
+                }
+                Command::EnableFrontend(name) => {
+                    self.closed.remove(name);
+                    self.opened.insert(name.clone());
+                }
+                _ => {}
+            }
+        }
+    }
+}
+
+/// What a stop would lose of each row. A `claimed` row's state and agent are a change's to set.
+pub fn runtime_states(
+    snapshot: &Snapshot,
+    claimed: impl Fn(&RowId) -> bool,
+) -> BTreeMap<RowId, RuntimeState> {
+    let state = |(id, row): (&RowId, &Row)| {
+        let (own, config_disabled) = (row.bits.own(), row.bits.config_disabled());
+        // A slot that is disabled in the config and in use has been filled at run time.
+        let filled = config_disabled && own != Admin::Maint;
+        let settings = RowSettings {
+            admin: Some(own)
+                .filter(|own| filled || (!config_disabled && *own != Admin::Ready && !claimed(id))),
+            // An agent that sets the weight will do so again.
+            weight: Some(row.weight)
+                .filter(|weight| *weight != row.configured_weight && row.agent != Agent::Enabled),
+            agent: Some(row.agent).filter(|agent| *agent == Agent::Disabled && !claimed(id)),
+            check_off: row.check_off,
+            address: row.address().filter(|_| config_disabled && (filled || claimed(id))),
+        };
+        let state = RuntimeState { settings, config_disabled, configured_weight: row.configured_weight };
+        (settings != RowSettings::default()).then(|| (id.clone(), state))
+    };
+    snapshot.rows.iter().filter_map(state).collect()
+}
+
+/// What is wanted of the rows of a node that is coming back, besides the change's own holds.
+fn wanted_on_return(
+    member: &Member,
+    others: &[&Change],
+    snapshot: &Snapshot,
+) -> BTreeMap<RowId, RowSettings> {
+    let mut wanted = BTreeMap::<RowId, RowSettings>::new();
+    let restarted = member
+        .outage
+        .iter()
+        .filter(|outage| outage.stop.as_ref().is_some_and(|stop| stop.worker != Some(snapshot.worker)));
+    for (id, state) in restarted.flat_map(|outage| &outage.runtime) {
+        let Some(row) = snapshot.rows.get(id) else { continue };
+        let (mut settings, own) = (state.settings, row.bits.own());
+        let still_disabled = state.config_disabled && row.bits.config_disabled();
+        let ours = member
+            .rows
+            .get(id)
+            .filter(|record| record.is_live())
+            .map_or(Admin::Ready, |record| record.admin.want);
+        settings.admin =
+            settings.admin.map(|admin| if still_disabled { admin.max(ours) } else { admin.max(own) });
+        settings.weight = settings.weight.filter(|_| state.configured_weight == row.configured_weight);
+        settings.address = settings.address.filter(|_| still_disabled);
+        wanted.insert(id.clone(), settings);
+    }
+    let held = others
+        .iter()
+        .filter_map(|other| other.members.get(&member.node.name))
+        .flat_map(|theirs| &theirs.rows);
+    for (id, record) in held.filter(|(_, record)| record.is_held() && !record.is_leaving()) {
+        let Some(row) = snapshot.rows.get(id) else { continue };
+        let settings = wanted.entry(id.clone()).or_default();
+        settings.admin = Some(settings.admin.unwrap_or(row.bits.own()).max(record.admin.want));
+        settings.agent = record.agent.map(|agent| agent.want).or(settings.agent);
+    }
+    wanted
+}
+
+/// The state comes last, so that a row serves only once all else is right.
+fn commands_for(id: &RowId, wanted: RowSettings, row: &Row) -> impl Iterator<Item = Command> {
+    let RowSettings { admin, weight, agent, check_off, address } = wanted;
+    [
+        address
+            .filter(|it| Some(*it) != row.address())
+            .map(|address| Command::SetAddress(id.clone(), address)),
+        weight.filter(|it| *it != row.weight).map(|weight| Command::SetWeight(id.clone(), weight)),
+        (check_off && row.check.is_some()).then(|| Command::DisableCheck(id.clone())),
+        (agent == Some(Agent::Disabled) && row.agent == Agent::Enabled)
+            .then(|| Command::DisableAgent(id.clone())),
+        admin.filter(|it| *it != row.bits.own()).map(|admin| Command::SetState(id.clone(), admin)),
+    ]
+    .into_iter()
+    .flatten()
+}
+
+/// The commands that go before the change's own rows, and those that go after them.
+pub fn commands(
+    member: &Member,
+    others: &[&Change],
+    snapshot: &Snapshot,
+    told: &Frontends,
+) -> (Vec<Command>, Vec<Command>) {
+    let Some(outage) = &member.outage else { return Default::default() };
+    let present = || outage.frontends.iter().filter_map(|name| snapshot.frontends.get_key_value(name));
+    let (mut before, mut after) = (Vec::new(), Vec::new());
+    if outage.state == OutageState::Joining {
+        after.extend(
+            present()
+                .filter(|(name, _)| !told.opened.contains(name))
+                .map(|(name, _)| Command::EnableFrontend(name.clone())),
+        );
+    } else {
+        let open = present().filter(|(name, frontend)| frontend.open && !told.closed.contains(name));
+        before.extend(open.map(|(name, _)| Command::DisableFrontend(name.clone())));
+    }
+    if outage.is_ending() {
+        for (id, wanted) in wanted_on_return(member, others, snapshot) {
+            before.extend(commands_for(&id, wanted, &snapshot.rows[&id]));
+        }
+    }
+    (before, after)
+}

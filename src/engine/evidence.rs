@@ -1,0 +1,82 @@
+//! The looks at a node on which a verdict rests. Nothing here writes.
+
+use std::{sync::Arc, time::Duration};
+
+use jiff::Timestamp;
+
+use super::Context;
+use crate::{
+    change::{Change, Member},
+    decide::{
+        doubt::{self, Socket},
+        verdict::Observed,
+    },
+    model::{ChangeId, Doubt, NodeName, Observation, RowId, text},
+    node::RemoteNode,
+    transport::RunTag,
+};
+
+/// How long a command that was given up is taken to run, on a node whose `ps` does not work.
+pub fn longest_command(cx: &Context) -> Duration {
+    cx.inventory().hooks.timeout.0 + Duration::from_secs(30)
+}
+
+/// Whether none of the writes in `doubt` can land any more. `seen` is a read that has just been made.
+pub async fn is_ruled_out(
+    cx: &Context,
+    remote: &RemoteNode,
+    doubt: &Doubt,
+    since: Timestamp,
+    seen: &Observation,
+) -> bool {
+    let socket_is_clear = match doubt.socket.map(|socket| (doubt::socket(socket, seen), socket.worker)) {
+        None | Some((Socket::RuledOut, _)) => true,
+        Some((Socket::IfAlone, worker)) => remote.worker.is_alone_on(worker).await,
+        Some((Socket::Unknown, _)) => false,
+    };
+    if !socket_is_clear || doubt.commands.is_empty() || !remote.node.has_shell() {
+        return socket_is_clear;
+    }
+    match remote.processes().await {
+        Ok(running) => !doubt
+            .commands
+            .iter()
+            .any(|run| running.mentions(&RunTag::new(run, &remote.node.name).to_string())),
+        Err(error) => !error.may_pass() && text::between(since, cx.clock.now()) > longest_command(cx),
+    }
+}
+
+/// `pins`, without those that one of `changes` holds.
+pub fn unaccounted(
+    mut pins: Vec<(ChangeId, RowId)>,
+    node: &NodeName,
+    changes: &[Arc<Change>],
+) -> Vec<(ChangeId, RowId)> {
+    pins.retain(|(owner, row)| {
+        !changes.iter().any(|change| change.id == *owner && change.has_row(node, row))
+    });
+    pins
+}
+
+/// Completes `observation`, a read that has just been made, with the node's pins and doubts.
+pub async fn gather(cx: &Context, id: &ChangeId, member: &Member, mut observation: Observation) -> Observed {
+    let (remote, mut in_doubt) = (cx.fleet.remote(&member.node), false);
+    if let Some((doubt, since)) = &member.doubt {
+        in_doubt = !is_ruled_out(cx, &remote, doubt, *since, &observation).await;
+        if !in_doubt {
+            observation = remote.look().await;
+        }
+    }
+    let pins = async {
+        if matches!(observation, Observation::Unknown(_)) || !member.node.has_shell() {
+            return Ok(Vec::new());
+        }
+        let pins = remote.pins(&member.state_files).await.map_err(|error| error.to_string())?;
+        if pins.iter().all(|(owner, _)| owner == id) {
+            return Ok(pins);
+        }
+        let others = cx.catalog.others(&cx.key(id)).await.map_err(|error| error.to_string())?;
+        Ok(unaccounted(pins, &member.node.name, &others.open))
+    };
+    Observed { pins: pins.await, observation, in_doubt, in_use: None }
+}

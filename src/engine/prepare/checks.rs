@@ -1,0 +1,137 @@
+//! What stands in a run's way before it has changed anything.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
+
+use crate::{
+    change::{
+        Change,
+        claims::{Against, Wanted},
+    },
+    decide::{intents, verdict},
+    engine::Refusal,
+    inventory::{Inventory, SelectError, range},
+    model::{
+        Admin, ChangeId, Hook, Invalid, Node, NodeName, Observation, Options, RowFilter, RowId, Stage,
+        StepKind,
+    },
+    node::NodeError,
+    plan::{self, is_shutdown},
+};
+
+pub fn possible(
+    inventory: &Inventory,
+    change: &Change,
+    stages: &[(Stage, Options)],
+    nodes: &[Node],
+) -> Result<(), Refusal> {
+    let needs_hooks =
+        stages.iter().any(|(stage, options)| options.pause_config || is_shutdown(change, *stage));
+    let shell_less: Vec<_> = nodes
+        .iter()
+        .filter(|node| !node.has_shell() && (needs_hooks || node.state_file.is_some()))
+        .map(|node| &node.name)
+        .collect();
+    let why = if !shell_less.is_empty() {
+        format!(
+            "hooks and state files need a shell, and a direct TCP socket gives none: {}",
+            range::fold(shell_less)
+        )
+    } else if stages.iter().any(|(_, options)| options.pause_config)
+        && !inventory.hooks.has(Hook::PauseConfig)
+    {
+        "--pause-config needs the pause_config hook in the inventory".into()
+    } else if stages.iter().any(|(_, options)| !options.gate_queries.is_empty())
+        && inventory.prometheus.is_none()
+    {
+        "--gate-query needs a [prometheus] url in the inventory".into()
+    } else if stages.iter().any(|(stage, options)| {
+        options.cut_sessions && options.wait.is_none() && !is_shutdown(change, *stage)
+    }) {
+        let why = "--cut-sessions acts when a wait runs out: give `maint --drain` or `drain --wait` too";
+        return Err(SelectError::from(Invalid(why.into())).into());
+    } else {
+        return Ok(());
+    };
+    Err(Refusal::Impossible(why))
+}
+
+pub fn every_word_matches<'a>(
+    words: &[(String, RowFilter)],
+    observations: impl Iterator<Item = &'a Observation> + Clone,
+) -> Result<(), SelectError> {
+    let rows =
+        || observations.clone().filter_map(Observation::snapshot).flat_map(|snapshot| snapshot.rows.keys());
+    for (word, filter) in words {
+        if !rows().any(|row| filter.matches(row)) {
+            let name = |row: &RowId| {
+                if word.contains('/') { row.to_string() } else { row.server.to_string() }
+            };
+            return Err(SelectError::no_match("row", word, rows().map(name).collect::<BTreeSet<_>>()));
+        }
+    }
+    Ok(())
+}
+
+/// Refuses if another open change claims a row or a node that the stages would touch.
+pub fn no_conflict(
+    others: &[Arc<Change>],
+    change: &Change,
+    stages: impl Iterator<Item = Stage>,
+    observations: &BTreeMap<NodeName, Observation>,
+) -> Result<(), Refusal> {
+    let mut wanted = Wanted::default();
+    for stage in stages.filter(|_| !others.is_empty()) {
+        for Node { name, .. } in plan::nodes_of(change, stage) {
+            let snapshot = observations.get(name).and_then(Observation::snapshot);
+            let intents =
+                snapshot.map(|snapshot| intents::intents(change, stage, name, snapshot)).unwrap_or_default();
+            wanted.nodes.extend(intents.is_empty().then(|| name.clone()));
+            wanted.rows.extend(intents.into_iter().map(|intent| (name.clone(), intent.row)));
+        }
+    }
+    Ok(wanted.check(others.iter().map(AsRef::as_ref), Against::Claims)?)
+}
+
+/// Why the stages cannot be carried out on the node, if so. `pins` are those that no other open change holds.
+pub fn obstacle(
+    change: &Change,
+    stages: &[(Stage, Options)],
+    node: &NodeName,
+    seen: &Observation,
+    pins: Result<Vec<(ChangeId, RowId)>, NodeError>,
+) -> Option<String> {
+    let step = |stage: &Stage| &change.step(stage.step()).step;
+    let snapshot = match seen {
+        Observation::Up(snapshot) if !snapshot.admin_level => return Some(NodeError::NotAdmin.to_string()),
+        Observation::Up(snapshot) => snapshot,
+        Observation::Stopped(_)
+            if change.members[node].outage.is_some()
+                && stages.iter().any(|(stage, _)| step(stage).kind == StepKind::Shutdown) =>
+        {
+            return None;
+        }
+        Observation::Stopped(why) | Observation::Unknown(why) => return Some(why.clone()),
+    };
+    let pins = match pins {
+        Ok(pins) => pins,
+        Err(error) => return Some(error.to_string()),
+    };
+    stages.iter().map(|(stage, _)| stage).filter(|stage| matches!(stage, Stage::Do(_))).find_map(|stage| {
+        // A lost pin of our own would pass for the baseline. Anybody's would undo a `ready`.
+        let in_the_way = |(owner, row): &&(ChangeId, RowId)| {
+            let matters = if *owner == change.id {
+                !change.has_row(node, row)
+            } else {
+                step(stage).kind.target() == Some(Admin::Ready)
+            };
+            matters && step(stage).rows.matches(row)
+        };
+        let orphans = || verdict::name_orphans(pins.iter().filter(in_the_way)).into_iter().next();
+        verdict::selected_odd_row(&step(stage).rows, snapshot)
+            .or_else(orphans)
+            .map(|problem| problem.to_string())
+    })
+}

@@ -1,0 +1,115 @@
+//! Writes whose end is unknown. They are recorded, and stay unknown until they are ruled out.
+
+use std::{sync::Arc, time::Duration};
+
+use tokio::time::Instant;
+
+use super::{Freshness, NodeReconciler, state::ReconcileState};
+use crate::{
+    change::{Change, Member, OutageState},
+    decide::doubt::SOCKET_LIMIT,
+    engine::{Failure, evidence},
+    model::{Doubt, Event, Holder, Observation, Snapshot, SocketDoubt},
+    node::{MayLand, NodeError, WriteError, observation},
+};
+
+/// What earlier writers may have had under way when they died or were displaced.
+pub struct Suspicion {
+    socket: bool,
+    commands: Vec<Holder>,
+}
+
+impl Suspicion {
+    pub fn of(change: &Change, member: &Member) -> Option<Self> {
+        let moving = member.rows.values().any(|record| record.is_live() && record.from.is_some());
+        let socket =
+            moving || member.outage.as_ref().is_some_and(|outage| outage.state != OutageState::Stopped);
+        let commands = (moving && !member.state_files.is_empty())
+            || member.outage.is_some()
+            || member.config_paused.is_some();
+        let suspicion =
+            Self { socket, commands: if commands { change.cut_short.clone() } else { Vec::new() } };
+        (!change.cut_short.is_empty() && (socket || commands)).then_some(suspicion)
+    }
+
+    fn doubt(&self, now: &Observation) -> Doubt {
+        let socket = now
+            .snapshot()
+            .filter(|_| self.socket)
+            .map(|it| SocketDoubt { worker: it.worker, uptime_ms: it.uptime.as_millis() as u64 });
+        Doubt { socket, commands: self.commands.clone() }
+    }
+}
+
+impl NodeReconciler {
+    pub(super) fn given_up(&self, failed: WriteError) -> NodeError {
+        let doubt = match failed.may_land {
+            MayLand::No => return failed.error,
+            MayLand::OnSocket(socket) => Doubt { socket: Some(socket), commands: Vec::new() },
+            MayLand::AsCommand => Doubt { socket: None, commands: vec![self.session.ledger.holder.clone()] },
+        };
+        self.session.ledger.record(Event::Doubt { node: self.name().clone(), doubt });
+        failed.error
+    }
+
+    /// How long it is worth waiting for a doubt to be ruled out.
+    pub(super) fn longest_doubt(&self) -> Duration {
+        let commands =
+            self.member(|member| member.doubt.as_ref().is_some_and(|(doubt, _)| !doubt.commands.is_empty()));
+        let socket = SOCKET_LIMIT + self.remote.timeout * 2;
+        if commands { socket.max(evidence::longest_command(&self.session.cx)) } else { socket }
+    }
+
+    /// Reads the node. If that ends a doubt it is read again, since the write may have landed in between.
+    pub(super) async fn read_past_doubts(
+        &self,
+        state: &mut ReconcileState,
+        freshness: Freshness,
+    ) -> Result<Arc<Snapshot>, NodeError> {
+        let (cx, worker, ledger) = (&self.session.cx, &self.remote.worker, &self.session.ledger);
+        let recorded = self.member(|member| member.doubt.clone());
+        let read = if freshness == Freshness::Recent { worker.recent().await } else { worker.read().await };
+        let seen = observation(&read);
+        if (recorded.is_none() && state.suspicion.is_none()) || matches!(seen, Observation::Unknown(_)) {
+            return read;
+        }
+        if let Some(doubt) = state.suspicion.as_ref().map(|suspicion| suspicion.doubt(&seen)) {
+            let stands = !evidence::is_ruled_out(cx, &self.remote, &doubt, cx.clock.now(), &seen).await;
+            state.suspicion = None;
+            if stands {
+                ledger.record(Event::Doubt { node: self.name().clone(), doubt });
+                return read;
+            }
+        }
+        if let Some((doubt, since)) = &recorded {
+            let ruled_out = evidence::is_ruled_out(cx, &self.remote, doubt, *since, &seen).await;
+            if !ruled_out || self.member(|member| member.doubt != recorded) {
+                return read;
+            }
+            ledger.record(Event::RuledOut { node: self.name().clone() });
+        }
+        state.pinned = None;
+        worker.read().await
+    }
+
+    /// Waits until no earlier command can be running on the node, where it could undo the next.
+    pub(super) async fn await_earlier_commands(&self) -> Result<(), Failure> {
+        let began = Instant::now();
+        loop {
+            let doubted = || {
+                self.member(|member| {
+                    member.doubt.as_ref().is_some_and(|(doubt, _)| !doubt.commands.is_empty())
+                })
+            };
+            if !doubted() && self.state.lock().await.suspicion.is_none() {
+                return Ok(());
+            }
+            if let Observation::Unknown(why) = self.observe().await? {
+                return Err(crate::decide::goal::Obstacle::Unseen(why).into());
+            }
+            if doubted() {
+                self.await_doubt(began).await?;
+            }
+        }
+    }
+}

@@ -1,0 +1,64 @@
+//! The inventory's hooks, run on a node.
+
+use super::NodeReconciler;
+use crate::{
+    engine::Failure,
+    inventory::Hooks,
+    model::{Event, Hook},
+    node::{NodeError, retry::Patience},
+    transport::TransportError,
+};
+
+impl NodeReconciler {
+    /// Runs the hook, if the inventory has it, and returns its exit status if that is `expected`.
+    /// Hooks are safe to repeat, so one that was cut off is run again once it has ended.
+    pub(super) async fn run_hook(&self, hook: Hook, expected: &[i32]) -> Result<i32, Failure> {
+        let (inventory, ledger) = (self.session.cx.inventory(), &self.session.ledger);
+        let Some(script) = inventory.hooks.script(hook) else { return Ok(0) };
+        let sudo = self.node().sudo_prefix();
+        // Hooks run as the login user and say sudo themselves; only the defaults are ours to complete.
+        let prefix = if Hooks::default().script(hook) == Some(script) { sudo } else { "" };
+        let variables = vec![
+            ("HAFLEET_NODE", self.name().to_string()),
+            ("HAFLEET_CHANGE", self.session.key.id.to_string()),
+            ("HAFLEET_REASON", ledger.read(|change| change.reason().to_owned())),
+            ("HAFLEET_SUDO", sudo.trim().into()),
+        ];
+        let record =
+            |status, output| ledger.record(Event::Hook { node: self.name().clone(), hook, status, output });
+        let mut patience = Patience::new(self.remote.timeout);
+        loop {
+            self.await_earlier_commands().await?;
+            self.working(format!("hook {hook}"));
+            let permit = ledger.permit().await?;
+            let ran = self.remote.run_hook(
+                &permit,
+                hook,
+                format!("{prefix}{script}"),
+                variables.clone(),
+                inventory.hooks.timeout.0,
+            );
+            let failed = match ran.await {
+                Ok(output) => {
+                    let (status, output) = (output.status().unwrap_or(-1), output.tail());
+                    record(Some(status), output.clone());
+                    return if expected.contains(&status) {
+                        Ok(status)
+                    } else {
+                        Err(Failure::Hook { hook, status, output })
+                    };
+                }
+                Err(failed) => failed,
+            };
+            record(None, failed.error.to_string());
+            let cause = self.given_up(failed);
+            match patience
+                .after(&cause)
+                .filter(|_| !matches!(cause, NodeError::Transport(TransportError::TimedOut { .. })))
+            {
+                Some(pause) => self.sleep(pause).await?,
+                None => return Err(Failure::HookUnfinished { hook, cause }),
+            }
+        }
+    }
+}

@@ -1,0 +1,190 @@
+//! The only writer to a node. It carries out what `decide` returns, and nothing else.
+//!
+//! Others ask it for one of two things: a pass, which makes the rows and frontends what the journal
+//! says they should be, or the pursuit of a goal for the whole node.
+
+#![expect(clippy::disallowed_methods, reason = "this is the module that may write")]
+
+mod account;
+mod doubt;
+mod hooks;
+mod pass;
+mod pins;
+mod pursue;
+mod reloads;
+mod state;
+
+use std::{sync::Arc, time::Duration};
+
+pub use pins::remove_pins;
+use tokio::{sync::Mutex, time::Instant};
+use tokio_util::sync::CancellationToken;
+
+use self::{reloads::MasterSignal, state::ReconcileState};
+use super::{Failure, session::ChangeSession};
+use crate::{
+    change::Member,
+    decide::{intents, verdict::Problem},
+    latest::Latest,
+    model::{Event, Intent, Node, NodeName, Observation, RowId, Snapshot, Stage, text},
+    node::{PinError, RemoteNode, retry::Patience},
+    view::Activity,
+};
+
+const CHECK_POLL: Duration = Duration::from_millis(100);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Freshness {
+    Fresh,
+    Recent,
+}
+
+/// A node that needs no more commands for now.
+pub struct Pass {
+    pub snapshot: Arc<Snapshot>,
+    /// Rows on their way back that have yet to pass a check.
+    pub waiting: Vec<RowId>,
+    pub contested: Vec<RowId>,
+    /// Why the holds are not pinned, on a node that should have pins.
+    pub unpinned: Option<PinError>,
+    pub in_doubt: bool,
+}
+
+pub struct NodeReconciler {
+    pub session: Arc<ChangeSession>,
+    pub remote: Arc<RemoteNode>,
+    /// Ends waits and reads, and never a write.
+    pub halt: CancellationToken,
+    pub master: Latest<MasterSignal>,
+    /// Whether the last poll's verdict on the node was good.
+    pub in_order: Latest<bool>,
+    /// Held while the node is being shut down or brought back.
+    pub in_transit: Mutex<()>,
+    /// Held for a whole pass, so that a node is never reconciled twice at once.
+    state: Mutex<ReconcileState>,
+}
+
+impl NodeReconciler {
+    pub fn new(session: Arc<ChangeSession>, remote: Arc<RemoteNode>) -> Self {
+        let state =
+            session.ledger.read(|change| ReconcileState::new(change, &change.members[&remote.node.name]));
+        let reconciler = Self {
+            halt: session.halt.child_token(),
+            session,
+            remote,
+            master: Latest::default(),
+            in_order: Latest::default(),
+            in_transit: Mutex::default(),
+            state: Mutex::new(state),
+        };
+        reconciler.publish();
+        reconciler
+    }
+
+    pub fn node(&self) -> &Node {
+        &self.remote.node
+    }
+
+    pub fn name(&self) -> &NodeName {
+        &self.node().name
+    }
+
+    pub fn member<T>(&self, look: impl FnOnce(&Member) -> T) -> T {
+        self.session.ledger.read(|change| look(&change.members[self.name()]))
+    }
+
+    pub fn show(&self, activity: Activity) {
+        self.session.cx.sink.view(self.node(), |view| view.activity = activity);
+    }
+
+    pub fn working(&self, on: impl ToString) {
+        self.show(Activity::Working(on.to_string()));
+    }
+
+    /// Puts what the change wants of the node on the board.
+    fn publish(&self) {
+        let (session, snapshot) = (&self.session, self.remote.worker.last());
+        let wanted = session.ledger.read(|change| {
+            intents::end_states(change, self.name(), snapshot.as_deref(), session.is_rollout())
+        });
+        let outage = self.member(|member| member.outage.is_some());
+        session.cx.sink.view(self.node(), |view| {
+            view.wanted.insert(session.key.id.clone(), wanted);
+            view.shut_down = outage;
+            view.tally();
+        });
+    }
+
+    pub async fn unless_halted<T>(&self, work: impl Future<Output = T>) -> Result<T, Failure> {
+        self.halt.run_until_cancelled(work).await.ok_or(Failure::Interrupted)
+    }
+
+    pub async fn sleep(&self, length: Duration) -> Result<(), Failure> {
+        self.unless_halted(tokio::time::sleep(length)).await
+    }
+
+    /// Changes what is desired of rows. The next pass carries it out.
+    pub fn intend(&self, stage: Stage, snapshot: &Snapshot, rows: Vec<Intent>) {
+        let load = |intent: &Intent| {
+            snapshot.backends.get_key_value(&intent.row.backend).map(|(name, load)| (name.clone(), *load))
+        };
+        let load = rows.iter().filter_map(load).collect();
+        self.session.ledger.record(Event::Intent {
+            stage,
+            node: self.name().clone(),
+            worker: snapshot.worker,
+            rows,
+            load,
+        });
+    }
+
+    /// A pass, tried again through faults that may pass. A node that the change has taken out may
+    /// well be stopped, so that is not waited for.
+    pub async fn converge(&self, freshness: Freshness) -> Result<Pass, Failure> {
+        let mut patience = Patience::new(self.remote.timeout);
+        loop {
+            let error = match self.reconcile(freshness).await {
+                Err(Failure::Node(error)) => error,
+                result => return result,
+            };
+            let expected = error.is_stopped() && self.member(|member| member.outage.is_some());
+            match patience.after(&error).filter(|_| !expected) {
+                Some(pause) => self.sleep(pause).await?,
+                None => return Err(error.into()),
+            }
+        }
+    }
+
+    /// Converges until no row waits for a check, and no earlier write can still land.
+    pub async fn settle(&self, freshness: Freshness) -> Result<Pass, Failure> {
+        let (mut pass, mut doubted) = (self.converge(freshness).await?, None);
+        while pass.in_doubt || !pass.waiting.is_empty() {
+            if pass.waiting.is_empty() {
+                self.await_doubt(*doubted.get_or_insert_with(Instant::now)).await?;
+            } else {
+                self.working(format!("checking {}", text::count(pass.waiting.len(), "row")));
+                self.sleep(CHECK_POLL).await?;
+            }
+            pass = self.converge(Freshness::Fresh).await?;
+        }
+        Ok(pass)
+    }
+
+    /// The node once it has converged, with no answer as one more thing that can be seen.
+    pub async fn observe(&self) -> Result<Observation, Failure> {
+        match self.converge(Freshness::Fresh).await {
+            Ok(pass) => Ok(Observation::Up(pass.snapshot)),
+            Err(Failure::Node(error)) if error.may_pass() => Ok(error.observation()),
+            Err(failure) => Err(failure),
+        }
+    }
+
+    /// One pause in a wait that began at `since`, unless that has lasted too long.
+    async fn await_doubt(&self, since: Instant) -> Result<(), Failure> {
+        if since.elapsed() > self.longest_doubt() {
+            return Err(Problem::InDoubt.into());
+        }
+        self.working("ruling out an earlier write");
+        self.sleep((since.elapsed() / 4).clamp(CHECK_POLL, Duration::from_secs(1))).await
+    }
+}

@@ -1,0 +1,279 @@
+//! One pass over one node: observe, decide, write, read back, until there is nothing to send.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use tokio::time::Instant;
+
+use super::{Freshness, NodeReconciler, Pass, state::ReconcileState};
+use crate::{
+    change::{Change, Member, Outage, RowRecord},
+    decide::{
+        intents::{self, Overtaken},
+        outage, pins,
+        rows::{Moves, Situation},
+    },
+    engine::Failure,
+    haproxy::{Command, Reply, state_file::Pins},
+    model::{Admin, Event, Intent, RowId, Snapshot, Stage, Worker, text},
+    node::Applied,
+};
+
+/// How often one command may be sent to one worker in a pass. New commands are progress, and free.
+const MOST_REPEATS: usize = 6;
+const MOST_WORKERS: usize = 8;
+const LONGEST_RELOAD_STORM: Duration = Duration::from_secs(60);
+
+/// Bounds a pass by the rounds that change nothing.
+struct Effort {
+    began: Instant,
+    workers: Vec<Worker>,
+    sent: BTreeMap<Command, usize>,
+    replies: Vec<Reply>,
+}
+
+impl Effort {
+    fn spend(&mut self, worker: Worker, commands: &[Command]) -> Result<(), Failure> {
+        if self.workers.last() != Some(&worker) {
+            self.workers.push(worker);
+            self.sent.clear();
+        }
+        if self.workers.len() > MOST_WORKERS && self.began.elapsed() > LONGEST_RELOAD_STORM {
+            return Err(Failure::KeepsReloading);
+        }
+        for command in commands {
+            let times = self.sent.entry(command.clone()).or_default();
+            *times += 1;
+            if *times > MOST_REPEATS {
+                return Err(Failure::NoEffect {
+                    command: command.clone(),
+                    replies: std::mem::take(&mut self.replies),
+                });
+            }
+        }
+        Ok(())
+    }
+}
+
+impl NodeReconciler {
+    /// The cheap look: whether the worker that has the holds is still the current one.
+    pub async fn unchanged(&self) -> bool {
+        let mut state = self.state.lock().await;
+        let Some(worker) = state.worker else { return false };
+        let Some(at) = self.remote.worker.current_at(worker).await else { return false };
+        state.current_at = state.current_at.max(at);
+        true
+    }
+
+    pub async fn reconcile(&self, freshness: Freshness) -> Result<Pass, Failure> {
+        let observe = async {
+            let mut state = self.state.lock().await;
+            let snapshot = self.read_past_doubts(&mut state, freshness).await?;
+            let returning = self.member(|member| member.outage.as_ref().is_some_and(Outage::is_ending));
+            let others = if returning { self.session.others().await? } else { Vec::new() };
+            Ok::<_, Failure>((state, snapshot, others))
+        };
+        let (mut state, mut snapshot, others) = self.unless_halted(observe).await??;
+        let mut effort =
+            Effort { began: Instant::now(), workers: Vec::new(), sent: BTreeMap::new(), replies: Vec::new() };
+        loop {
+            let (mut moves, pins) = self.plan(&mut state, &snapshot, &others);
+            if moves.commands.is_empty() {
+                if state.stalled_for(moves.waiting.len()) > self.session.check_timeout {
+                    self.session
+                        .ledger
+                        .record(Event::Kept { node: self.name().clone(), rows: moves.waiting });
+                    continue;
+                }
+                return self.conclude(&mut state, snapshot, moves, pins).await;
+            }
+            effort.spend(snapshot.worker, &moves.commands)?;
+            // The file first, so that no reload can fall between; but a repair does not wait for it.
+            if (moves.lapsed.is_empty() || !moves.freeing.is_empty())
+                && let Some(cause) = self.pin(&mut state, pins).await?
+                && !moves.freeing.is_empty()
+            {
+                // A pin that stays would bring the hold back, so nothing is let go.
+                moves.commands.retain(
+                    |command| matches!(command, Command::SetState(row, _) if !moves.freeing.contains(row)),
+                );
+                self.send(&mut state, &snapshot, &moves.commands).await?;
+                return Err(cause.into());
+            }
+            Applied { snapshot, replies: effort.replies, .. } =
+                self.send(&mut state, &snapshot, &moves.commands).await?;
+        }
+    }
+
+    fn plan(&self, state: &mut ReconcileState, snapshot: &Snapshot, others: &[Arc<Change>]) -> (Moves, Pins) {
+        let new_worker = state.is_new(snapshot.worker);
+        state.turn_to(snapshot.worker);
+        if new_worker {
+            self.take_back_freed(state, snapshot);
+        }
+        loop {
+            let (moves, pins) = self.member(|member| self.decide(state, member, snapshot, others));
+            let lost = if new_worker { Vec::new() } else { state.strike(&moves.lapsed) };
+            if lost.is_empty() {
+                if !new_worker {
+                    self.follow_owners(snapshot, &moves.lapsed);
+                }
+                state.lapsed.extend(moves.lapsed.iter().cloned());
+                return (moves, pins);
+            }
+            self.session
+                .ledger
+                .record_all(lost.into_iter().map(|row| Event::Contested { node: self.name().clone(), row }));
+        }
+    }
+
+    fn decide(
+        &self,
+        state: &mut ReconcileState,
+        member: &Member,
+        snapshot: &Snapshot,
+        others: &[Arc<Change>],
+    ) -> (Moves, Pins) {
+        let (records, new_worker) = (&member.rows, state.is_new(snapshot.worker));
+        state.evidence.observe(records, snapshot);
+        state.contested.retain(|id| {
+            let fought_over = |record: &RowRecord| {
+                record.from.is_none()
+                    && snapshot.rows.get(id).is_some_and(|row| row.bits.own() < record.admin.want)
+            };
+            !new_worker && records.get(id).is_some_and(fought_over)
+        });
+        let drives = |id: &RowId, record: &RowRecord| {
+            !state.contested.contains(id) && self.session.drives(record.last_step)
+        };
+        let (has_pins, in_doubt) = (!member.state_files.is_empty(), member.doubt.is_some());
+        let situation = Situation {
+            records,
+            snapshot,
+            drives: &drives,
+            new_worker,
+            has_pins,
+            in_doubt,
+            evidence: &state.evidence,
+        };
+        let mut moves = match &state.put_back[..] {
+            [] => situation.moves(),
+            theirs => Moves { commands: theirs.into(), ..Moves::default() },
+        };
+        let others: Vec<_> = others.iter().map(AsRef::as_ref).collect();
+        let (before, after) = outage::commands(member, &others, snapshot, &state.frontends);
+        moves.commands = [before, moves.commands, after].concat();
+        let pins = if has_pins { pins::wanted(records, snapshot, &moves.freeing) } else { Pins::default() };
+        (moves, pins)
+    }
+
+    /// Sends the commands and reads the node back. Every command for a worker goes through here.
+    pub(super) async fn send(
+        &self,
+        state: &mut ReconcileState,
+        planned: &Snapshot,
+        commands: &[Command],
+    ) -> Result<Applied, Failure> {
+        let under_way = |command: &Command, member: &Member| match command {
+            Command::SetState(id, _) => member
+                .rows
+                .get(id)
+                .filter(|record| record.from.is_some())
+                .map(|record| (id.clone(), record.clone())),
+            _ => None,
+        };
+        let mut moving: Vec<_> =
+            self.member(|member| commands.iter().filter_map(|command| under_way(command, member)).collect());
+        moving.retain(|_| state.put_back.is_empty());
+        let permit = self.session.ledger.permit().await?;
+        let applied = self
+            .remote
+            .worker
+            .apply(&permit, planned, commands, !moving.is_empty())
+            .await
+            .map_err(|failed| self.given_up(failed))?;
+        if !applied.arrived {
+            return Ok(applied);
+        }
+        state.put_back.clear();
+        commands.iter().for_each(|command| state.evidence.sent(command));
+        state.frontends.sent(commands, &applied.replies);
+        // Somebody may have changed a row between our read and our write.
+        for (id, record) in moving {
+            let Some((row, found)) = planned.rows.get(&id).zip(applied.found.get(&id)) else { continue };
+            match intents::overtaken(&id, &record, row.bits.own(), *found) {
+                Some(Overtaken::NewBaseline(intent)) => {
+                    self.intend(Stage::Do(record.last_step), planned, vec![intent])
+                }
+                Some(Overtaken::PutBack) => state.put_back.push(Command::SetState(id, *found)),
+                None => {}
+            }
+        }
+        Ok(applied)
+    }
+
+    /// A row that was somebody's before the change, and that they have lifted, has a new baseline.
+    fn follow_owners(&self, snapshot: &Snapshot, drifted: &[RowId]) {
+        let lifted = |id: &RowId, member: &Member| {
+            let record = member.rows.get(id).filter(|_| member.doubt.is_none())?;
+            Some((
+                record.last_step,
+                intents::lifted_by_its_owner(id, record, snapshot.rows.get(id)?.bits.own())?,
+            ))
+        };
+        let lifted: Vec<(_, Intent)> =
+            self.member(|member| drifted.iter().filter_map(|id| lifted(id, member)).collect());
+        lifted.into_iter().for_each(|(step, intent)| self.intend(Stage::Do(step), snapshot, vec![intent]));
+    }
+
+    /// The node needs no more commands: account for it, and bring the pins up to date.
+    async fn conclude(
+        &self,
+        state: &mut ReconcileState,
+        snapshot: Arc<Snapshot>,
+        moves: Moves,
+        pins: Pins,
+    ) -> Result<Pass, Failure> {
+        let reloaded = state.is_new(snapshot.worker);
+        let leaked = self.account(state, &snapshot).await;
+        if reloaded {
+            self.check_pins_after_reload(state, &pins, leaked).await?;
+        }
+        let unpinned = self.pin(state, pins).await?;
+        if let Some(cause) = unpinned.clone().filter(|_| !moves.freeing.is_empty()) {
+            return Err(cause.into());
+        }
+        let (ledger, node) = (&self.session.ledger, || self.name().clone());
+        for (row, found) in moves.left {
+            ledger.record(Event::Left { node: node(), row, found });
+        }
+        if !moves.settled.is_empty() {
+            let freed = || moves.settled.iter().filter(|id| moves.freeing.contains(*id));
+            self.remember_freed(state, freed());
+            let down = |id: &&RowId| {
+                snapshot.rows.get(*id).is_some_and(|row| {
+                    row.bits.effective() == Admin::Ready
+                        && !row.bits.unresolved()
+                        && !row.health.takes_traffic()
+                })
+            };
+            if freed().any(|id| down(&id)) {
+                self.session.note(
+                    self.name(),
+                    format!(
+                        "released although down, as before the change: {}",
+                        text::some_of(freed().filter(down), 5)
+                    ),
+                );
+            }
+            ledger.record(Event::Settled { node: node(), rows: moves.settled });
+        }
+        self.publish();
+        Ok(Pass {
+            snapshot,
+            waiting: moves.waiting,
+            contested: state.contested.iter().cloned().collect(),
+            unpinned,
+            in_doubt: self.member(|member| member.doubt.is_some()),
+        })
+    }
+}

@@ -1,0 +1,152 @@
+//! Keeps a change's pins in a node's state files.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use tokio::time::Instant;
+
+use super::{NodeReconciler, state::ReconcileState};
+use crate::{
+    change::{RowLifecycle, RowRecord},
+    decide::intents,
+    engine::Failure,
+    haproxy::state_file::Pins,
+    journal::Ledger,
+    model::{Event, RowId, Snapshot, Stage},
+    node::{NodeError, PinError, RemoteNode},
+};
+
+/// Config management may overwrite the state file, so it is looked at again this often.
+const TRUSTED_FOR: Duration = Duration::from_secs(300);
+const RETRY_AFTER: Duration = Duration::from_secs(10);
+/// How long after reading the state file a reload may still bring up its worker.
+const FREED_FOR: Duration = Duration::from_secs(60);
+
+/// The last attempt to write the pins.
+pub struct Pinned {
+    at: Instant,
+    pins: Pins,
+    failure: Option<PinError>,
+}
+
+impl NodeReconciler {
+    /// Returns whether a file had to be edited. A file that the inventory no longer names only
+    /// loses pins.
+    async fn write_pins(&self, pins: &Pins) -> Result<bool, Failure> {
+        let only_drops = Pins { held: Vec::new(), ..pins.clone() };
+        let mut edited = false;
+        for path in self.member(|member| member.state_files.clone()) {
+            let pins = if self.node().state_file.as_ref() == Some(&path) { pins } else { &only_drops };
+            if *pins != Pins::default() {
+                let permit = self.session.ledger.permit().await?;
+                edited |= self
+                    .remote
+                    .pin(&permit, &path, &self.session.key.id, pins)
+                    .await
+                    .map_err(|failed| self.given_up(failed))?;
+            }
+        }
+        Ok(edited)
+    }
+
+    /// Brings the state files in line with `pins`. Returns why it could not, if so.
+    pub(super) async fn pin(
+        &self,
+        state: &mut ReconcileState,
+        pins: Pins,
+    ) -> Result<Option<PinError>, Failure> {
+        if let Some(Pinned { at, pins: written, failure }) = &state.pinned
+            && pins.follow_from(written)
+            && at.elapsed() < if failure.is_some() { RETRY_AFTER } else { TRUSTED_FOR }
+        {
+            return Ok(failure.clone());
+        }
+        state.pinned = None;
+        let failure = match self.write_pins(&pins).await {
+            Ok(_) => None,
+            Err(Failure::Node(NodeError::Pins(failure))) => Some(failure),
+            Err(other) => return Err(other),
+        };
+        state.pinned = Some(Pinned { at: Instant::now(), pins, failure: failure.clone() });
+        Ok(failure)
+    }
+
+    /// A reload may have replaced the file. If holds `leaked` too, the operator is told why.
+    pub(super) async fn check_pins_after_reload(
+        &self,
+        state: &mut ReconcileState,
+        pins: &Pins,
+        leaked: bool,
+    ) -> Result<(), Failure> {
+        let had_pins = state.pinned.take().is_none_or(|it| !it.pins.held.is_empty() && it.failure.is_none());
+        let Some(file) =
+            self.node().state_file.as_ref().filter(|_| leaked && had_pins && !pins.held.is_empty())
+        else {
+            return Ok(());
+        };
+        let text = match self.write_pins(pins).await {
+            Ok(true) => format!("the pins were not in {file} at the reload; they have been written again"),
+            Ok(false) if !std::mem::replace(&mut state.pin_failure_told, true) => format!(
+                "the pins did not work: haproxy.cfg needs `server-state-file {file}` in global and \
+                 `load-server-state-from-file global` in defaults; repairs go on"
+            ),
+            Err(failure @ Failure::Store(_)) => return Err(failure),
+            Ok(false) | Err(_) => return Ok(()),
+        };
+        self.session.ledger.record(Event::Alarm { node: Some(self.name().clone()), text });
+        Ok(())
+    }
+
+    pub(super) fn remember_freed<'a>(
+        &self,
+        state: &mut ReconcileState,
+        rows: impl Iterator<Item = &'a RowId>,
+    ) {
+        state.freed.retain(|_, (at, _)| at.elapsed() < FREED_FOR);
+        self.member(|member| {
+            let held =
+                rows.filter_map(|id| member.rows.get_key_value(id)).filter(|(_, record)| record.is_held());
+            state.freed.extend(held.map(|(id, record)| (id.clone(), (Instant::now(), record.clone()))));
+        });
+    }
+
+    /// Takes charge again of rows that a new worker has loaded from a pin that was gone by then.
+    pub(super) fn take_back_freed(&self, state: &mut ReconcileState, snapshot: &Snapshot) {
+        for (id, (at, held)) in std::mem::take(&mut state.freed) {
+            let unchanged = |now: &RowRecord| {
+                now.last_step == held.last_step && now.from.is_none() && now.admin.want == held.admin.want
+            };
+            if at.elapsed() > FREED_FOR || !self.member(|member| member.rows.get(&id).is_some_and(unchanged))
+            {
+                continue;
+            }
+            let loaded = snapshot
+                .rows
+                .get(&id)
+                .is_some_and(|row| row.bits.own() > held.admin.want && !row.bits.config_disabled());
+            // A reload that began after the row was let go has a reason of its own to hold it.
+            if loaded && at.elapsed() < snapshot.uptime + super::reloads::LONGEST_RELOAD {
+                let stage = match held.lifecycle {
+                    RowLifecycle::Restoring => Stage::Undo(held.admin.owner),
+                    _ => Stage::Do(held.last_step),
+                };
+                self.intend(stage, snapshot, vec![intents::as_recorded(&id, &held)]);
+            } else {
+                state.freed.insert(id, (at, held));
+            }
+        }
+    }
+}
+
+/// Removes the ledger's change's pins of `rows`, and changes no row.
+pub async fn remove_pins(
+    ledger: &Ledger,
+    remote: &RemoteNode,
+    paths: &BTreeSet<String>,
+    rows: BTreeSet<RowId>,
+) -> Result<(), Failure> {
+    let (id, pins) = (ledger.read(|change| change.id.clone()), Pins { dropped: rows, ..Pins::default() });
+    for path in paths {
+        remote.pin(&ledger.permit().await?, path, &id, &pins).await.map_err(|failed| failed.error)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,97 @@
+//! What a reconciler remembers from one pass to the next, beyond what the journal has.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
+
+use jiff::Timestamp;
+use tokio::time::Instant;
+
+use super::{doubt::Suspicion, pins::Pinned};
+use crate::{
+    change::{Change, Member, RowRecord},
+    decide::{fitness::Evidence, outage::Frontends},
+    haproxy::Command,
+    model::{RowId, Worker},
+};
+
+const MOST_STRIKES: usize = 5;
+const STRIKE_WINDOW: Duration = Duration::from_secs(60);
+
+#[derive(Default)]
+pub struct ReconcileState {
+    /// The worker on which the holds were last confirmed.
+    pub worker: Option<Worker>,
+    /// When that worker was last known to be the current one.
+    pub current_at: Timestamp,
+    /// When the holds were last read on it.
+    pub read_at: Timestamp,
+    /// Rows found unheld since then; kept if a pass fails, so that the next accounts for them.
+    pub lapsed: BTreeSet<RowId>,
+    pub pinned: Option<Pinned>,
+    pub pin_failure_told: bool,
+    /// Rows that have been let go, as they were held. A reload that was under way brings them back.
+    pub freed: BTreeMap<RowId, (Instant, RowRecord)>,
+    /// How many rows were waiting for checks, and since when no fewer.
+    pub returning: Option<(usize, Instant)>,
+    pub strikes: BTreeMap<RowId, Vec<Instant>>,
+    pub contested: BTreeSet<RowId>,
+    pub suspicion: Option<Suspicion>,
+    /// Other people's states that a write of ours has lowered.
+    pub put_back: Vec<Command>,
+    /// The worker that `evidence` and `frontends` are about.
+    told: Option<Worker>,
+    pub evidence: Evidence,
+    pub frontends: Frontends,
+}
+
+impl ReconcileState {
+    pub fn new(change: &Change, member: &Member) -> Self {
+        let (worker, at) = member.worker.filter(|_| member.holds()).unzip();
+        let at = at.unwrap_or_default();
+        Self {
+            worker,
+            current_at: at,
+            read_at: at,
+            suspicion: Suspicion::of(change, member),
+            ..Self::default()
+        }
+    }
+
+    pub fn is_new(&self, worker: Worker) -> bool {
+        self.worker.is_some_and(|known| known != worker)
+    }
+
+    /// What was said to one worker means nothing to the next.
+    pub fn turn_to(&mut self, worker: Worker) {
+        if self.told.replace(worker) != Some(worker) {
+            (self.evidence, self.frontends, self.put_back) = Default::default();
+        }
+    }
+
+    /// Counts drift against each row. Returns those that we stop fighting over, if any.
+    pub fn strike(&mut self, drifted: &[RowId]) -> Vec<RowId> {
+        self.strikes.retain(|_, strikes| {
+            strikes.retain(|at| at.elapsed() < STRIKE_WINDOW);
+            !strikes.is_empty()
+        });
+        let lost = |row: &&RowId| self.strikes.get(*row).is_some_and(|strikes| strikes.len() >= MOST_STRIKES);
+        let lost: Vec<_> = drifted.iter().filter(lost).cloned().collect();
+        for row in drifted.iter().filter(|_| lost.is_empty()) {
+            self.strikes.entry(row.clone()).or_default().push(Instant::now());
+        }
+        self.lapsed.retain(|row| !lost.contains(row));
+        self.contested.extend(lost.iter().cloned());
+        lost
+    }
+
+    /// How long it is since a waiting row last got through.
+    pub fn stalled_for(&mut self, waiting: usize) -> Duration {
+        self.returning.take_if(|(before, _)| waiting == 0 || waiting < *before);
+        if waiting == 0 {
+            return Duration::ZERO;
+        }
+        self.returning.get_or_insert_with(|| (waiting, Instant::now())).1.elapsed()
+    }
+}

@@ -1,0 +1,77 @@
+//! Plans what is left after a round: nodes that have joined the inventory, rows that a watcher
+//! adopted after the plan was made, and nodes that turned out to need a wave.
+
+use std::collections::BTreeMap;
+
+use super::Rollout;
+use crate::{
+    engine::{pace::Halt, prepare},
+    model::{Event, Options, Stage},
+    plan::{self, Inputs, Plan, guards::Objection},
+};
+
+impl Rollout<'_> {
+    pub(super) fn options_of(&self, stage: Stage) -> Options {
+        let planned = &self.prepared.plan.stages;
+        match planned.iter().find(|it| it.stage == stage) {
+            Some(same) => same.options.clone(),
+            None => self
+                .ledger()
+                .read(|change| prepare::options_beside(change, stage, planned.last().map(|it| &it.options))),
+        }
+    }
+
+    /// `None` if nothing is left but nodes that have failed.
+    pub(super) async fn replan(&self) -> Result<Option<Plan>, Halt> {
+        let (cx, ledger, scope) = (self.cx(), self.ledger(), &self.prepared.scope);
+        cx.refresh_inventory().await;
+        self.reconcilers.follow_definitions().await;
+        ledger.record_all(ledger.read(|change| cx.news(change, scope, true)));
+        let change = ledger.read(Clone::clone);
+        let stages: Vec<_> = prepare::stages_left(&change, scope)
+            .into_iter()
+            .map(|stage| (stage, self.options_of(stage)))
+            .collect();
+        let left = || stages.iter().flat_map(|(stage, _)| plan::nodes_of(&change, *stage));
+        let nodes: Vec<_> = left().filter(|node| !self.has_failed(&node.name)).cloned().collect();
+        if nodes.is_empty() {
+            return Ok(None);
+        }
+        let shutdowns = stages.iter().filter(|(stage, _)| plan::is_shutdown(&change, *stage));
+        let observations = cx
+            .fleet
+            .survey(&cx.with_peers(nodes, shutdowns.flat_map(|(stage, _)| plan::nodes_of(&change, *stage))))
+            .await;
+        let others = self.session.others().await.map_err(Halt::because)?;
+        self.has_rivals.set(!others.is_empty());
+        prepare::no_conflict(&others, &change, stages.iter().map(|(stage, _)| *stage), &observations)
+            .map_err(Halt::because)?;
+        let mut unreachable = BTreeMap::new();
+        for name in left().map(|node| &node.name) {
+            let why = match self.failed.borrow().get(name) {
+                Some((_, failure)) => Some(failure.to_string()),
+                None => prepare::obstacle(&change, &stages, name, &observations[name], Ok(Vec::new())),
+            };
+            unreachable.extend(why.map(|why| (name.clone(), why)));
+        }
+        let (inventory, holds_everything) = (cx.inventory(), self.session.only.is_none());
+        let inputs = Inputs {
+            inventory: &inventory,
+            change: &change,
+            others: &others,
+            observations: &observations,
+            unreachable,
+            holds_everything,
+        };
+        let plan = Plan::new(inputs, stages);
+        if !plan.refusals.is_empty() {
+            return Err(Halt::because(Objection(plan.refusals)));
+        }
+        ledger.record_all(
+            plan.overrides
+                .iter()
+                .map(|finding| Event::Override { guard: finding.guard, detail: finding.to_string() }),
+        );
+        Ok(Some(plan))
+    }
+}

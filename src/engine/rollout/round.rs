@@ -1,0 +1,147 @@
+//! The work behind the pacer for one plan: applies its stages to nodes, and keeps the score.
+
+use std::{cell::RefCell, collections::BTreeSet};
+
+use super::Rollout;
+use crate::{
+    decide::idle::Subject,
+    engine::{
+        Failure,
+        pace::{Halt, Work},
+        reconciler::NodeReconciler,
+        stage::{self, StageEnd, StageWork, Turn},
+    },
+    model::{Event, NodeName, Options, Stage, StepKind, text},
+    plan::{Plan, StagePlan, Wave},
+    view::Activity,
+};
+
+pub(super) struct Round<'a> {
+    pub rollout: &'a Rollout<'a>,
+    plan: &'a Plan,
+    waves_before: usize,
+    /// Nodes that wait for the next round.
+    deferred: RefCell<BTreeSet<NodeName>>,
+    /// A gate or guard that stopped one lane stops them all.
+    halted: RefCell<Option<String>>,
+}
+
+impl<'a> Round<'a> {
+    pub fn new(rollout: &'a Rollout<'a>, plan: &'a Plan) -> Self {
+        Self {
+            rollout,
+            plan,
+            waves_before: rollout.waves_begun.get(),
+            deferred: RefCell::default(),
+            halted: RefCell::default(),
+        }
+    }
+
+    /// The wave's number in the run, and how many there are so far.
+    pub fn place_of(&self, wave: &Wave) -> (usize, usize) {
+        let place =
+            self.plan.stages.iter().flat_map(|stage| &stage.waves).position(|it| std::ptr::eq(it, wave));
+        (self.waves_before + place.unwrap_or(0) + 1, self.waves_before + self.plan.wave_count())
+    }
+
+    async fn done(&self, stage: Stage, reconciler: &NodeReconciler, changed: usize) {
+        let (rollout, node, mark) = (self.rollout, reconciler.name(), reconciler.remote.worker.last());
+        let taken_out = Subject::Rows(reconciler.member(|member| member.held_by(stage.step())));
+        let sessions = mark.as_ref().map_or(0, |snapshot| taken_out.usage(snapshot).open);
+        rollout.ledger().record(Event::Done { stage, node: node.clone(), changed, sessions });
+        rollout.rows_changed.set(rollout.rows_changed.get() + changed);
+        let mut later =
+            self.plan.stages.iter().skip_while(|it| it.stage != stage).skip(1).flat_map(|it| &it.waves);
+        reconciler.show(if later.any(|wave| wave.nodes.contains(node)) {
+            Activity::Waiting
+        } else {
+            Activity::Done
+        });
+        let Some(mark) = mark else { return };
+        let before = rollout.ledger().read(|change| match (stage, change.step(stage.step()).step.kind) {
+            (Stage::Undo(_), StepKind::Shutdown) => Some(mark.backends.clone()),
+            _ => change.load_before.get(node).filter(|_| changed > 0).cloned(),
+        });
+        if let Some(before) = before {
+            rollout.errors.lock().await.follow(reconciler.node(), before, mark);
+        }
+    }
+}
+
+impl Work for Round<'_> {
+    async fn admit(&self, stage: &StagePlan, wave: &Wave) -> Result<(), Halt> {
+        let admitted = self.check_wave(stage, wave).await;
+        if let Err(Halt::Stopped(why)) = &admitted {
+            self.halted.replace(Some(why.clone()));
+        }
+        admitted
+    }
+
+    fn begin(&self, stage: &StagePlan, wave: &Wave) {
+        let (rollout, (number, of)) = (self.rollout, self.place_of(wave));
+        rollout.waves_begun.set(rollout.waves_begun.get() + 1);
+        rollout.cx().sink.board(|board| {
+            board.run.title = format!("{}: {}", stage.stage, stage.title);
+            board.run.wave = Some((rollout.waves_begun.get(), of));
+            board.run.interval = stage.options.interval.0;
+        });
+        rollout.ledger().record(Event::Wave {
+            stage: stage.stage,
+            zone: wave.zone.clone(),
+            number,
+            of,
+            nodes: wave.nodes.clone(),
+        });
+    }
+
+    async fn apply_stage(&self, StagePlan { stage, options, .. }: &StagePlan, node: &NodeName, turn: Turn) {
+        let rollout = self.rollout;
+        // A node that has not finished one stage keeps what a later one would take away, such as its canary.
+        if rollout.has_failed(node) || self.deferred.borrow().contains(node) {
+            return;
+        }
+        let reconciler = rollout.reconcilers.of(node);
+        reconciler.working("reading");
+        match stage::apply_stage(
+            &reconciler,
+            &StageWork { stage: *stage, options, turn, has_rivals: rollout.has_rivals.get() },
+        )
+        .await
+        {
+            Ok(StageEnd::Done { changed }) => self.done(*stage, &reconciler, changed).await,
+            Ok(StageEnd::NeedsWave) => {
+                reconciler.show(Activity::Waiting);
+                self.deferred.borrow_mut().insert(node.clone());
+            }
+            Err(Failure::Interrupted) => {}
+            Err(failure) => rollout.fail(*stage, node, failure),
+        }
+    }
+
+    fn blocked(&self, options: &Options) -> Option<String> {
+        let failed = self.rollout.failed.borrow();
+        let unsafe_node = failed.iter().find(|(_, (_, failure))| failure.stops_the_waves());
+        let over = || {
+            format!(
+                "{} failed; --max-failures is {}",
+                text::count(failed.len(), "node"),
+                options.max_failures
+            )
+        };
+        (self.halted.borrow().clone())
+            .or(unsafe_node.map(|(node, _)| format!("it is not safe to go on after {node}")))
+            .or_else(|| (failed.len() > options.max_failures).then(over))
+    }
+
+    async fn retry(&self) {
+        let again = self.rollout.failed.take();
+        let retry = |(node, (stage, _)): (_, &(Stage, _))| {
+            Some(self.apply_stage(
+                self.plan.stages.iter().find(|planned| planned.stage == *stage)?,
+                node,
+                Turn::Wave,
+            ))
+        };
+        futures::future::join_all(again.iter().filter_map(retry)).await;
+    }
+}

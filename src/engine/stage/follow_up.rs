@@ -1,0 +1,71 @@
+//! What a step still has to do on a node after its wave: hold rows that are new, and stop a
+//! HAProxy that has been started, or that is new in the zone.
+
+use super::{rows::adopt_new_rows, shut_down};
+use crate::{
+    change::claims::{Against, Wanted},
+    engine::{
+        Failure,
+        failure::Undone,
+        reconciler::{Freshness, NodeReconciler},
+    },
+    model::{Milestone, Snapshot, StepNo},
+    plan::guards::Findings,
+};
+
+/// Returns whether there was anything to do.
+pub async fn follow_up(reconciler: &NodeReconciler, snapshot: &Snapshot) -> Result<bool, Failure> {
+    let mut acted = adopt_new_rows(reconciler, snapshot).await?;
+    while acted && adopt_new_rows(reconciler, &reconciler.converge(Freshness::Recent).await?.snapshot).await?
+    {
+    }
+    if let Some(step) = to_be_stopped(reconciler)
+        && let Ok(_turn) = reconciler.in_transit.try_lock()
+    {
+        stop(reconciler, step).await?;
+        acted = true;
+    }
+    Ok(acted)
+}
+
+fn to_be_stopped(reconciler: &NodeReconciler) -> Option<StepNo> {
+    let (session, node) = (&reconciler.session, reconciler.name());
+    session.ledger.read(|change| {
+        let awaits_a_wave =
+            change.restoring.is_some() || change.live_steps().any(|it| it.pending.contains(node));
+        change
+            .keeps_stopped(node)
+            .filter(|step| session.drives(*step) && !(session.is_rollout() && awaits_a_wave))
+    })
+}
+
+async fn stop(reconciler: &NodeReconciler, step: StepNo) -> Result<(), Failure> {
+    let options = reconciler.session.ledger.read(|change| change.step(step).step.options.clone());
+    if reconciler.member(|member| member.outage.is_some()) {
+        // The read that showed it running may be from before the last stop.
+        if reconciler.observe().await?.snapshot().is_none() {
+            return Ok(());
+        }
+        reconciler.record(step, Milestone::FoundRunning);
+        return shut_down(reconciler, step, &options).await;
+    }
+    let newcomer = async {
+        let (session, node) = (&reconciler.session, reconciler.node());
+        let observations = reconciler
+            .unless_halted(session.cx.fleet.survey(&session.cx.with_peers(Vec::new(), [node])))
+            .await?;
+        let (change, others) = (session.ledger.read(Clone::clone), session.others().await?);
+        let others = || others.iter().map(AsRef::as_ref);
+        Wanted { rows: Vec::new(), nodes: vec![node.name.clone()] }.check(others(), Against::Claims)?;
+        let mut findings = Findings::default();
+        findings.check_shutdown(
+            &session.cx.inventory(),
+            &[node],
+            &Vec::from_iter(others().chain([&change])),
+            &observations,
+        );
+        findings.unless_allowed(&options.allow)?;
+        shut_down(reconciler, step, &options).await
+    };
+    newcomer.await.map_err(|cause| cause.leaves(Undone::NewNode))
+}

@@ -1,0 +1,83 @@
+//! What a wave does on one node. It only says what is desired, and when; the reconciler acts.
+
+mod follow_up;
+mod rows;
+
+pub use follow_up::follow_up;
+pub use rows::await_idleness;
+
+use super::{Failure, reconciler::NodeReconciler};
+use crate::{
+    decide::goal::{ConfigPaused, ConfigResumed, Obstacle, Serving, Stopped},
+    model::{Milestone, Options, Stage, StepKind, StepNo},
+};
+
+/// What lets a node be worked on now.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Turn {
+    /// Its wave has passed the gates.
+    Wave,
+    /// The plan found nothing to move on it.
+    Idle,
+}
+
+pub struct StageWork<'a> {
+    pub stage: Stage,
+    pub options: &'a Options,
+    pub turn: Turn,
+    /// Another change was open when this one's claims were checked.
+    pub has_rivals: bool,
+}
+
+pub enum StageEnd {
+    Done {
+        changed: usize,
+    },
+    /// It has something to move after all.
+    NeedsWave,
+}
+
+pub async fn apply_stage(reconciler: &NodeReconciler, work: &StageWork<'_>) -> Result<StageEnd, Failure> {
+    let (session, step) = (&reconciler.session, work.stage.step());
+    let kind = session.ledger.read(|change| change.step(step).step.kind);
+    let end = match (work.stage, kind) {
+        (stage, StepKind::Shutdown) => {
+            let _turn = reconciler.in_transit.lock().await;
+            match stage {
+                Stage::Do(_) => shut_down(reconciler, step, work.options).await?,
+                Stage::Undo(_) => bring_back(reconciler, step, work.options).await?,
+            }
+            StageEnd::Done { changed: 0 }
+        }
+        (_, StepKind::Drain | StepKind::Maint | StepKind::Ready) => {
+            rows::move_rows(reconciler, work, kind).await?
+        }
+    };
+    let ends_the_pause = reconciler.member(|member| match work.stage {
+        Stage::Undo(_) => member.config_paused == Some(step),
+        // Nobody restores adhoc, so its pause ends with its last hold on the node.
+        Stage::Do(_) => kind == StepKind::Ready && session.key.id.is_adhoc() && !member.holds(),
+    });
+    if ends_the_pause && matches!(end, StageEnd::Done { .. }) {
+        reconciler.pursue(step, ConfigResumed::default()).await?;
+    }
+    Ok(end)
+}
+
+async fn shut_down(reconciler: &NodeReconciler, step: StepNo, options: &Options) -> Result<(), Failure> {
+    reconciler.pursue(step, ConfigPaused::default()).await?;
+    reconciler.pursue(step, Stopped::new(options, &reconciler.session.cx.inventory())).await
+}
+
+async fn bring_back(reconciler: &NodeReconciler, step: StepNo, options: &Options) -> Result<(), Failure> {
+    let serving = || Serving::new(reconciler.session.check_timeout);
+    match reconciler.pursue(step, serving()).await {
+        // Some listeners cannot be enabled again, and only a new process has them open.
+        Err(Failure::Goal(Obstacle::CannotReopen(frontends))) => {
+            reconciler.record(step, Milestone::CannotReopen { frontends });
+            reconciler.pursue(step, Stopped::new(options, &reconciler.session.cx.inventory())).await?;
+            reconciler.pursue(step, serving()).await
+        }
+        result => result,
+    }
+}

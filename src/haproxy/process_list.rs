@@ -1,0 +1,92 @@
+//! HAProxy as `ps` shows it. The binary may have any name, so it is known by its pid and arguments.
+
+use std::collections::BTreeMap;
+
+use crate::model::Invalid;
+
+#[derive(Debug, Clone)]
+struct Process {
+    parent: u32,
+    arguments: String,
+}
+
+impl Process {
+    /// HAProxy never runs without a config, which tells it from a stranger that has the same pid.
+    fn could_be_haproxy(&self) -> bool {
+        self.arguments.split(' ').any(|word| word == "-f" || word == "--")
+    }
+
+    /// The arguments without those that a reload adds.
+    fn instance(&self) -> Vec<&str> {
+        self.arguments.split(' ').take_while(|word| !matches!(*word, "-sf" | "-st" | "-x")).collect()
+    }
+}
+
+/// A machine's living processes.
+#[derive(Debug, Clone)]
+pub struct ProcessList(BTreeMap<u32, Process>);
+
+impl ProcessList {
+    /// Reads lines of `PID PPID STATE ARGUMENTS`. A `ps` that works lists at least itself.
+    pub fn parse(listing: &str) -> Result<Self, Invalid> {
+        let process = |line: &str| {
+            let mut words = line.split_whitespace();
+            let (pid, parent) = (words.next()?.parse().ok()?, words.next()?.parse().ok()?);
+            let alive = !words.next()?.starts_with('Z');
+            alive.then(|| (pid, Process { parent, arguments: words.collect::<Vec<_>>().join(" ") }))
+        };
+        let all: BTreeMap<_, _> = listing.lines().filter_map(process).collect();
+        if all.is_empty() { Err(Invalid("it listed no process".into())) } else { Ok(Self(all)) }
+    }
+
+    fn haproxy(&self, pid: u32) -> Option<&Process> {
+        self.0.get(&pid).filter(|process| process.could_be_haproxy())
+    }
+
+    pub fn runs_haproxy(&self, pid: u32) -> bool {
+        self.haproxy(pid).is_some()
+    }
+
+    pub fn mentions(&self, word: &str) -> bool {
+        self.0.values().any(|process| process.arguments.contains(word))
+    }
+
+    /// The master of this worker, if it has one, and the workers before it. `None` if the worker is
+    /// not listed, as when it runs in a container.
+    pub fn relatives(&self, worker: u32) -> Option<(Option<u32>, Vec<u32>)> {
+        let current = self.haproxy(worker)?;
+        let program =
+            |process: &Process| process.arguments.split(' ').next()?.rsplit('/').next().map(String::from);
+        let master = Some(current.parent)
+            .filter(|pid| self.haproxy(*pid).is_some_and(|it| program(it) == program(current)));
+        let earlier = |process: &Process| match master {
+            Some(master) => {
+                process.parent == master && process.could_be_haproxy() && program(process) == program(current)
+            }
+            None => process.instance() == current.instance(),
+        };
+        Some((
+            master,
+            self.0.iter().filter(|(pid, it)| **pid != worker && earlier(it)).map(|(pid, _)| *pid).collect(),
+        ))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_workers_relatives_are_found_whatever_the_binary_is_called() {
+        let list = ProcessList::parse(
+            "1 0 Ss init\n8 2 I [kworker]\n\
+             10 1 Ss /opt/hapee-lb -sf 11 -x sockpair@5 -Ws -f a.cfg\n11 10 Sl /opt/hapee-lb -Ws -f a.cfg\n\
+             12 10 Sl /opt/hapee-lb -sf 11 -x sockpair@5 -Ws -f a.cfg\n13 10 Z [hapee-lb] <defunct>\n\
+             20 1 Ss haproxy -D -f b.cfg\n21 1 Ss haproxy -D -f b.cfg -sf 20\n30 1 Ss haproxy -D -f c.cfg\n",
+        )
+        .unwrap();
+        let expected = [Some((Some(10), vec![11])), Some((None, vec![20])), Some((None, vec![])), None, None];
+        assert_eq!([12, 21, 30, 8, 13].map(|worker| list.relatives(worker)), expected);
+        assert!(ProcessList::parse("ps: bad option\n").is_err());
+    }
+}

@@ -1,0 +1,120 @@
+//! Reads and edits a node's state files.
+//!
+//! A file is edited here and swapped in on the node only if it has not changed meanwhile, so
+//! two changes cannot lose each other's lines.
+
+use super::{MayLand, NodeError, RemoteNode, WriteError, retry};
+use crate::{
+    haproxy::state_file::{self, Pins},
+    journal::Permit,
+    model::{ChangeId, Invalid, RowId},
+    transport::{NodeCommand, RunTag, TransportError},
+};
+
+const MOST_SWAPS: usize = 8;
+
+#[derive(Clone, Default)]
+pub(super) struct StateFile {
+    checksum: String,
+    text: String,
+}
+
+#[derive(Debug, Clone, thiserror::Error)]
+#[error("cannot update the state file {file}: {cause}")]
+pub struct PinError {
+    file: String,
+    cause: Cause,
+}
+
+#[derive(Debug, Clone, thiserror::Error)]
+enum Cause {
+    #[error(transparent)]
+    Refused(TransportError),
+    #[error(transparent)]
+    Malformed(Invalid),
+    #[error("it is not a text file")]
+    NotText,
+    #[error("something else keeps changing it")]
+    Contended,
+}
+
+fn failed(file: &str, cause: Cause) -> NodeError {
+    PinError { file: file.into(), cause }.into()
+}
+
+impl RemoteNode {
+    /// A missing file is an empty one, as it is to HAProxy.
+    async fn on_state_file(&self, path: &str, command: NodeCommand) -> Result<StateFile, NodeError> {
+        let output = self.run(&command, self.timeout * 6).await?;
+        let missing = |line: &str| {
+            line.contains("cat:") && line.contains(path) && line.ends_with("No such file or directory")
+        };
+        if matches!(command, NodeCommand::ReadFile { .. })
+            && output.failure.as_ref().is_some_and(|exit| exit.stderr.lines().any(missing))
+        {
+            return Ok(StateFile::default());
+        }
+        let printed = output.success().map_err(|error| failed(path, Cause::Refused(error)))?;
+        match printed.strip_suffix('.').and_then(|whole| whole.split_once('\n')) {
+            Some((_, text)) if text.contains('\u{fffd}') => Err(failed(path, Cause::NotText)),
+            Some((checksum, text)) => Ok(StateFile { checksum: checksum.into(), text: text.into() }),
+            None => Err(NodeError::CutOff),
+        }
+    }
+
+    async fn read_state_file(&self, path: &str) -> Result<StateFile, NodeError> {
+        self.on_state_file(path, NodeCommand::ReadFile { path: path.into() }).await
+    }
+
+    /// Every change's pins in these files, read now.
+    pub async fn pins(
+        &self,
+        paths: impl IntoIterator<Item = &String>,
+    ) -> Result<Vec<(ChangeId, RowId)>, NodeError> {
+        let mut pins = Vec::new();
+        for path in Vec::from_iter(paths) {
+            let file = retry::briefly(self.timeout, || self.read_state_file(path)).await?;
+            pins.extend(
+                state_file::pins_in(&file.text).map_err(|error| failed(path, Cause::Malformed(error)))?,
+            );
+            self.state_files.lock().await.insert(path.clone(), file);
+        }
+        Ok(pins)
+    }
+
+    /// Brings `change`'s pins in the file in line with `pins`. Returns whether that took an edit.
+    pub async fn pin(
+        &self,
+        permit: &Permit<'_>,
+        path: &str,
+        change: &ChangeId,
+        pins: &Pins,
+    ) -> Result<bool, WriteError> {
+        let mut known = self.state_files.lock().await;
+        let edit = |file: &StateFile| {
+            let text = state_file::rewrite(&file.text, change, pins)
+                .map_err(|error| failed(path, Cause::Malformed(error)))?;
+            Ok::<_, NodeError>(
+                (text != file.text && !(file.text.is_empty() && pins.held.is_empty())).then_some(text),
+            )
+        };
+        // What is remembered saves a read before a swap, which checks it. It proves nothing else.
+        let mut file = match known.remove(path).filter(|file| matches!(edit(file), Ok(Some(_)))) {
+            Some(file) => file,
+            None => self.read_state_file(path).await?,
+        };
+        for swaps in 0..MOST_SWAPS {
+            let Some(text) = edit(&file)? else {
+                known.insert(path.into(), file);
+                return Ok(swaps > 0);
+            };
+            let by = RunTag::new(permit.holder(), &self.node.name);
+            let swap = NodeCommand::SwapFile { path: path.into(), checksum: file.checksum, text, by };
+            file = self.on_state_file(path, swap).await.map_err(|error| WriteError {
+                may_land: if error.may_pass() { MayLand::AsCommand } else { MayLand::No },
+                error,
+            })?;
+        }
+        Err(failed(path, Cause::Contended).into())
+    }
+}

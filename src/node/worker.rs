@@ -1,0 +1,272 @@
+//! The connection to one node's current worker. It lets go of a worker as soon as that one is
+//! told to stop, and finds the next.
+
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use jiff::Timestamp;
+use tokio::time::Instant;
+
+use super::{
+    MayLand, NodeError, WriteError,
+    history::{History, LastRead},
+};
+use crate::{
+    haproxy::{Client, Command, Exchange, ProtocolError, Reply},
+    journal::Permit,
+    latest::lock,
+    model::{Admin, Cause, Node, Observation, RowId, Snapshot, SocketDoubt, Worker},
+    transport::NodeTransport,
+    view::EventSink,
+};
+
+/// A read that was answered this recently may be planned from. The write looks first anyway.
+const RECENT: Duration = Duration::from_millis(250);
+/// Reloads replace the socket, and it may refuse for a moment.
+const SOCKET_GAP: Duration = Duration::from_millis(250);
+const JUST_READ: Duration = Duration::from_millis(20);
+
+type Slot = Option<(Client, Worker)>;
+
+pub struct WorkerConnection {
+    node: Node,
+    transport: Arc<dyn NodeTransport>,
+    timeout: Duration,
+    sink: Arc<EventSink>,
+    /// Taken out while in use, so that an exchange that is abandoned takes the stream with it.
+    slot: tokio::sync::Mutex<Slot>,
+    history: Mutex<History>,
+}
+
+/// The node after a write.
+pub struct Applied {
+    pub snapshot: Arc<Snapshot>,
+    /// Otherwise the worker that the commands were for had gone, and they are lost.
+    pub arrived: bool,
+    pub replies: Vec<Reply>,
+    /// Each row's own state just before the commands, if that was asked for.
+    pub found: BTreeMap<RowId, Admin>,
+}
+
+#[derive(Clone, Copy)]
+struct Write<'a> {
+    planned: &'a Snapshot,
+    commands: &'a [Command],
+    look_first: bool,
+}
+
+impl WorkerConnection {
+    pub(super) fn new(
+        node: Node,
+        transport: Arc<dyn NodeTransport>,
+        sink: Arc<EventSink>,
+        timeout: Duration,
+    ) -> Self {
+        Self { node, transport, timeout, sink, slot: None.into(), history: Mutex::default() }
+    }
+
+    fn last_read(&self) -> Option<LastRead> {
+        lock(&self.history).last.clone()
+    }
+
+    pub fn last(&self) -> Option<Arc<Snapshot>> {
+        self.last_read().map(|read| read.snapshot)
+    }
+
+    pub fn how_it_went(&self, worker: Worker) -> Option<Cause> {
+        lock(&self.history).how_it_went(worker)
+    }
+
+    fn goes(&self, worker: Worker, cause: Cause) {
+        lock(&self.history).goes(worker, cause);
+    }
+
+    pub async fn recent(&self) -> Result<Arc<Snapshot>, NodeError> {
+        match self.last_read().filter(|read| read.answered.elapsed() < RECENT) {
+            Some(read) => Ok(read.snapshot),
+            None => self.read().await,
+        }
+    }
+
+    pub async fn read(&self) -> Result<Arc<Snapshot>, NodeError> {
+        self.exchange(None).await.map(|applied| applied.snapshot).map_err(|failed| failed.error)
+    }
+
+    /// Sends commands that were planned from `planned`, and reads the node back.
+    pub async fn apply(
+        &self,
+        _: &Permit<'_>,
+        planned: &Snapshot,
+        commands: &[Command],
+        look_first: bool,
+    ) -> Result<Applied, WriteError> {
+        if !planned.admin_level {
+            return Err(NodeError::NotAdmin.into());
+        }
+        self.exchange(Some(Write { planned, commands, look_first })).await
+    }
+
+    /// Reads the node, unless a read that was asked for after `since` answers first.
+    pub async fn refresh(&self, since: Instant) {
+        drop(self.slot.lock().await);
+        if self.last_read().is_none_or(|read| read.asked < since) {
+            let _ = self.read().await;
+        }
+    }
+
+    /// The cheap look: a time at which `worker` was still the current one. If none, read the node.
+    pub async fn current_at(&self, worker: Worker) -> Option<Timestamp> {
+        let mut slot = self.slot.lock().await;
+        // Right after somebody's read a poll learns nothing, and would delay the write that follows.
+        if let Some(read) = self.last_read().filter(|read| read.answered.elapsed() < JUST_READ) {
+            return (read.snapshot.worker == worker).then_some(read.snapshot.at);
+        }
+        let (mut client, connected) = slot.take()?;
+        let asked = self.sink.clock.now();
+        match client.info().await {
+            Ok(info) if !info.stopping => {
+                *slot = Some((client, connected));
+                self.sink.view(&self.node, |view| view.seen = Some(asked));
+                return (info.worker == worker).then_some(asked);
+            }
+            Ok(_) => {
+                *slot = Some((client, connected));
+                self.goes(connected, Cause::Reload);
+            }
+            Err(ProtocolError::Silent(_)) => self.goes(connected, Cause::Unseen),
+            Err(_) => self.goes(connected, Cause::Restart),
+        }
+        None
+    }
+
+    /// Whether ours is the only connection to `worker`'s admin sockets.
+    pub async fn is_alone_on(&self, worker: Worker) -> bool {
+        let mut slot = self.slot.lock().await;
+        let Some((mut client, connected)) = slot.take() else { return false };
+        let Ok(connections) = client.admin_connections().await else { return false };
+        *slot = Some((client, connected));
+        connected == worker && connections == 1
+    }
+
+    /// Closes the admin connection, which would keep a worker alive through a reload.
+    pub async fn rest(&self) {
+        *self.slot.lock().await = None;
+        lock(&self.history).last = None;
+    }
+
+    async fn exchange(&self, write: Option<Write<'_>>) -> Result<Applied, WriteError> {
+        let mut slot = self.slot.lock().await;
+        let asked = Instant::now();
+        let result = self.exchange_on(&mut slot, write).await;
+        let observation = match &result {
+            Ok(applied) => Observation::Up(applied.snapshot.clone()),
+            Err(failed) => failed.error.observation(),
+        };
+        lock(&self.history).last = observation.snapshot().map(|snapshot| LastRead {
+            snapshot: snapshot.clone(),
+            asked,
+            answered: Instant::now(),
+        });
+        self.sink.view(&self.node, |view| {
+            view.seen = match view.observation.insert(observation) {
+                Observation::Up(snapshot) => Some(snapshot.at),
+                Observation::Stopped(_) => Some(self.sink.clock.now()),
+                Observation::Unknown(_) => view.seen,
+            };
+            view.tally();
+        });
+        result
+    }
+
+    async fn exchange_on(&self, slot: &mut Slot, write: Option<Write<'_>>) -> Result<Applied, WriteError> {
+        let mut leaving = None;
+        if let Some((mut client, worker)) = slot.take() {
+            let write = write.filter(|write| write.planned.worker == worker);
+            let doubt = write.map(|write| self.doubt(write.planned));
+            let (look_first, commands) =
+                write.map_or((false, &[][..]), |write| (write.look_first, write.commands));
+            let exchanged = match self.how_it_went(worker) {
+                Some(Cause::Reload) => Ok(None),
+                _ => client.exchange(look_first, commands, self.sink.clock.now()).await,
+            };
+            match exchanged {
+                Ok(Some(Exchange { snapshot, replies, found })) => {
+                    *slot = Some((client, snapshot.worker));
+                    return Ok(Applied {
+                        snapshot: snapshot.into(),
+                        arrived: write.is_some(),
+                        replies,
+                        found,
+                    });
+                }
+                Ok(None) => {
+                    self.goes(worker, Cause::Reload);
+                    leaving = Some((client, worker));
+                }
+                Err(error) => {
+                    let closed = matches!(error, ProtocolError::Closed | ProtocolError::Io(_));
+                    if closed {
+                        self.goes(worker, Cause::Restart);
+                    }
+                    if doubt.is_some() || !closed {
+                        return Err(WriteError {
+                            error: error.into(),
+                            may_land: doubt.map_or(MayLand::No, MayLand::OnSocket),
+                        });
+                    }
+                }
+            }
+        }
+        let reloading = leaving.is_some();
+        let see_off = async {
+            if let Some((mut client, worker)) = leaving
+                && let Ok(Ok(true)) = tokio::time::timeout(SOCKET_GAP, client.still_listening()).await
+            {
+                self.goes(worker, Cause::GraceReload);
+            }
+        };
+        let (client, snapshot) = futures::future::join(see_off, self.connect(reloading)).await.1?;
+        lock(&self.history).found_again(snapshot.worker);
+        *slot = Some((client, snapshot.worker));
+        Ok(Applied { snapshot: snapshot.into(), arrived: false, replies: Vec::new(), found: BTreeMap::new() })
+    }
+
+    /// For a write that is sent now. Part of it may arrive as late as we wait for its answer.
+    fn doubt(&self, planned: &Snapshot) -> SocketDoubt {
+        let age = self
+            .last_read()
+            .map_or(planned.uptime + self.timeout, |read| read.snapshot.uptime + read.asked.elapsed());
+        SocketDoubt { worker: planned.worker, uptime_ms: (age + self.timeout).as_millis() as u64 }
+    }
+
+    /// During `grace` both workers accept on the socket, so it may take several tries.
+    async fn connect(&self, reloading: bool) -> Result<(Client, Snapshot), NodeError> {
+        let (started, socket) = (Instant::now(), &self.node.socket);
+        loop {
+            let attempt = async {
+                let (pipe, route) = self.transport.open(socket).await?;
+                let mut client = Client::new(pipe.reader, pipe.writer, self.timeout);
+                let read = client
+                    .exchange(false, &[], self.sink.clock.now())
+                    .await
+                    .map_err(|error| NodeError::on(socket, error))?;
+                self.transport.answered(socket, route);
+                read.map(|read| (client, read.snapshot)).ok_or(NodeError::Stopping)
+            };
+            match attempt.await {
+                Err(NodeError::Protocol(ProtocolError::Closed)) if started.elapsed() < SOCKET_GAP => {}
+                Err(NodeError::Stopping) if started.elapsed() < self.timeout.max(SOCKET_GAP) => {}
+                Err(error) if error.is_stopped() && reloading && started.elapsed() < SOCKET_GAP => {}
+                Err(error) if error.is_stopped() => {
+                    lock(&self.history).found_stopped();
+                    return Err(error);
+                }
+                result => return result,
+            }
+            tokio::time::sleep((started.elapsed() / 8).max(Duration::from_millis(1))).await;
+        }
+    }
+}
