@@ -154,6 +154,16 @@ pub enum Command {
         #[arg(long)]
         dry_run: bool,
     },
+    /// Remove a change's pins that its journal does not account for, leaving the states as they are
+    #[command(after_help = example!("hafleet -i prod unpin CR-1 --dry-run", "hafleet -i prod unpin CR-1 -z b"))]
+    Unpin {
+        id: ChangeId,
+        #[command(flatten)]
+        select: Select,
+        /// Say what would be done, and write nothing
+        #[arg(long)]
+        dry_run: bool,
+    },
     /// List the changes
     #[command(after_help = example!("hafleet -i prod changes"))]
     Changes,

@@ -138,6 +138,7 @@ async fn dispatch(shell: Shell, command: Command) -> Ending {
         }
         Command::Verify { id } => inspect::verify(&shell, &id).await,
         Command::Release { id, nodes, dry_run } => records::release(&shell, &id, &nodes, dry_run).await,
+        Command::Unpin { id, select, dry_run } => records::unpin(&shell, &id, &select, dry_run).await,
         Command::Changes => records::changes(&shell).await,
         Command::Report { id } => records::report(&shell, &id).await,
         Command::Migrate { id } => records::migrate(&shell, &id).await,
