@@ -73,7 +73,7 @@ fn a_session_on_an_old_worker_is_counted_through_the_master_and_otherwise_unknow
     rig.run(&format!("drain a --wait 500ms {AT_ONCE}")).exits(4).says("1 of them on old workers");
     let with_master = std::fs::read_to_string(rig.inventory()).unwrap();
     rig.without_keys(&["master_socket"]);
-    rig.ok(&format!("drain a --wait 500ms {AT_ONCE}")).says("sessions on old workers are unknown");
+    rig.run(&format!("drain a --wait 500ms {AT_ONCE}")).exits(4).says("sessions on old workers are unknown");
     assert!(is_open(&mut stream));
     rig.edit_inventory(|_| with_master);
     rig.ok(&format!("drain a --wait 500ms --cut-sessions {AT_ONCE}"));
