@@ -181,6 +181,8 @@ fn host_keys_are_judged_as_openssh_judges_them() {
         (String::new(), "StrictHostKeyChecking no", None),
         (String::new(), "StrictHostKeyChecking accept-new", None),
         (String::new(), "", Some("is unknown")),
+        (String::new(), "StrictHostKeyChecking accept-new\n UserKnownHostsFile none", Some("is unknown")),
+        (format!("127.0.0.1 {other}"), "", Some("is unknown")),
         (format!("[127.0.0.1]:1 {ours}"), "", Some("is unknown")),
         (format!("*,!{here},!127.0.0.1 {ours}"), "", Some("is unknown")),
         (format!("@cert-authority * {other}"), "", Some("is unknown")),

@@ -4,8 +4,8 @@
 use std::{path::PathBuf, process::Stdio, time::Duration};
 
 use crate::{
-    model::Node,
-    transport::{Settings, TransportError, within},
+    model::{Node, text},
+    transport::{Settings, TransportError, quote, within},
 };
 
 /// The arguments that name a node to `ssh`.
@@ -26,6 +26,8 @@ pub enum Strictness {
 #[derive(Debug, Clone)]
 pub struct Target {
     pub alias: String,
+    /// The command with which the operator reaches the same host.
+    pub by_hand: String,
     pub hostname: String,
     pub port: u16,
     pub user: String,
@@ -35,8 +37,9 @@ pub struct Target {
     pub identities_only: bool,
     pub identity_files: Vec<PathBuf>,
     pub certificate_files: Vec<PathBuf>,
-    /// The user's files first.
-    pub known_hosts: Vec<PathBuf>,
+    pub user_known_hosts: Vec<PathBuf>,
+    pub global_known_hosts: Vec<PathBuf>,
+    pub hash_known_hosts: bool,
     /// The name to look for in known_hosts.
     pub key_name: String,
     pub strictness: Strictness,
@@ -69,11 +72,11 @@ pub async fn resolve(settings: &Settings, arguments: &[String]) -> Result<Target
     if !output.status.success() {
         return Err(unusable(String::from_utf8_lossy(&output.stderr).trim().into()));
     }
-    parse(&String::from_utf8_lossy(&output.stdout), named, settings)
+    parse(&String::from_utf8_lossy(&output.stdout), named, arguments, settings)
         .ok_or_else(|| unusable("`ssh -G` gave no hostname, port or user".into()))
 }
 
-fn parse(dump: &str, named: &str, settings: &Settings) -> Option<Target> {
+fn parse(dump: &str, named: &str, arguments: &[String], settings: &Settings) -> Option<Target> {
     let all =
         |key: &'static str| dump.lines().filter_map(move |line| line.strip_prefix(key)?.strip_prefix(' '));
     let one = |key| all(key).next();
@@ -104,9 +107,12 @@ fn parse(dump: &str, named: &str, settings: &Settings) -> Option<Target> {
     let path =
         |text: &str| text.strip_prefix("~/").map_or_else(|| text.into(), |rest| settings.home.join(rest));
     let files = |key| all(key).filter(|name| *name != "none").map(|name| path(&expand(name))).collect();
-    let known_hosts = ["userknownhostsfile", "globalknownhostsfile"].into_iter().filter_map(set);
+    let paths = |key| set(key).into_iter().flat_map(split_paths).map(|name| path(&name)).collect();
+    let config = settings.ssh_config.iter().flat_map(|file| ["-F".into(), file.display().to_string()]);
+    let words = config.chain(arguments.iter().filter(|word| *word != "--").cloned());
     Some(Target {
         alias: alias.into(),
+        by_hand: format!("ssh {}", text::join(words.map(|word| quote(&word)), " ")),
         hostname: hostname.into(),
         port,
         user: user.into(),
@@ -122,7 +128,9 @@ fn parse(dump: &str, named: &str, settings: &Settings) -> Option<Target> {
         identities_only: one("identitiesonly") == Some("yes"),
         identity_files: files("identityfile"),
         certificate_files: files("certificatefile"),
-        known_hosts: known_hosts.flat_map(split_paths).map(|name| path(&name)).collect(),
+        user_known_hosts: paths("userknownhostsfile"),
+        global_known_hosts: paths("globalknownhostsfile"),
+        hash_known_hosts: one("hashknownhosts") == Some("yes"),
         key_name: match set("hostkeyalias") {
             Some(name) => name.to_lowercase(),
             None if port == 22 => hostname.to_lowercase(),

@@ -1,7 +1,13 @@
 //! Judges a host key as OpenSSH does. russh's own check accepts revoked keys and knows nothing
 //! of wildcards, authorities or a host with two keys of one type.
 
-use std::{io::Write, path::PathBuf, sync::OnceLock};
+use std::{
+    fs,
+    io::{self, Write},
+    os::unix::fs::DirBuilderExt,
+    path::{Path, PathBuf},
+    sync::{Mutex, PoisonError},
+};
 
 use base64::{Engine, engine::general_purpose::STANDARD};
 use hmac::{KeyInit, Mac};
@@ -10,11 +16,12 @@ use russh::keys::{
     ssh_key::{certificate::CertType, public::KeyData},
 };
 
-use super::{
-    Shared,
-    config::{Strictness, Target},
-};
-use crate::model::text;
+use super::config::{Strictness, Target};
+use crate::{model::text, transport::quote};
+
+/// Held from the last look at the files until a new key is in them, so that two logins to one
+/// name cannot each record a key of their own.
+static RECORDING: Mutex<()> = Mutex::new(());
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Marker {
@@ -33,31 +40,6 @@ enum Verdict {
     Unknown,
     Changed,
     Revoked,
-}
-
-/// Each file's text, read once.
-#[derive(Default)]
-pub struct Files(Shared<PathBuf, OnceLock<String>>);
-
-impl Files {
-    pub fn about(&self, target: &Target) -> KnownHosts {
-        let lookup = |name: &str| {
-            let mut known = KnownHosts::default();
-            for path in &target.known_hosts {
-                let read = || String::from_utf8_lossy(&std::fs::read(path).unwrap_or_default()).into();
-                known.0.extend(
-                    KnownHosts::parse(self.0.get(path.clone(), OnceLock::new).get_or_init(read), name).0,
-                );
-            }
-            known
-        };
-        let mut known = lookup(&target.key_name);
-        // With no line for `[host]:port`, ssh accepts a matching one for the bare name.
-        if known.0.iter().all(|(marker, _)| *marker == Marker::Revoked) && target.key_name.starts_with('[') {
-            known.0.extend(lookup(&target.hostname.to_lowercase()).0);
-        }
-        known
-    }
 }
 
 impl KnownHosts {
@@ -81,12 +63,11 @@ impl KnownHosts {
         self.0.iter().filter(move |(marker, _)| *marker == wanted).map(|(_, key)| key)
     }
 
-    pub(super) fn has_authority(&self) -> bool {
+    fn has_authority(&self) -> bool {
         self.marked(Marker::Authority).next().is_some()
     }
 
-    /// Whether a key of this type is on file. Such types are asked for first.
-    pub(super) fn has_type(&self, algorithm: &Algorithm) -> bool {
+    fn has_type(&self, algorithm: &Algorithm) -> bool {
         self.marked(Marker::Plain)
             .any(|key| key.algorithm() == *algorithm || (key.is_rsa() && algorithm.clone().is_rsa()))
     }
@@ -115,43 +96,110 @@ impl KnownHosts {
             Verdict::Unknown
         }
     }
+}
+
+/// What the files say about a host. They are read for each login: a copy would miss both a key
+/// that was just recorded and one that the operator has corrected.
+#[derive(Default)]
+pub struct OnFile {
+    lines: KnownHosts,
+    /// The files that hold a plain key for the host.
+    holders: Vec<PathBuf>,
+    /// The lines for the name without its port. They can vouch for a key, but never contradict it.
+    portless: KnownHosts,
+}
+
+impl OnFile {
+    pub fn read(target: &Target) -> Self {
+        let mut found = Self::default();
+        for path in target.user_known_hosts.iter().chain(&target.global_known_hosts) {
+            let bytes = fs::read(path).unwrap_or_default();
+            let file = String::from_utf8_lossy(&bytes);
+            let lines = KnownHosts::parse(&file, &target.key_name);
+            found.holders.extend(lines.marked(Marker::Plain).next().map(|_| path.clone()));
+            found.lines.0.extend(lines.0);
+            if target.key_name.starts_with('[') && found.holders.is_empty() {
+                found.portless.0.extend(KnownHosts::parse(&file, &target.hostname.to_lowercase()).0);
+            }
+        }
+        found
+    }
+
+    pub fn has_authority(&self) -> bool {
+        self.lines.has_authority() || self.portless.has_authority()
+    }
+
+    /// Whether a key of this type is on file. Such types are asked for first.
+    pub fn has_type(&self, algorithm: &Algorithm) -> bool {
+        if self.holders.is_empty() { &self.portless } else { &self.lines }.has_type(algorithm)
+    }
+
+    fn judge(&self, target: &Target, key: &KeyData, certificate: Option<&Certificate>) -> Verdict {
+        let host = if target.key_name.starts_with('[') { &target.hostname } else { &target.key_name };
+        let now = jiff::Timestamp::now().as_second().unsigned_abs();
+        match [&self.lines, &self.portless].map(|lines| lines.judge(key, certificate, host, now)) {
+            [Verdict::Unknown, portless @ (Verdict::Known | Verdict::Revoked)] => portless,
+            [verdict, _] => verdict,
+        }
+    }
 
     /// Whether the host may be told secrets (it may not if its key has changed and the user's
     /// config lets that pass), or what is wrong with its key.
-    pub(super) fn admit(&self, target: &Target, presented: &PublicKeyOrCertificate) -> Result<bool, String> {
+    pub fn admit(&mut self, target: &Target, presented: &PublicKeyOrCertificate) -> Result<bool, String> {
         let (key, certificate) = match presented {
             PublicKeyOrCertificate::PublicKey { key, .. } => (key.key_data(), None),
             PublicKeyOrCertificate::Certificate(certificate) => (certificate.public_key(), Some(certificate)),
         };
-        let host = if target.key_name.starts_with('[') { &target.hostname } else { &target.key_name };
-        let now = jiff::Timestamp::now().as_second().unsigned_abs();
-        let (name, alias) = (&target.key_name, &target.alias);
-        match (self.judge(key, certificate, host, now), target.strictness) {
+        if self.judge(target, key, certificate) == Verdict::Known {
+            return Ok(true);
+        }
+        let _recording = RECORDING.lock().unwrap_or_else(PoisonError::into_inner);
+        *self = Self::read(target);
+        let (name, ssh) = (&target.key_name, &target.by_hand);
+        match (self.judge(target, key, certificate), target.strictness) {
             (Verdict::Known, _) => Ok(true),
             (Verdict::Revoked, _) => Err("is revoked in known_hosts".into()),
             (Verdict::Changed, Strictness::Off) => Ok(false),
-            (Verdict::Changed, _) => Err(format!(
-                "has changed to {}; if that is expected, run `ssh-keygen -R '{name}'` and then `ssh {alias}`",
-                key.fingerprint(HashAlg::Sha256)
-            )),
+            (Verdict::Changed, _) => {
+                let forget = |file: &PathBuf| {
+                    format!("`ssh-keygen -f {} -R '{name}'`", quote(&file.to_string_lossy()))
+                };
+                Err(format!(
+                    "has changed to {}; if that is expected, run {} and then `{ssh}`",
+                    key.fingerprint(HashAlg::Sha256),
+                    text::join(self.holders.iter().map(forget), ", ")
+                ))
+            }
             (Verdict::Unknown, Strictness::Strict) => Err(format!(
-                "is unknown; check it once with `ssh {alias}`, or set StrictHostKeyChecking accept-new"
+                "is unknown; check it once with `{ssh}`, or set StrictHostKeyChecking accept-new"
             )),
             (Verdict::Unknown, _) => {
+                let file =
+                    target.user_known_hosts.first().ok_or("is unknown, and UserKnownHostsFile is none")?;
                 // ssh, too, goes on when the file cannot be written.
-                let _ = remember(target, key);
+                let _ = remember(file, target, key);
                 Ok(true)
             }
         }
     }
 }
 
-fn remember(target: &Target, key: &KeyData) -> std::io::Result<()> {
-    let Some(path) = target.known_hosts.first() else { return Ok(()) };
-    let key = PublicKey::from(key.clone()).to_openssh().map_err(std::io::Error::other)?;
-    let unfinished = std::fs::read(path).is_ok_and(|old| old.last().is_some_and(|byte| *byte != b'\n'));
-    let line = format!("{}{} {}\n", if unfinished { "\n" } else { "" }, target.key_name, key.trim());
-    std::fs::File::options().create(true).append(true).open(path)?.write_all(line.as_bytes())
+fn remember(path: &Path, target: &Target, key: &KeyData) -> io::Result<()> {
+    // A service account may have no such folder yet, and a key that is not kept is new every time.
+    if let Some(folder) = path.parent().filter(|folder| folder.ends_with(".ssh") && !folder.exists()) {
+        fs::DirBuilder::new().mode(0o700).create(folder)?;
+    }
+    let mut name = target.key_name.clone();
+    if target.hash_known_hosts {
+        let salt: [u8; 20] = rand::random();
+        let mac = hmac::Hmac::<sha1::Sha1>::new_from_slice(&salt).map_err(io::Error::other)?;
+        let hash = mac.chain_update(&name).finalize().into_bytes();
+        name = format!("|1|{}|{}", STANDARD.encode(salt), STANDARD.encode(hash));
+    }
+    let key = PublicKey::from(key.clone()).to_openssh().map_err(io::Error::other)?;
+    let unfinished = fs::read(path).is_ok_and(|old| old.last().is_some_and(|byte| *byte != b'\n'));
+    let line = format!("{}{name} {}\n", if unfinished { "\n" } else { "" }, key.trim());
+    fs::File::options().create(true).append(true).open(path)?.write_all(line.as_bytes())
 }
 
 fn names(hosts: &str, name: &str) -> bool {

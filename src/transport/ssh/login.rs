@@ -15,9 +15,10 @@ use russh::{
 use tokio::{sync::Semaphore, time::Instant};
 
 use super::{
-    KnownHosts, Remote, Session,
+    Remote, Session,
     auth::{Attempt, Setback},
     config::Target,
+    known_hosts::OnFile,
 };
 use crate::transport::{
     Pipe, TransportError,
@@ -33,7 +34,7 @@ const MOST_DROPS: u32 = 4;
 
 pub struct Handler {
     target: Target,
-    known: KnownHosts,
+    known: OnFile,
     trusted: Arc<AtomicBool>,
 }
 
@@ -75,11 +76,8 @@ pub async fn log_in(remote: &Remote) -> Result<Session, TransportError> {
         let startup = startups.acquire().await;
         let deadline = Instant::now() + LONGEST_WAIT;
         let trusted = Arc::new(AtomicBool::new(false));
-        let handler = Handler {
-            target: target.clone(),
-            known: pool.known_hosts.about(target),
-            trusted: trusted.clone(),
-        };
+        let handler =
+            Handler { target: target.clone(), known: OnFile::read(target), trusted: trusted.clone() };
         let pipe = dial(target, bastion.as_ref(), remote.hop.shard).await?;
         let setback =
             match within(target.connect_timeout, "the ssh handshake", handshake(pipe, handler)).await? {

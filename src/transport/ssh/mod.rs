@@ -58,7 +58,6 @@ pub struct Pool {
     resolvers: Semaphore,
     /// Unauthenticated connections to each sshd, kept under its MaxStartups.
     startups: Shared<(String, u16), Semaphore>,
-    known_hosts: known_hosts::Files,
     keyring: identity::Keyring,
     queue: signer::Queue,
     certificates: certificate::Issuer,
@@ -74,7 +73,6 @@ impl Pool {
                 std::thread::available_parallelism().map_or(4, |cores| cores.get() * 2),
             ),
             startups: Shared::default(),
-            known_hosts: known_hosts::Files::default(),
             keyring: identity::Keyring::default(),
             queue: signer::Queue::new(settings.operator.clone()),
             certificates: certificate::Issuer::default(),
