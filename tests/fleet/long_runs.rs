@@ -57,3 +57,50 @@ fn a_corrected_known_hosts_is_read() {
     cut_and_reload(&rig);
     watcher.wait_for("REPAIRED");
 }
+
+#[test]
+fn a_certificate_renewed_in_the_agent_is_used() {
+    let issue = |rig: &Rig, authority: &str| {
+        let script = format!(
+            "export SSH_AUTH_SOCK=agent.sock; ssh-keygen -q -t ed25519 -N '' -f {authority}
+            ssh-keygen -q -s {authority} -I me -n $(id -un) user_key.pub; ssh-add -qD; ssh-add -q user_key
+            rm user_key-cert.pub; echo cert-authority $(cat {authority}.pub) > authorized_keys"
+        );
+        sh(&rig.folder, &script);
+    };
+    let mut agent = None;
+    let (rig, watcher) = watching(|rig| {
+        let socket = rig.folder.join("agent.sock");
+        agent = Some(Running::start(rig.program("ssh-agent").args(["-D", "-a"]).arg(&socket)));
+        until("the agent listens", || std::os::unix::net::UnixStream::connect(&socket).is_ok());
+        issue(rig, "monday");
+        format!("IdentityAgent {socket:?}")
+    });
+    issue(&rig, "tuesday");
+    cut_and_reload(&rig);
+    watcher.wait_for("REPAIRED");
+}
+
+#[test]
+fn a_replaced_key_file_is_read() {
+    let (rig, watcher) = watching(|_| String::new());
+    sh(
+        &rig.folder,
+        "rm user_key; ssh-keygen -q -t ed25519 -N '' -f user_key; cp user_key.pub authorized_keys",
+    );
+    cut_and_reload(&rig);
+    watcher.wait_for("REPAIRED");
+}
+
+#[test]
+fn a_node_is_followed_to_its_new_address_in_the_ssh_config() {
+    let (rig, watcher) = watching(|_| String::new());
+    let (node, port) = (&rig.nodes[0], rig.ports.take().unwrap());
+    edit(&node.folder.join("sshd_config"), |text| {
+        text.replace(&format!(":{}", node.ssh_port), &format!(":{port}"))
+    });
+    reconfigure_sshd(node, "");
+    rig.prefer_in_ssh_config(&format!("Host haproxy-*\n Port {port}"));
+    cut_and_reload(&rig);
+    watcher.wait_for("REPAIRED");
+}

@@ -34,6 +34,7 @@ pub struct Issuer {
 
 struct Issued {
     offer: Offer,
+    authority: KeyData,
     users: BTreeSet<String>,
     renew_at: SystemTime,
 }
@@ -55,8 +56,10 @@ impl Issuer {
     ) -> Result<Offer, Unsigned> {
         let mut current = self.current.lock().await;
         let now = SystemTime::now();
-        if let Some(issued) =
-            current.as_ref().filter(|issued| issued.users.contains(user) && now < issued.renew_at)
+        if let Some(issued) = current.as_ref()
+            && issued.authority == *authority.key_data()
+            && issued.users.contains(user)
+            && now < issued.renew_at
         {
             return Ok(issued.offer.clone());
         }
@@ -76,7 +79,12 @@ impl Issuer {
             }
         };
         let offer = pool.queue.sign(Instant::now() + Duration::from_secs(600), true, issue).await?;
-        *current = Some(Issued { offer: offer.clone(), users, renew_at: now + lifetime.mul_f64(0.8) });
+        *current = Some(Issued {
+            offer: offer.clone(),
+            authority: authority.key_data().clone(),
+            users,
+            renew_at: now + lifetime.mul_f64(0.8),
+        });
         Ok(offer)
     }
 }

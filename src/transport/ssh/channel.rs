@@ -32,7 +32,7 @@ impl Remote {
                 Err(error) => {
                     self.discard(&session).await;
                     if std::mem::replace(&mut replaced, true) {
-                        return Err(TransportError::connect(&self.target().await?.alias, error));
+                        return Err(TransportError::connect(self.name(), error));
                     }
                 }
             }

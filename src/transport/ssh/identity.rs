@@ -3,6 +3,7 @@
 use std::{
     path::{Path, PathBuf},
     sync::Arc,
+    time::Duration,
 };
 
 use russh::keys::{
@@ -10,7 +11,10 @@ use russh::keys::{
     agent::{AgentIdentity, client::AgentClient},
     ssh_key::public::KeyData,
 };
-use tokio::sync::OnceCell;
+use tokio::{
+    sync::{Mutex, OnceCell},
+    time::Instant,
+};
 
 use super::{Shared, config::Target};
 use crate::transport::Operator;
@@ -36,10 +40,14 @@ impl Offer {
     }
 }
 
+type Listing = Result<Vec<AgentIdentity>, String>;
+
 #[derive(Default)]
 pub struct Keyring {
-    agents: Shared<PathBuf, OnceCell<Vec<AgentIdentity>>>,
-    files: Shared<PathBuf, OnceCell<Result<Arc<PrivateKey>, String>>>,
+    /// Each agent's last answer, and when it came.
+    agents: Shared<PathBuf, Mutex<Option<(Instant, Listing)>>>,
+    /// By the file's text, so that a renewed key is read and an unchanged one is not asked for again.
+    files: Shared<String, OnceCell<Result<Arc<PrivateKey>, String>>>,
 }
 
 impl Keyring {
@@ -103,17 +111,24 @@ impl Keyring {
         (offers, trouble)
     }
 
-    async fn agent_identities(&self, socket: Option<&Path>) -> Result<Vec<AgentIdentity>, String> {
+    /// Asked for each login, since certificates are renewed. Logins that ask at once share an answer.
+    async fn agent_identities(&self, socket: Option<&Path>) -> Listing {
         let Some(socket) = socket else { return Ok(Vec::new()) };
-        let list = async || {
-            let ask = async { AgentClient::connect_uds(socket).await?.request_identities().await };
-            match tokio::time::timeout(std::time::Duration::from_secs(10), ask).await {
-                Ok(Ok(identities)) if identities.is_empty() => Err("the agent holds no keys".into()),
-                Ok(listed) => listed.map_err(|error| format!("the agent at {}: {error}", socket.display())),
-                Err(_) => Err("the agent does not answer".into()),
-            }
+        let (wanted, agent) = (Instant::now(), self.agents.get(socket.into(), Mutex::default));
+        let mut last = agent.lock().await;
+        let earlier = match &*last {
+            Some((at, listing)) if *at >= wanted => return listing.clone(),
+            last => last.as_ref().and_then(|(_, listing)| listing.clone().ok()),
         };
-        self.agents.get(socket.into(), OnceCell::new).get_or_try_init(list).await.cloned()
+        let ask = async { AgentClient::connect_uds(socket).await?.request_identities().await };
+        let patience = Duration::from_secs(if earlier.is_some() { 1 } else { 10 });
+        let listing = match tokio::time::timeout(patience, ask).await {
+            Ok(Ok(identities)) if identities.is_empty() => Err("the agent holds no keys".into()),
+            Ok(listed) => listed.map_err(|error| format!("the agent at {}: {error}", socket.display())),
+            // An agent that is waiting for a touch may answer nobody else.
+            Err(_) => earlier.ok_or_else(|| "the agent does not answer".into()),
+        };
+        last.insert((Instant::now(), listing)).1.clone()
     }
 
     /// A key file's secret. Its passphrase is asked for once for the whole run.
@@ -122,14 +137,15 @@ impl Keyring {
         file: &Path,
         operator: Option<&dyn Operator>,
     ) -> Result<Arc<PrivateKey>, String> {
+        let text = std::fs::read_to_string(file).map_err(|error| error.to_string())?;
         let load = async || {
-            let mut loaded = russh::keys::load_secret_key(file, None);
+            let mut loaded = russh::keys::decode_secret_key(&text, None);
             if matches!(loaded, Err(russh::keys::Error::KeyIsEncrypted)) {
                 for _ in 0..3 {
                     let Some(operator) = operator else { break };
                     let asked = operator.ask(format!("Passphrase for {}: ", file.display())).await;
                     let Some(passphrase) = asked.filter(|answer| !answer.is_empty()) else { break };
-                    if let Ok(key) = russh::keys::load_secret_key(file, Some(&passphrase)) {
+                    if let Ok(key) = russh::keys::decode_secret_key(&text, Some(&passphrase)) {
                         loaded = Ok(key);
                         break;
                     }
@@ -146,7 +162,7 @@ impl Keyring {
                 Err(error) => Err(error.to_string()),
             }
         };
-        self.files.get(file.into(), OnceCell::new).get_or_init(load).await.clone()
+        self.files.get(text.clone(), OnceCell::new).get_or_init(load).await.clone()
     }
 }
 

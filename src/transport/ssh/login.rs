@@ -56,10 +56,8 @@ impl client::Handler for Handler {
     }
 }
 
-pub async fn log_in(remote: &Remote) -> Result<Session, TransportError> {
+pub async fn log_in(remote: &Remote, target: &Target) -> Result<Session, TransportError> {
     let pool = &remote.pool;
-    let _counted = pool.queue.expect_login();
-    let target = remote.target().await?;
     let bastion = remote.bastion(target)?;
     let failed = |cause: String| TransportError::Login { host: target.alias.clone(), cause };
     let startups =
@@ -110,8 +108,7 @@ pub async fn log_in(remote: &Remote) -> Result<Session, TransportError> {
 }
 
 fn through(bastion: &Remote, cause: TransportError) -> TransportError {
-    let name = bastion.hop.target.get().map_or("the bastion", |target| &target.alias);
-    TransportError::Bastion { bastion: name.into(), cause: Box::new(cause) }
+    TransportError::Bastion { bastion: bastion.name().into(), cause: Box::new(cause) }
 }
 
 async fn dial(target: &Target, bastion: Option<&Remote>, shard: usize) -> Result<Pipe, TransportError> {

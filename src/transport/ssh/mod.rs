@@ -21,16 +21,16 @@ use std::{
 pub use config::destination;
 use futures::{FutureExt, future::BoxFuture};
 pub use known_hosts::KnownHosts;
-use tokio::{
-    sync::{OnceCell, Semaphore},
-    time::Instant,
-};
+use tokio::{sync::Semaphore, time::Instant};
 
 use super::{Settings, TransportError};
 use crate::model::Node;
 
 /// Each tunnel takes a descriptor in the bastion's sshd, which often has only 1024.
 const TUNNELS_A_CONNECTION: usize = 900;
+
+/// While a bastion is down its nodes retry often, and `ssh -G` for each try would fill the machine.
+const CONFIG_KEPT_WITHOUT_BASTION: Duration = Duration::from_secs(30);
 
 type Session = Arc<russh::client::Handle<login::Handler>>;
 
@@ -102,7 +102,6 @@ impl Pool {
 struct Hop {
     /// Which of its bastion's connections carries this host.
     shard: usize,
-    target: OnceCell<config::Target>,
     state: tokio::sync::Mutex<HopState>,
 }
 
@@ -111,6 +110,8 @@ struct HopState {
     /// One, unless the server's MaxSessions is too low for our channels, or it has many tunnels.
     sessions: Vec<Session>,
     failures: u32,
+    /// What the ssh config said for the last login, and when.
+    resolved: Option<(Instant, Arc<config::Target>)>,
     /// Until then callers get this error instead of another login: sshd penalises sources that
     /// retry quickly, and nodes see the bastion's address, which colleagues share.
     holdoff: Option<(Instant, TransportError)>,
@@ -125,18 +126,28 @@ pub struct Remote {
 }
 
 impl Remote {
-    async fn target(&self) -> Result<&config::Target, TransportError> {
-        let resolve = async || {
-            // A bastion goes ahead of the nodes that are waiting for it.
-            let _turn = match self.path.len() {
-                1 => self.pool.resolvers.acquire().await.ok(),
-                _ => None,
-            };
-            let target = config::resolve(&self.pool.settings, &self.path[self.path.len() - 1]).await?;
-            self.pool.certificates.expect_user(&target.user);
-            Ok(target)
+    /// The host as `ssh` is given it.
+    fn name(&self) -> &str {
+        self.path.last().and_then(|arguments| arguments.last()).map_or("", String::as_str)
+    }
+
+    /// Resolved for each login: a rebuilt node may have a new address, and `Match exec` may renew a key.
+    async fn target(&self, state: &mut HopState) -> Result<Arc<config::Target>, TransportError> {
+        if let (Some((at, target)), Some((_, TransportError::Bastion { .. }))) =
+            (&state.resolved, &state.holdoff)
+            && at.elapsed() < CONFIG_KEPT_WITHOUT_BASTION
+        {
+            return Ok(target.clone());
+        }
+        // A bastion goes ahead of the nodes that are waiting for it.
+        let _turn = match self.path.len() {
+            1 => self.pool.resolvers.acquire().await.ok(),
+            _ => None,
         };
-        self.hop.target.get_or_try_init(resolve).await
+        let target = Arc::new(config::resolve(&self.pool.settings, &self.path[self.path.len() - 1]).await?);
+        self.pool.certificates.expect_user(&target.user);
+        state.resolved = Some((Instant::now(), target.clone()));
+        Ok(target)
     }
 
     fn bastion(&self, target: &config::Target) -> Result<Option<Self>, TransportError> {
@@ -161,9 +172,10 @@ impl Remote {
             if let Some((_, error)) = state.holdoff.as_ref().filter(|(until, _)| Instant::now() < *until) {
                 return Err(error.clone());
             }
-            match login::log_in(self).await {
+            let _counted = self.pool.queue.expect_login();
+            match async { login::log_in(self, &*self.target(&mut state).await?).await }.await {
                 Ok(session) => {
-                    state.failures = 0;
+                    (state.failures, state.holdoff) = (0, None);
                     state.sessions.push(session.clone());
                     Ok(session)
                 }
