@@ -68,6 +68,7 @@ impl World for RealWorld {
                 .then_some(inventory.ssh.certificate_lifetime.0),
             agent_socket: std::env::var_os("SSH_AUTH_SOCK").filter(|path| !path.is_empty()).map(Into::into),
             home: std::env::home_dir().unwrap_or_default(),
+            seed: fastrand::u64(..),
             local_user: local_user(),
             timeout,
             operator,

@@ -84,6 +84,8 @@ pub struct Settings {
     pub home: PathBuf,
     pub local_user: String,
     pub timeout: Duration,
+    /// Decides the pauses between tries of a login.
+    pub seed: u64,
     pub operator: Arc<dyn Operator>,
 }
 

@@ -2,7 +2,7 @@
 
 use std::{
     sync::{
-        Arc,
+        Arc, PoisonError,
         atomic::{AtomicBool, Ordering},
     },
     time::Duration,
@@ -99,8 +99,8 @@ pub async fn log_in(remote: &Remote, target: &Target) -> Result<Session, Transpo
                 return Err(TransportError::connect(&target.alias, cause));
             }
             Setback::Dropped(_) => {
-                let pause = 100 << drops;
-                tokio::time::sleep(Duration::from_millis(fastrand::u64(pause..2 * pause))).await;
+                let pause = pool.jitter.lock().unwrap_or_else(PoisonError::into_inner).u64(100..200) << drops;
+                tokio::time::sleep(Duration::from_millis(pause)).await;
                 drops += 1;
             }
         }

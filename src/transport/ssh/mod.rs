@@ -62,6 +62,7 @@ pub struct Pool {
     queue: signer::Queue,
     certificates: certificate::Issuer,
     answers: auth::Answers,
+    jitter: Mutex<fastrand::Rng>,
 }
 
 impl Pool {
@@ -77,6 +78,7 @@ impl Pool {
             queue: signer::Queue::new(settings.operator.clone()),
             certificates: certificate::Issuer::default(),
             answers: auth::Answers::default(),
+            jitter: Mutex::new(fastrand::Rng::with_seed(settings.seed)),
             settings,
         })
     }
