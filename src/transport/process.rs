@@ -13,10 +13,11 @@ use tokio_stream::wrappers::ReceiverStream;
 use tokio_util::io::StreamReader;
 
 use super::{Pipe, TransportError, within};
-use crate::haproxy::Reader;
+use crate::{haproxy::Reader, model::text};
 
 /// Printed before a script's own output, to set it apart from what a login profile prints.
 const MARK: &str = "--hafleet-begins--";
+const STDERR_MARK: &str = "--hafleet-errors--";
 const MOST_KEPT: usize = 4096;
 const LARGEST_OUTPUT: u64 = 64 << 20;
 
@@ -27,12 +28,38 @@ pub fn quote(text: &str) -> String {
 
 /// A command line that runs `script` in sh, whatever the login shell is.
 pub fn marked(script: &str) -> String {
-    format!("sh -c {}", quote(&format!("echo {MARK}; {script}")))
+    // No quoting carries a line break through both csh and sh.
+    let script = match script.contains('\n') {
+        true => format!("eval \"$(printf %b {})\"", quote(&script.replace('\\', r"\\").replace('\n', r"\n"))),
+        false => script.into(),
+    };
+    // In this order, a login that joins the two streams leaves no mark in the output.
+    format!("sh -c {}", quote_for_any_shell(&format!("echo {STDERR_MARK} >&2; echo {MARK}; {script}")))
+}
+
+/// One word to sh, csh and fish alike. Within single quotes csh still reads `!` and fish `\`.
+fn quote_for_any_shell(line: &str) -> String {
+    let letter = |c: char| match c {
+        '\'' | '\\' | '!' => format!(r"'\{c}'"),
+        '\0' => String::new(),
+        c => c.into(),
+    };
+    format!("'{}'", line.chars().map(letter).collect::<String>())
+}
+
+/// The script never ran: the login failed, or a profile or a forced command ended it.
+#[derive(Debug, thiserror::Error)]
+#[error("the command did not start{}: {said}", status.map(|it| format!(" (exit status {it})")).unwrap_or_default())]
+pub struct NotStarted {
+    status: Option<i32>,
+    /// The last lines of what was printed instead.
+    pub said: String,
 }
 
 #[derive(Debug, thiserror::Error)]
 pub struct Exit {
     pub status: Option<i32>,
+    /// What the command itself wrote, without the login's noise.
     pub stderr: String,
 }
 
@@ -52,7 +79,15 @@ impl Exit {
 
     /// socat ran, and found nobody behind the socket.
     fn refused(&self) -> bool {
-        self.said(&["socat["]) && self.said(&["Connection refused", "No such file or directory"])
+        self.socat_could_not_connect(&["Connection refused", "No such file or directory"])
+    }
+
+    fn socat_could_not_connect(&self, causes: &[&str]) -> bool {
+        let errors = self.stderr.lines().filter_map(|line| line.split_once("socat[")?.1.split_once("] E "));
+        errors.map(|(_pid, error)| error.trim_end()).any(|error| {
+            ["connect(", "UNIX-CONNECT:", "TCP:"].iter().any(|call| error.starts_with(call))
+                && causes.iter().any(|cause| error.ends_with(cause))
+        })
     }
 }
 
@@ -70,7 +105,7 @@ impl std::fmt::Display for Exit {
             "is not allowed to execute",
         ]) {
             write!(f, "sudo wants a password or does not allow the command ({said}); add a NOPASSWD rule")
-        } else if self.said(&["socat["]) && self.said(&["Permission denied"]) {
+        } else if self.socat_could_not_connect(&["Permission denied"]) {
             write!(
                 f,
                 "permission denied on the socket ({said}); set `sudo = true`, or give the socket a group"
@@ -84,37 +119,50 @@ impl std::fmt::Display for Exit {
     }
 }
 
+/// What a stream has carried before its mark, while the mark is still awaited.
+struct Preamble(Option<Vec<u8>>);
+
+impl Preamble {
+    /// The part of `data` that follows the mark.
+    fn skip(&mut self, mark: &str, data: Bytes) -> Option<Bytes> {
+        let Some(seen) = &mut self.0 else { return Some(data) };
+        seen.extend(&data);
+        let mark = format!("{mark}\n");
+        let Some(at) = memchr::memmem::find(seen, mark.as_bytes()) else {
+            seen.drain(..seen.len().saturating_sub(MOST_KEPT));
+            return None;
+        };
+        let rest = seen.split_off(at + mark.len());
+        self.0 = None;
+        Some(rest.into())
+    }
+}
+
 /// The sending side of a command's output.
 pub struct Pump {
     out: mpsc::Sender<io::Result<Bytes>>,
-    /// What has come before the mark, while the mark is still awaited.
-    preamble: Option<Vec<u8>>,
+    before_stdout: Preamble,
+    before_stderr: Preamble,
     stderr: Vec<u8>,
 }
 
 impl Pump {
     pub fn new(marked: bool) -> (Self, Reader) {
         let (out, output) = mpsc::channel(4);
-        let pump = Self { out, preamble: marked.then(Vec::new), stderr: Vec::new() };
+        let preamble = || Preamble(marked.then(Vec::new));
+        let pump = Self { out, before_stdout: preamble(), before_stderr: preamble(), stderr: Vec::new() };
         (pump, Box::new(StreamReader::new(ReceiverStream::new(output))))
     }
 
-    pub async fn stdout(&mut self, mut data: Bytes) {
-        if let Some(seen) = &mut self.preamble {
-            seen.extend(&data);
-            let mark = format!("{MARK}\n");
-            let Some(at) = memchr::memmem::find(seen, mark.as_bytes()) else {
-                seen.drain(..seen.len().saturating_sub(MOST_KEPT));
-                return;
-            };
-            data = seen.split_off(at + mark.len()).into();
-            self.preamble = None;
+    pub async fn stdout(&mut self, data: Bytes) {
+        if let Some(data) = self.before_stdout.skip(MARK, data) {
+            let _ = self.out.send(Ok(data)).await;
         }
-        let _ = self.out.send(Ok(data)).await;
     }
 
     pub fn stderr(&mut self, data: &[u8]) {
-        self.stderr.extend(data);
+        self.stderr
+            .extend(self.before_stderr.skip(STDERR_MARK, Bytes::copy_from_slice(data)).unwrap_or_default());
         self.stderr.drain(..self.stderr.len().saturating_sub(MOST_KEPT));
     }
 
@@ -123,16 +171,19 @@ impl Pump {
         self.out.closed().await;
     }
 
-    pub async fn end(mut self, mut status: Option<i32>) {
-        if let Some(instead) = self.preamble.take() {
-            // A forced command or a profile that exits: its status is not our script's.
-            self.stderr.splice(0..0, instead);
-            status = status.filter(|status| *status > 1);
-        }
-        if status != Some(0) {
-            let exit = Exit { status, stderr: String::from_utf8_lossy(&self.stderr).into() };
-            let _ = self.out.send(Err(io::Error::other(exit))).await;
-        }
+    pub async fn end(self, status: Option<i32>) {
+        let error = match self.before_stdout.0 {
+            Some(instead) => {
+                let noise = [instead, self.before_stderr.0.unwrap_or_default()].join(&b'\n');
+                let noise = String::from_utf8_lossy(&noise);
+                let lines: Vec<_> = noise.lines().map(str::trim).filter(|line| !line.is_empty()).collect();
+                let said = text::join(&lines[lines.len().saturating_sub(2)..], " ");
+                io::Error::other(NotStarted { status, said })
+            }
+            None if status == Some(0) => return,
+            None => io::Error::other(Exit { status, stderr: String::from_utf8_lossy(&self.stderr).into() }),
+        };
+        let _ = self.out.send(Err(error)).await;
     }
 }
 
@@ -257,4 +308,22 @@ pub async fn finish(
         }
     };
     Ok(Output { stdout: String::from_utf8_lossy(&stdout).into(), failure })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_script_reaches_sh_unchanged_through_every_login_shell() {
+        for text in ["it's \"$HOME\" `id` !! !$ \\ \\\\ \\' \\n {a,b} * ~ é %s", "two\nlines \\c \\\n!x"] {
+            for shell in ["sh", "bash", "tcsh", "fish"] {
+                let (home, line) =
+                    (tempfile::tempdir().unwrap(), marked(&format!("printf %s {}", quote(text))));
+                let mut command = std::process::Command::new(shell);
+                let output = command.env("HOME", home.path()).args(["-c", &line]).output().expect(shell);
+                assert_eq!(String::from_utf8_lossy(&output.stdout), format!("{MARK}\n{text}"), "{shell}");
+            }
+        }
+    }
 }

@@ -5,6 +5,7 @@ mod drains;
 mod guards;
 mod imports;
 mod journal;
+mod login_shells;
 mod long_runs;
 mod manual;
 mod pins;
