@@ -251,14 +251,20 @@ impl Operator for Console {
             board.lock().unwrap_or_else(PoisonError::into_inner).touch = touch;
         }
         if let Some(touch) = touch {
-            self.event(&Notice {
-                change: None,
-                record: Record {
-                    at: jiff::Timestamp::now(),
-                    event: Event::Progress { node: None, text: touch.to_string() },
-                },
-            });
+            self.note(touch.to_string());
         }
+    }
+
+    fn note(&self, text: String) {
+        let event = Event::Progress { node: None, text };
+        self.event(&Notice { change: None, record: Record { at: jiff::Timestamp::now(), event } });
+    }
+
+    fn lend_terminal(&self) -> bool {
+        if let Ok(modes) = termios::tcgetattr(io::stdin()) {
+            TERMINAL_MODES.get_or_init(|| modes);
+        }
+        self.state().screen.is_none()
     }
 
     fn ask(&self, text: String) -> BoxFuture<'_, Option<String>> {

@@ -10,7 +10,9 @@ use std::{
 use async_trait::async_trait;
 
 use super::{
-    Network, NodeCommand, NodeTransport, Output, Pipe, Route, Settings, TransportError, openssh,
+    Network, NodeCommand, NodeTransport, Output, Pipe, Route, Settings, TransportError,
+    asking::Launcher,
+    openssh,
     process::{self, Start, Terminal},
     quote, ssh, within,
 };
@@ -25,18 +27,20 @@ pub struct Transports {
 
 impl Transports {
     pub fn new(settings: Settings) -> Self {
-        let clients = Arc::new(openssh::Clients::new(settings.ssh_config.clone()));
-        Self { timeout: settings.timeout, pool: ssh::Pool::new(settings), clients }
+        let launcher = Arc::new(Launcher::new(settings.operator.clone()));
+        let clients = Arc::new(openssh::Clients::new(settings.clone(), launcher.clone()));
+        Self { timeout: settings.timeout, pool: ssh::Pool::new(settings, launcher), clients }
     }
 }
 
 #[async_trait]
 impl Network for Transports {
     fn transport(&self, node: &Node) -> Arc<dyn NodeTransport> {
+        let system = || Box::new(openssh::Client::new(self.clients.clone(), node));
         let carrier = match node.via {
             Via::Direct => Carrier::Local,
-            Via::Ssh => Carrier::Ssh(self.pool.host(node)),
-            Via::Openssh => Carrier::Openssh(openssh::Client::new(self.clients.clone(), node).into()),
+            Via::Ssh => Carrier::Ssh(self.pool.host(node), system()),
+            Via::Openssh => Carrier::Openssh(system()),
         };
         Arc::new(Carried {
             carrier,
@@ -64,7 +68,8 @@ impl Network for Transports {
 
 enum Carrier {
     Local,
-    Ssh(ssh::Remote),
+    /// The built-in client, and the system's for what that cannot do.
+    Ssh(ssh::Remote, Box<openssh::Client>),
     Openssh(Box<openssh::Client>),
 }
 
@@ -87,7 +92,7 @@ impl NodeTransport for Carried {
 
     async fn open(&self, socket: &Socket) -> Result<(Pipe, Route), TransportError> {
         let known = self.route(socket);
-        if let (Carrier::Ssh(remote), Some(_)) = (&self.carrier, known) {
+        if let (Carrier::Ssh(remote, _), Some(_)) = (&self.carrier, known) {
             remote.hurry();
         }
         match &self.carrier {
@@ -104,10 +109,12 @@ impl NodeTransport for Carried {
             },
             // sshd gives one answer for every reason that forwarding fails. If it has worked
             // before, the socket is the reason; otherwise socat either works or names the cause.
-            Carrier::Ssh(remote) => match remote.forward(socket).await? {
-                Some(pipe) => return Ok((pipe, Route::Forwarded)),
-                None if known.is_some() => return Err(TransportError::NotListening(socket.to_string())),
-                None => {}
+            Carrier::Ssh(remote, system) => match built_in(system, remote.forward(socket)).await? {
+                Some(Some(pipe)) => return Ok((pipe, Route::Forwarded)),
+                Some(None) if known.is_some() => {
+                    return Err(TransportError::NotListening(socket.to_string()));
+                }
+                Some(None) | None => {}
             },
             Carrier::Openssh(_) => {}
         }
@@ -133,10 +140,27 @@ impl Carried {
         let line = process::marked(script);
         match &self.carrier {
             Carrier::Local => process::spawn(process::shell(&line), true, Terminal::Detached),
-            Carrier::Ssh(remote) => remote.exec(&line).await,
+            Carrier::Ssh(remote, system) => match built_in(system, remote.exec(&line)).await? {
+                Some(pipe) => Ok(pipe),
+                None => system.exec(&line).await,
+            },
             Carrier::Openssh(client) => client.exec(&line).await,
         }
     }
+}
+
+/// The built-in client's `work`, or `None` if the system's client has to do it.
+async fn built_in<T>(
+    system: &openssh::Client,
+    work: impl Future<Output = Result<T, TransportError>>,
+) -> Result<Option<T>, TransportError> {
+    if system.is_logged_in().await {
+        return Ok(None);
+    }
+    work.await.map(Some).or_else(|error| {
+        system.note_standing_in(error.unsupported().ok_or_else(|| error.clone())?);
+        Ok(None)
+    })
 }
 
 async fn connect(socket: &Socket) -> io::Result<Pipe> {

@@ -1,6 +1,7 @@
 //! A byte stream to a node's socket, or a command on the node: directly, through pooled russh
 //! connections, or through the system's ssh client.
 
+mod asking;
 mod carrier;
 mod command;
 mod openssh;
@@ -73,6 +74,12 @@ pub trait Operator: Send + Sync {
     fn touch(&self, touch: Option<Touch>);
     /// `None` if nobody can be asked.
     fn ask(&self, question: String) -> BoxFuture<'_, Option<String>>;
+    /// Something about a login that is worth knowing, and is no failure.
+    fn note(&self, _text: String) {}
+    /// Whether another program may ask a question on the terminal now.
+    fn lend_terminal(&self) -> bool {
+        false
+    }
 }
 
 #[derive(Clone)]
@@ -103,6 +110,9 @@ pub enum TransportError {
     HostKey { host: String, problem: String },
     #[error("cannot log in to {host}: {cause}")]
     Login { host: String, cause: String },
+    /// The built-in client cannot do what the config or the server asks; the system's may.
+    #[error("{host} needs the system's ssh: {cause}")]
+    Unsupported { host: String, cause: String },
     #[error("through {bastion}: {cause}")]
     Bastion { bastion: String, cause: Box<Self> },
     #[error("{0}")]
@@ -110,6 +120,14 @@ pub enum TransportError {
 }
 
 impl TransportError {
+    fn unsupported(&self) -> Option<&str> {
+        match self {
+            Self::Unsupported { cause, .. } => Some(cause),
+            Self::Bastion { cause, .. } => cause.unsupported(),
+            _ => None,
+        }
+    }
+
     fn connect(to: impl ToString, cause: impl ToString) -> Self {
         Self::Connect { to: to.to_string(), cause: cause.to_string() }
     }

@@ -195,7 +195,15 @@ pub enum Terminal {
     Detached,
 }
 
-pub fn spawn(mut command: Command, marked: bool, terminal: Terminal) -> Result<Pipe, TransportError> {
+pub fn spawn(command: Command, marked: bool, terminal: Terminal) -> Result<Pipe, TransportError> {
+    spawn_with_pid(command, marked, terminal).map(|(pipe, _)| pipe)
+}
+
+pub fn spawn_with_pid(
+    mut command: Command,
+    marked: bool,
+    terminal: Terminal,
+) -> Result<(Pipe, Option<rustix::process::Pid>), TransportError> {
     if terminal == Terminal::Detached {
         command.process_group(0);
     }
@@ -236,7 +244,7 @@ pub fn spawn(mut command: Command, marked: bool, terminal: Terminal) -> Result<P
         }
         pump.end(status.flatten()).await;
     });
-    Ok(Pipe { reader, writer: Box::new(stdin) })
+    Ok((Pipe { reader, writer: Box::new(stdin) }, group))
 }
 
 pub fn shell(line: &str) -> Command {

@@ -15,6 +15,7 @@ mod rollout;
 mod screen;
 mod shutdown;
 mod ssh;
+mod ssh_setups;
 mod store;
 mod sudo;
 mod support;

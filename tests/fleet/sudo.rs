@@ -96,3 +96,25 @@ fn a_second_factor_is_asked_for_once_and_again_under_the_screen() {
     assert!(!String::from_utf8_lossy(&terminal.bytes.lock().unwrap()).contains("654321"));
     terminal.press("\x03").exits(130);
 }
+
+#[test]
+fn a_password_works_beside_keyboard_interactive_and_before_a_key() {
+    for methods in ["any", "password,publickey"] {
+        // Without PAM, sshd offers keyboard-interactive and has nothing to ask.
+        let sshd = format!(
+            "PasswordAuthentication yes\nKbdInteractiveAuthentication yes\nAuthenticationMethods {methods}"
+        );
+        let Some((rig, private)) = as_ordinary_user(2, &sshd) else { return };
+        fs::write(private.path().join("etc/sudoers"), "%sre ALL=(root) NOPASSWD: ALL\n").unwrap();
+        rig.edit_inventory(|text| text.replace("[defaults]\n", "[defaults]\nsudo = true\n"));
+        if methods == "any" {
+            rig.nodes.iter().for_each(|node| reconfigure_sshd(node, "AuthorizedKeysFile none"));
+        }
+        let mut terminal = Terminal::open(&rig, "status");
+        terminal.answer("Password:", "123456").shows("2 of 2 nodes read").exits(0);
+        assert_eq!(terminal.screen().matches("Password:").count(), 1);
+
+        rig.prefer_in_ssh_config("PasswordAuthentication no");
+        Terminal::open(&rig, "status").shows("permission denied").exits(4);
+    }
+}

@@ -1,30 +1,36 @@
 //! User authentication on an open connection: keys, then questions.
 
-use std::{collections::HashMap, path::Path, sync::PoisonError};
+use std::{collections::VecDeque, path::Path, sync::PoisonError};
 
 use russh::{
     MethodKind, MethodSet,
-    client::{AuthResult, Handle, KeyboardInteractiveAuthResponse as Dialogue},
+    client::{AuthResult, Handle},
     keys::{
         HashAlg, PrivateKeyWithHashAlg,
         agent::{AgentIdentity, client::AgentClient},
+        ssh_key::public::KeyData,
     },
 };
-use tokio::time::{Instant, timeout, timeout_at};
+use tokio::time::{Instant, timeout};
 
 use super::{
     Pool, certificate,
     config::Target,
-    identity::{Offer, Secret},
+    dialogue::{self, Outcome},
+    identity::{Locked, Offer, Secret},
     login::Handler,
     signer::{Queue, Unsigned},
 };
+
+const MOST_PROOFS: usize = 4;
 
 pub enum Setback {
     /// Worth another connection.
     Dropped(String),
     Stalled,
     Rejected(String),
+    /// The system's ssh may get in.
+    Unsupported(String),
 }
 
 impl From<Unsigned> for Setback {
@@ -42,17 +48,8 @@ impl From<russh::SendError> for Setback {
     }
 }
 
-fn dropped(cause: impl ToString) -> Setback {
+pub fn dropped(cause: impl ToString) -> Setback {
     Setback::Dropped(cause.to_string())
-}
-
-/// What logins learn from each other.
-#[derive(Default)]
-pub struct Answers {
-    /// The offer that last worked goes first, to stay under MaxAuthTries.
-    last_accepted: std::sync::Mutex<String>,
-    /// Held for a whole dialogue, so that one question is asked once for the fleet.
-    typed: tokio::sync::Mutex<HashMap<String, String>>,
 }
 
 /// One host's login, which may take several connections.
@@ -60,18 +57,22 @@ pub struct Answers {
 pub struct Attempt {
     refused: Vec<String>,
     troubles: Vec<String>,
+    has_token_file: bool,
 }
 
 impl Attempt {
     /// The offers that this host has not refused yet.
     pub async fn offers(&mut self, pool: &Pool, target: &Target) -> Result<Vec<Offer>, String> {
+        if !target.methods.contains(&MethodKind::PublicKey) {
+            return Ok(Vec::new());
+        }
         let (mut offers, trouble) = pool.keyring.offers(target).await;
         self.troubles = Vec::from_iter(trouble);
         let authority = offers.iter().find_map(|offer| match &offer.secret {
             Secret::Agent { socket, identity } => Some((socket.clone(), identity.public_key().into_owned())),
             _ => None,
         });
-        let last = pool.answers.last_accepted.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        let last = pool.last_accepted.lock().unwrap_or_else(PoisonError::into_inner).clone();
         offers.sort_by_key(|offer| offer.label != last);
         if let (Some(lifetime), Some((socket, key))) = (pool.settings.session_certificate, authority) {
             let certified = loop {
@@ -95,40 +96,69 @@ impl Attempt {
         may_ask: bool,
         deadline: Instant,
     ) -> Result<(), Setback> {
-        let mut methods = None;
-        for offer in offers {
-            let Some(result) = self.present(pool, target, handle, &offer, deadline).await? else { continue };
-            let AuthResult::Failure { remaining_methods, partial_success } = result else {
-                if offer.label == certificate::LABEL {
-                    pool.queue.set_fast(true);
+        let mut offers = VecDeque::from(offers);
+        // The server's list is known only once it has refused something.
+        let mut wanted: Option<MethodSet> = None;
+        // A server may ask for several proofs, in an order of its own.
+        for _ in 0..MOST_PROOFS {
+            while wanted.as_ref().is_none_or(|methods| methods.contains(&MethodKind::PublicKey))
+                && let Some(offer) = offers.pop_front()
+            {
+                let Some(result) = self.present(pool, target, handle, &offer, deadline).await? else {
+                    continue;
+                };
+                let AuthResult::Failure { remaining_methods, partial_success } = result else {
+                    if offer.label == certificate::LABEL {
+                        pool.queue.set_fast(true);
+                    }
+                    *pool.last_accepted.lock().unwrap_or_else(PoisonError::into_inner) = offer.label;
+                    return Ok(());
+                };
+                // A connection that dies looks like a refusal with no methods left.
+                if remaining_methods.is_empty() {
+                    return Err(dropped("the server closed the connection during the login"));
                 }
-                *pool.answers.last_accepted.lock().unwrap_or_else(PoisonError::into_inner) = offer.label;
-                return Ok(());
-            };
-            // A connection that dies looks like a refusal with no methods left.
-            if remaining_methods.is_empty() {
-                return Err(dropped("the server closed the connection during the login"));
+                match (partial_success, wanted.insert(remaining_methods).contains(&MethodKind::PublicKey)) {
+                    (true, _) => {}
+                    (false, true) => self.refused.push(offer.label),
+                    (false, false) => offers.push_front(offer),
+                }
             }
-            if !partial_success {
-                self.refused.push(offer.label);
+            if wanted.is_none() {
+                let asked = timeout(target.connect_timeout, handle.authenticate_none(&target.user)).await;
+                match asked.map_err(dropped)?.map_err(dropped)? {
+                    AuthResult::Success => return Ok(()),
+                    AuthResult::Failure { remaining_methods, .. } => wanted = Some(remaining_methods),
+                }
             }
-            if !methods.insert(remaining_methods).contains(&MethodKind::PublicKey) {
+            let mut usable = target.methods.clone();
+            usable.retain(|method| wanted.as_ref().is_some_and(|methods| methods.contains(method)));
+            // ssh would try these before it asked anybody for a password.
+            let beyond_us = usable.iter().find_map(|method| match method {
+                MethodKind::PublicKey if self.has_token_file => Some("a security key is in no agent".into()),
+                MethodKind::PublicKey => target.other_keys.map(|setting| format!("{setting} is set")),
+                MethodKind::HostBased => Some("the server takes host-based logins".into()),
+                _ => None,
+            });
+            if let Some(cause) = beyond_us {
+                return Err(Setback::Unsupported(cause));
+            }
+            // Distributions turn GSSAPI on for everybody, so only a ticket shows that it is meant.
+            if usable.contains(&MethodKind::GssapiWithMic) && has_kerberos_ticket().await {
+                return Err(Setback::Unsupported("the server takes your Kerberos ticket".into()));
+            }
+            if !may_ask {
                 break;
             }
-        }
-        let methods = match methods {
-            Some(methods) => methods,
-            None => match timeout(target.connect_timeout, handle.authenticate_none(&target.user))
-                .await
-                .map_err(dropped)?
-                .map_err(dropped)?
-            {
-                AuthResult::Success => return Ok(()),
-                AuthResult::Failure { remaining_methods, .. } => remaining_methods,
-            },
-        };
-        if may_ask && self.converse(pool, target, handle, &methods, deadline).await? {
-            return Ok(());
+            match dialogue::converse(pool, target, handle, usable, deadline).await? {
+                Outcome::In => return Ok(()),
+                Outcome::Partly(methods) => wanted = Some(methods),
+                Outcome::Refused => break,
+                Outcome::Unanswered(prompt) => {
+                    self.troubles.push(format!("it asks {prompt:?}, which needs a terminal"));
+                    break;
+                }
+            }
         }
         let refused = match self.refused.is_empty() {
             true => "no key was enough".into(),
@@ -148,12 +178,14 @@ impl Attempt {
         deadline: Instant,
     ) -> Result<Option<AuthResult>, Setback> {
         let (user, certificate) = (&target.user, offer.certificate.clone());
-        // Without a hash RSA means SHA-1, which servers refuse.
-        let hash = |algorithm: russh::keys::Algorithm| algorithm.is_rsa().then_some(HashAlg::Sha512);
+        let forbidden = format!("the ssh config does not allow the type or size of {}", offer.label);
         let key = match &offer.secret {
             Secret::Agent { socket, identity } => {
                 let key = identity.public_key().into_owned();
-                let hash = hash(key.algorithm());
+                let Some(hash) = hash_for(target, handle, key.key_data(), certificate.is_some()).await else {
+                    self.troubles.push(forbidden);
+                    return Ok(None);
+                };
                 let (signing, mut is_signing) = tokio::sync::watch::channel(false);
                 let mut signer = AgentSigner { queue: &pool.queue, socket, identity, deadline, signing };
                 let exchange = async {
@@ -180,14 +212,23 @@ impl Attempt {
                 match pool.keyring.unlock(file, target.interactive.then_some(&*pool.settings.operator)).await
                 {
                     Ok(key) => key,
-                    Err(trouble) => {
+                    Err(Locked::OnToken) => {
+                        self.has_token_file = true;
+                        return Ok(None);
+                    }
+                    Err(Locked::Unusable(trouble)) => {
                         self.troubles.push(format!("{} {trouble}", offer.label));
                         return Ok(None);
                     }
                 }
             }
         };
-        let key = PrivateKeyWithHashAlg::new(key.clone(), hash(key.algorithm()));
+        let Some(hash) = hash_for(target, handle, key.public_key().key_data(), certificate.is_some()).await
+        else {
+            self.troubles.push(forbidden);
+            return Ok(None);
+        };
+        let key = PrivateKeyWithHashAlg::new(key, hash);
         let exchange = async {
             match certificate {
                 Some(certificate) => handle.authenticate_openssh_cert(user, key, certificate).await,
@@ -201,82 +242,25 @@ impl Attempt {
             .map(Some)
             .map_err(dropped)
     }
-
-    /// Keyboard-interactive or password. Earlier answers are tried first; if the server turns
-    /// them down (a one-time code, say), the operator is asked again.
-    async fn converse(
-        &mut self,
-        pool: &Pool,
-        target: &Target,
-        handle: &mut Handle<Handler>,
-        methods: &MethodSet,
-        deadline: Instant,
-    ) -> Result<bool, Setback> {
-        let keyboard = methods.contains(&MethodKind::KeyboardInteractive);
-        if !keyboard && !methods.contains(&MethodKind::Password) {
-            return Ok(false);
-        }
-        let mut typed = timeout_at(deadline, pool.answers.typed.lock()).await.map_err(dropped)?;
-        for _ in 0..3 {
-            let mut step = match keyboard {
-                true => {
-                    answered(target, handle.authenticate_keyboard_interactive_start(&target.user, None))
-                        .await?
-                }
-                false => {
-                    let prompt = russh::client::Prompt { prompt: "Password: ".into(), echo: false };
-                    Dialogue::InfoRequest {
-                        name: String::new(),
-                        instructions: String::new(),
-                        prompts: vec![prompt],
-                    }
-                }
-            };
-            while let Dialogue::InfoRequest { prompts, .. } = step {
-                let mut answers = Vec::new();
-                for russh::client::Prompt { prompt, .. } in prompts {
-                    if !typed.contains_key(&prompt) {
-                        let Some(answer) =
-                            pool.settings.operator.ask(format!("({}) {prompt}", target.alias)).await
-                        else {
-                            self.troubles.push(format!("it asks {prompt:?}, which needs a terminal"));
-                            return Ok(false);
-                        };
-                        typed.insert(prompt.clone(), answer);
-                    }
-                    answers.push(typed[&prompt].clone());
-                }
-                step = match keyboard {
-                    true => {
-                        answered(target, handle.authenticate_keyboard_interactive_respond(answers)).await?
-                    }
-                    false => {
-                        match answered(target, handle.authenticate_password(&target.user, answers.concat()))
-                            .await?
-                        {
-                            AuthResult::Success => Dialogue::Success,
-                            AuthResult::Failure { remaining_methods, partial_success } => {
-                                Dialogue::Failure { remaining_methods, partial_success }
-                            }
-                        }
-                    }
-                };
-            }
-            if matches!(step, Dialogue::Success) {
-                return Ok(true);
-            }
-            typed.clear();
-        }
-        Ok(false)
-    }
 }
 
-async fn answered<T>(
+/// The hash to sign with; `None` if the config does not allow the key.
+async fn hash_for(
     target: &Target,
-    exchange: impl Future<Output = Result<T, russh::Error>>,
-) -> Result<T, Setback> {
-    // A second factor may wait for a push message to be approved.
-    timeout(target.connect_timeout * 4, exchange).await.map_err(dropped)?.map_err(dropped)
+    handle: &Handle<Handler>,
+    key: &KeyData,
+    certified: bool,
+) -> Option<Option<HashAlg>> {
+    let allowed = target.algorithms.hashes_for(key, certified);
+    let servers = match allowed.len() {
+        0 | 1 => None,
+        _ => handle.best_supported_rsa_hash().await.ok().flatten(),
+    };
+    servers.filter(|hash| allowed.contains(hash)).or(allowed.first().copied())
+}
+
+async fn has_kerberos_ticket() -> bool {
+    tokio::process::Command::new("klist").arg("-s").output().await.is_ok_and(|output| output.status.success())
 }
 
 struct AgentSigner<'a> {

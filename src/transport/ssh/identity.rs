@@ -40,6 +40,14 @@ impl Offer {
     }
 }
 
+/// Why a key file gives no secret.
+#[derive(Clone)]
+pub enum Locked {
+    /// The file is only the handle of a security key.
+    OnToken,
+    Unusable(String),
+}
+
 type Listing = Result<Vec<AgentIdentity>, String>;
 
 #[derive(Default)]
@@ -47,7 +55,7 @@ pub struct Keyring {
     /// Each agent's last answer, and when it came.
     agents: Shared<PathBuf, Mutex<Option<(Instant, Listing)>>>,
     /// By the file's text, so that a renewed key is read and an unchanged one is not asked for again.
-    files: Shared<String, OnceCell<Result<Arc<PrivateKey>, String>>>,
+    files: Shared<String, OnceCell<Result<Arc<PrivateKey>, Locked>>>,
 }
 
 impl Keyring {
@@ -136,8 +144,11 @@ impl Keyring {
         &self,
         file: &Path,
         operator: Option<&dyn Operator>,
-    ) -> Result<Arc<PrivateKey>, String> {
-        let text = std::fs::read_to_string(file).map_err(|error| error.to_string())?;
+    ) -> Result<Arc<PrivateKey>, Locked> {
+        if public_half(file).is_some_and(|key| key.algorithm().as_str().starts_with("sk-")) {
+            return Err(Locked::OnToken);
+        }
+        let text = std::fs::read_to_string(file).map_err(|error| Locked::Unusable(error.to_string()))?;
         let load = async || {
             let mut loaded = russh::keys::decode_secret_key(&text, None);
             if matches!(loaded, Err(russh::keys::Error::KeyIsEncrypted)) {
@@ -152,14 +163,11 @@ impl Keyring {
                 }
             }
             match loaded {
-                Ok(key) if key.algorithm().as_str().starts_with("sk-") => {
-                    Err("is a security key's handle: add it to an agent, or set via = \"openssh\"".into())
-                }
                 Ok(key) => Ok(Arc::new(key)),
                 Err(russh::keys::Error::KeyIsEncrypted) => {
-                    Err("needs its passphrase: use a terminal or an agent".into())
+                    Err(Locked::Unusable("needs its passphrase: use a terminal or an agent".into()))
                 }
-                Err(error) => Err(error.to_string()),
+                Err(error) => Err(Locked::Unusable(error.to_string())),
             }
         };
         self.files.get(text.clone(), OnceCell::new).get_or_init(load).await.clone()

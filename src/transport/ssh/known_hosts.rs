@@ -4,6 +4,7 @@
 use std::{
     fs,
     io::{self, Write},
+    net::IpAddr,
     os::unix::fs::DirBuilderExt,
     path::{Path, PathBuf},
     sync::{Mutex, PoisonError},
@@ -16,7 +17,7 @@ use russh::keys::{
     ssh_key::{certificate::CertType, public::KeyData},
 };
 
-use super::config::{Strictness, Target};
+use super::config::{Strictness, Target, key_name};
 use crate::{model::text, transport::quote};
 
 /// Held from the last look at the files until a new key is in them, so that two logins to one
@@ -111,15 +112,26 @@ pub struct OnFile {
 
 impl OnFile {
     pub fn read(target: &Target) -> Self {
+        Self::about(target, &target.key_name, &target.hostname.to_lowercase())
+    }
+
+    /// CheckHostIP: whether the files have another key for the address, or revoke this one there.
+    pub fn disputes(target: &Target, address: IpAddr, key: &KeyData) -> bool {
+        let address = address.to_string();
+        let on_file = Self::about(target, &key_name(&address, target.port), &address);
+        matches!(on_file.judge(target, key, None), Verdict::Changed | Verdict::Revoked)
+    }
+
+    fn about(target: &Target, name: &str, portless: &str) -> Self {
         let mut found = Self::default();
         for path in target.user_known_hosts.iter().chain(&target.global_known_hosts) {
             let bytes = fs::read(path).unwrap_or_default();
             let file = String::from_utf8_lossy(&bytes);
-            let lines = KnownHosts::parse(&file, &target.key_name);
+            let lines = KnownHosts::parse(&file, name);
             found.holders.extend(lines.marked(Marker::Plain).next().map(|_| path.clone()));
             found.lines.0.extend(lines.0);
-            if target.key_name.starts_with('[') && found.holders.is_empty() {
-                found.portless.0.extend(KnownHosts::parse(&file, &target.hostname.to_lowercase()).0);
+            if name.starts_with('[') && found.holders.is_empty() {
+                found.portless.0.extend(KnownHosts::parse(&file, portless).0);
             }
         }
         found
@@ -137,7 +149,13 @@ impl OnFile {
     fn judge(&self, target: &Target, key: &KeyData, certificate: Option<&Certificate>) -> Verdict {
         let host = if target.key_name.starts_with('[') { &target.hostname } else { &target.key_name };
         let now = jiff::Timestamp::now().as_second().unsigned_abs();
-        match [&self.lines, &self.portless].map(|lines| lines.judge(key, certificate, host, now)) {
+        let judge = |lines: &KnownHosts| match lines.judge(key, certificate, host, now) {
+            Verdict::Known if certificate.is_some_and(|it| !target.algorithms.allows_signature_on(it)) => {
+                lines.judge(key, None, host, now)
+            }
+            verdict => verdict,
+        };
+        match [&self.lines, &self.portless].map(judge) {
             [Verdict::Unknown, portless @ (Verdict::Known | Verdict::Revoked)] => portless,
             [verdict, _] => verdict,
         }
@@ -150,6 +168,9 @@ impl OnFile {
             PublicKeyOrCertificate::PublicKey { key, .. } => (key.key_data(), None),
             PublicKeyOrCertificate::Certificate(certificate) => (certificate.public_key(), Some(certificate)),
         };
+        if !target.algorithms.is_long_enough(key) {
+            return Err("is shorter than RequiredRSASize".into());
+        }
         if self.judge(target, key, certificate) == Verdict::Known {
             return Ok(true);
         }

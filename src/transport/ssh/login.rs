@@ -1,6 +1,8 @@
 //! Connects to one host and logs in, within sshd's limits on startups and grace time.
 
 use std::{
+    ffi::OsString,
+    net::IpAddr,
     sync::{
         Arc, PoisonError,
         atomic::{AtomicBool, Ordering},
@@ -10,7 +12,7 @@ use std::{
 
 use russh::{
     client::{self, Handle},
-    keys::{Algorithm, PublicKeyOrCertificate},
+    keys::PublicKeyOrCertificate,
 };
 use tokio::{sync::Semaphore, time::Instant};
 
@@ -20,11 +22,7 @@ use super::{
     config::Target,
     known_hosts::OnFile,
 };
-use crate::transport::{
-    Pipe, TransportError,
-    process::{self, Terminal},
-    within,
-};
+use crate::transport::{Pipe, TransportError, asking::Program, within};
 
 /// sshd's default MaxStartups begins to drop connections above 10.
 const MOST_STARTUPS: usize = 8;
@@ -35,6 +33,8 @@ const MOST_DROPS: u32 = 4;
 pub struct Handler {
     target: Target,
     known: OnFile,
+    /// Known if no proxy is between.
+    address: Option<IpAddr>,
     trusted: Arc<AtomicBool>,
 }
 
@@ -44,13 +44,25 @@ pub enum HandshakeError {
     Ssh(#[from] russh::Error),
     #[error("{0}")]
     HostKey(String),
+    #[error("{0}")]
+    Unsupported(String),
 }
 
 impl client::Handler for Handler {
     type Error = HandshakeError;
 
     async fn check_server_key(&mut self, key: &PublicKeyOrCertificate) -> Result<bool, HandshakeError> {
-        let trusted = self.known.admit(&self.target, key).map_err(HandshakeError::HostKey)?;
+        if let (Some(address), PublicKeyOrCertificate::PublicKey { key, .. }) = (self.address, key)
+            && self.target.checks_address
+            && OnFile::disputes(&self.target, address, key.key_data())
+        {
+            return Err(HandshakeError::Unsupported("CheckHostIP finds another key for the address".into()));
+        }
+        let trusted =
+            self.known.admit(&self.target, key).map_err(|problem| match self.target.other_trust {
+                Some(setting) => HandshakeError::Unsupported(format!("{setting} is set")),
+                None => HandshakeError::HostKey(problem),
+            })?;
         self.trusted.store(trusted, Ordering::Relaxed);
         Ok(true)
     }
@@ -72,28 +84,47 @@ pub async fn log_in(remote: &Remote, target: &Target) -> Result<Session, Transpo
         let offers = attempt.offers(pool, target).await.map_err(failed)?;
         let place = pool.queue.admit(offers.iter().any(|offer| offer.uses_agent())).await;
         let startup = startups.acquire().await;
-        let deadline = Instant::now() + LONGEST_WAIT;
         let trusted = Arc::new(AtomicBool::new(false));
-        let handler =
-            Handler { target: target.clone(), known: OnFile::read(target), trusted: trusted.clone() };
-        let pipe = dial(target, bastion.as_ref(), remote.hop.shard).await?;
-        let setback =
-            match within(target.connect_timeout, "the ssh handshake", handshake(pipe, handler)).await? {
-                Ok(mut handle) => {
-                    let may_ask = target.interactive && trusted.load(Ordering::Relaxed);
-                    match attempt.authenticate(pool, target, &mut handle, offers, may_ask, deadline).await {
-                        Ok(()) => return Ok(Arc::new(handle)),
-                        Err(setback) => setback,
-                    }
+        let greet = |pipe, address| {
+            let known = OnFile::read(target);
+            handshake(pipe, Handler { target: target.clone(), known, address, trusted: trusted.clone() })
+        };
+        let greeted = match &target.proxy_command {
+            Some(line) => {
+                let arguments = vec![proxy_shell(), "-c".into(), format!("exec {line}").into()];
+                let program =
+                    Program { host: &target.alias, arguments, marked: false, limit: target.connect_timeout };
+                pool.launcher.start(program, |pipe| greet(pipe, None)).await?
+            }
+            None => {
+                let (pipe, address) = dial(target, bastion.as_ref(), remote.hop.shard).await?;
+                within(target.connect_timeout, "the ssh handshake", greet(pipe, address)).await?
+            }
+        };
+        let setback = match greeted {
+            Ok(mut handle) => {
+                let may_ask = target.interactive && trusted.load(Ordering::Relaxed);
+                let deadline = Instant::now() + LONGEST_WAIT;
+                match attempt.authenticate(pool, target, &mut handle, offers, may_ask, deadline).await {
+                    Ok(()) => return Ok(Arc::new(handle)),
+                    Err(setback) => setback,
                 }
-                Err(HandshakeError::HostKey(problem)) => {
-                    return Err(TransportError::HostKey { host: target.alias.clone(), problem });
-                }
-                Err(HandshakeError::Ssh(error)) => Setback::Dropped(error.to_string()),
-            };
+            }
+            Err(HandshakeError::HostKey(problem)) => {
+                return Err(TransportError::HostKey { host: target.alias.clone(), problem });
+            }
+            Err(HandshakeError::Unsupported(cause)) => Setback::Unsupported(cause),
+            Err(HandshakeError::Ssh(russh::Error::NoCommonAlgo { theirs, .. })) => {
+                Setback::Unsupported(format!("the server takes only {}", theirs.join(", ")))
+            }
+            Err(HandshakeError::Ssh(error)) => Setback::Dropped(error.to_string()),
+        };
         drop((place, startup));
         match setback {
             Setback::Rejected(cause) => return Err(failed(cause)),
+            Setback::Unsupported(cause) => {
+                return Err(TransportError::Unsupported { host: target.alias.clone(), cause });
+            }
             Setback::Stalled => pool.queue.recover().await.map_err(failed)?,
             Setback::Dropped(cause) if drops == MOST_DROPS => {
                 return Err(TransportError::connect(&target.alias, cause));
@@ -111,13 +142,22 @@ fn through(bastion: &Remote, cause: TransportError) -> TransportError {
     TransportError::Bastion { bastion: bastion.name().into(), cause: Box::new(cause) }
 }
 
-async fn dial(target: &Target, bastion: Option<&Remote>, shard: usize) -> Result<Pipe, TransportError> {
+/// ssh runs a ProxyCommand in the user's shell. A service account's is often `nologin`.
+fn proxy_shell() -> OsString {
+    std::env::var_os("SHELL").filter(|shell| shell.as_encoded_bytes().ends_with(b"sh")).unwrap_or("sh".into())
+}
+
+async fn dial(
+    target: &Target,
+    bastion: Option<&Remote>,
+    shard: usize,
+) -> Result<(Pipe, Option<IpAddr>), TransportError> {
     let address = format!("{}:{}", target.hostname, target.port);
     if let Some(bastion) = bastion {
         let session = bastion.session(shard).await.map_err(|cause| through(bastion, cause))?;
         let tunnel = session.channel_open_direct_tcpip(&target.hostname, target.port.into(), "127.0.0.1", 0);
         return match within(target.connect_timeout, format!("connecting to {address}"), tunnel).await? {
-            Ok(channel) => Ok(Pipe::of(channel.into_stream())),
+            Ok(channel) => Ok((Pipe::of(channel.into_stream()), None)),
             Err(russh::Error::ChannelOpenFailure(russh::ChannelOpenFailure::AdministrativelyProhibited)) => {
                 Err(TransportError::connect(address, "the bastion does not allow forwarding"))
             }
@@ -130,25 +170,25 @@ async fn dial(target: &Target, bastion: Option<&Remote>, shard: usize) -> Result
             }
         };
     }
-    if let Some(line) = &target.proxy_command {
-        return process::spawn(process::shell(&format!("exec {line}")), false, Terminal::Detached);
-    }
-    let connect = tokio::net::TcpStream::connect((target.hostname.as_str(), target.port));
-    let stream = within(target.connect_timeout, format!("connecting to {address}"), connect).await?;
-    let stream = stream.and_then(|stream| stream.set_nodelay(true).map(|()| stream));
-    stream.map(Pipe::of).map_err(|error| TransportError::connect(address, error))
+    let connect = async {
+        let found = tokio::net::lookup_host((target.hostname.as_str(), target.port)).await?;
+        let found: Vec<_> = found.filter(|address| target.family.has(address)).collect();
+        let stream = tokio::net::TcpStream::connect(&found[..]).await?;
+        stream.set_nodelay(true)?;
+        let peer = stream.peer_addr()?.ip();
+        Ok((Pipe::of(stream), Some(peer)))
+    };
+    let connected: std::io::Result<_> =
+        within(target.connect_timeout, format!("connecting to {address}"), connect).await?;
+    connected.map_err(|error| TransportError::connect(address, error))
 }
 
 async fn handshake(pipe: Pipe, handler: Handler) -> Result<Handle<Handler>, HandshakeError> {
+    let preferred = handler.target.algorithms.preferred(&handler.known).ok_or_else(|| {
+        HandshakeError::Unsupported("the config allows only algorithms that hafleet lacks".into())
+    })?;
     let mut config = client::Config::default();
+    config.preferred = preferred;
     (config.keepalive_interval, config.keepalive_max) = (Some(handler.target.keepalive), 3);
-    let sha1 = Algorithm::Rsa { hash: None };
-    let mut key_types: Vec<_> =
-        config.preferred.key.iter().filter(|algorithm| **algorithm != sha1).cloned().collect();
-    key_types.sort_by_key(|algorithm| !handler.known.has_type(algorithm));
-    if handler.known.has_authority() {
-        config.preferred.host_key_certificates = key_types.clone().into();
-    }
-    config.preferred.key = key_types.into();
     client::connect_stream(Arc::new(config), tokio::io::join(pipe.reader, pipe.writer), handler).await
 }

@@ -1,9 +1,11 @@
 //! Pooled russh connections: one login a host for the whole run, bastions included.
 
+mod algorithms;
 mod auth;
 mod certificate;
 mod channel;
 mod config;
+mod dialogue;
 mod identity;
 mod known_hosts;
 mod login;
@@ -23,7 +25,7 @@ use futures::{FutureExt, future::BoxFuture};
 pub use known_hosts::KnownHosts;
 use tokio::{sync::Semaphore, time::Instant};
 
-use super::{Settings, TransportError};
+use super::{Settings, TransportError, asking::Launcher};
 use crate::model::Node;
 
 /// Each tunnel takes a descriptor in the bastion's sshd, which often has only 1024.
@@ -31,6 +33,9 @@ const TUNNELS_A_CONNECTION: usize = 900;
 
 /// While a bastion is down its nodes retry often, and `ssh -G` for each try would fill the machine.
 const CONFIG_KEPT_WITHOUT_BASTION: Duration = Duration::from_secs(30);
+
+/// With tokens in ProxyJump, a circle need not name any host twice.
+const MOST_JUMPS: usize = 16;
 
 type Session = Arc<russh::client::Handle<login::Handler>>;
 
@@ -52,7 +57,9 @@ impl<K, V> Default for Shared<K, V> {
 
 pub struct Pool {
     settings: Settings,
-    hops: Shared<Vec<String>, Hop>,
+    launcher: Arc<Launcher>,
+    /// By whether the host serves as a bastion, and its `ssh` arguments.
+    hops: Shared<(bool, Vec<String>), Hop>,
     hosts: AtomicUsize,
     /// Limits `ssh -G` processes, so that the first nodes can log in while the rest resolve.
     resolvers: Semaphore,
@@ -61,13 +68,16 @@ pub struct Pool {
     keyring: identity::Keyring,
     queue: signer::Queue,
     certificates: certificate::Issuer,
-    answers: auth::Answers,
+    /// The offer that last worked goes first, to stay under MaxAuthTries.
+    last_accepted: Mutex<String>,
+    answers: dialogue::Answers,
     jitter: Mutex<fastrand::Rng>,
 }
 
 impl Pool {
-    pub fn new(settings: Settings) -> Arc<Self> {
+    pub fn new(settings: Settings, launcher: Arc<Launcher>) -> Arc<Self> {
         Arc::new(Self {
+            launcher,
             hops: Shared::default(),
             hosts: AtomicUsize::new(0),
             resolvers: Semaphore::new(
@@ -77,7 +87,8 @@ impl Pool {
             keyring: identity::Keyring::default(),
             queue: signer::Queue::new(settings.operator.clone()),
             certificates: certificate::Issuer::default(),
-            answers: auth::Answers::default(),
+            last_accepted: Mutex::default(),
+            answers: dialogue::Answers::default(),
             jitter: Mutex::new(fastrand::Rng::with_seed(settings.seed)),
             settings,
         })
@@ -92,7 +103,7 @@ impl Pool {
     }
 
     fn remote(self: &Arc<Self>, arguments: Vec<String>, beyond: &[Vec<String>]) -> Remote {
-        let hop = self.hops.get(arguments.clone(), || Hop {
+        let hop = self.hops.get((!beyond.is_empty(), arguments.clone()), || Hop {
             shard: self.hosts.fetch_add(1, Relaxed) / TUNNELS_A_CONNECTION,
             ..Hop::default()
         });
@@ -154,7 +165,7 @@ impl Remote {
 
     fn bastion(&self, target: &config::Target) -> Result<Option<Self>, TransportError> {
         let Some(arguments) = target.jump() else { return Ok(None) };
-        if self.path.contains(&arguments) {
+        if self.path.contains(&arguments) || self.path.len() > MOST_JUMPS {
             return Err(TransportError::Config {
                 host: target.alias.clone(),
                 cause: "ProxyJump goes in a circle".into(),
@@ -184,7 +195,9 @@ impl Remote {
                 Err(error) => {
                     let (first, longest) = match error {
                         TransportError::Bastion { .. } => (0, 0),
-                        TransportError::Login { .. } | TransportError::HostKey { .. } => (15_000, 120_000),
+                        TransportError::Login { .. }
+                        | TransportError::HostKey { .. }
+                        | TransportError::Unsupported { .. } => (15_000, 120_000),
                         _ => (250, 10_000),
                     };
                     let pause = Duration::from_millis(longest.min(first << state.failures.min(8)));
