@@ -310,7 +310,7 @@ pub struct Run {
     /// A command that must exit 0 before each wave
     #[arg(long = "gate", value_name = "CMD")]
     pub gates: Vec<String>,
-    /// A query that must return samples, none zero or NaN, before each wave
+    /// A query that must hold for every series before each wave
     #[arg(long = "gate-query", value_name = "PROMQL")]
     pub gate_queries: Vec<String>,
     /// How long to retry a failing gate [default: 5m]

@@ -13,6 +13,7 @@ mod migrate;
 mod pace;
 mod poll;
 mod prepare;
+mod query_gate;
 mod reconciler;
 mod reconcilers;
 mod refusal;

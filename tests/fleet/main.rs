@@ -9,6 +9,7 @@ mod login_shells;
 mod long_runs;
 mod manual;
 mod pins;
+mod query_gate;
 mod real_size;
 mod restore;
 mod rollout;

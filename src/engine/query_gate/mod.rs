@@ -1,0 +1,88 @@
+//! The gate that asks Prometheus.
+
+mod promql;
+
+use std::time::Duration;
+
+use serde_json::Value;
+
+use super::Context;
+use crate::model::text;
+
+/// Why the query does not pass, if it does not.
+pub async fn check(cx: &Context, query: &str, limit: Duration) -> Result<(), String> {
+    // Asked as typed first, so that Prometheus's complaints point into the operator's own text.
+    let typed = samples(&ask(cx, query, limit).await?)?;
+    if typed.iter().any(|value| value.is_infinite()) {
+        return Err("returned an infinite value".into());
+    }
+    let Some(claims) = promql::claims(query) else { return all_true(&typed) };
+    for claim in claims {
+        let verdict = async { all_true(&samples(&ask(cx, &claim, limit).await?)?) };
+        verdict.await.map_err(|why| format!("{why}, asked as `{claim}`"))?;
+    }
+    Ok(())
+}
+
+async fn ask(cx: &Context, query: &str, limit: Duration) -> Result<Value, String> {
+    let inventory = cx.inventory();
+    let url = &inventory.prometheus.as_ref().ok_or("has no [prometheus] url to go to")?.url;
+    let send = async {
+        let mut client = reqwest::Client::builder().timeout(limit);
+        if url.starts_with("http://") {
+            client = client.tls_certs_only([]);
+        }
+        let mut request = client
+            .build()?
+            .get(format!("{}/api/v1/query", url.trim_end_matches('/')))
+            .query(&[("query", query)]);
+        if let Some(token) = &cx.prometheus_token {
+            request = request.bearer_auth(token);
+        }
+        let response = request.send().await?;
+        Ok((response.status(), response.bytes().await?))
+    };
+    let (status, body) = send
+        .await
+        .map_err(|error: reqwest::Error| format!("failed: {}", text::causes(&error.without_url())))?;
+    serde_json::from_slice(&body).map_err(|_| format!("was answered with {status} and no JSON"))
+}
+
+/// The values in a complete answer. A sample that is no number, such as a histogram, is NaN.
+fn samples(reply: &Value) -> Result<Vec<f64>, String> {
+    if reply["status"] != "success" {
+        return Err(format!("failed: {}", reply["error"].as_str().unwrap_or("no reason given")));
+    }
+    // Before `infos` had a list of its own, remarks on style came as warnings too.
+    let mut warnings = reply["warnings"].as_array().into_iter().flatten().filter_map(Value::as_str);
+    if let Some(warning) = warnings.find(|warning| !warning.starts_with("PromQL info:")) {
+        return Err(format!("may have partial data: {warning}"));
+    }
+    if reply["isPartial"] == true {
+        return Err("has partial data".into());
+    }
+    let result = &reply["data"]["result"];
+    let series = result.as_array().into_iter().flatten();
+    let samples: Vec<&Value> = match reply["data"]["resultType"].as_str() {
+        Some("scalar") => vec![result],
+        Some("vector") => series.map(|it| &it["value"]).collect(),
+        Some("matrix") => series
+            .flat_map(|it| [&it["values"], &it["histograms"]])
+            .filter_map(Value::as_array)
+            .flatten()
+            .collect(),
+        _ => return Err("did not return numbers".into()),
+    };
+    Ok(samples
+        .iter()
+        .map(|sample| sample[1].as_str().and_then(|it| it.parse().ok()).unwrap_or(f64::NAN))
+        .collect())
+}
+
+fn all_true(samples: &[f64]) -> Result<(), String> {
+    match samples.iter().filter(|value| **value == 0.0 || !value.is_finite()).count() {
+        _ if samples.is_empty() => Err("returned no data".into()),
+        0 => Ok(()),
+        bad => Err(format!("returned zero or NaN in {bad} of {}", text::count(samples.len(), "sample"))),
+    }
+}
