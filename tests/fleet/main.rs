@@ -2,6 +2,7 @@
 //! is missing fails its tests.
 
 mod drains;
+mod etcd_gateway;
 mod guards;
 mod imports;
 mod journal;

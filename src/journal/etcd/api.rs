@@ -2,6 +2,7 @@
 //! are base64, and 64-bit numbers are strings.
 
 use std::{
+    collections::BTreeSet,
     error::Error,
     sync::{
         Mutex, PoisonError,
@@ -140,7 +141,22 @@ impl Api {
             reply => {
                 let reply = reply.unwrap_or_default();
                 let message = reply["message"].as_str().or(reply["error"]["message"].as_str());
-                let message = message.map_or_else(|| format!("{status}: {:.200}", said.trim()), Into::into);
+                // Without etcd's own JSON, the answer is about this endpoint and not the request.
+                let Some(message) = message.map(String::from) else {
+                    let url = &self.endpoints[endpoint];
+                    return Err(Miss::Passing(match status {
+                        reqwest::StatusCode::NOT_FOUND => {
+                            format!(
+                                "{url} has no JSON gateway ({status}); start etcd with --enable-grpc-gateway"
+                            )
+                        }
+                        reqwest::StatusCode::UNAUTHORIZED => {
+                            *self.token() = None;
+                            format!("{url} answers {status}")
+                        }
+                        _ => format!("{url} answers {status}: {:.200}", said.trim()),
+                    }));
+                };
                 let expired =
                     status == reqwest::StatusCode::UNAUTHORIZED || message.contains("auth store is old");
                 if expired {
@@ -170,14 +186,14 @@ impl Api {
     pub async fn call(&self, path: &str, body: Value) -> Result<Value, StoreError> {
         let started = tokio::time::Instant::now();
         loop {
-            let mut cause = String::new();
+            let mut causes = BTreeSet::new();
             for _ in &self.endpoints {
                 let endpoint = self.preferred.load(Relaxed);
                 match self.call_one(endpoint, path, &body).await {
                     Ok(reply) => return Ok(reply),
                     Err(Miss::Final(message)) => return Err(self.unavailable(message)),
-                    Err(Miss::Passing(message)) => cause = message,
-                }
+                    Err(Miss::Passing(message)) => causes.insert(message),
+                };
                 let _ = self.preferred.compare_exchange(
                     endpoint,
                     (endpoint + 1) % self.endpoints.len(),
@@ -186,7 +202,7 @@ impl Api {
                 );
             }
             if started.elapsed() > REQUEST_LIMIT + Duration::from_secs(1) {
-                return Err(self.unavailable(cause));
+                return Err(self.unavailable(text::join(causes, "; ")));
             }
             tokio::time::sleep(Duration::from_millis(200)).await;
         }
