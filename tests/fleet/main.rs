@@ -3,6 +3,7 @@
 
 mod drains;
 mod etcd_gateway;
+mod etcd_quorum;
 mod guards;
 mod imports;
 mod journal;
