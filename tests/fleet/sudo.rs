@@ -118,3 +118,22 @@ fn a_password_works_beside_keyboard_interactive_and_before_a_key() {
         Terminal::open(&rig, "status").shows("permission denied").exits(4);
     }
 }
+
+#[test]
+fn the_units_privileges_let_a_direct_node_use_sudo() {
+    let Some((rig, private)) = as_ordinary_user(1, "") else { return };
+    fs::write(private.path().join("etc/sudoers"), documented_rules(&rig.nodes[0])).unwrap();
+    rig.edit_inventory(|text| text.replace("via = \"ssh\"", "via = \"direct\"\nsudo = true"));
+    // The user may not be able to enter the build folder.
+    fs::copy(HAFLEET, private.path().join("hafleet")).unwrap();
+    let unit = include_str!("../../packaging/hafleet-watch@.service");
+    // setpriv makes the same prctl call as systemd.
+    let confined = if unit.lines().any(|line| line == "NoNewPrivileges=yes") { "--no-new-privs" } else { "" };
+    let script = format!(
+        "cd {}; mount --bind etc /etc; mkdir -m 777 state; \
+         exec setpriv --reuid 45678 --regid 45678 --clear-groups {confined} ./hafleet --state-dir state doctor",
+        private.path().display()
+    );
+    let ran = Running::start(rig.program("unshare").args(["--mount", "sh", "-ec", &script])).finish();
+    ran.exits(0).says("through sudo and socat");
+}
