@@ -8,7 +8,10 @@ use std::{
 use super::{Context, evidence};
 use crate::{
     decide::verdict::{self, Problem},
-    haproxy::ProtocolError,
+    haproxy::{
+        ProtocolError,
+        config::{Loads, RELEVANT_LINES, StateLoading},
+    },
     model::{Agent, Diagnosis, Node, NodeName, Oddity, Severity, Snapshot, Topic, Via, text},
     node::{NodeError, RemoteNode, retry},
     transport::{NodeCommand, Route, TransportError, quote},
@@ -229,12 +232,18 @@ async fn pins(remote: &RemoteNode, snapshot: &Snapshot) -> Seen {
             "remove `state_file`, or use ssh",
         );
     }
+    // HAProxy reads a folder's *.cfg in the C locale's order, and takes files after `--` too.
     let script = format!(
-        "f={}; if [ -n '{}' ]; then sudo -n -l mv -f \"$f.hafleet\" \"$f\" >/dev/null; else [ -w \"${{f%/*}}\" ]; fi || echo unwritable; \
-         for word in $(ps -ww -o args= -p {}); do [ \"$last\" = -f ] && grep -rhs state- \"$word\"; [ \"$last\" = -f ] && [ -r \"$word\" ] && echo readable; last=$word; done; true",
+        "export LC_ALL=C; f={}; p={}; if [ -n '{}' ]; then sudo -n -l mv -f \"$f.hafleet\" \"$f\" >/dev/null; else [ -w \"${{f%/*}}\" ]; fi || echo unwritable; \
+         show() {{ grep -hsE {} \"$1\"; [ $? -le 1 ] || echo unreadable; }}; last=; \
+         for word in $(ps -ww -o args= -p $p); do case $last in -f|--) \
+           case $word in /*) c=$word;; *) c=/proc/$p/cwd/$word;; esac; \
+           if [ -d \"$c\" ] && [ -r \"$c\" ]; then for c in \"$c\"/*.cfg; do [ ! -e \"$c\" ] || show \"$c\"; done; else show \"$c\"; fi;; \
+         esac; [ \"$last\" = -- ] || last=$word; done",
         quote(file),
+        snapshot.worker.pid,
         remote.node.sudo_prefix(),
-        snapshot.worker.pid
+        quote(RELEVANT_LINES),
     );
     let look = async {
         remote.pins([file]).await?;
@@ -248,34 +257,53 @@ async fn pins(remote: &RemoteNode, snapshot: &Snapshot) -> Seen {
             return (Severity::Error, Topic::Pins, failure.to_string(), "docs/ssh.md has the sudoers lines");
         }
     };
-    let has = |words: &[&str]| {
-        printed.lines().any(|line| line.split_whitespace().take(words.len()).eq(words.iter().copied()))
+    let has = |word: &str| printed.lines().any(|line| line == word);
+    let config = StateLoading::read(&printed);
+    let backends = |loads: Loads| -> BTreeSet<_> {
+        snapshot
+            .rows
+            .keys()
+            .map(|row| &row.backend)
+            .filter(|name| config.of(name.as_ref()) == loads)
+            .collect()
     };
-    let name = file.rsplit('/').next().unwrap_or(file);
-    let names_it =
-        printed.lines().any(|line| line.trim_start().starts_with("server-state-file") && line.contains(name));
-    if has(&["unwritable"]) {
+    let ours = std::path::Path::new(file);
+    let names_it = match &config.file {
+        // Such as /var/run for /run.
+        Some(theirs) if theirs != ours && theirs.file_name() == ours.file_name() => {
+            let [a, b] = [theirs, ours].map(|path| quote(&path.with_file_name(".").to_string_lossy()));
+            let same = NodeCommand::Inspect(format!("[ {a} -ef {b} ]"));
+            remote.transport.run(&same, remote.timeout).await.is_ok_and(|output| output.status() == Some(0))
+        }
+        theirs => theirs.as_deref() == Some(ours),
+    };
+    let by_variable = config.file.as_ref().is_some_and(|theirs| theirs.to_string_lossy().contains('$'));
+    let warning = |finding: String| (Severity::Warning, Topic::Pins, finding, LINES);
+    let (unloaded, unknown) = (backends(Loads::No), backends(Loads::Unknown));
+    if has("unwritable") {
         (
             Severity::Error,
             Topic::Pins,
             "the state file cannot be replaced".into(),
             "set `sudo = true`; docs/ssh.md has the sudoers lines",
         )
-    } else if !has(&["readable"]) {
-        (
-            Severity::Warning,
-            Topic::Pins,
+    } else if has("unreadable") || by_variable || printed.trim().is_empty() {
+        warning(
             "the state file can be written, but the config cannot be read to see that it is loaded".into(),
-            LINES,
         )
-    } else if names_it && has(&["load-server-state-from-file", "global"]) {
-        (Severity::Ok, Topic::Pins, "pins can work".into(), "")
+    } else if !names_it {
+        warning("the config does not load the state file, so pins would not work".into())
+    } else if !unloaded.is_empty() {
+        warning(format!(
+            "the state file is not loaded for {}, so pins would not work there",
+            text::some_of(unloaded, 4)
+        ))
+    } else if !unknown.is_empty() {
+        warning(format!(
+            "the config does not show whether the state file is loaded for {}",
+            text::some_of(unknown, 4)
+        ))
     } else {
-        (
-            Severity::Warning,
-            Topic::Pins,
-            "the config does not load the state file, so pins would not work".into(),
-            LINES,
-        )
+        (Severity::Ok, Topic::Pins, "pins can work".into(), "")
     }
 }

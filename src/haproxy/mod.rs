@@ -2,6 +2,7 @@
 
 mod client;
 mod command;
+pub mod config;
 mod frame;
 mod master;
 pub mod parse;

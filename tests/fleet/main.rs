@@ -10,6 +10,7 @@ mod journal;
 mod login_shells;
 mod long_runs;
 mod manual;
+mod pin_doctor;
 mod pins;
 mod query_gate;
 mod real_size;
