@@ -1,5 +1,5 @@
 LAB := build-essential haproxy openssh-client openssh-server procps socat
-TEST := $(LAB) etcd-server fish netcat-openbsd openssl prometheus sudo tcsh util-linux
+TEST := $(LAB) ansible-core etcd-server fish netcat-openbsd openssl prometheus sudo tcsh util-linux
 FUZZ_SECONDS ?= 120
 
 .PHONY: demo test lint bench soak fuzz deb picture

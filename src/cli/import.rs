@@ -34,6 +34,7 @@ pub async fn run(shell: &Shell, import: Import) -> Ending {
     let imported = inventory::import(import.format, &input, &mapping, &import.name);
     let (text, findings) = imported.map_err(|error| Exit::Usage.because(format!("{source}: {error}")))?;
     shell.console.out(text);
+    findings.warnings.iter().for_each(|warning| shell.console.remark(&format!("warning: {warning}")));
     let dead = if findings.dead > 0 {
         format!("; left out {}", count(findings.dead, "dead instance"))
     } else {

@@ -129,3 +129,70 @@ fn the_old_scripts_work_under_their_own_names_with_the_same_guards_and_journal()
     rig.ok("set-server-state -f gprd ready cny");
     assert_eq!(rig.bits("web/gke-cny-web"), [0, 0, 0]);
 }
+
+#[test]
+fn ansibles_wrapped_values_and_every_connection_variable_are_read() {
+    let text = r#"{"_meta": {"hostvars": {
+        "lb-1": {"zone": {"__ansible_unsafe": "b"}, "tags": {"role": {"__ansible_unsafe": "main"}},
+                 "ansible_host": {"__ansible_unsafe": "192.0.2.1"}, "ansible_user": {"__ansible_unsafe": "deploy"}},
+        "lb-2": {"zone": "c", "ansible_host": "192.0.2.9", "ansible_ssh_host": "192.0.2.2", "ansible_ssh_port": "2222",
+                 "ansible_ssh_user": "ops", "ansible_ssh_common_args": "-J gate", "ansible_password": "hunter2"}}},
+        "edge": {"hosts": [{"__ansible_unsafe": "lb-1"}, "lb-2"], "vars": {"ansible_port": 22}}}"#;
+    let (ran, nodes) = import("ansible --role-from tags.role", text);
+    assert_eq!(nodes, ["lb-1 b main 192.0.2.1 deploy", "lb-2 c default 192.0.2.2 ops 2222"]);
+    ran.says("lb-2: ansible_ssh_common_args is not imported")
+        .says("lb-2: no role is found at tags.role")
+        .says("without --export")
+        .never_says("hunter2");
+    let only_in_a_group = text.replace(r#""lb-2"]"#, r#"{"__ansible_unsafe": "lb-3"}]"#);
+    import("ansible", &only_in_a_group).0.exits(2).says("no zone found for lb-3");
+    let encrypted = text.replace(r#""ops""#, r#"{"__ansible_vault": "$ANSIBLE_VAULT;1.1;AES256"}"#);
+    import("ansible", &encrypted).0.exits(2).says("ansible-vault");
+}
+
+#[test]
+fn what_a_real_ansible_lists_is_imported_whole() {
+    let home = tempfile::tempdir().unwrap();
+    let inventory = "edge:
+      vars: {ansible_ssh_user: !unsafe deploy, ansible_user: unused, role: !unsafe main}
+      hosts:
+        lb-[1:2]: {zone: !unsafe b, ansible_port: 2222, ansible_ssh_private_key_file: key}
+        lb-3: {zone: c, ansible_host: !unsafe 192.0.2.3}";
+    fs::write(home.path().join("hosts.yml"), inventory).unwrap();
+    let mut list = isolated("ansible-inventory", home.path());
+    let listed =
+        Running::start(list.env("LC_ALL", "C.UTF-8").args(words("-i hosts.yml --list"))).finish().exits(0);
+    let (ran, nodes) = import("ansible", &listed.says("__ansible_unsafe").stdout);
+    assert_eq!(
+        nodes,
+        ["lb-1 b main lb-1 deploy 2222", "lb-2 b main lb-2 deploy 2222", "lb-3 c main 192.0.2.3 deploy"]
+    );
+    ran.says("lb-[1-2]: ansible_ssh_private_key_file is not imported");
+}
+
+#[test]
+fn chefs_levels_are_merged_deeply_and_a_field_that_matches_nothing_is_named() {
+    let text = r#"{"rows": [{"name": "lb", "default": {"haproxy": {"role": "main", "zones": ["a"]}},
+        "normal": {"haproxy": {"zones": ["b"]}}, "override": {"haproxy": {"maxconn": 9}}}]}"#;
+    let (ran, nodes) =
+        import("knife --zone-from haproxy.zones --role-from haproxy.role --host-from name", text);
+    assert_eq!(nodes, ["lb b main lb"]);
+    ran.never_says("warning");
+    import("knife --zone-from =b --role-from rol", text).0.says("every node: no role is found at rol");
+}
+
+#[test]
+fn a_huge_wrong_document_is_refused_in_little_memory() {
+    let home = tempfile::tempdir().unwrap();
+    let zeros = format!("[{}0]", "0,".repeat(8_000_000));
+    let node = |value: &str| format!(r#"{{"rows": [{{"name": "lb", "default": {{"x": {value}}}}}]}}"#);
+    let small_objects = format!("[{}0]", r#"{"a":0},"#.repeat(900_000));
+    for (format, text) in [("knife", node(&zeros)), ("knife", node(&small_objects)), ("gcloud", zeros)] {
+        fs::write(home.path().join("input"), text).unwrap();
+        let limited = ["--data=200000000", HAFLEET, "import", format, "input"];
+        Running::start(isolated("prlimit", home.path()).env("TOKIO_WORKER_THREADS", "1").args(limited))
+            .finish()
+            .exits(2)
+            .says("expected the output of");
+    }
+}

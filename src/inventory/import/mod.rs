@@ -1,9 +1,14 @@
 //! Other tools' node lists, turned into nodes and then into an inventory file.
 
+mod ansible;
 mod field;
+mod json;
 mod sources;
 
-use std::{collections::BTreeMap, fmt::Write};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt::Write,
+};
 
 pub use field::Field;
 use serde::{Deserialize, Serialize};
@@ -43,49 +48,99 @@ pub struct Findings {
     pub nodes: Vec<Found>,
     /// Instances left out because they are not running.
     pub dead: usize,
+    /// What the input says that the nodes do not.
+    pub warnings: Vec<String>,
+}
+
+/// One entry of another tool's list.
+struct Record {
+    name: String,
+    alive: bool,
+    data: serde_json::Value,
+}
+
+/// Turns records into nodes as they are read.
+struct Collector<'a> {
+    source: &'a sources::Source,
+    mapping: &'a Mapping,
+    nodes: BTreeMap<NodeName, Found>,
+    dead: usize,
+    /// Each warning, and the nodes that it is about.
+    warnings: BTreeMap<String, BTreeSet<String>>,
+}
+
+impl Collector<'_> {
+    fn warn(&mut self, warning: String) {
+        self.warnings.entry(warning).or_default();
+    }
+
+    fn warn_of(&mut self, node: &str, warning: String) {
+        self.warnings.entry(warning).or_default().insert(node.into());
+    }
+
+    fn add(&mut self, record: Record) -> Result<(), Invalid> {
+        if !record.alive {
+            self.dead += 1;
+            return Ok(());
+        }
+        let (source, mapping) = (self.source, self.mapping);
+        let usual = |paths: &[&str]| paths.iter().find_map(|path| field::at(&record.data, path));
+        let mut pick = |what: &str, named: &Option<Field>, paths: &[&str]| {
+            let Some(field) = named else { return usual(paths) };
+            let value = field.pick(&record.name, &record.data);
+            if value.is_none() {
+                self.warn_of(&record.name, format!("no {what} is found at {field}"));
+            }
+            value
+        };
+        // Clouds give a zone as the last part of a URL.
+        let zone = pick("zone", &mapping.zone, source.zone)
+            .map(|zone| zone.rsplit('/').next().unwrap_or_default().to_owned());
+        let role = pick("role", &mapping.role, source.role);
+        let host = pick("host", &mapping.host, source.host).filter(|host| *host != record.name);
+        let found = (|| {
+            Ok(Found {
+                name: record.name.parse()?,
+                zone: parsed(zone)?,
+                role: parsed(role)?,
+                host: parsed(host)?,
+                port: parsed(usual(source.port))
+                    .map_err(|_| Invalid("its port is not a whole number up to 65535".into()))?,
+                user: parsed(usual(source.user))?,
+            })
+        })()
+        .map_err(|Invalid(why)| Invalid(format!("the node {:?}: {why}", record.name)))?;
+        if self.nodes.insert(found.name.clone(), found.clone()).is_some_and(|earlier| earlier != found) {
+            return Err(Invalid(format!("two different nodes are both named {}", found.name)));
+        }
+        if self.nodes.len() > range::MOST_NODES {
+            return Err(Invalid(format!("more than {} nodes", range::MOST_NODES)));
+        }
+        Ok(())
+    }
 }
 
 pub(super) fn find(format: Format, input: &str, mapping: &Mapping) -> Result<Findings, Invalid> {
-    let source = sources::of(format);
+    let source = &sources::of(format);
     let unexpected = |why: &str| Invalid(format!("{why}; expected {}", source.expected));
     let input = text::without_bom(input);
     if input.trim().is_empty() {
         return Err(unexpected("the input is empty"));
     }
-    let records = (source.records)(input).map_err(|Invalid(why)| unexpected(&why))?;
-    let listed = records.len();
-    let alive: Vec<_> = records.into_iter().filter(|record| record.alive).collect();
-    let dead = listed - alive.len();
-    let mut nodes = BTreeMap::new();
-    for record in alive {
-        let pick = |named: &Option<Field>, usual: &[&str]| match named {
-            Some(field) => field.pick(&record.name, &record.data),
-            None => usual.iter().find_map(|path| field::at(&record.data, path)),
-        };
-        // Clouds give a zone as the last part of a URL.
-        let zone = pick(&mapping.zone, source.zone)
-            .map(|zone| zone.rsplit('/').next().unwrap_or_default().to_owned());
-        let host = pick(&mapping.host, source.host).filter(|host| *host != record.name);
-        let found = (|| {
-            Ok(Found {
-                name: record.name.parse()?,
-                zone: parsed(zone)?,
-                role: parsed(pick(&mapping.role, source.role))?,
-                host: parsed(host)?,
-                port: parsed(pick(&None, source.port))
-                    .map_err(|_| Invalid("its port is not a whole number up to 65535".into()))?,
-                user: parsed(pick(&None, source.user))?,
-            })
-        })()
-        .map_err(|Invalid(why)| Invalid(format!("the node {:?}: {why}", record.name)))?;
-        if nodes.insert(found.name.clone(), found.clone()).is_some_and(|earlier| earlier != found) {
-            return Err(Invalid(format!("two different nodes are both named {}", found.name)));
-        }
-    }
+    let mut collector =
+        Collector { source, mapping, nodes: BTreeMap::new(), dead: 0, warnings: BTreeMap::new() };
+    (source.read)(input, &mut collector).map_err(|Invalid(why)| unexpected(&why))?;
+    let Collector { nodes, dead, warnings, .. } = collector;
     if nodes.is_empty() {
         return Err(unexpected(&format!("no running node is listed ({dead} dead)")));
     }
-    Ok(Findings { nodes: nodes.into_values().collect(), dead })
+    let warning = |(warning, about): (String, BTreeSet<String>)| match about.len() {
+        0 => warning,
+        all if all == nodes.len() => format!("every node: {warning}"),
+        _ => format!("{}: {warning}", range::fold(about)),
+    };
+    let warnings = warnings.into_iter().map(warning).collect();
+    Ok(Findings { nodes: nodes.into_values().collect(), dead, warnings })
 }
 
 fn parsed<T: std::str::FromStr<Err: std::fmt::Display>>(text: Option<String>) -> Result<Option<T>, Invalid> {
