@@ -196,3 +196,58 @@ fn a_huge_wrong_document_is_refused_in_little_memory() {
             .says("expected the output of");
     }
 }
+
+#[test]
+fn a_table_of_hosts_is_read_however_it_is_laid_out() {
+    for text in [
+        "NAME ZONE ROLE\nlb-[1,3] b main\nlb-2 c\n",
+        "Role,name,ZONE\nmain,\"lb-[1,3]\",b\n,,\n,lb-2,c\n",
+        "Edge fleet, March;;\n\nHost Name;Availability Zone;Role;Notes\nlb-[1,3];b;main;\"new;\nsee #4\"\nlb-2;c;;\n",
+        "role\tzone\tnode\nmain\tb\tlb-[1,3]\n\t\t\n\tc\tlb-2\n",
+        "name\t\tzone\trole\nlb-[1,3]\tb\tmain\nlb-2\t\tc\n",
+        "| name | zone | role |\n|---|---|---|\n| lb-[1,3] | b | main |\n| lb-2 | c | |\n",
+        "#,name,zone,role\n1,lb-[1,3],b,main\n2,lb-2,c, # spare\n",
+        "name,notes,zone,role\nlb-[1,3],rack #4,b,main\nlb-2,19\" wide,c\n",
+        "lb-1,b,main\nlb-2, c\nlb-3,b,main\n",
+        "lb-[1,3];b;main\nlb-2;c\n",
+        "lb-1,lb-3 b main\nlb-2 c\n",
+    ] {
+        let (ran, nodes) = import("hosts", text);
+        assert_eq!(
+            nodes,
+            ["lb-1 b main lb-1", "lb-2 c default lb-2", "lb-3 b main lb-3"],
+            "{text}\n{}",
+            ran.all
+        );
+    }
+    assert_eq!(
+        import("hosts", "ops@lb-[1-2]:2222 b").1,
+        ["lb-1 b default lb-1 ops 2222", "lb-2 b default lb-2 ops 2222"]
+    );
+    assert_eq!(import("hosts", "[2001:db8::1]:22 b").1, ["2001:db8::1 b default 2001:db8::1 22"]);
+    assert_eq!(import("hosts", "name,ip,az,port\nlb,192.0.2.1,b,22").1, ["lb b default 192.0.2.1 22"]);
+    assert_eq!(import("hosts", "node b main").1, ["node b main node"]);
+    assert_eq!(
+        import("hosts --zone-from =z", "Hostname\nlb-1,lb-2").1,
+        ["lb-1 z default lb-1", "lb-2 z default lb-2"]
+    );
+    import("hosts", "Our fleet\nname zone rack\nlb b r1")
+        .0
+        .exits(0)
+        .says("line 1 is above the header")
+        .says("not read: rack");
+    import("hosts --zone-from =z", "alpha,beta").0.exits(0).says("commas are read as a list of names");
+    for (text, complaint) in [
+        ("name,zone,az\nlb,b,c", "line 1: two columns give the zone"),
+        ("name zone role user\n\nlb b ops", "line 3: a value is missing"),
+        ("name,zone\n\nlb,b\n,c", "line 4: the name is empty"),
+        ("The nodes of our fleet\nlb b", "begin a title with #"),
+        ("name,zone,notes\nlb-1,b,\"new\nlb-2,c,", "line 2: a quote is never closed"),
+        ("name,zone,notes\r\nlb-1,b,\"a\r\nb\"\r\n,c", "line 4: the name is empty"),
+        ("# name zone\n1 lb b", "line 2: 1 is a number"),
+        ("Machine,Zone,Role\nlb-1,b,main\nlb-2,b,main", "line 1: this looks like a header"),
+        ("lb:99999 b", "its port"),
+    ] {
+        import("hosts", text).0.exits(2).says(complaint);
+    }
+}

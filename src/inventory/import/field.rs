@@ -19,7 +19,9 @@ pub enum Field {
 impl Field {
     pub(super) fn pick(&self, name: &str, record: &Value) -> Option<String> {
         match self {
-            Self::Path(path) => at(record, path),
+            Self::Path(path) => {
+                at(record, path).or_else(|| path.eq_ignore_ascii_case("name").then(|| name.into()))
+            }
             Self::Pattern(pattern) => {
                 let groups = pattern.captures(name)?;
                 Some(groups.get(1).or(groups.get(0))?.as_str().into())

@@ -2,8 +2,10 @@
 
 mod ansible;
 mod field;
+mod hosts;
 mod json;
 mod sources;
+mod table;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -76,6 +78,15 @@ impl Collector<'_> {
 
     fn warn_of(&mut self, node: &str, warning: String) {
         self.warnings.entry(warning).or_default().insert(node.into());
+    }
+
+    /// Whether anything is looked up under this key.
+    fn reads(&self, key: &str) -> bool {
+        let (source, Mapping { zone, role, host }) = (self.source, self.mapping);
+        [source.zone, source.role, source.host, source.port, source.user].concat().contains(&key)
+            || [zone, role, host]
+                .iter()
+                .any(|field| matches!(field, Some(Field::Path(path)) if path.eq_ignore_ascii_case(key)))
     }
 
     fn add(&mut self, record: Record) -> Result<(), Invalid> {

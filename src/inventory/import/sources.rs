@@ -2,10 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use serde_json::{Map, Value, json};
+use serde_json::{Map, Value};
 
-use super::{Collector, Format, Record, ansible, field::at, json::Json};
-use crate::{inventory::range, model::Invalid};
+use super::{Collector, Format, Record, ansible, field::at, hosts, json::Json};
+use crate::model::Invalid;
 
 pub struct Source {
     pub expected: &'static str,
@@ -19,8 +19,8 @@ pub struct Source {
 
 pub fn of(format: Format) -> Source {
     let plain = Source {
-        expected: "one `NAME [ZONE [ROLE]]` a line, where NAME may be a range",
-        read: hosts,
+        expected: "one `NAME [ZONE [ROLE]]` a line, where NAME may be a range, or a table under a header",
+        read: hosts::read,
         zone: &["zone"],
         role: &["role"],
         host: &[],
@@ -28,7 +28,7 @@ pub fn of(format: Format) -> Source {
         user: &[],
     };
     match format {
-        Format::Hosts => plain,
+        Format::Hosts => Source { host: &["host"], port: &["port"], user: &["user"], ..plain },
         Format::Knife => Source {
             expected: "the output of `knife search node QUERY -F json`",
             read: knife,
@@ -86,22 +86,6 @@ fn named(data: Value, paths: &[&str], alive: bool) -> Result<Record, Invalid> {
     let name = paths.iter().find_map(|path| at(&data, path));
     let name = name.ok_or_else(|| Invalid(format!("an entry has no `{}`", paths[0])))?;
     Ok(Record { name, alive, data })
-}
-
-fn hosts(input: &str, out: &mut Collector) -> Result<(), Invalid> {
-    for (index, line) in input.lines().flat_map(|line| line.split('\r')).enumerate() {
-        let on_line = |why: String| Invalid(format!("line {}: {why}", index + 1));
-        let words: Vec<_> = line.split('#').next().unwrap_or_default().split_whitespace().collect();
-        let Some(names) = words.first() else { continue };
-        if words.len() > 3 {
-            return Err(on_line("more than three words".into()));
-        }
-        for name in range::expand(names).map_err(|error| on_line(error.0))? {
-            name.parse::<crate::model::NodeName>().map_err(|error| on_line(error.0))?;
-            out.add(Record { name, alive: true, data: json!({"zone": words.get(1), "role": words.get(2)}) })?;
-        }
-    }
-    Ok(())
 }
 
 fn knife(input: &str, out: &mut Collector) -> Result<(), Invalid> {
