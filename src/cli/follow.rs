@@ -46,7 +46,7 @@ impl InventorySource for Follower {
         let reloaded = reload.await;
         *discovered = Instant::now();
         match reloaded {
-            Ok((inventory, warning)) => (Some(inventory), warning),
+            Ok(found) => (Some(found.inventory), found.trouble),
             Err(why) => (None, Some(format!("going on with the last good inventory: {why}"))),
         }
     }

@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{
     engine::{Context, Steering},
-    inventory::{Inventory, discover},
+    inventory::{Discovered, Inventory, discover},
     journal::{Catalog, Store},
     latest::Latest,
     model::{Control, NodeFilter, text},
@@ -79,7 +79,7 @@ impl Shell {
         }
         let cache = self.discovery_cache(&listed)?;
         let asked = discover(listed.clone(), &cache, nodes != Nodes::Selected { dry_run: true });
-        let (inventory, warning) = match self
+        let Discovered { inventory, trouble, omissions } = match self
             .signals
             .stop
             .run_until_cancelled(asked)
@@ -87,10 +87,13 @@ impl Shell {
             .ok_or(Exit::Interrupted.because("interrupted"))?
         {
             Ok(found) => found,
-            Err(failure) if nodes == Nodes::Recorded => (listed, Some(failure.0)),
+            Err(failure) if nodes == Nodes::Recorded => Discovered::without_answer(listed, Some(failure.0)),
             Err(failure) => return Err(Exit::Refused.because(failure)),
         };
-        warning.into_iter().for_each(|warning| self.console.remark(&format!("warning: {warning}")));
+        trouble
+            .iter()
+            .chain(&omissions)
+            .for_each(|warning| self.console.remark(&format!("warning: {warning}")));
         Ok(inventory)
     }
 

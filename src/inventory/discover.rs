@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Discovery, Inventory, Mapping,
-    import::{Found, find},
+    import::{Findings, Found, find},
 };
 use crate::model::{Invalid, text};
 
@@ -18,26 +18,36 @@ struct Answer {
     nodes: Vec<Found>,
 }
 
-/// The inventory with its discovered nodes, and a warning if those are not fresh.
-pub async fn discover(
-    inventory: Inventory,
-    cache: &Path,
-    keep: bool,
-) -> Result<(Inventory, Option<String>), Invalid> {
+pub struct Discovered {
+    pub inventory: Inventory,
+    /// The nodes are not fresh, or cannot be kept.
+    pub trouble: Option<String>,
+    /// What the answer says that the nodes do not. It is the same each time, so a run says it once.
+    pub omissions: Vec<String>,
+}
+
+impl Discovered {
+    pub fn without_answer(inventory: Inventory, trouble: Option<String>) -> Self {
+        Self { inventory, trouble, omissions: Vec::new() }
+    }
+}
+
+/// The inventory with its discovered nodes.
+pub async fn discover(inventory: Inventory, cache: &Path, keep: bool) -> Result<Discovered, Invalid> {
     let Some(discovery) = inventory.discovery.clone() else {
-        return Ok((inventory, None));
+        return Ok(Discovered::without_answer(inventory, None));
     };
     let folder = std::path::absolute(&inventory.path).ok().and_then(|path| Some(path.parent()?.to_owned()));
     let fresh = ask(&discovery, &folder.unwrap_or(".".into())).await;
-    let failure = match fresh.and_then(|nodes| Ok((inventory.clone().with_discovered(&nodes)?, nodes))) {
-        Ok((merged, nodes)) => {
+    let failure = match fresh.and_then(|found| Ok((inventory.clone().with_discovered(&found.nodes)?, found)))
+    {
+        Ok((merged, Findings { nodes, warnings, .. })) => {
             let answer = Answer { at: Timestamp::now(), command: discovery.command, nodes };
             let unsaved = keep.then(|| save(&answer, cache).err()).flatten();
-            return Ok((
-                merged,
-                unsaved
-                    .map(|error| format!("cannot keep the discovered nodes in {}: {error}", cache.display())),
-            ));
+            let trouble = unsaved
+                .map(|error| format!("cannot keep the discovered nodes in {}: {error}", cache.display()));
+            let omissions = warnings.iter().map(|warning| format!("discovery: {warning}")).collect();
+            return Ok(Discovered { inventory: merged, trouble, omissions });
         }
         Err(failure) => format!("discovery ({}) failed: {failure}", discovery.command[0]),
     };
@@ -47,10 +57,10 @@ pub async fn discover(
     };
     let age = text::about(text::between(answer.at, Timestamp::now()));
     let warning = format!("{failure}; using its last good answer, {age} old");
-    Ok((inventory.with_discovered(&answer.nodes)?, Some(warning)))
+    Ok(Discovered::without_answer(inventory.with_discovered(&answer.nodes)?, Some(warning)))
 }
 
-async fn ask(discovery: &Discovery, folder: &Path) -> Result<Vec<Found>, Invalid> {
+async fn ask(discovery: &Discovery, folder: &Path) -> Result<Findings, Invalid> {
     let mut command = tokio::process::Command::new(&discovery.command[0]);
     command.args(&discovery.command[1..]).current_dir(folder).stdin(Stdio::null()).kill_on_drop(true);
     let output = tokio::time::timeout(discovery.timeout.0, command.output())
@@ -66,7 +76,7 @@ async fn ask(discovery: &Discovery, folder: &Path) -> Result<Vec<Found>, Invalid
         role: discovery.role_from.clone(),
         host: discovery.host_from.clone(),
     };
-    Ok(find(discovery.format, &String::from_utf8_lossy(&output.stdout), &mapping)?.nodes)
+    find(discovery.format, &String::from_utf8_lossy(&output.stdout), &mapping)
 }
 
 fn save(answer: &Answer, cache: &Path) -> std::io::Result<()> {

@@ -9,7 +9,7 @@ mod settings;
 
 use std::{collections::BTreeMap, path::PathBuf};
 
-pub use discover::discover;
+pub use discover::{Discovered, discover};
 pub use import::{Field, Format, Mapping, import};
 pub use load::{LoadError, read_text};
 pub use select::SelectError;

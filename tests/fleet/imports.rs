@@ -171,6 +171,17 @@ fn what_a_real_ansible_lists_is_imported_whole() {
 }
 
 #[test]
+fn discovery_warns_of_a_field_that_matches_nothing() {
+    let home = tempfile::tempdir().unwrap();
+    let discovery = "[discovery]\ncommand = ['echo', 'lb b main']\nformat = 'hosts'\nrole_from = 'rol'\n";
+    fs::write(home.path().join("d.toml"), format!("name = 'd'\n{discovery}")).unwrap();
+    Running::start(isolated(HAFLEET, home.path()).args(words("-i d.toml nodes")))
+        .finish()
+        .exits(0)
+        .says("warning: discovery: every node: no role is found at rol");
+}
+
+#[test]
 fn chefs_levels_are_merged_deeply_and_a_field_that_matches_nothing_is_named() {
     let text = r#"{"rows": [{"name": "lb", "default": {"haproxy": {"role": "main", "zones": ["a"]}},
         "normal": {"haproxy": {"zones": ["b"]}}, "override": {"haproxy": {"maxconn": 9}}}]}"#;
