@@ -75,37 +75,20 @@ fn a_disabled_server_is_readied_only_when_allowed_and_never_by_a_drain() {
 
 #[test]
 fn an_agent_is_switched_off_for_the_hold_and_on_again_by_the_restore() {
-    let agent = TcpListener::bind("127.0.0.1:0").unwrap();
-    let port = agent.local_addr().unwrap().port();
-    std::thread::spawn(move || {
-        agent.incoming().flatten().for_each(|mut asked| drop(asked.write_all(b"ready up\n")))
-    });
+    let port = CheckAgent::start("ready up").port;
     let rig = Rig::with(
         1,
         &format!("{PAIR} server managed {{d}} check agent-check agent-port {port} agent-inter 1s\n"),
     );
-    let agent_state = || {
-        rig.nodes[0]
-            .ask("show servers state web")
-            .unwrap()
-            .lines()
-            .nth(4)
-            .unwrap()
-            .split(' ')
-            .nth(14)
-            .unwrap()
-            .parse::<u8>()
-            .unwrap()
-            & 6
-    };
+    let agent_on = || agent_is_on(&rig.nodes[0], "web/managed");
     rig.run(&format!("maint managed {AT_ONCE}")).exits(3).says("--allow agent-managed");
     rig.ok("doctor").says("agent checks can undo");
     rig.ok(&format!("maint managed --change C --allow agent-managed {AT_ONCE}"));
     let watcher = rig.watcher("C", "");
     rig.nodes[0].reload().unwrap();
-    until("the hold is back", || (rig.bits("web/managed"), agent_state()) == (vec![1], 2));
+    until("the hold is back", || (rig.bits("web/managed"), agent_on()) == (vec![1], false));
     rig.ok(&format!("restore C {AT_ONCE}"));
-    assert_eq!((rig.bits("web/managed"), agent_state()), (vec![0], 6));
+    assert_eq!((rig.bits("web/managed"), agent_on()), (vec![0], true));
     watcher.finish().exits(0);
 }
 
@@ -195,4 +178,16 @@ fn the_query_gate_sends_the_bearer_token_and_fails_on_an_error() {
     asked.write_all(b"HTTP/1.1 403 Forbidden\r\ncontent-length: 0\r\n\r\n").unwrap();
     assert!(head.contains(&"authorization: Bearer s3cret".into()), "{head:?}");
     running.finish().exits(4).says("403").never_says("s3cret");
+}
+
+#[test]
+fn the_built_in_gate_judges_the_last_wave_too_and_keeps_a_restore_open() {
+    let rig = Rig::with(1, "backend web\n server a {b} check\n server spare {c} check backup\n");
+    let _traffic = rig.traffic(rig.entrances(), 200);
+    rig.ok(&format!("maint a --change C {AT_ONCE}"));
+    rig.origins.set_sick(Origin::B, true);
+    rig.run(&format!("restore C --gate-timeout 1s {AT_ONCE}")).exits(4).says("with 5xx");
+    rig.ok("changes").says("restoring");
+    rig.origins.set_sick(Origin::B, false);
+    rig.ok("resume C --gate-timeout 30s --yes").says("restored by");
 }

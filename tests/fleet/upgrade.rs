@@ -20,10 +20,6 @@ fn left_by_the_release(id: &str, first: usize) -> (Rig, States) {
     (rig, baseline)
 }
 
-fn no_pins(rig: &Rig) -> bool {
-    rig.nodes.iter().all(|node| fs::read_to_string(node.state_file()).unwrap() == "1\n")
-}
-
 #[test]
 fn pins_and_a_shutdown_of_format_1_are_verified_reported_and_restored_from_either_store() {
     for in_etcd in [false, true] {
@@ -40,7 +36,7 @@ fn pins_and_a_shutdown_of_format_1_are_verified_reported_and_restored_from_eithe
         // Somebody had drained this row by hand before the stop.
         baseline.get_mut("haproxy-main-01").unwrap().insert("api/api-gke-us-east1-d".into(), 8);
         assert_eq!(rig.states(), baseline);
-        assert!(no_pins(&rig) && rig.nodes_with_file("chef-paused").is_empty());
+        assert!(rig.has_no_pins() && rig.nodes_with_file("chef-paused").is_empty());
         assert!(rig.nodes_with_file("out-of-rotation").is_empty());
         rig.ok("verify OPEN").says("restored");
     }
@@ -52,5 +48,5 @@ fn a_restore_of_format_1_that_stopped_half_way_is_resumed() {
     assert_eq!(rig.bits(CANARY), [0, 1, 1]);
     rig.run("verify RESTORING").exits(4).says("haproxy-main-[02-03]: not restored yet");
     rig.ok("resume RESTORING --gate true --yes");
-    assert!(rig.states() == baseline && no_pins(&rig));
+    assert!(rig.states() == baseline && rig.has_no_pins());
 }

@@ -1,6 +1,7 @@
 //! Runs the real binary against a lab, and judges by the lab's sockets and origins.
 
 pub mod agent;
+mod haproxy;
 pub mod servers;
 pub mod soak;
 pub mod terminal;
@@ -17,6 +18,7 @@ use std::{
 };
 
 pub use hafleet::unstable::lab::{self, Lab, LabNode, Origin, Shape};
+pub use haproxy::*;
 
 pub const HAFLEET: &str = env!("CARGO_BIN_EXE_hafleet");
 /// The zone's servers and the canary, on the zone's nodes.
@@ -151,6 +153,21 @@ impl Rig {
 
     pub fn edit_inventory(&self, change: impl FnOnce(String) -> String) {
         edit(&self.inventory(), change);
+    }
+
+    pub fn go(&self) {
+        fs::write(self.folder.join("go"), "").unwrap();
+    }
+
+    /// Takes the last node out of the inventory. Returns the text that has it.
+    pub fn unlist_last_node(&self) -> String {
+        let whole = fs::read_to_string(self.inventory()).unwrap();
+        self.edit_inventory(|text| text.rsplit_once("[[nodes]]").unwrap().0.into());
+        whole
+    }
+
+    pub fn has_no_pins(&self) -> bool {
+        self.nodes.iter().all(|node| !fs::read_to_string(node.state_file()).unwrap().contains("hafleet"))
     }
 
     pub fn without_keys(&self, names: &[&str]) {
