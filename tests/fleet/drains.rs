@@ -14,7 +14,7 @@ fn open_stream(rig: &Rig) -> UnixStream {
     stream
 }
 
-fn is_open(stream: &mut UnixStream) -> bool {
+fn is_streaming(stream: &mut UnixStream) -> bool {
     stream.set_nonblocking(true).unwrap();
     std::io::Read::read(stream, &mut [0]).is_err_and(|error| error.kind() == std::io::ErrorKind::WouldBlock)
 }
@@ -59,9 +59,9 @@ fn an_open_stream_is_reported_and_cut_only_when_asked() {
     let mut stream = open_stream(&rig);
     rig.ok(&format!("maint a {AT_ONCE}")).says("1 session still open");
     rig.ok(&format!("maint a --drain 500ms {AT_ONCE}")).says("not idle after 500ms: 1 session open");
-    assert!(is_open(&mut stream));
+    assert!(is_streaming(&mut stream));
     rig.ok(&format!("maint a --drain 500ms --cut-sessions {AT_ONCE}")).never_says("still open on");
-    until("it is cut", || !is_open(&mut stream));
+    until("it is cut", || !is_streaming(&mut stream));
 }
 
 #[test]
@@ -74,8 +74,59 @@ fn a_session_on_an_old_worker_is_counted_through_the_master_and_otherwise_unknow
     let with_master = std::fs::read_to_string(rig.inventory()).unwrap();
     rig.without_keys(&["master_socket"]);
     rig.run(&format!("drain a --wait 500ms {AT_ONCE}")).exits(4).says("sessions on old workers are unknown");
-    assert!(is_open(&mut stream));
+    assert!(is_streaming(&mut stream));
     rig.edit_inventory(|_| with_master);
     rig.ok(&format!("drain a --wait 500ms --cut-sessions {AT_ONCE}"));
-    until("it is cut", || !is_open(&mut stream));
+    until("it is cut", || !is_streaming(&mut stream));
+}
+
+#[test]
+fn cutting_sessions_waits_for_its_waves_and_gates_even_where_no_state_changes() {
+    let rig = Rig::with(2, STICKY_PAIR);
+    rig.ok(&format!("drain a {AT_ONCE}"));
+    let requests =
+        Vec::from_iter(rig.nodes.iter().map(|node| rig.hold_request(node.port, "cookie: S=a\r\n")));
+    rig.run(&format!("drain a --wait 500ms --cut-sessions --gate-timeout 1s {UNTIL_GO}"))
+        .exits(4)
+        .says("a gate still fails");
+    assert_eq!(Vec::from_iter(requests.iter().map(is_open)), [false, true]);
+}
+
+#[test]
+fn a_client_that_returns_to_a_node_of_an_earlier_wave_fails_the_wait() {
+    let rig = Rig::with(2, STICKY_PAIR);
+    let drain = rig.spawn(&format!("drain a --change C --wait 1s {UNTIL_GO}"));
+    drain.wait_for("haproxy-main-01: done");
+    let _request = rig.hold_request(rig.nodes[0].port, "cookie: S=a\r\n");
+    rig.go();
+    drain.finish().exits(4).says("haproxy-main-01: not idle after 1s: 1 session open");
+    rig.run("resume C --yes").exits(4);
+    rig.origins.release();
+    rig.ok("resume C --wait 20s --yes");
+}
+
+#[test]
+fn old_workers_that_exit_during_the_wait_do_not_fail_it() {
+    let rig = Rig::with(1, &format!("{STICKY_PAIR} option abortonclose\n"));
+    let linger = |_| (rig.hold_request(rig.nodes[0].port, "cookie: S=a\r\n"), rig.nodes[0].reload().unwrap());
+    let requests = Vec::from_iter((0..40).map(linger));
+    let drain = rig.spawn(&format!("drain a --wait 1m --poll 10ms {AT_ONCE}"));
+    drain.wait_for("40 of them on old workers");
+    for (request, ()) in requests {
+        let workers = || rig.nodes[0].ask_master("show proc").unwrap().lines().count();
+        let before = workers();
+        drop(request);
+        until("its worker has gone", || workers() < before);
+    }
+    drain.finish().exits(0);
+}
+
+#[test]
+fn sessions_on_a_row_that_tracks_a_drained_one_are_waited_for_and_cut() {
+    let rig =
+        Rig::with(1, &format!("{PAIR}backend api\n server a {{b}} track web/a\n server b {{c}} backup\n"));
+    let request = rig.hold_request(rig.nodes[0].port, "x-backend: api\r\n");
+    rig.run(&format!("drain web/a --wait 1s {AT_ONCE}")).exits(4).says("1 session open");
+    rig.ok(&format!("drain web/a --wait 1s --cut-sessions {AT_ONCE}"));
+    until("it is cut", || !is_open(&request));
 }
