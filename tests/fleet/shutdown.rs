@@ -234,3 +234,68 @@ fn a_node_that_never_stopped_gets_no_stale_state_back() {
     rig.ok(&format!("restore S {AT_ONCE}"));
     assert_eq!(rig.bits("web/a"), [0; 3]);
 }
+
+#[test]
+fn what_was_set_at_run_time_comes_back_after_the_stop() {
+    let rig = fleet(3, false);
+    let node = &rig.nodes[0];
+    reconfigure(node, " check\n server b", " check disabled\n server b");
+    node.ask("set server web/a state ready; set server web/a weight 7; set server web/b state maint")
+        .unwrap();
+    rig.ok(&format!("shutdown -z b --change S {AT_ONCE}"));
+    rig.ok(&format!("restore S {AT_ONCE}"));
+    assert_eq!(
+        (rig.bits("web/a")[0], rig.bits("web/b")[0], state_column(node, "web/a", "srv_uweight")),
+        (4, 1, "7".into())
+    );
+    assert!(response(send(node.port, "/", "")).starts_with("HTTP/1.1 200"));
+}
+
+#[test]
+fn a_stop_is_not_confirmed_while_a_binary_of_another_name_runs_or_ps_fails() {
+    let rig = fleet(3, false);
+    let node = &rig.nodes[0];
+    node.stop().unwrap();
+    fs::copy(lab::program("haproxy").unwrap(), node.folder.join("hapee-lb")).unwrap();
+    until("it has started", || {
+        sh(
+            &node.folder,
+            "./hapee-lb -W -D -f $PWD/haproxy.cfg -p $PWD/haproxy.pid -S $PWD/master.sock >/dev/null 2>&1 || true",
+        );
+        node.folder.join("haproxy.pid").exists()
+    });
+    until("it answers", || node.worker().is_ok());
+    rig.without_keys(&["master_socket"]);
+    // A soft stop closes the sockets, and the worker stays for its last request.
+    rig.edit_inventory(|text| {
+        text.replace("then kill $(cat", "then kill -USR1 $(cat")
+            .replace("[hooks]", "[hooks]\ntimeout = \"2s\"")
+    });
+    let _request = rig.hold_request(node.port, "");
+    let line = format!("shutdown -z b --change S --wait 500ms --cut-sessions {AT_ONCE}");
+    rig.run(&line).exits(4).says("its processes are still running").never_says("and confirmed");
+
+    sh(&rig.folder, "mkdir bin; printf '#!/bin/sh\\nexit 1\\n' > bin/ps; chmod +x bin/ps");
+    let path = format!("{}/bin:{}", rig.folder.display(), std::env::var("PATH").unwrap());
+    Running::start(rig.command("resume S --yes").env("PATH", path)).finish().exits(4).says("cannot run ps");
+    rig.origins.release();
+    rig.ok("resume S --yes").says("stopped, and confirmed");
+}
+
+#[test]
+fn listeners_that_cannot_be_disabled_or_enabled_do_not_keep_a_node_out() {
+    let rig = fleet(3, false);
+    let node = &rig.nodes[0];
+    let odd = format!(
+        "listen inner\n server a 127.0.0.1:1\nfrontend hidden\n bind abns@{}\n default_backend web\n",
+        node.port
+    );
+    reconfigure(node, "frontend health", &format!("{odd}frontend health"));
+    rig.without_keys(&["leave_rotation", "join_rotation"]);
+    for _ in 0..2 {
+        rig.ok(&format!("shutdown -z b --change S {AT_ONCE}"));
+        rig.ok(&format!("restore S {AT_ONCE}"));
+        assert!(response(send(node.port, "/", "")).starts_with("HTTP/1.1 200"));
+        assert!(!node.ask("show stat -1 1 -1").unwrap().contains("PAUSED"));
+    }
+}
