@@ -211,3 +211,72 @@ fn going_back_out_pauses_config_again_and_names_a_step_that_stays_undone() {
     assert_eq!((rig.nodes_with_file("chef-paused").len(), rig.bits("web/a")), (2, vec![1, 1]));
     rig.ok("verify C").says("step 2 was undone by a restore and is NOT held");
 }
+
+#[test]
+fn a_row_that_is_left_to_somebody_else_gets_its_agent_back() {
+    let port = CheckAgent::start("up").port;
+    let rig = Rig::with(1, &format!("{PAIR} server managed {{d}} check agent-check agent-port {port}\n"));
+    rig.ok(&format!("drain managed --change C --allow agent-managed {AT_ONCE}"));
+    rig.nodes[0].ask("set server web/managed state maint").unwrap();
+    rig.run(&format!("restore C {AT_ONCE}")).exits(4).says("somebody else");
+    assert!(agent_is_on(&rig.nodes[0], "web/managed") && rig.bits("web/managed") == [1]);
+}
+
+#[test]
+fn two_restores_at_once_end_the_pause_that_they_share() {
+    let rig = Rig::with(3, &format!("{PAIR} server c {{d}} check\n"));
+    for _ in 0..5 {
+        for (row, id) in [("a", "A"), ("b", "B")] {
+            rig.ok(&format!("drain {row} --change {id} --pause-config {AT_ONCE}"));
+        }
+        let restores = ["A", "B"].map(|id| rig.spawn(&format!("restore {id} --parallel-zones {AT_ONCE}")));
+        restores.map(|restore| restore.finish().exits(0));
+        assert_eq!(rig.nodes_with_file("chef-paused").len(), 0);
+    }
+}
+
+#[test]
+fn a_main_server_that_does_not_resolve_keeps_its_canary_held() {
+    let rig = Rig::with(
+        1,
+        "backend web\n server main {b} weight 100 check\n server cny {canary} weight 1 check\n server spare {c} backup\n",
+    );
+    rig.ok(&format!("maint main cny --change C {AT_ONCE}"));
+    let address = format!("127.0.0.1:{}", rig.origins.port(Origin::B));
+    reconfigure(&rig.nodes[0], &address, "main.invalid:80 init-addr none");
+    let ran = rig.run(&format!("restore C --check-timeout 1s {AT_ONCE}"));
+    assert!(ran.code != Some(0) && rig.bits("web/cny") != [0], "{}", ran.all);
+}
+
+#[test]
+fn a_dead_server_that_starts_fully_up_is_not_believed() {
+    // Before 3.1, `fall 1` is the way to a server that looks fully up without a check.
+    let trusting = if haproxy_version() >= (3, 1) { "init-state fully-up" } else { "fall 1" };
+    let rig = Rig::with(
+        1,
+        &format!("backend web\n server a {{b}} check inter 2s {trusting}\n server b {{c}} check\n"),
+    );
+    until("it has been checked", || rig.nodes[0].ask("show stat").unwrap().matches("L7OK").count() == 2);
+    rig.ok(&format!("maint a --change C {AT_ONCE}"));
+    rig.origins.set_dead(Origin::B, true);
+    rig.run(&format!("restore C --check-timeout 3s {AT_ONCE}")).exits(4).says("still held");
+    assert_eq!(rig.bits("web/a"), [1]);
+}
+
+#[test]
+fn a_server_with_only_an_agent_returns_when_the_agent_says_up() {
+    let agent = CheckAgent::start("up");
+    let rig = Rig::with(
+        1,
+        &format!("{PAIR} server managed {{d}} agent-check agent-port {} agent-inter 300ms\n", agent.port),
+    );
+    until("its agent has spoken", || rig.nodes[0].ask("show stat").unwrap().contains("via agent : up"));
+    rig.ok(&format!("maint managed --change C --allow agent-managed {AT_ONCE}"));
+    *agent.says.lock().unwrap() = "down";
+    let traffic = rig.traffic(rig.entrances(), 300);
+    rig.run(&format!("restore C --check-timeout 2s {AT_ONCE}")).exits(4).says("still held");
+    assert_eq!((rig.origins.hits(Origin::D), traffic.stop().1), (0, 0));
+    *agent.says.lock().unwrap() = "up";
+    rig.ok("resume C --check-timeout 20s --yes");
+    assert!(rig.bits("web/managed") == [0] && agent_is_on(&rig.nodes[0], "web/managed"));
+}
