@@ -135,3 +135,44 @@ fn a_row_that_a_restore_leaves_loses_its_pin() {
     rig.nodes[0].reload().unwrap();
     assert_eq!(rig.bits("web/a"), [0]);
 }
+
+#[test]
+fn pins_are_removed_from_a_file_that_the_inventory_no_longer_names() {
+    let rig = pinned(PAIR, "");
+    rig.ok(&format!("maint a --change C {AT_ONCE}"));
+    rig.without_keys(&["state_file"]);
+    rig.ok(&format!("restore C {AT_ONCE}"));
+    rig.nodes[0].reload().unwrap();
+    assert!(rig.has_no_pins() && rig.bits("web/a") == [0]);
+}
+
+#[test]
+fn a_pin_keeps_the_address_that_the_site_has_saved() {
+    for (init, server) in [("last,127.0.0.9", "server-template s 1"), ("last,127.0.0.9", "server s1")] {
+        let rig = pinned(&format!("{PAIR} {server} slot.invalid:80 init-addr {init}\n"), "");
+        let (node, port) = (&rig.nodes[0], rig.origins.port(Origin::D));
+        node.ask(&format!("set server web/s1 addr 127.0.0.1 port {port}")).unwrap();
+        fs::write(node.state_file(), node.ask("show servers state").unwrap()).unwrap();
+        rig.ok(&format!("maint s1 --change C {AT_ONCE}"));
+        // With no other way to an address, a pin that had none would keep HAProxy from loading.
+        reconfigure(node, init, if server == "server s1" { "last" } else { init });
+        assert_eq!(rig.bits("web/s1"), [1]);
+        rig.ok(&format!("restore C {AT_ONCE}"));
+        assert_eq!(
+            (state_column(node, "web/s1", "srv_addr"), rig.bits("web/s1")),
+            ("127.0.0.1".into(), vec![0])
+        );
+    }
+}
+
+#[test]
+fn drain_pins_on_a_server_and_its_tracker_load_under_zero_warning() {
+    let rig =
+        pinned(&format!("{PAIR}backend api\n server a {{b}} track web/a\n server b {{c}}\n"), "zero-warning");
+    let baseline = rig.states();
+    rig.ok(&format!("drain a --change C {AT_ONCE}"));
+    rig.nodes[0].reload().unwrap();
+    assert!(rig.bits("web/a") != [0] && rig.bits("api/a") != [0]);
+    rig.ok(&format!("restore C {AT_ONCE}"));
+    assert_eq!(rig.states(), baseline);
+}
