@@ -269,3 +269,18 @@ fn a_timed_watch_ends_with_a_fresh_verdict() {
     rig.run("watch C --for 500ms").exits(4).says("haproxy-main-02: unknown");
     assert_eq!(rig.nodes[0].states().unwrap()["web/a"], 1);
 }
+
+#[test]
+fn a_watcher_whose_output_is_not_read_ends_on_sigterm() {
+    let rig = Rig::with(1, PAIR);
+    rig.ok(&format!("maint a --change C {AT_ONCE}"));
+    let mut command = rig.program("sh");
+    command.args(["-c", "head -c 65536 /dev/zero; exec \"$0\" watch C", HAFLEET]);
+    let mut watcher =
+        command.stdout(std::process::Stdio::piped()).stderr(std::process::Stdio::null()).spawn().unwrap();
+    until("it is watching", || rig.ok("changes --json").stdout.contains("\"doing\":\"watch\""));
+    kill(watcher.id(), "TERM");
+    let ended = lab::eventually(|| watcher.try_wait()?.ok_or_else(|| std::io::Error::other("it goes on")));
+    let _ = (watcher.kill(), watcher.wait());
+    assert_eq!(ended.unwrap().code(), Some(143));
+}
