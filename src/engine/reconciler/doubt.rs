@@ -2,8 +2,6 @@
 
 use std::{sync::Arc, time::Duration};
 
-use tokio::time::Instant;
-
 use super::{Freshness, NodeReconciler, state::ReconcileState};
 use crate::{
     change::{Change, Member, OutageState},
@@ -94,7 +92,7 @@ impl NodeReconciler {
 
     /// Waits until no earlier command can be running on the node, where it could undo the next.
     pub(super) async fn await_earlier_commands(&self) -> Result<(), Failure> {
-        let began = Instant::now();
+        let mut began = None;
         loop {
             let doubted = || {
                 self.member(|member| {
@@ -108,7 +106,7 @@ impl NodeReconciler {
                 return Err(crate::decide::goal::Obstacle::Unseen(why).into());
             }
             if doubted() {
-                self.await_doubt(began).await?;
+                self.await_doubt(&mut began).await?;
             }
         }
     }

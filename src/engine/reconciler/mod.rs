@@ -160,7 +160,7 @@ impl NodeReconciler {
         let (mut pass, mut doubted) = (self.converge(freshness).await?, None);
         while pass.in_doubt || !pass.waiting.is_empty() {
             if pass.waiting.is_empty() {
-                self.await_doubt(*doubted.get_or_insert_with(Instant::now)).await?;
+                self.await_doubt(&mut doubted).await?;
             } else {
                 self.working(format!("checking {}", text::count(pass.waiting.len(), "row")));
                 self.sleep(CHECK_POLL).await?;
@@ -179,8 +179,15 @@ impl NodeReconciler {
         }
     }
 
-    /// One pause in a wait that began at `since`, unless that has lasted too long.
-    async fn await_doubt(&self, since: Instant) -> Result<(), Failure> {
+    /// One pause in a wait, unless that has lasted too long.
+    async fn await_doubt(&self, began: &mut Option<Instant>) -> Result<(), Failure> {
+        let since = *began.get_or_insert_with(|| {
+            self.session
+                .cx
+                .sink
+                .progress(Some(self.name()), "waiting until an earlier write can no longer land");
+            Instant::now()
+        });
         if since.elapsed() > self.longest_doubt() {
             return Err(Problem::InDoubt.into());
         }
