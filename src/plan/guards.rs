@@ -181,3 +181,66 @@ impl Findings {
 pub fn overlay(intents: &[Intent]) -> Overlay<'_> {
     intents.iter().map(|intent| (&intent.row, intent.to)).collect()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{
+        model::{AdminBits, Row, StepNo},
+        testing::{row, snapshot},
+    };
+
+    #[test]
+    fn each_guard_on_rows_objects_to_its_case_alone() {
+        let (main, canary) = (row(100), row(1));
+        let with_bits = |bits, row: &Row| Row { bits: AdminBits(bits), ..row.clone() };
+        // w/a moves to the state given, and w/b stays.
+        let cases = [
+            (main.clone(), main.clone(), Admin::Maint, None),
+            (main.clone(), canary.clone(), Admin::Maint, Some(Guard::Concentration)),
+            (main.clone(), Row { backup: true, ..canary.clone() }, Admin::Maint, None),
+            (main.clone(), with_bits(1, &main), Admin::Drain, Some(Guard::EmptyBackend)),
+            (main.clone(), with_bits(0x20, &main), Admin::Drain, Some(Guard::EmptyBackend)),
+            (main.clone(), row(0), Admin::Drain, Some(Guard::EmptyBackend)),
+            (
+                main.clone(),
+                Row { tracks: "w/a".parse().ok(), ..main.clone() },
+                Admin::Drain,
+                Some(Guard::EmptyBackend),
+            ),
+            (with_bits(1, &canary), with_bits(1, &main), Admin::Ready, Some(Guard::Concentration)),
+            (
+                Row { agent: Agent::Enabled, ..main.clone() },
+                main.clone(),
+                Admin::Drain,
+                Some(Guard::AgentManaged),
+            ),
+            (with_bits(5, &main), main.clone(), Admin::Ready, Some(Guard::ConfigDisabled)),
+        ];
+        let limits = Inventory::parse("f.toml".as_ref(), "name = 'f'\n[[nodes]]\nname = 'lb'\nzone = 'z'\n")
+            .unwrap()
+            .guards;
+        for (at, (a, b, to, expected)) in cases.into_iter().enumerate() {
+            let intent = Intent {
+                row: "w/a".parse().unwrap(),
+                before: a.baseline(),
+                from: a.bits.own(),
+                to,
+                mute_agent: false,
+            };
+            let mut findings = Findings::default();
+            findings.check_rows(
+                &limits,
+                Stage::Do(StepNo(1)),
+                &"lb".parse().unwrap(),
+                &snapshot([("w/a", a), ("w/b", b)]),
+                &[intent],
+            );
+            assert_eq!(
+                Vec::from_iter(findings.into_vec().iter().map(|it| it.guard)),
+                Vec::from_iter(expected),
+                "case {at}"
+            );
+        }
+    }
+}

@@ -1,5 +1,7 @@
 //! What unit tests share.
 
+pub mod story;
+
 use std::{collections::BTreeMap, time::Duration};
 
 use jiff::Timestamp;
