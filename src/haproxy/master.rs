@@ -70,3 +70,34 @@ impl Master {
         self.0.closed().await;
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_worker_that_stops_answering_before_it_leaves_the_list_is_no_error() {
+        let list = |old: &str| {
+            format!(
+                "#<PID> <type> <reloads> <uptime> <version>\n1 master 1 0d00h00m01s 2.6\n# workers\n3 worker 0 0d00h00m01s 2.6\n# old workers\n{old}"
+            )
+        };
+        let (listed, silent) =
+            (list("2 worker 1 0d00h00m09s 2.6\n"), "Can't connect to the target CLI!\n".to_owned());
+        let replies = [String::new(), listed.clone(), silent.clone(), listed, silent, list("")];
+        let (ours, theirs) = tokio::io::duplex(4096);
+        tokio::spawn(async move {
+            let mut stream = BufReader::new(theirs);
+            for reply in replies {
+                stream.read_line(&mut String::new()).await.unwrap();
+                stream.write_all(format!("{reply}\nmaster> ").as_bytes()).await.unwrap();
+            }
+        });
+        let (reader, writer) = tokio::io::split(ours);
+        let mut master =
+            Master::open(Box::new(reader), Box::new(writer), Duration::from_secs(1)).await.unwrap();
+        assert!(master.old_workers(Some(3)).await.unwrap().is_empty());
+    }
+}

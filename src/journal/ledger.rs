@@ -216,3 +216,56 @@ async fn write(
         });
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Takes the fleet's lock, and cannot give it back.
+    struct Stuck;
+
+    #[async_trait::async_trait]
+    impl Lease for Stuck {
+        async fn append(&self, _: u64, _: Vec<u8>) -> Result<(), StoreError> {
+            Ok(())
+        }
+        async fn truncate(&self, _: u64) -> Result<(), StoreError> {
+            Ok(())
+        }
+        async fn begin_volume(&self, at: u64, _: Vec<u8>) -> Result<u64, StoreError> {
+            Ok(at)
+        }
+        async fn check(&self) -> Result<(), StoreError> {
+            Ok(())
+        }
+        async fn lock_fleet(&self) -> Result<(), StoreError> {
+            Ok(())
+        }
+        async fn unlock_fleet(&self) -> Result<(), StoreError> {
+            Err(StoreError::Unavailable { place: "etcd".into(), cause: "no leader".into() })
+        }
+        async fn release(&self) {}
+    }
+
+    #[tokio::test]
+    async fn a_failed_unlock_is_an_error_and_ends_the_right_to_write() {
+        let change = crate::testing::story::Story::told("C", &[]).change;
+        let ledger = Ledger {
+            holder: Holder {
+                operator: String::new(),
+                pid: 1,
+                doing: crate::model::HolderRole::Rollout,
+                since: Default::default(),
+            },
+            clock: Clock::new(Default::default),
+            folded: Mutex::new(Folded { change, queued: 0, barrier: 0, preface: Vec::new() }),
+            queue: mpsc::unbounded_channel().0,
+            written: Arc::new(Latest::new(Ok(0))),
+            lease: Arc::new(Stuck),
+            admitting: ().into(),
+        };
+        assert!(ledger.check().await.is_ok());
+        assert!(ledger.exclusively(async { Ok::<_, StoreError>(()) }).await.is_err());
+        assert!(ledger.check().await.is_err());
+    }
+}

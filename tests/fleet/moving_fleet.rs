@@ -129,3 +129,37 @@ fn a_held_machine_that_serves_from_another_slot_is_named() {
     rig.run("verify C").exits(4).says("now serves as web/b");
     rig.spawn("watch C").wait_for("ALARM the machine of web/a");
 }
+
+#[test]
+fn a_pin_or_a_hook_that_is_cut_off_is_waited_out_and_done_again() {
+    let bin = tempfile::tempdir().unwrap();
+    let (at, path) = (bin.path().display(), std::env::var("PATH").unwrap());
+    let stall = format!("touch {at}/running; until [ -e {at}/go ]; do sleep 0.05; done");
+    std::fs::write(bin.path().join("cp"), format!("#!/bin/sh\n{stall}\nexec /bin/cp \"$@\"\n")).unwrap();
+    sh(bin.path(), "chmod +x cp");
+    let sshd = format!("SetEnv PATH={at}:{path}");
+    let rig = Rig::new(Shape {
+        nodes: 1,
+        ssh: true,
+        pins: true,
+        sshd,
+        backends: Some(PAIR.into()),
+        ..Shape::default()
+    });
+    rig.edit_inventory(|text| text.replace("pause_config = '", &format!("pause_config = '{stall}; ")));
+    for (line, bits) in [("maint a --change C --pause-config", 1), ("restore C", 0)] {
+        sh(bin.path(), "rm -f go running");
+        let run = rig.spawn(&format!("{line} {AT_ONCE}"));
+        until("a command is running", || bin.path().join("running").exists());
+        rig.relay.as_ref().unwrap().cut();
+        until("the cut is noticed", || {
+            ["earlier write", "FAILED"].iter().any(|text| run.output().contains(text))
+        });
+        sh(bin.path(), "touch go");
+        run.finish().exits(0);
+        assert_eq!(
+            (rig.bits("web/a"), rig.has_no_pins(), rig.nodes_with_file("chef-paused").len()),
+            (vec![bits], bits == 0, bits.into())
+        );
+    }
+}
