@@ -3,6 +3,7 @@
 
 mod exposure;
 mod footprint;
+mod main_job;
 mod speed;
 #[expect(dead_code, reason = "the tests use the rest")]
 #[path = "../../tests/fleet/support/mod.rs"]
@@ -10,7 +11,7 @@ mod support;
 
 fn main() {
     let named: Vec<_> = std::env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
-    let parts: [(&str, bool, fn()); 9] = [
+    let parts: [(&str, bool, fn()); 10] = [
         ("peers", true, speed::peers),
         ("zone", true, speed::zone),
         ("round-trips", true, speed::round_trips),
@@ -18,6 +19,7 @@ fn main() {
         ("exposure", true, exposure::run),
         ("idle", true, footprint::idle),
         ("scale", true, footprint::scale),
+        ("main-job", true, main_job::run),
         ("soak", false, soak),
         ("long-watch", false, footprint::long_watch),
     ];
