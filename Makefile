@@ -6,12 +6,13 @@ FUZZ_SECONDS ?= 120
 
 demo:
 	scripts/install-packages $(LAB)
-	cargo run --locked --release --quiet -- demo
+	scripts/with-progress "still building" cargo build --locked
+	cargo run --locked --quiet -- demo
 
 # Most tests wait on other processes, so more of them run at once than there are cores.
 test:
 	scripts/install-packages $(TEST)
-	cargo test --locked -- --test-threads=4
+	scripts/with-progress "still building or testing" cargo test --locked -- --test-threads=4
 
 lint:
 	scripts/install-packages build-essential shellcheck
