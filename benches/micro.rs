@@ -38,6 +38,7 @@ fn fleet(size: usize) -> (Inventory, Step) {
         operator: String::new(),
         reason: String::new(),
         expires: None,
+        repeats: None,
     };
     (inventory, step)
 }
@@ -81,6 +82,7 @@ fn benches(criterion: &mut Criterion) {
             from: Admin::Ready,
             to: Admin::Maint,
             mute_agent: false,
+            back_to: None,
         })
         .collect();
     let intent = |node: &NodeName| Event::Intent {

@@ -5,7 +5,7 @@ mod exposure;
 mod footprint;
 mod main_job;
 mod speed;
-#[expect(dead_code, reason = "the tests use the rest")]
+#[expect(dead_code, unused_imports, reason = "the tests use the rest")]
 #[path = "../../tests/fleet/support/mod.rs"]
 mod support;
 

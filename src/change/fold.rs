@@ -27,12 +27,8 @@ impl Change {
                 }
             }
             Event::Step { step } => self.add_step(step, at),
-            Event::Restore { options, .. } => {
-                if self.restoring.is_none() {
-                    self.overtake();
-                }
-                self.restoring = Some(options.clone());
-            }
+            Event::Restore { options, part, .. } => self.begin_restore(options, part.as_ref()),
+            Event::PartRestored { .. } => self.part = None,
             Event::Intent { stage, node, worker, rows, load } => {
                 if let Stage::Do(step) = stage {
                     self.progress(*step, |progress| progress.reached.insert(node.clone()));
@@ -77,11 +73,7 @@ impl Change {
             Event::Forgotten { node, .. } => {
                 self.revision += 1;
                 self.members.remove(node);
-                for progress in &mut self.steps {
-                    progress.pending.remove(node);
-                    progress.reached.remove(node);
-                    progress.forgotten.insert(node.clone());
-                }
+                self.steps.iter_mut().for_each(|progress| progress.forget(node));
             }
             Event::Reloaded { node, worker, .. } => self.member(node, |member| {
                 member.worker = Some((*worker, at));
@@ -115,10 +107,17 @@ impl Change {
         if self.closed.take().is_some() || spent {
             self.overtake();
             self.steps.iter_mut().for_each(|progress| progress.step.expires = None);
-            self.members.retain(|_, member| member.config_paused.is_some() || member.doubt.is_some());
-            self.members.values_mut().for_each(|member| member.rows.clear());
+            // A step that is repeated keeps the first baselines.
+            if step.repeats.is_none() {
+                self.unwound.clear();
+                self.members.retain(|_, member| member.config_paused.is_some() || member.doubt.is_some());
+                self.members.values_mut().for_each(|member| member.rows.clear());
+            }
         }
-        if self.restoring.take().is_some() {
+        step.repeats.inspect(|repeated| {
+            self.unwound.remove(repeated);
+        });
+        if self.restoring.take().is_some() | self.part.take().is_some() {
             let records = self.members.values_mut().flat_map(|member| member.rows.values_mut());
             records
                 .filter(|record| record.lifecycle == RowLifecycle::Restoring)
@@ -134,6 +133,7 @@ impl Change {
             reached: BTreeSet::new(),
             forgotten: BTreeSet::new(),
             retired: false,
+            turned_back: false,
         });
     }
 
@@ -155,7 +155,7 @@ impl Change {
         }
     }
 
-    fn overtake(&mut self) {
+    pub(super) fn overtake(&mut self) {
         self.revision += 1;
         self.load_before.clear();
         self.steps
@@ -167,7 +167,7 @@ impl Change {
 
     fn close(&mut self, how: Closure) {
         self.overtake();
-        (self.restoring, self.closed, self.writer) = (None, Some(how), None);
+        (self.restoring, self.part, self.closed, self.writer) = (None, None, Some(how), None);
         for member in self.members.values_mut() {
             (member.outage, member.config_paused) = (None, None);
             for record in member.rows.values_mut().filter(|record| record.is_live()) {

@@ -9,8 +9,12 @@ impl Change {
     /// The steps that the nodes' records name.
     fn named_steps(&self) -> BTreeSet<StepNo> {
         let rows = self.members.values().flat_map(|member| member.rows.values());
-        let rows = rows.flat_map(|record| [record.admin.owner, record.last_step]);
-        rows.chain(self.members.values().flat_map(|member| member.owed())).collect()
+        let rows = rows.flat_map(|record| {
+            [record.admin.owner, record.last_step].into_iter().chain(record.earlier.map(|(step, _)| step))
+        });
+        rows.chain(self.unwound.iter().copied())
+            .chain(self.members.values().flat_map(|member| member.owed()))
+            .collect()
     }
 
     /// Whether it is safe to fold on from a change that was read from a journal.

@@ -84,6 +84,10 @@ impl Member {
         self.outage.is_some() || self.rows.values().any(RowRecord::is_held)
     }
 
+    pub fn is_stopped(&self) -> bool {
+        self.outage.as_ref().is_some_and(|outage| outage.state == OutageState::Stopped)
+    }
+
     /// Whether the change has ever begun to do anything to the node.
     pub fn is_touched(&self) -> bool {
         !self.rows.is_empty() || self.outage.is_some() || self.config_paused.is_some() || self.doubt.is_some()

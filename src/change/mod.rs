@@ -8,6 +8,7 @@ mod fold;
 mod history;
 mod member;
 mod record;
+mod restore;
 #[cfg(test)]
 mod tests;
 
@@ -21,8 +22,8 @@ pub use record::{RowLifecycle, RowRecord};
 use serde::{Deserialize, Serialize};
 
 use crate::model::{
-    ChangeId, Closure, FleetName, Holder, Load, Node, NodeName, Options, ProxyName, RowId, Step, StepKind,
-    StepNo, keyword,
+    ChangeId, Closure, FleetName, Holder, Load, Node, NodeName, Options, Part, ProxyName, RowId, Step,
+    StepKind, StepNo, keyword,
 };
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -37,9 +38,18 @@ pub struct StepProgress {
     pub forgotten: BTreeSet<NodeName>,
     /// A restore or release has overtaken the step, so it reaches no more nodes or rows.
     pub retired: bool,
+    /// It has been undone by itself, and asks for nothing any more.
+    #[serde(default)]
+    pub turned_back: bool,
 }
 
 impl StepProgress {
+    fn forget(&mut self, node: &NodeName) {
+        self.pending.remove(node);
+        self.reached.remove(node);
+        self.forgotten.insert(node.clone());
+    }
+
     pub fn includes(&self, node: &NodeName) -> bool {
         self.pending.contains(node) || self.reached.contains(node)
     }
@@ -63,6 +73,12 @@ pub struct Change {
     pub members: BTreeMap<NodeName, Member>,
     /// The options of a restore that has begun and not ended.
     pub restoring: Option<Options>,
+    /// A restore of a part, which goes before that.
+    #[serde(default)]
+    pub part: Option<(Part, Options)>,
+    /// The steps that the latest restores have unwound, until they are repeated.
+    #[serde(default)]
+    pub unwound: BTreeSet<StepNo>,
     pub closed: Option<Closure>,
     /// Each moved backend's load before the current rollout or restore moved it.
     pub load_before: BTreeMap<NodeName, BTreeMap<ProxyName, Load>>,
@@ -83,6 +99,8 @@ impl Change {
             steps: Vec::new(),
             members: BTreeMap::new(),
             restoring: None,
+            part: None,
+            unwound: BTreeSet::new(),
             closed: None,
             load_before: BTreeMap::new(),
             verified: None,
@@ -134,7 +152,7 @@ impl Change {
         match self.closed {
             Some(Closure::Restored) => Phase::Restored,
             Some(Closure::Released) => Phase::Released,
-            None if self.restoring.is_some() => Phase::Restoring,
+            None if self.restore_options().is_some() => Phase::Restoring,
             None if self.live_steps().any(|progress| !progress.pending.is_empty()) => Phase::Unfinished,
             None if self.holds() => Phase::Holding,
             None => Phase::Idle,
@@ -160,7 +178,7 @@ impl Change {
     /// Those of `listed` that a holding step would have selected, had the inventory had them.
     pub fn newcomers<'a>(&self, listed: impl Iterator<Item = &'a Node> + Clone) -> Vec<(StepNo, &'a Node)> {
         let (mut found, mut to_hold) = (Vec::new(), BTreeSet::new());
-        for progress in self.live_steps() {
+        for progress in self.live_steps().filter(|it| !it.turned_back) {
             let known = |name| progress.includes(name) || progress.forgotten.contains(name);
             for node in listed.clone().filter(|node| !known(&node.name) && progress.step.select.matches(node))
             {
@@ -174,10 +192,13 @@ impl Change {
 
     /// Nodes on which a restore that was given up has undone rows that no step holds again.
     pub fn undone(&self) -> impl Iterator<Item = (&NodeName, StepNo)> {
-        let going_back = self.restoring.is_some() || self.closed.is_some();
+        let going_back = self.restore_options().is_some() || self.closed.is_some();
         self.members.iter().filter(move |_| !going_back).filter_map(|(name, member)| {
             let undone = |(id, record): &(&RowId, &RowRecord)| {
-                record.lifecycle == RowLifecycle::Restored && self.decider(name, id).is_none()
+                let decider = self.decider(name, id);
+                record.lifecycle == RowLifecycle::Restored
+                    && decider.is_none()
+                    && !self.step(record.last_step).turned_back
             };
             Some((name, member.rows.iter().find(undone)?.1.admin.owner))
         })

@@ -33,6 +33,9 @@ pub struct RowRecord {
     pub agent: Option<Setting<Agent>>,
     pub before: RowCondition,
     pub last_step: StepNo,
+    /// The step that had the row before that one, and what it wanted.
+    #[serde(default)]
+    pub earlier: Option<(StepNo, Admin)>,
     /// Where the row is coming from, until what is wanted has been read back.
     pub from: Option<Admin>,
     pub lifecycle: RowLifecycle,
@@ -40,6 +43,7 @@ pub struct RowRecord {
 
 impl RowRecord {
     pub(super) fn intended(stage: Stage, intent: &Intent, earlier: Option<&Self>) -> Self {
+        let stage = intent.back_to.map_or(stage, Stage::Do);
         let (live, step) = (earlier.filter(|record| record.is_live()), stage.step());
         let lifecycle = match stage {
             Stage::Do(_) => RowLifecycle::Live,
@@ -60,6 +64,12 @@ impl RowRecord {
             agent: intent.mute_agent.then_some(agent),
             before: intent.before.condition,
             last_step: step,
+            earlier: live.filter(|_| intent.back_to.is_none() && lifecycle == RowLifecycle::Live).and_then(
+                |record| match record.last_step == step {
+                    true => record.earlier,
+                    false => Some((record.last_step, record.admin.want)),
+                },
+            ),
             from: Some(intent.from),
             lifecycle,
         }

@@ -130,7 +130,7 @@ impl Console {
     fn with_outlet(global: &Global, streams: bool, outlet: impl Fn(Job) + Send + Sync + 'static) -> Self {
         Self {
             json: global.json,
-            plain: global.plain,
+            plain: global.plain || global.verbose > 0,
             streams,
             outlet: Box::new(outlet),
             waiting: Arc::default(),
@@ -219,7 +219,12 @@ impl Console {
         let app = tui::App::new(std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty()), read_only);
         self.state().screen = Some(Screen { questions, closed, kept: Vec::new() });
         // If the terminal goes away the run goes on without it.
-        std::thread::spawn(move || (tui::run(&board, app, &asked, steer), done.send(())));
+        std::thread::spawn(move || {
+            if tui::run(&board, app, &asked, &steer).is_err() {
+                steer(Control::TerminalLost);
+            }
+            done.send(())
+        });
         true
     }
 
@@ -243,6 +248,10 @@ impl Console {
 
 pub fn json_line(document: &impl Serialize) -> String {
     serde_json::to_string(document).expect("documents hold only text keys") + "\n"
+}
+
+pub fn json_error(exit: Exit, message: &str) -> String {
+    json_line(&serde_json::json!({"event": "error", "exit": exit as u8, "message": message}))
 }
 
 impl Operator for Console {

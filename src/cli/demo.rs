@@ -86,7 +86,7 @@ impl Demo<'_> {
             std::future::pending().await
         };
         tokio::select! { ran = self.hafleet(&maint, Exit::Done) => ran?, failed = chef => return failed }
-        self.hafleet(&["verify", "CR-1"], Exit::Done).await?;
+        self.hafleet(&["verify", "CR-1", "--holding"], Exit::Done).await?;
         self.measure(|zone, canary| zone + canary == 0).await?;
 
         self.chapter("4/5  The restore: one node first, and no server before it has passed a fresh check.")
@@ -95,8 +95,9 @@ impl Demo<'_> {
             .await?;
         self.measure(|zone, canary| zone > canary * 5).await?;
 
-        self.chapter("5/5  The evidence for the ticket.").await?;
-        self.hafleet(&["report", "CR-1"], Exit::Done).await
+        self.chapter("5/5  It is all on record; `report CR-1` would print the evidence for the ticket.")
+            .await?;
+        self.hafleet(&["changes"], Exit::Done).await
     }
 
     async fn pause(&self, seconds: u64) -> Result<(), Error> {

@@ -5,21 +5,28 @@ use std::{net::SocketAddr, sync::Arc};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{
-    args::Holding,
+    advice::advise,
+    args::{Holding, Lock},
     exit::{Ending, Error, Exit},
-    rollout,
     wiring::{Nodes, Shell},
 };
 use crate::{
-    change::Change,
-    decide::verdict::Verdict,
-    engine::{self, Context, Watched},
+    engine::{self, Context, Question, Watched},
     model::{ChangeId, Period, text},
     view,
 };
 
-pub async fn watch(shell: &Shell, id: Option<ChangeId>, forever: bool, holding: &Holding) -> Ending {
+pub async fn watch(
+    shell: &Shell,
+    id: Option<ChangeId>,
+    forever: bool,
+    lock: &Lock,
+    holding: &Holding,
+) -> Ending {
     let cx = shell.wire(Nodes::Recorded).await?;
+    if let Some(id) = &id {
+        shell.take_over(&cx, id, lock, false).await?;
+    }
     shell.warn_of_local_changes(&cx.inventory()).await?;
     let _metrics = serve_metrics(&cx, holding.metrics).await?;
     shell.open_screen(&cx, false).await;
@@ -68,8 +75,8 @@ pub async fn keep(
     let mut exit = if open.is_empty() { so_far } else { Exit::Done };
     for id in open.iter().map(|change| &change.id) {
         let look = async {
-            let change = cx.find(id).await?.change?;
-            Ok::<_, Error>(show_verdict(shell, &change, &engine::verify(cx, &change).await))
+            let question = Question { change: Some(cx.find(id).await?.change?), ..Question::default() };
+            super::inspect::answer(shell, cx, &question).await
         };
         match shell.signals.stop.run_until_cancelled(look).await {
             Some(Ok(Exit::Done)) => {}
@@ -77,19 +84,9 @@ pub async fn keep(
             Some(Err(error)) => return Err(Exit::Incomplete.because(error.message)),
             None => exit = Exit::Interrupted,
         }
-        rollout::advise(shell, cx, id, exit).await;
+        advise(shell, cx, id, exit, false).await;
     }
     Ok(shell.signals.received().unwrap_or(exit))
-}
-
-pub fn show_verdict(shell: &Shell, change: &Change, verdict: &Verdict) -> Exit {
-    let (nodes, problems, exit) = (verdict.0.len(), verdict.summary(), Exit::from(verdict.outcome()));
-    let document = serde_json::json!({
-        "event": "verdict", "fleet": change.fleet, "change": change.id, "phase": change.phase(),
-        "ok": exit == Exit::Done, "nodes": nodes, "problems": problems,
-    });
-    shell.console.answer(&document, || view::findings::verdict(change, nodes, &problems));
-    exit
 }
 
 pub async fn serve_metrics(

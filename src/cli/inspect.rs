@@ -7,11 +7,10 @@ use serde_json::json;
 use super::{
     args::Select,
     exit::{Ending, Error, Exit},
-    hold,
     wiring::{Nodes, Shell},
 };
 use crate::{
-    engine::{self, Context, Refusal},
+    engine::{self, Context, Question, Refusal, Verified},
     inventory::{Inventory, range},
     model::{ChangeId, Node, NodeName, Observation, RowFilter, Severity},
     view::{self, status::Status},
@@ -76,8 +75,12 @@ pub async fn status(shell: &Shell, patterns: &[String], select: &Select, live: b
             shell.console.close_screen().await;
             continue;
         }
-        let status = Status::new(&inventory.name, &observations, &filter);
-        shell.console.answer(&status, || status.render());
+        let known = cx.catalog.current(|key| key.fleet == inventory.name).await.unwrap_or_else(|error| {
+            shell.console.remark(&format!("warning: holds are not shown: {error}"));
+            Vec::new()
+        });
+        let status = Status::new(&inventory.name, &observations, &filter, &known);
+        shell.console.answer(&status, || status.render(shell.global.full));
         if !live || cx.stop.is_cancelled() {
             return Ok(exit);
         }
@@ -85,10 +88,28 @@ pub async fn status(shell: &Shell, patterns: &[String], select: &Select, live: b
     }
 }
 
-pub async fn verify(shell: &Shell, id: &ChangeId) -> Ending {
-    let cx = shell.wire(Nodes::Recorded).await?;
-    let change = cx.find(id).await?.change?;
-    Ok(hold::show_verdict(shell, &change, &unless_stopped(shell, engine::verify(&cx, &change)).await?))
+pub async fn verify(shell: &Shell, id: Option<ChangeId>, holding: bool, no_traffic: &[String]) -> Ending {
+    let cx = shell.wire(if no_traffic.is_empty() { Nodes::Recorded } else { SELECTED }).await?;
+    let mut question = Question { change: None, holding, no_traffic: resolve(&cx.inventory(), no_traffic)? };
+    if let Some(id) = id {
+        question.change = Some(cx.find(&id).await?.change?);
+    }
+    unless_stopped(shell, answer(shell, &cx, &question)).await?
+}
+
+pub async fn answer(shell: &Shell, cx: &Context, question: &Question) -> Ending {
+    let Verified { verdict, standing_by, elsewhere } = engine::verify(cx, question).await?;
+    let inventory = cx.inventory();
+    let shown = view::verdict::Answer {
+        fleet: &inventory.name,
+        change: question.change.as_deref(),
+        no_traffic: question.no_traffic.iter().map(|(word, _)| &word[..]).collect(),
+        verdict: &verdict,
+        standing_by: &standing_by,
+        elsewhere,
+    };
+    shell.console.answer(&shown.json(), || shown.render());
+    Ok(verdict.outcome().into())
 }
 
 pub async fn doctor(shell: &Shell, select: &Select) -> Ending {

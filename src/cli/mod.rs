@@ -1,8 +1,11 @@
 //! Arguments, wiring, signals and exit codes. Only this module reads the environment.
 
+mod advice;
 mod args;
+mod confirm;
 mod console;
 mod demo;
+mod diagnostics;
 mod exit;
 mod follow;
 mod hold;
@@ -29,14 +32,21 @@ use signals::Signals;
 use wiring::Shell;
 pub use world::{StorePlace, World};
 
-use crate::{
-    engine::Request,
-    model::{Options, StepKind},
-};
+use crate::model::{Options, StepKind};
 
 /// Runs the `hafleet` command with this process's arguments.
 pub fn main() -> ExitCode {
-    let Cli { global, command } = Cli::parse_from(arguments());
+    let arguments = arguments();
+    let Cli { global, command } = Cli::try_parse_from(&arguments).unwrap_or_else(|error| {
+        let error = args::with_better_hint(error, &arguments);
+        if error.use_stderr() && arguments.iter().any(|argument| argument == "--json") {
+            let _ = std::io::Write::write_all(
+                &mut std::io::stdout(),
+                console::json_error(Exit::Usage, error.to_string().trim_end()).as_bytes(),
+            );
+        }
+        error.exit()
+    });
     // A task that dies alone would leave its node unwatched and looking fine.
     std::panic::set_hook(Box::new(|panic| {
         console::abort(&format!("internal error: {panic}"), Exit::Internal)
@@ -76,6 +86,7 @@ async fn run(global: args::Global, command: Command) -> Exit {
     let signals = Signals::install(command.streams())
         .unwrap_or_else(|error| console::abort(&error.to_string(), Exit::Internal));
     let console = Console::new(&global, command.streams(), signals.stop.clone());
+    diagnostics::show(global.verbose, console.clone());
     let world = Arc::new(world::RealWorld(console.clone()));
     run_to_end(Shell { global, console, signals, world }, command).await
 }
@@ -108,9 +119,7 @@ async fn run_to_end(shell: Shell, command: Command) -> Exit {
     };
     if let Err(error) = ending {
         if console.json {
-            console.out(console::json_line(
-                &serde_json::json!({"event": "error", "exit": exit as u8, "message": error.message}),
-            ));
+            console.out(console::json_error(exit, &error.message));
         }
         console.remark(&format!("hafleet: {}", error.message));
     }
@@ -131,13 +140,20 @@ async fn dispatch(shell: Shell, command: Command) -> Ending {
             let wait = wait.or(Some(Options::SHUTDOWN_WAIT));
             rollout::step(&shell, StepKind::Shutdown, rollout::Patterns::Typed(Vec::new()), step, wait).await
         }
-        Command::Watch { id, forever, holding } => hold::watch(&shell, id, forever, &holding).await,
-        Command::Resume { id, wait, run } => rollout::go_on(&shell, id, Request::Resume, &run, wait).await,
-        Command::Restore { id, reason, run } => {
-            rollout::go_on(&shell, id, Request::Restore { reason }, &run, None).await
+        Command::Watch { id, forever, lock, holding } => {
+            hold::watch(&shell, id, forever, &lock, &holding).await
         }
-        Command::Verify { id } => inspect::verify(&shell, &id).await,
-        Command::Release { id, nodes, dry_run } => records::release(&shell, &id, &nodes, dry_run).await,
+        Command::Resume { id, wait, lock, run } => rollout::resume(&shell, id, &lock, &run, wait).await,
+        Command::Restore { id, reason, lock, select, run } => {
+            rollout::restore(&shell, id, reason, &lock, &select, &run).await
+        }
+        Command::Reapply { id, run } => rollout::reapply(&shell, id, &run).await,
+        Command::Verify { id, holding, no_traffic } => {
+            inspect::verify(&shell, id, holding, &no_traffic).await
+        }
+        Command::Release { id, nodes, lock, dry_run } => {
+            records::release(&shell, &id, &nodes, &lock, dry_run).await
+        }
         Command::Unpin { id, select, dry_run } => records::unpin(&shell, &id, &select, dry_run).await,
         Command::Changes => records::changes(&shell).await,
         Command::Report { id } => records::report(&shell, &id).await,

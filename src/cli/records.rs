@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde_json::json;
 
 use super::{
-    args::Select,
+    args::{Lock, Select},
     exit::{Ending, Error, Exit},
     wiring::{Nodes, Shell},
 };
@@ -46,14 +46,14 @@ pub async fn report(shell: &Shell, id: &ChangeId) -> Ending {
         _ => return Err(Exit::Usage.because(format!("several fleets have a change {id}; name one with -i"))),
     };
     let replay = catalog.replay(&found.key).await?;
-    let document =
-        json!({"change": Overview::new(found, shell.world.clock().now()), "records": replay.records});
-    shell.console.answer(&document, || view::markdown::render(&replay));
+    let document = json!({"change": Overview::new(found, shell.world.clock().now()), "records": replay.records, "failed_verifies": found.listing.failed});
+    shell.console.answer(&document, || view::markdown::render(&replay, &found.listing));
     Ok(Exit::Done)
 }
 
-pub async fn release(shell: &Shell, id: &ChangeId, gone: &[NodeName], dry_run: bool) -> Ending {
+pub async fn release(shell: &Shell, id: &ChangeId, gone: &[NodeName], lock: &Lock, dry_run: bool) -> Ending {
     let cx = shell.wire(Nodes::Recorded).await?;
+    shell.take_over(&cx, id, lock, dry_run).await?;
     let change = cx.find(id).await?.change?;
     if let Some(stranger) = gone.iter().find(|node| !change.members.contains_key(node)) {
         return Err(
@@ -85,7 +85,9 @@ pub async fn release(shell: &Shell, id: &ChangeId, gone: &[NodeName], dry_run: b
     }
     let mut verdict = Verdict::default();
     if !dry_run && change.closed.is_none() {
-        shell.confirm("the number of nodes", &members().count().to_string()).await?;
+        shell
+            .confirm(&format!("release {what} of fleet {}", change.fleet), "nodes", members().count())
+            .await?;
         verdict = engine::release(&cx, &change, gone).await?;
     }
     let pins_left = verdict.summary();
@@ -130,7 +132,7 @@ pub async fn unpin(shell: &Shell, id: &ChangeId, select: &Select, dry_run: bool)
             .filter_map(|(node, it)| Some((node, vec![Problem::Unknown(it.rows.err()?)])));
         Verdict(unread.collect())
     } else {
-        shell.confirm("the number of nodes", &found.len().to_string()).await?;
+        shell.confirm(&format!("unpin {id} in fleet {}", inventory.name), "nodes", found.len()).await?;
         engine::unpin(&cx, orphans).await?
     };
     let pins_left = verdict.summary();

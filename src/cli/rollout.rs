@@ -1,20 +1,21 @@
 //! The commands that roll waves: plan, confirm, run, and say how to go on.
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
 use serde::Serialize;
 
 use super::{
-    args::{Run, StepArgs},
+    advice::advise,
+    args::{Lock, Run, Select, StepArgs},
     console::json_line,
     exit::{Ending, Exit},
     hold,
     wiring::{Nodes, Shell},
 };
 use crate::{
-    change::Phase,
     engine::{self, Context, Request, StepRequest},
-    model::{ChangeId, Options, Period, RowFilter, StepKind},
+    inventory::Inventory,
+    model::{ChangeId, Options, Part, Period, RowFilter, StepKind},
     plan::Plan,
     view,
 };
@@ -56,14 +57,48 @@ pub async fn step(
     .await
 }
 
-/// `resume` and `restore`.
-pub async fn go_on(shell: &Shell, id: ChangeId, request: Request, run: &Run, wait: Option<Period>) -> Ending {
+pub async fn resume(shell: &Shell, id: ChangeId, lock: &Lock, run: &Run, wait: Option<Period>) -> Ending {
     let cx = shell.wire(Nodes::Recorded).await?;
-    roll(shell, &cx, id, request, run, &|base: Options| Options {
+    shell.take_over(&cx, &id, lock, run.dry_run).await?;
+    roll(shell, &cx, id, Request::Resume, run, &|base: Options| Options {
         wait: wait.or(base.wait),
         ..run.over(base)
     })
     .await
+}
+
+pub async fn restore(
+    shell: &Shell,
+    id: ChangeId,
+    reason: String,
+    lock: &Lock,
+    select: &Select,
+    run: &Run,
+) -> Ending {
+    let cx = shell.wire(Nodes::Recorded).await?;
+    let mut part = None;
+    if !select.is_everything() {
+        // The words are matched against the change's own nodes, whether or not they are still listed.
+        let mut members = Inventory::clone(&cx.inventory());
+        members.nodes = cx
+            .find(&id)
+            .await?
+            .change?
+            .members
+            .iter()
+            .map(|(name, member)| (name.clone(), member.node.clone()))
+            .collect();
+        part = Some(Part::Nodes(
+            members.select(&select.filter(&members)?).into_iter().map(|node| node.name).collect(),
+        ));
+    }
+    shell.take_over(&cx, &id, lock, run.dry_run).await?;
+    roll(shell, &cx, id, Request::Restore { reason, part }, run, &|base| run.over(base)).await
+}
+
+pub async fn reapply(shell: &Shell, id: ChangeId, run: &Run) -> Ending {
+    let cx = shell.wire(Nodes::Recorded).await?;
+    roll(shell, &cx, id, Request::Reapply { nodes: BTreeSet::new() }, run, &|base| run.over(base)).await
 }
 
 #[derive(Serialize)]
@@ -91,18 +126,23 @@ async fn roll(
     let plan = &prepared.plan;
     if !plan.refusals.is_empty() {
         if console.json || run.dry_run {
-            console.answer(&PlanEvent { plan }, || view::plan::render(plan));
+            console.answer(&PlanEvent { plan }, || view::plan::render(plan, shell.global.full));
         }
-        return Err(Exit::Refused.because(view::plan::refusals(plan)));
+        return Err(Exit::Refused.because(view::plan::refusals(plan, shell.global.full)));
     }
-    console.out(if console.json { json_line(&PlanEvent { plan }) } else { view::plan::render(plan) });
+    console.out(if console.json {
+        json_line(&PlanEvent { plan })
+    } else {
+        view::plan::render(plan, shell.global.full)
+    });
     if run.dry_run {
         return Ok(Exit::Done);
     }
     if console.json && !shell.global.yes {
-        console.remark(&view::plan::render(plan));
+        console.remark(&view::plan::render(plan, shell.global.full));
     }
-    shell.confirm("the number of nodes", &plan.nodes.len().to_string()).await?;
+    shell.confirm(&view::plan::headline(plan), "nodes", plan.nodes.len()).await?;
+    let was_watched = prepared.was_watched;
 
     shell.open_screen(cx, false).await;
     let summary = tokio::select! {
@@ -125,31 +165,6 @@ async fn roll(
     if let (Exit::Interrupted, Some(signal)) = (exit, shell.signals.received()) {
         exit = signal;
     }
-    advise(shell, cx, &id, exit).await;
+    advise(shell, cx, &id, exit, was_watched).await;
     Ok(exit)
-}
-
-/// Says what is left open, and the ways on and back.
-pub async fn advise(shell: &Shell, cx: &Arc<Context>, id: &ChangeId, exit: Exit) {
-    let known = cx.find(id).await.ok();
-    let watched = known.as_ref().is_some_and(|known| known.listing.holder.is_some());
-    let phase = known.and_then(|known| known.change.ok()).map(|change| change.phase());
-    let hafleet = shell.invocation();
-    let (go_on, go_back) =
-        (format!("  to go on:    {hafleet} resume {id}"), format!("  to go back:  {hafleet} restore {id}"));
-    let watch = format!("  to hold:     {hafleet} watch {id}");
-    let lines = match phase {
-        Some(Phase::Restored | Phase::Released | Phase::Idle) => return,
-        Some(Phase::Restoring) => {
-            vec![go_on, watch, format!("  to go out again: repeat the step with --change {id}")]
-        }
-        Some(Phase::Holding) if exit != Exit::Incomplete => vec![watch, go_back],
-        _ => vec![go_on, go_back, watch],
-    };
-    let attended = if watched {
-        "A watcher has it."
-    } else {
-        "Unless a watcher is standing by, its holds are no longer being repaired."
-    };
-    shell.console.remark(&format!("{id} is open. {attended}\n{}", lines.join("\n")));
 }

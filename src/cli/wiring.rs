@@ -148,6 +148,7 @@ impl Shell {
             steering: Steering::default(),
             stop: self.signals.stop.child_token(),
             operator: world.operator(),
+            takes_over: Latest::default(),
             pid: world.pid(),
             poll: self.global.poll,
             prometheus_token: std::env::var("HAFLEET_PROMETHEUS_TOKEN").ok(),
@@ -159,28 +160,13 @@ impl Shell {
         let steer = move |control| match control {
             Control::Interrupt => signals.receive(Exit::Interrupted),
             Control::Quit => steered.stop.cancel(),
+            // Nobody could ever end the pause, so the run lets the change go.
+            Control::TerminalLost if steered.steering.is_paused() => steered.stop.cancel(),
             _ => steered.steering.steer(control, &steered.sink),
         };
         cx.sink.board(|board| board.started = cx.clock.now());
         let shown = self.console.open_screen(read_only, steer).await;
         cx.steering.attended.store(shown, std::sync::atomic::Ordering::Relaxed);
-    }
-
-    /// Asks the operator to type `expected`. With no terminal there is no guess.
-    pub async fn confirm(&self, what: &str, expected: &str) -> Result<(), Error> {
-        if self.global.yes {
-            return Ok(());
-        }
-        let asked = self.world.answer(format!("\nType {what} ({expected}) to go ahead: "), expected);
-        match self.signals.stop.run_until_cancelled(asked).await {
-            Some(Some(typed)) if typed.trim() == expected => Ok(()),
-            Some(Some(_)) => Err(Exit::Refused.because("not confirmed; nothing was changed")),
-            Some(None) => {
-                Err(Exit::Refused
-                    .because("there is no terminal to confirm on; give --yes. Nothing was changed"))
-            }
-            None => Err(Exit::Interrupted.because("interrupted; nothing was changed")),
-        }
     }
 
     /// The start of a command line that reaches the same fleet and store.
@@ -199,7 +185,18 @@ impl Shell {
 
 impl Select {
     pub fn filter(&self, inventory: &Inventory) -> Result<NodeFilter, Error> {
-        Ok(inventory.node_filter(&self.zones, &self.roles, &self.names)?)
+        // A comma in a glob's braces is the glob's own.
+        let split = |words: &[String]| {
+            let parts = words.iter().flat_map(|word| {
+                if word.contains('{') { vec![&word[..]] } else { word.split(',').map(str::trim).collect() }
+            });
+            Vec::from_iter(parts.map(String::from))
+        };
+        Ok(inventory.node_filter(&split(&self.zones), &split(&self.roles), &self.names)?)
+    }
+
+    pub fn is_everything(&self) -> bool {
+        self.zones.is_empty() && self.roles.is_empty() && self.names.is_empty()
     }
 }
 

@@ -12,9 +12,12 @@ pub fn intents(change: &Change, stage: Stage, node: &NodeName, snapshot: &Snapsh
             let owed = records
                 .into_iter()
                 .flatten()
-                .filter(|(_, record)| record.is_live() && record.admin.owner == step);
-            owed.map(|(row, record)| Intent { to: record.admin.baseline, ..as_recorded(row, record) })
-                .collect()
+                .filter(|(_, record)| change.undone_with(node, record) == Some(step));
+            let undo = |(row, record): (&RowId, &RowRecord)| {
+                let (back_to, to) = record.earlier.filter(|_| !change.is_restoring(node)).unzip();
+                Intent { to: to.unwrap_or(record.admin.baseline), back_to, ..as_recorded(row, record) }
+            };
+            owed.map(undo).collect()
         }
         Stage::Do(step) => {
             let Some(target) = change.step(step).step.kind.target() else { return Vec::new() };
@@ -44,6 +47,7 @@ pub fn as_recorded(row: &RowId, record: &RowRecord) -> Intent {
         from: record.strictest(),
         to: record.admin.want,
         mute_agent: record.agent.is_some(),
+        back_to: None,
     }
 }
 
@@ -52,6 +56,7 @@ fn forward(id: &RowId, row: &Row, mut now: Baseline, record: Option<&RowRecord>,
     // Going back out after a restore: a server that has died since was not failing "before".
     if let Some(ended) = record.filter(|record| record.lifecycle == RowLifecycle::Restored) {
         now.condition.failing &= ended.before.failing;
+        now.condition.share = now.condition.share.max(ended.before.share);
     }
     let mut before = live.map_or(now, RowRecord::baseline);
     // The address is that of the machine that this step holds.
@@ -66,7 +71,7 @@ fn forward(id: &RowId, row: &Row, mut now: Baseline, record: Option<&RowRecord>,
     let mute_agent = record
         .is_some_and(|record| record.agent.is_some() && record.lifecycle != RowLifecycle::Released)
         || (to != Admin::Ready && row.agent == Agent::Enabled);
-    Intent { row: id.clone(), before, from, to, mute_agent }
+    Intent { row: id.clone(), before, from, to, mute_agent, back_to: None }
 }
 
 /// Whether the intent changes a row that is in state `now`.
@@ -157,7 +162,7 @@ pub fn end_states(
     rolling: bool,
 ) -> Vec<(RowId, Admin)> {
     let records = change.members.get(node).into_iter().flat_map(|member| &member.rows);
-    let restoring = rolling && (change.restoring.is_some() || change.closed.is_some());
+    let restoring = rolling && (change.is_restoring(node) || change.closed.is_some());
     let shown = records.filter(|(_, record)| {
         record.is_held() || restoring || (rolling && record.last_step == change.last_step())
     });

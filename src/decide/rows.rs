@@ -186,7 +186,15 @@ mod tests {
     fn entry(from: Option<Admin>, want: Admin) -> RowRecord {
         let (owner, before) = (StepNo(1), row(1).baseline().condition);
         let admin = Setting { baseline: Admin::Ready, want, owner };
-        RowRecord { admin, agent: None, before, last_step: owner, from, lifecycle: RowLifecycle::Live }
+        RowRecord {
+            admin,
+            agent: None,
+            before,
+            last_step: owner,
+            earlier: None,
+            from,
+            lifecycle: RowLifecycle::Live,
+        }
     }
 
     fn plan(rows: [(&'static str, Row); 3], entry: &RowRecord) -> (Vec<String>, Moves) {

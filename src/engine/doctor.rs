@@ -20,6 +20,8 @@ use crate::{
 /// A diagnosis of one node, before like ones are put together.
 type Seen = (Severity, Topic, String, &'static str);
 
+const START_IT: &str = "start HAProxy, or correct `socket` in the inventory";
+
 pub async fn examine(cx: &Context, nodes: &[Node]) -> Vec<Diagnosis> {
     let mut seen = cx.fleet.each(nodes, examine_node).await;
     let backends =
@@ -45,6 +47,21 @@ pub async fn examine(cx: &Context, nodes: &[Node]) -> Vec<Diagnosis> {
             names.iter().for_each(|name| {
                 seen.get_mut(*name).into_iter().for_each(|(_, all)| all.push(finding.clone()))
             });
+        }
+    }
+    let known = cx.catalog.current(|key| key.fleet == cx.inventory().name).await.unwrap_or_default();
+    for change in known.into_iter().filter_map(|known| known.change.ok()) {
+        for (name, (snapshot, findings)) in &mut seen {
+            let is_out =
+                snapshot.is_none() && change.members.get(name).is_some_and(|member| member.outage.is_some());
+            for finding in findings.iter_mut().filter(|(.., fix)| is_out && *fix == START_IT) {
+                *finding = (
+                    Severity::Warning,
+                    Topic::Route,
+                    format!("shut down by the open change {}", change.id),
+                    "leave it; `hafleet restore` starts it",
+                );
+            }
         }
     }
     for (name, finding) in orphans(cx, nodes).await {
@@ -203,9 +220,7 @@ fn advice(failure: &NodeError) -> (Topic, &'static str) {
         cause = inner;
     }
     match cause {
-        TransportError::NotListening(_) | TransportError::Command(_) => {
-            (Topic::Route, "start HAProxy, or correct `socket` in the inventory")
-        }
+        TransportError::NotListening(_) | TransportError::Command(_) => (Topic::Route, START_IT),
         TransportError::Login { .. } | TransportError::HostKey { .. } => {
             (Topic::Login, "make `ssh NODE` work; for GSSAPI or PKCS#11 set via = \"openssh\"")
         }

@@ -5,11 +5,13 @@
 //! for the one verdict. The views get everything through the [`EventSink`].
 
 pub mod doctor;
+mod elsewhere;
 mod error_gate;
 mod evidence;
 mod failure;
 mod gates;
 mod migrate;
+mod observe;
 mod pace;
 mod poll;
 mod prepare;
@@ -28,13 +30,14 @@ use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use failure::Failure;
 pub use migrate::migrate;
+pub use observe::observe;
 pub use pace::Steering;
 pub use prepare::{Prepared, Request, StepRequest, every_word_matches, prepare};
 pub use refusal::Refusal;
 pub use release::{orphans, release, unpin};
 pub use rollout::execute;
 use tokio_util::sync::CancellationToken;
-pub use verify::{observe, verify};
+pub use verify::{Question, Verified, verify};
 pub use watch::{Watched, watch};
 
 use crate::{
@@ -68,6 +71,8 @@ pub struct Context {
     /// Ends waits and waves. A write in flight is finished and read back.
     pub stop: CancellationToken,
     pub operator: String,
+    /// The `since` of the holder that the operator has chosen to displace.
+    pub takes_over: Latest<Option<jiff::Timestamp>>,
     pub poll: Duration,
     pub prometheus_token: Option<String>,
 }
@@ -97,7 +102,13 @@ impl Context {
     }
 
     fn holder(&self, doing: HolderRole) -> Holder {
-        Holder { operator: self.operator.clone(), pid: self.pid, doing, since: self.clock.now() }
+        Holder {
+            operator: self.operator.clone(),
+            pid: self.pid,
+            doing,
+            since: self.clock.now(),
+            takes_over: self.takes_over.get(),
+        }
     }
 
     /// The change's nodes of which the inventory now says something else. One that it no longer

@@ -37,9 +37,14 @@ impl Steering {
                 self.next.notify_waiters();
             }
             Control::Retry => self.retry.notify_one(),
+            Control::TerminalLost => self.attended.store(false, std::sync::atomic::Ordering::Relaxed),
             Control::Quit | Control::Interrupt => {}
         }
         sink.board(|board| board.run.paused = self.paused.get());
+    }
+
+    pub fn is_paused(&self) -> bool {
+        self.paused.get()
     }
 
     pub(super) async fn retry_asked(&self) {
@@ -263,6 +268,7 @@ mod tests {
             operator: String::new(),
             reason: String::new(),
             expires: None,
+            repeats: None,
         };
         let mut change = Change::new(ChangeId::adhoc(), inventory.name.clone());
         change.apply(&Record { at: Timestamp::MIN, event: Event::Step { step: step.into() } });

@@ -22,7 +22,10 @@ pub enum Refusal {
     OtherFleet { id: ChangeId, theirs: FleetName, ours: FleetName },
     #[error("{0}\nJoin it with --change {id}, or restore or release it first.", id = .0.change)]
     Claimed(#[from] Box<Conflict>),
-    #[error("{id} is in the hands of {holder}{}", text::because(reason))]
+    #[error(
+        "{id} is in the hands of {holder}{}\nIf that process hangs, `resume`, `restore` and `release` take --take-over.",
+        text::because(reason)
+    )]
     Busy { id: ChangeId, holder: Holder, reason: String },
     #[error("another run changed {0} after this plan was made; run the command again")]
     Overtaken(ChangeId),

@@ -39,7 +39,7 @@ impl ChangeSession {
     ) -> Arc<Self> {
         let (key, check_timeout) = ledger.read(|change| {
             let options = planned
-                .or(change.restoring.as_ref())
+                .or(change.restore_options())
                 .or(change.steps.last().map(|progress| &progress.step.options));
             (cx.key(&change.id), options.cloned().unwrap_or_default().check_timeout.0)
         });

@@ -1,79 +1,157 @@
-//! Looks that change nothing: `verify`, and the polling behind `status --live`.
+//! `verify`: reads the fleet, changes nothing, and gives the verdict.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use futures::future::join_all;
 
-use super::{Context, evidence};
+use super::{Context, Refusal, elsewhere, every_word_matches, evidence};
 use crate::{
     change::{Change, Member},
-    decide::{
-        intents,
-        verdict::{self, Scope, Verdict},
-    },
-    model::{Node, NodeName, Observation, Outcome},
+    decide::verdict::{self, Problem, Scope, Verdict, traffic},
+    inventory::range,
+    model::{FailedVerify, Node, NodeName, Observation, Outcome, RowFilter, RowId, text},
 };
 
-/// Reads every node of the change, and every node that the inventory has gained for it.
-pub async fn verify(cx: &Context, change: &Change) -> Verdict {
-    let scope = Scope::whole();
-    let change = cx.up_to_date(change.clone(), &scope);
+const SECOND_LOOK_AFTER: Duration = Duration::from_secs(2);
+const MOST_FAILURES_KEPT: usize = 50;
+
+#[derive(Default)]
+pub struct Question {
+    pub change: Option<Arc<Change>>,
+    /// The change must hold all that its steps asked for.
+    pub holding: bool,
+    /// Each pattern or group as typed, whose servers must get no traffic on any node.
+    pub no_traffic: Vec<(String, RowFilter)>,
+}
+
+#[derive(Default)]
+pub struct Verified {
+    pub verdict: Verdict,
+    /// Rows that get no requests now, but are not held: idle backups, and servers that are down.
+    pub standing_by: BTreeMap<NodeName, Vec<RowId>>,
+    /// Where the change's servers are still active.
+    pub elsewhere: Option<String>,
+}
+
+pub async fn verify(cx: &Context, question: &Question) -> Result<Verified, Refusal> {
+    let mut verified = Verified::default();
+    if let Some(change) = &question.change {
+        let change = cx.up_to_date(Change::clone(change), &Scope::whole());
+        let steps =
+            change.live_steps().filter(|_| question.no_traffic.is_empty()).map(|it| it.step.number).collect();
+        (verified.verdict, verified.elsewhere) =
+            elsewhere::look(cx, &change, steps, of_change(cx, &change, question.holding)).await;
+    }
+    if !question.no_traffic.is_empty() {
+        of_traffic(cx, &question.no_traffic, &mut verified).await?;
+    }
+    if let Some(change) = &question.change {
+        // Only a courtesy to the next shift; the answer stands without it.
+        let _ = leave_word(cx, change, &verified.verdict).await;
+    }
+    Ok(verified)
+}
+
+async fn of_change(cx: &Context, change: &Change, holding: bool) -> Verdict {
     let judge = async |member: &Member| {
         let observed =
             evidence::gather(cx, &change.id, member, cx.fleet.remote(&member.node).look().await).await;
-        (member.node.name.clone(), verdict::problems(&change, &scope, member, &observed))
+        let mut problems = verdict::problems(change, &Scope::whole(), member, &observed);
+        problems.extend(holding.then(|| verdict::short_of_holding(change, &member.node.name)).flatten());
+        (member.node.name.clone(), problems)
     };
-    let verdict = Verdict(join_all(change.members.values().map(judge)).await.into_iter().collect());
-    if verdict.outcome() == Outcome::Done {
-        // Only a courtesy to the next shift; the answer stands without it.
-        let _ = cx.catalog.store.mark_verified(&cx.key(&change.id), cx.clock.now()).await;
+    let mut verdict = Verdict(join_all(change.members.values().map(judge)).await.into_iter().collect());
+    // A node that was let go holds nothing either.
+    for progress in change.live_steps().filter(|it| holding && !it.turned_back) {
+        let gone = progress.forgotten.iter().filter(|node| {
+            !change.members.contains_key(node)
+                && (change.members.is_empty() || cx.inventory().nodes.contains_key(node))
+        });
+        verdict.0.extend(gone.map(|node| (node.clone(), vec![Problem::LetGo])));
     }
     verdict
 }
 
-/// Keeps the board current until the process is told to stop, showing the open changes' holds.
-pub async fn observe(cx: &Context, nodes: &[Node]) {
-    let every = cx.poll.max(Duration::from_secs(1));
-    let poll = cx.fleet.each(nodes, |remote| async move {
-        loop {
-            let _ = remote.worker.read().await;
-            tokio::time::sleep(every).await;
+async fn of_traffic(
+    cx: &Context,
+    words: &[(String, RowFilter)],
+    verified: &mut Verified,
+) -> Result<(), Refusal> {
+    let filter = RowFilter(words.iter().flat_map(|(_, filter)| filter.0.clone()).collect());
+    let known = cx.catalog.current(|key| key.fleet == cx.inventory().name).await.unwrap_or_default();
+    let changes: Vec<_> =
+        known.into_iter().filter_map(|known| known.change.ok()).filter(|change| change.is_open()).collect();
+    let members = || changes.iter().flat_map(|change| change.members.values());
+    let mut nodes: BTreeMap<_, _> =
+        members().map(|member| (member.node.name.clone(), member.node.clone())).collect();
+    nodes.extend(cx.inventory().nodes.clone());
+    let judge = async |node: &Node| {
+        let remote = cx.fleet.remote(node);
+        let first = remote.look().await;
+        let selected = |seen: &Observation| {
+            BTreeSet::from_iter(
+                seen.snapshot()
+                    .into_iter()
+                    .flat_map(|it| it.rows.keys())
+                    .filter(|id| filter.matches(id))
+                    .cloned(),
+            )
+        };
+        let mut last = first.clone();
+        if first.snapshot().is_some_and(|snapshot| traffic::needs_second_look(&selected(&first), snapshot)) {
+            tokio::time::sleep(SECOND_LOOK_AFTER).await;
+            last = remote.look().await;
         }
-    });
-    let holds = async {
-        loop {
-            let known = cx.catalog.current(|key| key.fleet == cx.inventory().name).await;
-            cx.sink.board(|board| board.store_error = known.as_ref().err().map(ToString::to_string));
-            let open: Vec<_> = known
-                .into_iter()
-                .flatten()
-                .filter_map(|known| known.change.ok())
-                .filter(|change| change.is_open())
-                .collect();
-            cx.sink.board(|board| {
-                board.changes = open.iter().map(|change| (change.id.clone(), change.expires())).collect()
-            });
-            for node in nodes {
-                cx.sink.view(node, |view| {
-                    let snapshot = view.observation.as_ref().and_then(Observation::snapshot).cloned();
-                    view.wanted = open
-                        .iter()
-                        .map(|change| {
-                            (
-                                change.id.clone(),
-                                intents::end_states(change, &node.name, snapshot.as_deref(), false),
-                            )
-                        })
-                        .collect();
-                    view.shut_down = open.iter().any(|change| {
-                        change.members.get(&node.name).is_some_and(|member| member.outage.is_some())
-                    });
-                    view.tally();
-                });
+        let (problems, standing_by) = match (&first, &last) {
+            (Observation::Up(earlier), Observation::Up(now)) => {
+                let (mut problems, standing_by) = traffic::of_rows(
+                    &selected(&last),
+                    earlier,
+                    now,
+                    &remote.old_workers(now.worker.pid).await,
+                );
+                problems.extend(verdict::selected_odd_row(&filter, now));
+                (problems, standing_by)
             }
-            tokio::time::sleep(every).await;
-        }
+            (Observation::Stopped(_), _)
+                if members().any(|member| member.node.name == node.name && member.is_stopped()) =>
+            {
+                Default::default()
+            }
+            _ => (
+                vec![Problem::Unknown(last.problem().or(first.problem()).unwrap_or_default().into())],
+                Vec::new(),
+            ),
+        };
+        (node.name.clone(), last, problems, standing_by)
     };
-    let _: Option<(BTreeMap<NodeName, ()>, ())> =
-        cx.stop.run_until_cancelled(futures::future::join(poll, holds)).await;
+    let judged = join_all(nodes.values().map(judge)).await;
+    if judged.iter().all(|(_, _, problems, _)| problems.is_empty()) {
+        every_word_matches(words, judged.iter().map(|(_, seen, ..)| seen))?;
+    }
+    for (name, _, problems, standing_by) in judged {
+        verified.standing_by.extend((!standing_by.is_empty()).then(|| (name.clone(), standing_by)));
+        let all = verified.verdict.0.entry(name).or_default();
+        all.extend(problems);
+        all.dedup();
+    }
+    Ok(())
+}
+
+async fn leave_word(cx: &Context, change: &Change, verdict: &Verdict) -> Result<(), Refusal> {
+    let (key, at) = (cx.key(&change.id), cx.clock.now());
+    if verdict.outcome() == Outcome::Done {
+        return Ok(cx.catalog.store.mark_verified(&key, at).await?);
+    }
+    let mut failed = cx.find(&change.id).await?.listing.failed;
+    let found = range::by_text(&verdict.summary())
+        .into_iter()
+        .map(|(nodes, why)| format!("{nodes}: {why}"))
+        .collect::<Vec<_>>();
+    failed.push(FailedVerify { at, operator: cx.operator.clone(), found: text::some_of(found, 3) });
+    Ok(cx.catalog.store.mark_failed(&key, &failed[failed.len().saturating_sub(MOST_FAILURES_KEPT)..]).await?)
 }

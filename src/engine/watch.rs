@@ -109,7 +109,7 @@ impl Watcher<'_> {
         });
         known.retain(|known| !self.attended.contains(&known.key.id));
         for Known { key, listing, .. } in known {
-            if let Some(holder) = listing.holder {
+            if let Some(holder) = listing.holder.filter(|holder| cx.takes_over.get() != Some(holder.since)) {
                 self.said.once(cx, &key.id, format!("standing by: {} is with {holder}", key.id));
                 continue;
             }

@@ -38,6 +38,7 @@ impl Framed {
     /// Sends `count` lines and returns their replies. HAProxy stops reading while its replies
     /// lie unread, so both happen at once.
     pub async fn exchange(&mut self, lines: &str, count: usize) -> Result<Vec<String>, ProtocolError> {
+        lines.lines().for_each(|line| tracing::trace!("> {line}"));
         let Self { reader, writer, replies, timeout, nudges } = self;
         let partial = tokio::sync::Notify::new();
         let write = async {

@@ -18,7 +18,10 @@ use async_trait::async_trait;
 use jiff::Timestamp;
 
 use super::{Acquired, Key, Lease, Listing, Page, Store, StoreError, may_displace};
-use crate::{latest, model::Holder};
+use crate::{
+    latest,
+    model::{FailedVerify, Holder},
+};
 
 const LOCK_PATIENCE: Duration = Duration::from_secs(15);
 const PAGE: u64 = 256 << 10;
@@ -42,6 +45,12 @@ impl Files {
         fs::rename(&from, &to).map(|()| to).map_err(at(&from))
     }
 
+    fn mark(&self, key: &Key, kind: &str, text: String) -> Result<(), StoreError> {
+        let path = self.path(key, kind);
+        let write = |mut file: File| file.set_len(0).and_then(|()| file.write_all(text.as_bytes()));
+        open_private(&path).and_then(write).map_err(at(&path))
+    }
+
     fn listing(&self, path: &Path) -> Option<(Key, Listing)> {
         let id = path.file_name()?.to_str()?.strip_suffix(".jsonl")?.parse().ok()?;
         let key = Key { fleet: path.parent()?.file_name()?.to_str()?.parse().ok()?, id };
@@ -51,6 +60,10 @@ impl Files {
             length: metadata.len(),
             holder: owner(&self.path(&key, "owner")).and_then(|(holder, alive)| alive.then_some(holder)),
             verified: fs::read_to_string(self.path(&key, "verified")).ok().and_then(|time| time.parse().ok()),
+            failed: fs::read(self.path(&key, "failed"))
+                .ok()
+                .and_then(|json| serde_json::from_slice(&json).ok())
+                .unwrap_or_default(),
         };
         Some((key, listing))
     }
@@ -214,9 +227,11 @@ impl Store for Files {
     }
 
     async fn mark_verified(&self, key: &Key, time: Timestamp) -> Result<(), StoreError> {
-        let path = self.path(key, "verified");
-        let write = |mut file: File| file.set_len(0).and_then(|()| write!(file, "{time}"));
-        open_private(&path).and_then(write).map_err(at(&path))
+        self.mark(key, "verified", time.to_string())
+    }
+
+    async fn mark_failed(&self, key: &Key, failed: &[FailedVerify]) -> Result<(), StoreError> {
+        self.mark(key, "failed", serde_json::json!(failed).to_string())
     }
 
     async fn changed(&self) {

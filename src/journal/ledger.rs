@@ -80,6 +80,7 @@ impl Ledger {
         announce: impl Fn(Record) + Send + 'static,
     ) -> Result<Self, StoreError> {
         let Acquired { lease, previous } = catalog.store.acquire(key, &by).await?;
+        tracing::debug!("took {} as {by}", catalog.store.place(key));
         let lease: Arc<dyn Lease> = lease.into();
         let ready = async {
             let read = catalog.read(key).await?;
@@ -256,6 +257,7 @@ mod tests {
                 pid: 1,
                 doing: crate::model::HolderRole::Rollout,
                 since: Default::default(),
+                takes_over: None,
             },
             clock: Clock::new(Default::default),
             folded: Mutex::new(Folded { change, queued: 0, barrier: 0, preface: Vec::new() }),

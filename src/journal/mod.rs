@@ -17,7 +17,7 @@ pub use files::Files;
 use jiff::Timestamp;
 pub use ledger::{Ledger, Permit};
 
-use crate::model::{ChangeId, FleetName, Holder};
+use crate::model::{ChangeId, FailedVerify, FleetName, Holder};
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Key {
@@ -34,6 +34,8 @@ pub struct Listing {
     /// The live process that is writing the change.
     pub holder: Option<Holder>,
     pub verified: Option<Timestamp>,
+    /// The latest few, oldest first.
+    pub failed: Vec<FailedVerify>,
 }
 
 /// A stretch of a journal.
@@ -82,6 +84,7 @@ pub trait Store: Send + Sync {
     async fn acquire(&self, key: &Key, holder: &Holder) -> Result<Acquired, StoreError>;
     /// Kept beside the journal, which must not grow while nothing happens.
     async fn mark_verified(&self, key: &Key, at: Timestamp) -> Result<(), StoreError>;
+    async fn mark_failed(&self, key: &Key, failed: &[FailedVerify]) -> Result<(), StoreError>;
     /// Resolves when a listing may have changed, and at least every few seconds.
     async fn changed(&self);
 }
@@ -111,5 +114,5 @@ pub fn use_ring_for_tls() {
 
 pub fn may_displace(new: &Holder, current: &Holder) -> bool {
     use crate::model::HolderRole::{Rollout, Watch};
-    (new.doing, current.doing) == (Rollout, Watch)
+    (new.doing, current.doing) == (Rollout, Watch) || new.takes_over == Some(current.since)
 }

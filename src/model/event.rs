@@ -1,7 +1,10 @@
 //! Everything that happens in a run. These shapes are both the journal format and the JSON
 //! stream, so fields may be added but never renamed or removed.
 
-use std::{collections::BTreeMap, fmt};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+};
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -23,11 +26,14 @@ pub struct Holder {
     pub pid: u32,
     pub doing: HolderRole,
     pub since: Timestamp,
+    /// The `since` of a living holder that it is to displace.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub takes_over: Option<Timestamp>,
 }
 
 impl fmt::Display for Holder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { operator, pid, doing, since } = self;
+        let Self { operator, pid, doing, since, .. } = self;
         write!(f, "{operator} ({doing}, pid {pid}, since {})", text::utc(*since))
     }
 }
@@ -50,6 +56,14 @@ keyword!(Closure { Restored = "restored", Released = "released" });
 
 keyword!(Outcome { Done = "done", Incomplete = "incomplete", Interrupted = "interrupted" });
 
+/// A `verify` that did not pass. It is kept beside the journal, which only a holder may write.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct FailedVerify {
+    pub at: Timestamp,
+    pub operator: String,
+    pub found: String,
+}
+
 /// How a run ended.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Summary {
@@ -66,6 +80,15 @@ pub struct Summary {
     pub problems: BTreeMap<NodeName, String>,
 }
 
+/// What a restore is limited to.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Part {
+    Nodes(BTreeSet<NodeName>),
+    /// Their rows go back to what the steps before them wanted.
+    Steps(BTreeSet<StepNo>),
+}
+
 /// What is about to be done to one row.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Intent {
@@ -77,6 +100,9 @@ pub struct Intent {
     /// The row's agent check is switched off for the hold.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub mute_agent: bool,
+    /// A later step is being undone, and the row is this one's again.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub back_to: Option<StepNo>,
 }
 
 /// Writes to a node that were given up, or whose run died, and that may still land.
@@ -151,6 +177,12 @@ pub enum Event {
         operator: String,
         reason: String,
         options: Options,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        part: Option<Part>,
+    },
+    /// That part is back, and the change goes on with the rest.
+    PartRestored {
+        operator: String,
     },
     Override {
         guard: Guard,

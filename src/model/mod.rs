@@ -17,8 +17,8 @@ pub mod text;
 pub use clock::Clock;
 pub use diagnosis::{Diagnosis, Severity, Topic};
 pub use event::{
-    Cause, Closure, Doubt, Event, Holder, HolderRole, Intent, Milestone, Notice, Outcome, Record,
-    SocketDoubt, Summary,
+    Cause, Closure, Doubt, Event, FailedVerify, Holder, HolderRole, Intent, Milestone, Notice, Outcome, Part,
+    Record, SocketDoubt, Summary,
 };
 pub use filter::{Glob, NodeFilter, RowFilter, RowPattern};
 pub(crate) use keyword::{keyword, serde_as_text};

@@ -8,6 +8,8 @@ pub enum Control {
     Retry,
     Quit,
     Interrupt,
+    /// Nobody can press a key any more.
+    TerminalLost,
 }
 
 /// A signature that the agent has not given yet.

@@ -96,6 +96,10 @@ pub struct Options {
 
 impl Options {
     pub const SHUTDOWN_WAIT: Period = Period::secs(600);
+
+    pub fn without_gates(&self) -> Self {
+        Self { gates: Vec::new(), gate_queries: Vec::new(), ..self.clone() }
+    }
 }
 
 impl Default for Options {
@@ -130,6 +134,9 @@ pub struct Step {
     pub operator: String,
     pub reason: String,
     pub expires: Option<Timestamp>,
+    /// It goes back out after a restore, as this step did before.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub repeats: Option<StepNo>,
 }
 
 impl fmt::Display for Step {

@@ -1,6 +1,8 @@
 //! A node's master socket, and its old workers.
 
-use super::{NodeError, RemoteNode, retry};
+use tracing::Instrument;
+
+use super::{NodeError, RemoteNode, retry, span};
 use crate::{
     decide::idle::OldWorkers,
     haproxy::{Master, Processes, parse::Stat},
@@ -13,6 +15,7 @@ impl RemoteNode {
         let Some(socket) = &self.node.master_socket else { return Ok(None) };
         let (pipe, route) = self.transport.open(socket).await?;
         let master = Master::open(pipe.reader, pipe.writer, self.timeout)
+            .instrument(span(&self.node))
             .await
             .map_err(|error| NodeError::on(socket, error))?;
         self.transport.answered(socket, route);
@@ -25,14 +28,22 @@ impl RemoteNode {
         &self,
     ) -> Result<Option<(Processes, impl Future<Output = ()> + use<>)>, NodeError> {
         let Some(mut master) = self.master().await? else { return Ok(None) };
-        Ok(Some((master.processes().await?, async move { master.closed().await })))
+        Ok(Some((
+            master.processes().instrument(span(&self.node)).await?,
+            async move { master.closed().await },
+        )))
     }
 
     /// `None` if the node has no master socket.
     pub async fn old_worker_stats(&self) -> Result<Option<Vec<Stat>>, NodeError> {
         let count = || async {
             let Some(mut master) = self.master().await? else { return Ok(None) };
-            Ok(Some(master.old_workers(self.worker.last().map(|snapshot| snapshot.worker.pid)).await?))
+            Ok(Some(
+                master
+                    .old_workers(self.worker.last().map(|snapshot| snapshot.worker.pid))
+                    .instrument(span(&self.node))
+                    .await?,
+            ))
         };
         retry::briefly(self.timeout, count).await
     }
@@ -57,6 +68,6 @@ impl RemoteNode {
 
     pub async fn cut_old_sessions(&self, _: &Permit<'_>, rows: &[RowId]) -> Result<(), NodeError> {
         let Some(mut master) = self.master().await? else { return Ok(()) };
-        Ok(master.cut_old_sessions(rows).await?)
+        Ok(master.cut_old_sessions(rows).instrument(span(&self.node)).await?)
     }
 }

@@ -53,6 +53,11 @@ impl From<NodeError> for WriteError {
     }
 }
 
+/// Names the node in diagnostics.
+fn span(node: &Node) -> tracing::Span {
+    tracing::debug_span!("node", name = %node.name)
+}
+
 impl RemoteNode {
     pub fn new(
         node: Node,
@@ -71,7 +76,9 @@ impl RemoteNode {
 
     /// Runs a command to its end. One that was cut off is an error that may pass.
     async fn run(&self, command: &NodeCommand, limit: Duration) -> Result<Output, NodeError> {
+        tracing::trace!("{}: $ {command}", self.node.name);
         let output = self.transport.run(command, limit).await?;
+        tracing::debug!("{}: {command}: exit status {:?}", self.node.name, output.status());
         match output.status() {
             None => Err(NodeError::CutOff),
             // The system's ssh exits so when its connection is lost.

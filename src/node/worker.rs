@@ -9,10 +9,12 @@ use std::{
 
 use jiff::Timestamp;
 use tokio::time::Instant;
+use tracing::Instrument;
 
 use super::{
     MayLand, NodeError, WriteError,
     history::{History, LastRead},
+    span,
 };
 use crate::{
     haproxy::{Client, Command, Exchange, ProtocolError, Reply},
@@ -126,7 +128,7 @@ impl WorkerConnection {
         }
         let (mut client, connected) = slot.take()?;
         let asked = self.sink.clock.now();
-        match client.info().await {
+        match client.info().instrument(span(&self.node)).await {
             Ok(info) if !info.stopping => {
                 *slot = Some((client, connected));
                 self.sink.view(&self.node, |view| view.seen = Some(asked));
@@ -146,7 +148,9 @@ impl WorkerConnection {
     pub async fn is_alone_on(&self, worker: Worker) -> bool {
         let mut slot = self.slot.lock().await;
         let Some((mut client, connected)) = slot.take() else { return false };
-        let Ok(connections) = client.admin_connections().await else { return false };
+        let Ok(connections) = client.admin_connections().instrument(span(&self.node)).await else {
+            return false;
+        };
         *slot = Some((client, connected));
         connected == worker && connections == 1
     }
@@ -160,7 +164,10 @@ impl WorkerConnection {
     async fn exchange(&self, write: Option<Write<'_>>) -> Result<Applied, WriteError> {
         let mut slot = self.slot.lock().await;
         let asked = Instant::now();
-        let result = self.exchange_on(&mut slot, write).await;
+        let result = self.exchange_on(&mut slot, write).instrument(span(&self.node)).await;
+        if let Err(failed) = &result {
+            tracing::debug!("{}: {}", self.node.name, failed.error);
+        }
         let observation = match &result {
             Ok(applied) => Observation::Up(applied.snapshot.clone()),
             Err(failed) => failed.error.observation(),
@@ -254,6 +261,7 @@ impl WorkerConnection {
                     .await
                     .map_err(|error| NodeError::on(socket, error))?;
                 self.transport.answered(socket, route);
+                tracing::debug!("connected to {socket} ({route}) after {:.0?}", started.elapsed());
                 read.map(|read| (client, read.snapshot)).ok_or(NodeError::Stopping)
             };
             match attempt.await {

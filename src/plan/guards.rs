@@ -227,6 +227,7 @@ mod tests {
                 from: a.bits.own(),
                 to,
                 mute_agent: false,
+                back_to: None,
             };
             let mut findings = Findings::default();
             findings.check_rows(

@@ -85,21 +85,21 @@ pub struct Inputs<'a> {
 
 /// The stages that are still to be done, in order.
 pub fn stages(change: &Change) -> Vec<Stage> {
-    if change.restoring.is_none() {
+    if change.restore_options().is_none() {
         return change
             .live_steps()
             .filter(|it| !it.pending.is_empty())
             .map(|it| Stage::Do(it.step.number))
             .collect();
     }
-    let owed: BTreeSet<_> = change.members.values().flat_map(|member| member.owed()).collect();
+    let owed: BTreeSet<_> = change.members.values().flat_map(|member| change.owed_now(member)).collect();
     // A node has to be running before a later step's rows can be restored on it.
     let place = |step: &StepNo| {
         let down = change
             .members
             .values()
             .filter(|member| member.outage.as_ref().is_some_and(|outage| outage.step == *step));
-        down.flat_map(|member| member.owed()).max().map_or((*step, false), |latest| (latest, true))
+        down.flat_map(|member| change.owed_now(member)).max().map_or((*step, false), |latest| (latest, true))
     };
     let mut owed = Vec::from_iter(owed);
     owed.sort_by_cached_key(place);
@@ -114,7 +114,7 @@ pub fn is_shutdown(change: &Change, stage: Stage) -> bool {
 pub fn nodes_of(change: &Change, stage: Stage) -> Vec<&Node> {
     let members = change.members.values().filter(|member| match stage {
         Stage::Do(step) => change.step(step).pending.contains(&member.node.name),
-        Stage::Undo(step) => member.owed().contains(&step),
+        Stage::Undo(step) => change.owed_now(member).contains(&step),
     });
     members.map(|member| &member.node).collect()
 }
@@ -183,11 +183,15 @@ impl Plan {
         for node in &nodes {
             let snapshot = inputs.observations.get(&node.name).and_then(Observation::snapshot);
             let Some(snapshot) = snapshot.filter(|_| step.kind != StepKind::Shutdown) else {
-                busy.insert(&node.name);
+                // One that is to stay stopped needs no wave.
+                let stays_down = stage == Stage::Do(step.number)
+                    && snapshot.is_none()
+                    && change.members[&node.name].is_stopped();
+                busy.extend((!stays_down).then_some(&node.name));
                 continue;
             };
             let mut intents = intents::intents(change, stage, &node.name, snapshot);
-            if change.restoring.is_some() {
+            if change.is_restoring(&node.name) {
                 let left: BTreeMap<_, _> =
                     intents::changed_by_others(&change.members[&node.name], snapshot).into_iter().collect();
                 intents.retain(|intent| !left.contains_key(&intent.row));

@@ -1,12 +1,13 @@
 //! What an operator should know before confirming, although no guard objects.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Inputs, nodes_of};
 use crate::{
+    change::Change,
     decide::intents,
     inventory::range,
-    model::{Admin, Hook, NodeName, Observation, Options, Stage, StepKind},
+    model::{Admin, Hook, NodeName, Observation, Options, Stage, StepKind, text},
 };
 
 pub fn of(inputs: &Inputs, stages: &[(Stage, Options)]) -> Vec<String> {
@@ -76,11 +77,8 @@ pub fn of(inputs: &Inputs, stages: &[(Stage, Options)]) -> Vec<String> {
             .filter(|(_, entry)| entry.is_held() && entry.from.is_none() && entry.admin.want != Admin::Ready);
         let lapsed = confirmed
             .any(|(id, entry)| snapshot.rows.get(id).is_some_and(|row| row.bits.own() < entry.admin.want));
-        let theirs = if change.restoring.is_some() {
-            intents::changed_by_others(member, snapshot)
-        } else {
-            Vec::new()
-        };
+        let theirs =
+            if change.is_restoring(name) { intents::changed_by_others(member, snapshot) } else { Vec::new() };
         for (row, found) in &theirs {
             warn(true, name, &format!("somebody else set {row} to {}; it will be left", found.label()));
         }
@@ -95,7 +93,42 @@ pub fn of(inputs: &Inputs, stages: &[(Stage, Options)]) -> Vec<String> {
             "earlier adhoc holds have lapsed; `hafleet resume adhoc` puts back those that this step does not touch",
         );
     }
-    found.into_iter().map(|(text, nodes)| format!("{text} ({})", range::fold(nodes))).collect()
+    let on_nodes = found.into_iter().map(|(text, nodes)| format!("{text} ({})", range::fold(nodes)));
+    split_job(inputs, stages).into_iter().chain(on_nodes).collect()
+}
+
+/// Other open changes that a step may have been meant to join.
+fn split_job(inputs: &Inputs, stages: &[(Stage, Options)]) -> Vec<String> {
+    let Inputs { change, others, observations, .. } = inputs;
+    let new = change.steps.last().filter(|last| {
+        last.reached.is_empty() && stages.iter().any(|(stage, _)| *stage == Stage::Do(last.step.number))
+    });
+    let Some(new) = new else { return Vec::new() };
+    let rows = new
+        .pending
+        .iter()
+        .filter_map(|node| observations.get(node)?.snapshot())
+        .flat_map(|snapshot| snapshot.rows.keys());
+    let servers: BTreeSet<_> = rows.filter(|row| new.step.rows.matches(row)).map(|row| &row.server).collect();
+    let warning = |other: &Change| {
+        let shared: BTreeSet<_> = other
+            .held()
+            .rows
+            .into_iter()
+            .map(|(_, row)| row.server)
+            .filter(|server| servers.contains(server))
+            .collect();
+        let [ours, theirs] = [&change.id, &other.id].map(|id| id.as_ref().to_lowercase());
+        let alike = change.first_step().is_some_and(|first| first.step.number == new.step.number)
+            && strsim::damerau_levenshtein(&ours, &theirs) <= (theirs.len() / 4).min(2);
+        let why = match (shared.is_empty(), alike) {
+            (false, _) => format!("holds servers of the same names ({})", text::some_of(shared, 2)),
+            (true, true) => "has nearly the same id".into(),
+            (true, false) => return None,
+        };
+        Some(format!("the open change {0} {why}; if this is one job, give --change {0}", other.id))
+    };
+    others.iter().filter_map(|other| warning(other)).collect()
 }
 
 fn replaced(inputs: &Inputs, node: &NodeName) -> bool {

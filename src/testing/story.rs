@@ -58,7 +58,8 @@ impl Story {
     fn tell(&mut self, happened: Happened) {
         let lb = node("lb", "z", "r");
         let (node, operator) = (lb.name.clone(), String::new());
-        let undoing = plan::stages(&self.change).first().copied().filter(|_| self.change.restoring.is_some());
+        let undoing =
+            plan::stages(&self.change).first().copied().filter(|_| self.change.restore_options().is_some());
         let stage = undoing.unwrap_or(Stage::Do(self.change.last_step()));
         let event = match happened {
             Happened::Step(kind, pattern) => Event::Step {
@@ -72,10 +73,11 @@ impl Story {
                     operator,
                     reason: String::new(),
                     expires: None,
+                    repeats: None,
                 }),
             },
             Happened::Restore => {
-                Event::Restore { operator, reason: String::new(), options: Options::default() }
+                Event::Restore { operator, reason: String::new(), options: Options::default(), part: None }
             }
             Happened::Intends => {
                 let rows = intents::intents(&self.change, stage, &node, &self.snapshot);

@@ -40,6 +40,18 @@ pub enum NodeCommand {
     Inspect(String),
 }
 
+/// For diagnostics. A hook's text and variables may hold secrets, and are left out.
+impl fmt::Display for NodeCommand {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::ReadFile { path } => write!(f, "read {path}"),
+            Self::SwapFile { path, .. } => write!(f, "replace {path}"),
+            Self::Hook { hook, .. } => write!(f, "hook {hook}"),
+            Self::ListProcesses | Self::Uptime | Self::Inspect(_) => f.write_str(&self.script("").line),
+        }
+    }
+}
+
 pub(super) struct Script {
     pub line: String,
     pub input: String,

@@ -7,7 +7,7 @@ use super::table;
 use crate::{
     change::Phase,
     journal::Known,
-    model::{ChangeId, FleetName, Holder, text},
+    model::{ChangeId, FailedVerify, FleetName, Holder, text},
 };
 
 #[derive(Serialize)]
@@ -26,6 +26,8 @@ pub struct Overview<'a> {
     config_paused: usize,
     holder: Option<&'a Holder>,
     verified: Option<Timestamp>,
+    /// The latest `verify`, if it failed.
+    failed_verify: Option<&'a FailedVerify>,
     expires: Option<Timestamp>,
     overdue: bool,
 }
@@ -35,6 +37,7 @@ impl<'a> Overview<'a> {
         let change = known.change.as_deref().ok();
         let members = || change.into_iter().flat_map(|change| change.members.values());
         let first = change.and_then(|change| change.first_step());
+        let verified = known.listing.verified.max(change.and_then(|change| change.verified));
         Self {
             id: &known.key.id,
             fleet: &known.key.fleet,
@@ -51,7 +54,8 @@ impl<'a> Overview<'a> {
             nodes_down: members().filter(|member| member.outage.is_some()).count(),
             config_paused: members().filter(|member| member.config_paused.is_some()).count(),
             holder: known.listing.holder.as_ref(),
-            verified: known.listing.verified.max(change.and_then(|change| change.verified)),
+            verified,
+            failed_verify: known.listing.failed.last().filter(|failed| Some(failed.at) > verified),
             expires: change.and_then(|change| change.expires()),
             overdue: change.is_some_and(|change| change.overdue(now)),
         }
@@ -80,7 +84,7 @@ pub fn render(all: &[Overview], now: Timestamp) -> String {
             it.owner.into(),
             ago(it.opened),
             it.holder.map_or(unattended.into(), |holder| format!("{} ({})", holder.operator, holder.doing)),
-            ago(it.verified),
+            it.failed_verify.map_or(ago(it.verified), |failed| format!("FAILED {}", ago(Some(failed.at)))),
             it.error.clone().unwrap_or(it.reason.into()),
         ]
     };

@@ -5,7 +5,7 @@ use std::time::Duration;
 use crate::{
     inventory::range,
     model::{
-        Cause, Event, Milestone, NodeName, Outcome, Summary,
+        Cause, Event, Hook, Milestone, NodeName, Outcome, Summary,
         text::{self, count, some_of},
     },
 };
@@ -34,6 +34,7 @@ pub fn describe(event: &Event) -> Option<(Tone, String)> {
         Event::Restore { operator, reason, .. } => {
             (Tone::Plain, format!("restore by {operator} {reason}").trim_end().into())
         }
+        Event::PartRestored { operator } => (Tone::Plain, format!("a part restored by {operator}")),
         Event::Override { guard, detail } => (Tone::Notable, format!("OVERRIDE {guard}: {detail}")),
         Event::Gate { passed: true, detail } => (Tone::Quiet, format!("gates passed {detail}")),
         Event::Gate { passed: false, detail } => (Tone::Bad, format!("GATE FAILS: {detail}")),
@@ -50,6 +51,10 @@ pub fn describe(event: &Event) -> Option<(Tone, String)> {
             let tone = if *milestone == Milestone::FoundRunning { Tone::Notable } else { Tone::Plain };
             (tone, format!("{node}: {}", passed(milestone)))
         }
+        Event::Hook { node, hook: Hook::ConfigIsPaused, status: Some(status @ (0 | 1)), .. } => (
+            Tone::Quiet,
+            format!("{node}: config management is {}", if *status == 0 { "paused" } else { "running" }),
+        ),
         Event::Hook { node, hook, status, output } => {
             let status = status.map_or("did not finish".into(), |status| format!("exited {status}"));
             (Tone::Quiet, format!("{node}: hook {hook} {status} {output}").trim_end().into())

@@ -1,13 +1,10 @@
-//! The short answers of `doctor`, `verify` and `nodes`.
-
-use std::collections::BTreeMap;
+//! The short answers of `doctor` and `nodes`.
 
 use super::table;
 use crate::{
-    change::{Change, Phase},
     inventory::range,
     model::{
-        Diagnosis, Node, NodeName, Via,
+        Diagnosis, Node, Via,
         text::{self, count},
     },
 };
@@ -23,28 +20,6 @@ pub fn doctor(diagnoses: &[Diagnosis]) -> String {
         lines.extend(fix.map(|fix| format!("        fix: {fix}")));
     }
     lines.iter().map(|line| text::clean(line) + "\n").collect()
-}
-
-pub fn verdict(change: &Change, nodes: usize, problems: &BTreeMap<NodeName, String>) -> String {
-    let (fleet, id, all) = (&change.fleet, &change.id, count(nodes, "node"));
-    let headline = match (problems.len(), change.phase()) {
-        (0, Phase::Holding) => format!("verified: every hold of {id} is in place on {all} of {fleet}"),
-        (0, phase) => {
-            format!("verified: {id} is {phase} and HOLDS NOTHING; {all} of {fleet} as it left them")
-        }
-        (wrong, phase) => format!("NOT VERIFIED: {wrong} of {all} of {fleet} differ from {id} ({phase})"),
-    };
-    let lines =
-        range::by_text(problems).into_iter().map(|(nodes, why)| text::clean(&format!("  {nodes}: {why}")));
-    let undone = change
-        .undone()
-        .map(|(node, step)| (node, format!("step {step} was undone by a restore and is NOT held")));
-    let paused = change.members.iter().filter(|(_, member)| member.config_paused.is_some());
-    let paused = paused.map(|(node, _)| (node, "config management is paused until the restore".into()));
-    let notes = range::by_text(undone.chain(paused))
-        .into_iter()
-        .map(|(nodes, note)| format!("note: {note} on {nodes}"));
-    std::iter::once(headline).chain(lines).chain(notes).map(|line| line + "\n").collect()
 }
 
 pub fn nodes(nodes: &[Node]) -> String {

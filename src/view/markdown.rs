@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 
 use super::event::{describe, details, exposure};
 use crate::{
-    change::{RowLifecycle, RowRecord},
+    change::{Change, Member, RowLifecycle, RowRecord},
     inventory::range::fold,
-    journal::format::Replay,
+    journal::{Listing, format::Replay},
     model::{
         Admin, Event, Record,
         text::{self, utc},
@@ -44,7 +44,8 @@ fn section<const N: usize>(
     };
 }
 
-pub fn render(replay: &Replay) -> String {
+pub fn render(replay: &Replay, listing: &Listing) -> String {
+    let let_go = let_go(replay);
     let Replay { change, records, .. } = replay;
     let mut out = format!("# Change {} on {}\n\n", literal(&change.id), literal(&change.fleet));
     let repairs = || {
@@ -56,11 +57,27 @@ pub fn render(replay: &Replay) -> String {
     let time = |record: Option<&Record>| record.map(|record| utc(record.at));
     let facts = [
         ("State", Some(change.phase().to_string())),
+        (
+            "Let go, and NOT restored",
+            (!let_go.is_empty()).then(|| fold(let_go.iter().map(|member| &member.node.name))),
+        ),
+        (
+            "Watched",
+            change.holds().then(|| {
+                listing
+                    .holder
+                    .as_ref()
+                    .map_or("by NOBODY, so a hold may have lapsed unrecorded".into(), |holder| {
+                        format!("by {holder}")
+                    })
+            }),
+        ),
         ("Operator", change.steps.first().map(|first| first.step.operator.clone())),
         ("Reason", Some(change.reason().to_owned()).filter(|reason| !reason.is_empty())),
         ("Opened", time(records.first())),
         ("Last record", time(records.last())),
-        ("Last verified by a run", change.verified.map(utc)),
+        ("Last verified", change.verified.max(listing.verified).map(utc)),
+        ("Last failed verify", listing.failed.last().map(|failed| utc(failed.at))),
         ("Expires", change.expires().map(utc)),
         (
             "Repairs",
@@ -81,14 +98,46 @@ pub fn render(replay: &Replay) -> String {
             step.number.to_string(),
             utc(record.at),
             step.operator.clone(),
-            step.to_string(),
+            super::command_line::of_step(step, &change.id),
             fold(step.nodes.iter().map(|node| &node.name)),
             step.reason.clone(),
         ])
     });
     section(&mut out, "Steps", ["Step", "Time", "Operator", "Command", "Nodes", "Reason"], steps);
-    section(&mut out, "Rows before and after", ["Rows", "Nodes", "Before", "During", "After"], rows(replay));
+    section(
+        &mut out,
+        "Rows before and after",
+        ["Rows", "Nodes", "Before", "During", "After"],
+        rows(replay, &let_go),
+    );
+    if !let_go.is_empty() {
+        let left = |member: &Member| {
+            let rows = member.rows.values().filter(|record| record.is_held()).count();
+            let yes = |it: bool| if it { "YES" } else { "no" }.into();
+            [
+                member.node.name.to_string(),
+                rows.to_string(),
+                yes(member.outage.is_some()),
+                yes(member.config_paused.is_some()),
+            ]
+        };
+        section(
+            &mut out,
+            "Nodes let go",
+            ["Node", "Rows left out", "Left shut down", "Config management left paused"],
+            let_go.iter().map(left),
+        );
+    }
 
+    let verifies = Vec::from_iter(listing.failed.iter().map(|failed| Record {
+        at: failed.at,
+        event: Event::Alarm {
+            node: None,
+            text: format!("verify by {} FAILED: {}", failed.operator, failed.found),
+        },
+    }));
+    let mut records = Vec::from_iter(records.iter().chain(&verifies));
+    records.sort_by_key(|record| record.at);
     let mut part = |title, wanted: fn(&Event) -> bool| {
         let line = |record: &Record| {
             let mut line = describe(&record.event)?.1;
@@ -101,7 +150,7 @@ pub fn render(replay: &Replay) -> String {
             &mut out,
             title,
             ["Time", "Event"],
-            records.iter().filter(|record| wanted(&record.event)).filter_map(line),
+            records.iter().copied().filter(|record| wanted(&record.event)).filter_map(line),
         );
     };
     use Event as E;
@@ -114,13 +163,22 @@ pub fn render(replay: &Replay) -> String {
                 | E::Wave { .. }
                 | E::Ended(_)
                 | E::Closed { .. }
+                | E::PartRestored { .. }
                 | E::Newcomer { .. }
                 | E::Redefined { .. }
                 | E::Forgotten { .. }
         )
     });
     part("Failures", |event| {
-        matches!(event, E::Failed { .. } | E::Kept { .. } | E::Gate { passed: false, .. } | E::Alarm { .. })
+        matches!(
+            event,
+            E::Failed { .. }
+                | E::Kept { .. }
+                | E::Gate { passed: false, .. }
+                | E::Alarm { .. }
+                | E::Repaired { .. }
+                | E::Contested { .. }
+        )
     });
     part("Overrides", |event| matches!(event, E::Override { .. }));
     part("Reloads, drift and repairs", |event| {
@@ -142,7 +200,23 @@ pub fn render(replay: &Replay) -> String {
     out
 }
 
-fn rows(replay: &Replay) -> Vec<[String; 5]> {
+/// The nodes that `release --node` has let go, as they were then.
+fn let_go(replay: &Replay) -> Vec<Member> {
+    let (mut change, mut gone) =
+        (Change::new(replay.change.id.clone(), replay.change.fleet.clone()), Vec::new());
+    // A journal whose first volumes are missing cannot be folded from its records.
+    for record in
+        replay.records.iter().take_while(|_| matches!(replay.records[0].event, Event::Opened { .. }))
+    {
+        if let Event::Forgotten { node, .. } = &record.event {
+            gone.extend(change.members.get(node).filter(|member| member.is_touched()).cloned());
+        }
+        change.apply(record);
+    }
+    gone
+}
+
+fn rows(replay: &Replay, let_go: &[Member]) -> Vec<[String; 5]> {
     let (mut during, mut found) = (BTreeMap::new(), BTreeMap::new());
     for record in &replay.records {
         match &record.event {
@@ -154,14 +228,25 @@ fn rows(replay: &Replay) -> Vec<[String; 5]> {
         }
     }
     let mut by_row = BTreeMap::<_, Vec<_>>::new();
-    for (node, member) in &replay.change.members {
+    for (member, is_gone) in replay
+        .change
+        .members
+        .values()
+        .map(|member| (member, false))
+        .chain(let_go.iter().map(|member| (member, true)))
+    {
+        let node = &member.node.name;
         for (row, entry) in &member.rows {
             let before = entry.admin.baseline.label().to_owned()
                 + if entry.before.config_disabled { " (disabled in config)" } else { "" };
             let states = (
                 before,
                 during.get(&(node, row)).map_or("", |state| state.label()),
-                after(entry, found.get(&(node, row))),
+                if is_gone && entry.is_held() {
+                    format!("{} (let go)", entry.strictest().label())
+                } else {
+                    after(entry, found.get(&(node, row)))
+                },
             );
             by_row.entry((states, row)).or_default().push(node);
         }

@@ -2,6 +2,7 @@
 
 mod board;
 pub mod changes;
+mod command_line;
 pub mod event;
 pub mod findings;
 pub mod markdown;
@@ -10,11 +11,23 @@ pub mod plan;
 mod sink;
 pub mod status;
 pub mod tui;
+pub mod verdict;
 
 pub use board::{Activity, Board, Condition, GateState, NodeView, RunView};
 pub use sink::EventSink;
 
 use crate::model::text;
+
+/// The most lines of a plan or a status, which leaves room for a progress line or two.
+const ONE_SCREEN: usize = 38;
+
+/// Cuts `lines` down to `most`, the last of which says how many are missing.
+fn shorten(lines: &mut Vec<String>, most: usize) {
+    if lines.len() > most {
+        let more = lines.split_off(most - 1).len();
+        lines.push(format!("and {more} more (--full prints all)"));
+    }
+}
 
 /// Aligned columns, two spaces apart. The last column is left ragged, so it may be long.
 pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {

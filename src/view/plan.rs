@@ -1,9 +1,13 @@
-//! The plan as the operator reads it before confirming.
+//! The plan as the operator reads it before confirming: on one screen, unless all of it is asked for.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
+use super::{ONE_SCREEN, shorten};
 use crate::{
-    inventory::range::fold,
+    inventory::range::{by_text, fold},
     model::{
         Options, Stage,
         text::{self, count},
@@ -11,125 +15,210 @@ use crate::{
     plan::{Plan, StagePlan},
 };
 
-const MOST_LINES: usize = 60;
+struct Section {
+    title: String,
+    lines: Vec<String>,
+    /// It is the last to be cut short.
+    warns: bool,
+}
 
-pub fn render(plan: &Plan) -> String {
+fn section(title: impl Into<String>, lines: impl IntoIterator<Item = String>) -> Option<Section> {
+    let lines = Vec::from_iter(lines);
+    (!lines.is_empty()).then(|| Section { title: title.into(), lines, warns: false })
+}
+
+pub fn render(plan: &Plan, full: bool) -> String {
+    let height = |sections: &[Section]| 2 + sections.iter().map(|it| 1 + it.lines.len()).sum::<usize>();
+    let mut sections = sections(plan, false);
+    let folded = !full
+        && (height(&sections) > ONE_SCREEN
+            || sections.iter().flat_map(|it| &it.lines).any(|line| line.len() > 400));
+    if folded {
+        sections = self::sections(plan, true);
+        while height(&sections) > ONE_SCREEN
+            && let Some(longest) = sections
+                .iter_mut()
+                .filter(|it| it.lines.len() > 2)
+                .max_by_key(|it| (!it.warns, it.lines.len()))
+        {
+            longest.lines.remove(longest.lines.len() - 2);
+            *longest.lines.last_mut().expect("it had three") = "and more (--full prints all)".into();
+        }
+    }
     let mut out = vec![format!("Fleet {}, change {}", plan.fleet, plan.change)];
-    let mut first_wave = 1;
+    out.extend(
+        plan.stages
+            .is_empty()
+            .then(|| "No wave is left: any holds are checked, and put back if they have lapsed.".into()),
+    );
+    for Section { title, lines, .. } in sections {
+        out.push(title);
+        out.extend(lines.iter().map(|line| format!("  {line}")));
+    }
+    let expected = match plan.expected.0.as_secs() {
+        0 => "seconds".into(),
+        seconds => format!("about {}", text::about(Duration::from_secs(seconds))),
+    };
+    let more = if folded { "; --full prints every row" } else { "" };
+    out.push(format!(
+        "{} in {}; expected duration: {expected}{more}",
+        count(plan.nodes.len(), "node"),
+        count(plan.wave_count(), "wave")
+    ));
+    out.iter().map(|line| text::clean(line) + "\n").collect()
+}
+
+/// What the prompt repeats: the verb, the zones, the fleet and the change.
+pub fn headline(plan: &Plan) -> String {
+    let zones: BTreeSet<_> =
+        plan.stages.iter().flat_map(|stage| &stage.waves).map(|wave| &wave.zone).collect();
+    let verb = match &plan.stages[..] {
+        [] => "check and repair".into(),
+        [StagePlan { stage: Stage::Undo(_), .. }, ..] => "restore".into(),
+        stages => text::join(stages.iter().map(|stage| &stage.title), ", then "),
+    };
+    let place = if zones.is_empty() { "in".into() } else { format!("in {} of", text::some_of(zones, 4)) };
+    format!("About to {verb} {place} fleet {}, change {}.", plan.fleet, plan.change)
+}
+
+/// Why the plan is refused, and the words that would override that.
+pub fn refusals(plan: &Plan, full: bool) -> String {
+    let mut out = String::from("refused; nothing was changed");
+    for alike in plan.refusals.chunk_by(|a, b| a.guard == b.guard) {
+        let mut lines = Vec::from_iter(alike.iter().map(ToString::to_string));
+        shorten(&mut lines, if full { usize::MAX } else { 5 });
+        out += &format!("\n{0} (override with --allow {0}):", alike[0].guard);
+        out.extend(lines.iter().map(|line| format!("\n  {}", text::clean(line))));
+    }
+    out
+}
+
+fn sections(plan: &Plan, folded: bool) -> Vec<Section> {
+    let (mut all, mut first_wave) = (Vec::new(), 1);
     for stage in &plan.stages {
-        out.extend(stage_lines(stage, first_wave));
+        let verb = if matches!(stage.stage, Stage::Do(_)) { "Step" } else { "Undo step" };
+        let lines = [moves(stage, folded), waves(stage, first_wave, folded), conditions(stage)].concat();
+        all.push(Some(Section {
+            title: format!("{verb} {}: {}", stage.stage.step(), stage.title),
+            lines,
+            warns: false,
+        }));
         first_wave += stage.waves.len();
     }
-    if plan.stages.is_empty() {
-        out.push("No wave is left: any holds are checked, and put back if they have lapsed.".into());
+    all.push(section("Traffic:", traffic(plan, folded)));
+    all.push(section("Load on the nodes that stay:", plan.load.clone()));
+    let failed = by_text(&plan.unreachable).into_iter().map(|(nodes, why)| format!("{nodes}: {why}"));
+    let mut overridden =
+        Vec::from_iter(plan.overrides.iter().map(|finding| format!("{}: {finding}", finding.guard)));
+    shorten(&mut overridden, if folded { 4 } else { usize::MAX });
+    let warnings = [
+        section("Counted as failed:", failed),
+        section("Overridden:", overridden),
+        section("Warnings:", plan.warnings.clone()),
+    ];
+    all.extend(warnings.map(|it| it.map(|section| Section { warns: true, ..section })));
+    all.into_iter().flatten().collect()
+}
+
+fn moves(stage: &StagePlan, folded: bool) -> Vec<String> {
+    let mut alike = BTreeMap::<_, Vec<_>>::new();
+    for it in &stage.moves {
+        alike
+            .entry((format!("{} -> {}", it.from.label(), it.to.label()), Some(&it.nodes).filter(|_| !folded)))
+            .or_default()
+            .push((&it.row, &it.nodes));
     }
-    let mut traffic = BTreeMap::<_, Vec<_>>::new();
-    for shift in &plan.traffic {
-        traffic.entry(&shift.nodes).or_default().push(format!(
-            "{}: {} -> {}{}",
+    let mut lines = Vec::new();
+    for ((change, _), rows) in alike {
+        let nodes: BTreeSet<_> = rows.iter().flat_map(|(_, nodes)| *nodes).collect();
+        lines.push(format!(
+            "{change}, {} on {}:",
+            count(rows.iter().map(|(_, nodes)| nodes.len()).sum(), "row"),
+            fold(nodes)
+        ));
+        let mut by_server = BTreeMap::<_, Vec<_>>::new();
+        rows.iter().for_each(|(row, _)| by_server.entry(&row.server).or_default().push(*row));
+        match folded {
+            true => lines.push(format!("  {}", text::some_of(by_server.keys(), 4))),
+            false => lines.extend(by_server.values().map(|rows| format!("  {}", text::join(rows, ", ")))),
+        }
+    }
+    lines
+}
+
+fn waves(stage: &StagePlan, first: usize, folded: bool) -> Vec<String> {
+    let Options { interval, parallel_zones, .. } = &stage.options;
+    let title =
+        format!("waves, {interval} apart{}:", if *parallel_zones { ", zones side by side" } else { "" });
+    let mut lines = Vec::from_iter((!stage.waves.is_empty()).then_some(title));
+    let by_zone = folded && stage.waves.len() > 5;
+    let mut number = first;
+    for waves in stage.waves.chunk_by(|a, b| by_zone && a.zone == b.zone) {
+        let (zone, last) = (&waves[0].zone, number + waves.len() - 1);
+        lines.push(match waves {
+            [only] => format!("  {number}. {zone}: {}", fold(&only.nodes)),
+            _ => format!(
+                "  {number} to {last}. {zone}: {}, first {}",
+                count(waves.iter().map(|wave| wave.nodes.len()).sum(), "node"),
+                fold(&waves[0].nodes)
+            ),
+        });
+        number = last + 1;
+    }
+    lines
+}
+
+fn conditions(stage: &StagePlan) -> Vec<String> {
+    let Options { wait, cut_sessions, gates, gate_queries, pause_config, .. } = &stage.options;
+    let mut lines = Vec::from_iter(
+        gates.iter().chain(gate_queries).map(|gate| format!("before each wave, the gate: {gate}")),
+    );
+    lines.extend(wait.map(|wait| format!("each wave waits up to {wait} for its sessions to end")));
+    lines.extend(cut_sessions.then(|| "sessions still open after the wait are CUT".into()));
+    lines.extend(pause_config.then(|| "config management is paused first".into()));
+    lines.extend((!stage.idle.is_empty()).then(|| format!("nothing to change on {}", fold(&stage.idle))));
+    lines
+}
+
+/// When folded, one backend stands for those whose shares move alike.
+fn traffic(plan: &Plan, folded: bool) -> Vec<String> {
+    let shape =
+        |split: &str| Vec::from_iter(split.split(' ').filter(|word| word.ends_with('%')).map(String::from));
+    let mut alike = BTreeMap::<_, Vec<_>>::new();
+    for (at, shift) in plan.traffic.iter().enumerate() {
+        alike
+            .entry(if folded {
+                (None, shape(&shift.after), shape(&shift.before), 0)
+            } else {
+                (Some(&shift.nodes), Vec::new(), Vec::new(), at)
+            })
+            .or_default()
+            .push(shift);
+    }
+    let (mut lines, mut nodes_named) = (Vec::new(), None);
+    for ((nodes, ..), shifts) in alike {
+        lines.extend(
+            nodes
+                .filter(|_| std::mem::replace(&mut nodes_named, nodes) != nodes)
+                .map(|nodes| format!("on {}:", fold(nodes))),
+        );
+        let (shift, backends) = (shifts[0], BTreeSet::from_iter(shifts.iter().map(|shift| &shift.backend)));
+        let likewise = if backends.len() > 1 {
+            format!(", and {} more alike", backends.len() - 1)
+        } else {
+            String::new()
+        };
+        let indent = if folded { "" } else { "  " };
+        lines.push(format!(
+            "{indent}{}: {} -> {}{}{likewise}",
             shift.backend,
             shift.before,
             shift.after,
             if shift.uncertain { " *" } else { "" }
         ));
     }
-    for (nodes, lines) in traffic {
-        section(&mut out, &format!("Traffic on {}:", fold(nodes)), lines);
-    }
     if plan.traffic.iter().any(|shift| shift.uncertain) {
-        out.push("  * with `option allbackups`; without it the first backup takes all. The runtime API cannot tell which.".into());
+        lines.push("* with `option allbackups`; without it the first backup takes all".into());
     }
-    section(&mut out, "Load on the nodes that stay:", plan.load.clone());
-    let unreachable = crate::inventory::range::by_text(&plan.unreachable).into_iter();
-    section(
-        &mut out,
-        "Counted as failed:",
-        unreachable.map(|(nodes, why)| format!("{nodes}: {why}")).collect(),
-    );
-    section(&mut out, "Warnings:", plan.warnings.clone());
-    section(
-        &mut out,
-        "Overridden:",
-        plan.overrides.iter().map(|finding| format!("{}: {finding}", finding.guard)).collect(),
-    );
-    let expected = text::about(Duration::from_secs(plan.expected.0.as_secs()));
-    let expected =
-        if plan.expected.0.as_secs() == 0 { "seconds".into() } else { format!("about {expected}") };
-    out.push(format!(
-        "\n{} in {}; expected duration: {expected}",
-        count(plan.nodes.len(), "node"),
-        count(plan.wave_count(), "wave")
-    ));
-    out.iter().flat_map(|lines| lines.split('\n').map(|line| text::clean(line) + "\n")).collect()
-}
-
-/// Why the plan is refused, and the words that would override that.
-pub fn refusals(plan: &Plan) -> String {
-    let mut out = Vec::new();
-    for alike in plan.refusals.chunk_by(|a, b| a.guard == b.guard) {
-        let guard = alike[0].guard;
-        section(
-            &mut out,
-            &format!("{guard} (override with --allow {guard}):"),
-            alike.iter().map(ToString::to_string).collect(),
-        );
-    }
-    format!("refused; nothing was changed\n{}", out.join("\n"))
-}
-
-fn stage_lines(stage: &StagePlan, first_wave: usize) -> Vec<String> {
-    let verb = if matches!(stage.stage, Stage::Do(_)) { "Step" } else { "Undo step" };
-    let mut out = vec![format!("\n{verb} {}: {}", stage.stage.step(), stage.title)];
-    let mut moves = BTreeMap::<_, BTreeMap<_, Vec<_>>>::new();
-    for it in &stage.moves {
-        moves
-            .entry((it.from, it.to, &it.nodes))
-            .or_default()
-            .entry(&it.row.server)
-            .or_default()
-            .push(&it.row.backend);
-    }
-    for ((from, to, nodes), servers) in moves {
-        let rows = servers.values().map(Vec::len).sum::<usize>() * nodes.len();
-        let lines = servers.iter().map(|(server, backends)| {
-            text::join(backends.iter().map(|backend| format!("{backend}/{server}")), ", ")
-        });
-        section(
-            &mut out,
-            &format!("{} -> {}, {} on {}:", from.label(), to.label(), count(rows, "row"), fold(nodes)),
-            lines.collect(),
-        );
-    }
-    let Options { interval, parallel_zones, wait, cut_sessions, gates, gate_queries, pause_config, .. } =
-        &stage.options;
-    let waves = stage
-        .waves
-        .iter()
-        .zip(first_wave..)
-        .map(|(wave, number)| format!("{number:>2}. {}: {}", wave.zone, fold(&wave.nodes)));
-    section(
-        &mut out,
-        &format!("Waves, {interval} apart{}:", if *parallel_zones { ", zones side by side" } else { "" }),
-        waves.collect(),
-    );
-    let mut also = Vec::from_iter(
-        gates.iter().chain(gate_queries).map(|gate| format!("before each wave, the gate: {gate}")),
-    );
-    also.extend(wait.map(|wait| format!("each wave waits up to {wait} for its sessions to end")));
-    also.extend(cut_sessions.then(|| "sessions still open after the wait are CUT".into()));
-    also.extend(pause_config.then(|| "config management is paused first".into()));
-    also.extend((!stage.idle.is_empty()).then(|| format!("nothing to change on {}", fold(&stage.idle))));
-    section(&mut out, "Also:", also);
-    out
-}
-
-fn section(out: &mut Vec<String>, title: &str, lines: Vec<String>) {
-    if !lines.is_empty() {
-        out.push(format!("\n{title}"));
-        out.extend(lines.iter().take(MOST_LINES).map(|line| format!("  {}", text::clean(line))));
-        out.extend(
-            (lines.len() > MOST_LINES)
-                .then(|| format!("  and {} more (--json lists all)", lines.len() - MOST_LINES)),
-        );
-    }
+    lines
 }

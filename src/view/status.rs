@@ -1,14 +1,15 @@
 //! The fleet's rows, grouped by the nodes that agree about them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
 
-use super::table;
+use super::{ONE_SCREEN, table};
 use crate::{
     inventory::range,
+    journal::Known,
     model::{
-        Admin, FleetName, Health, Node, NodeName, Observation, Row, RowFilter, RowId,
+        Admin, ChangeId, FleetName, Health, Holder, Node, NodeName, Observation, Row, RowFilter, RowId,
         text::{self, count},
     },
 };
@@ -21,6 +22,15 @@ pub struct Status<'a> {
     /// Nodes that could not be read, and why. Their rows are not in `rows`.
     unknown: BTreeMap<&'a NodeName, &'a str>,
     unaddressable: BTreeMap<&'a NodeName, String>,
+    changes: Vec<OpenChange<'a>>,
+}
+
+#[derive(Serialize)]
+struct OpenChange<'a> {
+    id: &'a ChangeId,
+    owner: &'a str,
+    reason: &'a str,
+    holder: Option<&'a Holder>,
 }
 
 #[derive(Serialize)]
@@ -30,7 +40,7 @@ struct RowStatus<'a> {
     groups: Vec<Group<'a>>,
 }
 
-#[derive(Serialize, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Serialize, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct State<'a> {
     admin: Admin,
     /// The tracked row that the state comes from.
@@ -39,6 +49,9 @@ struct State<'a> {
     health: Option<Health>,
     unresolved: bool,
     zero_weight: bool,
+    held_by: Option<&'a ChangeId>,
+    /// That change wants it in a stricter state.
+    lapsed: bool,
 }
 
 #[derive(Serialize)]
@@ -68,10 +81,25 @@ impl<'a> Status<'a> {
         fleet: &'a FleetName,
         observations: &'a BTreeMap<NodeName, Observation>,
         filter: &RowFilter,
+        known: &'a [Known],
     ) -> Self {
+        let open = Vec::from_iter(known.iter().filter_map(|known| {
+            Some((
+                known.change.as_deref().ok().filter(|change| change.holds())?,
+                known.listing.holder.as_ref(),
+            ))
+        }));
         let mut rows = BTreeMap::<_, BTreeMap<_, (bool, u64, Vec<_>)>>::new();
         for (node, id, row) in selected(observations, filter) {
+            let hold = open
+                .iter()
+                .find(|(change, _)| change.holds_row(node, id))
+                .map(|(change, _)| (&change.id, change.members[node].rows.get(id)));
             let state = State {
+                held_by: hold.map(|(id, _)| id),
+                lapsed: hold
+                    .and_then(|(_, record)| record)
+                    .is_some_and(|record| record.from.is_none() && row.bits.effective() < record.admin.want),
                 admin: row.bits.effective(),
                 via: row.tracks.as_ref().filter(|_| row.bits.inherited() > row.bits.own()),
                 health: (row.bits.effective() != Admin::Maint).then_some(row.health),
@@ -106,40 +134,63 @@ impl<'a> Status<'a> {
             rows: rows.into_iter().map(grouped).collect(),
             unknown,
             unaddressable: observations.iter().filter_map(odd).collect(),
+            changes: Vec::from_iter(open.into_iter().map(|(change, holder)| OpenChange {
+                id: &change.id,
+                owner: change.first_step().map_or("", |first| &first.step.operator),
+                reason: change.reason(),
+                holder,
+            })),
         }
     }
 
-    pub fn render(&self) -> String {
+    fn groups(&self) -> impl Iterator<Item = (&'a RowId, &Group<'a>)> {
+        self.rows.iter().flat_map(|it| it.groups.iter().map(|group| (it.row, group)))
+    }
+
+    fn row_by_row(&self) -> Vec<Line> {
         let mut lines = Vec::new();
         for RowStatus { row, groups } in &self.rows {
-            for (at, Group { state, checked, sessions, nodes }) in groups.iter().enumerate() {
-                let majority = at == 0 && groups.get(1).is_none_or(|next| next.nodes.len() < nodes.len());
-                let health = match state.health {
-                    _ if state.unresolved => "no address".into(),
-                    None => "-".into(),
-                    Some(Health::Up) if !checked => "no check".into(),
-                    Some(health) => health.to_string(),
-                };
-                lines.push([
-                    if at == 0 { row.to_string() } else { String::new() },
-                    nodes.len().to_string(),
-                    state.via.map_or(state.admin.label().into(), |via| {
-                        format!("{} (via {via})", state.admin.label())
-                    }),
-                    health + if state.zero_weight { ", weight 0" } else { "" },
-                    sessions.to_string(),
-                    if majority { String::new() } else { range::fold(nodes) },
-                ]);
+            for (at, group) in groups.iter().enumerate() {
+                let majority =
+                    at == 0 && groups.get(1).is_none_or(|next| next.nodes.len() < group.nodes.len());
+                lines.push(line(if at == 0 { row.to_string() } else { String::new() }, &[group], !majority));
             }
         }
-        let groups = || self.rows.iter().flat_map(|row| &row.groups);
+        lines
+    }
+
+    /// One line for the rows that have the same state and the same `key`, those that need a look first.
+    fn folded<K: Ord>(&self, key: impl Fn(&'a RowId) -> K) -> Vec<Line> {
+        let mut alike = BTreeMap::<_, Vec<_>>::new();
+        for (row, group) in self.groups() {
+            alike
+                .entry((!group.state.lapsed, group.state.is_plain(), key(row), group.state))
+                .or_default()
+                .push((row, group));
+        }
+        let fold = |rows: Vec<(&RowId, &Group)>| {
+            let servers: BTreeSet<_> = rows.iter().map(|(row, _)| &row.server).collect();
+            let name = match (&rows[..], servers.len()) {
+                ([(row, _)], _) => row.to_string(),
+                (_, 1) => format!("{} in {}", rows[0].0.server, count(rows.len(), "backend")),
+                (_, many) if rows[0].1.state.is_plain() => count(many, "server"),
+                _ => text::some_of(servers, 1),
+            };
+            line(name, &Vec::from_iter(rows.iter().map(|(_, group)| *group)), !rows[0].1.state.is_plain())
+        };
+        alike.into_values().map(fold).collect()
+    }
+
+    fn footer(&self) -> Vec<String> {
         let rows_in = |admin| {
-            groups().filter(|group| group.state.admin == admin).map(|group| group.nodes.len()).sum::<usize>()
+            self.groups()
+                .filter(|(_, it)| it.state.admin == admin)
+                .map(|(_, it)| it.nodes.len())
+                .sum::<usize>()
         };
         let [ready, drain, maint] = [Admin::Ready, Admin::Drain, Admin::Maint].map(rows_in);
-        let mut out = table(["ROW", "NODES", "ADMIN", "HEALTH", "SESSIONS", "WHICH"], lines);
-        out += &format!(
-            "\n{}: {} of {} read; {}: {ready} READY, {drain} DRAIN, {maint} MAINT\n",
+        let totals = format!(
+            "{}: {} of {} read; {}: {ready} READY, {drain} DRAIN, {maint} MAINT",
             self.fleet,
             self.nodes_read,
             count(self.nodes_read + self.unknown.len(), "node"),
@@ -147,12 +198,80 @@ impl<'a> Status<'a> {
         );
         let unknown =
             range::by_text(&self.unknown).into_iter().map(|(nodes, why)| format!("UNKNOWN {nodes}: {why}"));
-        let odd = range::by_text(&self.unaddressable).into_iter().map(|(nodes, rows)| {
+        let changes = self.changes.iter().map(|OpenChange { id, owner, reason, holder }| {
+            let attended = holder.map_or("NOBODY is watching it".into(), |holder| {
+                format!("it is with {} ({})", holder.operator, holder.doing)
+            });
+            let lapsed = self.groups().any(|(_, it)| it.state.lapsed && it.state.held_by == Some(id));
+            let lapsed = if lapsed {
+                format!("; holds have LAPSED, and `hafleet resume {id}` puts them back")
+            } else {
+                String::new()
+            };
+            format!("{id} was opened by {owner}{}; {attended}{lapsed}", text::because(reason))
+        });
+        let odd = range::by_text(&self.unaddressable).into_iter();
+        let odd = odd.map(|(nodes, rows)| {
             format!("not shown (disabled backends, or repeated or unsafe names) on {nodes}: {rows}")
         });
-        out.extend(unknown.chain(odd).map(|line| text::clean(&line) + "\n"));
-        out
+        [String::new(), totals].into_iter().chain(changes).chain(unknown).chain(odd).collect()
     }
+
+    pub fn render(&self, full: bool) -> String {
+        let (mut lines, mut footer) = (self.row_by_row(), self.footer());
+        if !full {
+            super::shorten(&mut footer, ONE_SCREEN / 2);
+            let room = ONE_SCREEN - footer.len() - 2;
+            if lines.len() > room {
+                lines = Some(self.folded(|row| &row.server))
+                    .filter(|lines| lines.len() <= room)
+                    .unwrap_or_else(|| self.folded(|_| ()));
+                let more = lines.split_off(room.min(lines.len())).len();
+                footer.push(if more > 0 {
+                    format!("{more} more lines; --full prints every row")
+                } else {
+                    "Like rows are folded; --full prints every row".into()
+                });
+            }
+        }
+        table(["ROW", "NODES", "ADMIN", "HEALTH", "SESSIONS", "WHICH"], lines)
+            + &footer.iter().map(|line| text::clean(line) + "\n").collect::<String>()
+    }
+}
+
+type Line = [String; 6];
+
+impl State<'_> {
+    fn is_plain(&self) -> bool {
+        self.admin == Admin::Ready
+            && self.health == Some(Health::Up)
+            && self.held_by.is_none()
+            && !self.zero_weight
+    }
+}
+
+/// `groups` have the same state.
+fn line(name: String, groups: &[&Group], name_the_nodes: bool) -> Line {
+    let state = groups[0].state;
+    let nodes: BTreeSet<_> = groups.iter().flat_map(|group| &group.nodes).collect();
+    let health = match state.health {
+        _ if state.unresolved => "no address".into(),
+        None => "-".into(),
+        Some(Health::Up) if !groups.iter().any(|group| group.checked) => "no check".into(),
+        Some(health) => health.to_string(),
+    };
+    let via = state.via.map(|via| format!(" (via {via})")).unwrap_or_default();
+    let hold = state
+        .held_by
+        .map(|id| if state.lapsed { format!(", LAPSED from {id}") } else { format!(", held by {id}") });
+    [
+        name,
+        nodes.len().to_string(),
+        format!("{}{via}{}", state.admin.label(), hold.unwrap_or_default()),
+        health + if state.zero_weight { ", weight 0" } else { "" },
+        groups.iter().map(|group| group.sessions).sum::<u64>().to_string(),
+        if name_the_nodes { range::fold(nodes) } else { String::new() },
+    ]
 }
 
 /// The old script's lines: `COUNT ROLE BACKEND/SERVER: STATUS`, one space apart.

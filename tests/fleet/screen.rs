@@ -8,7 +8,13 @@ use crate::support::{agent::Agent, terminal::Terminal, *};
 fn the_plan_is_confirmed_by_typing_the_node_count() {
     let rig = Rig::with(3, PAIR);
     let line = "maint a --wave 100% --interval 0";
-    Terminal::open(&rig, line).shows("number of nodes (3)").press("y\r").exits(3);
+    Terminal::open(&rig, line)
+        .shows("number of nodes (3)")
+        .press("y\r")
+        .shows("That is not it")
+        .press("\r")
+        .exits(3);
+    Terminal::open(&rig, line).shows("maint a in us-east1-b, us-east1-c, us-east1-d of fleet lab");
     Terminal::open(&rig, line).shows("number of nodes (3)").press("\x03").exits(130);
     assert_eq!(rig.bits("web/a"), [0; 3]);
     Terminal::open(&rig, line)
@@ -143,6 +149,6 @@ fn the_demo_runs_without_a_terminal() {
     demo.says("--allow concentration")
         .says("wave 4 of 4")
         .says("REPAIRED")
-        .says("# Change CR-1")
+        .says("CR-1 is restored")
         .says("and 0 failed");
 }

@@ -1,13 +1,15 @@
 //! The command line. Its names are a promise to scripts.
 
-use std::{net::SocketAddr, num::NonZeroU32, path::PathBuf, time::Duration};
+mod groups;
+mod hints;
+
+use std::{path::PathBuf, time::Duration};
 
 use clap::{Args, Parser, Subcommand};
+pub use groups::*;
+pub use hints::with_better_hint;
 
-use crate::{
-    inventory::{Field, Format},
-    model::{Admin, ChangeId, FleetName, Guard, NodeName, Options, Period, WaveSizes},
-};
+use crate::model::{ChangeId, NodeName, Period};
 
 macro_rules! example {
     ($($line:literal),+) => { concat!("Examples:", $("\n  ", $line),+) };
@@ -49,6 +51,12 @@ pub struct Global {
     /// Log lines instead of the live screen
     #[arg(long, global = true)]
     pub plain: bool,
+    /// Print every row of a plan or status, and not one screen
+    #[arg(long, global = true)]
+    pub full: bool,
+    /// Diagnostics on stderr; twice for every command sent
+    #[arg(short, long, global = true, action = clap::ArgAction::Count)]
+    pub verbose: u8,
     /// How often to look at each node's worker
     #[arg(long, global = true, default_value = "200ms", value_name = "TIME", value_parser = between::<10, 10_000>)]
     pub poll: Duration,
@@ -118,6 +126,8 @@ pub enum Command {
         #[arg(long)]
         forever: bool,
         #[command(flatten)]
+        lock: Lock,
+        #[command(flatten)]
         holding: Holding,
     },
     /// Finish an interrupted rollout or restore, from live state
@@ -128,21 +138,43 @@ pub enum Command {
         #[arg(long, alias = "drain", value_name = "TIME")]
         wait: Option<Period>,
         #[command(flatten)]
+        lock: Lock,
+        #[command(flatten)]
         run: Run,
     },
-    /// Put back what was there before a change, last step first
-    #[command(after_help = example!("hafleet -i prod restore CR-1 --wave 1,25% --gate-query 'job:error_ratio < bool 0.01'"))]
+    /// Put back what was there before a change, last step first; with -z, --role or --node, only there
+    #[command(after_help = example!("hafleet -i prod restore CR-1 --node haproxy-main-01", "hafleet -i prod restore CR-1 --wave 1,25% --gate-query 'job:error_ratio < bool 0.01'"))]
     Restore {
         id: ChangeId,
         /// Recorded with the restore
         #[arg(long, default_value = "", hide_default_value = true, value_name = "TEXT")]
         reason: String,
         #[command(flatten)]
+        lock: Lock,
+        #[command(flatten)]
+        select: Select,
+        #[command(flatten)]
+        run: Run,
+    },
+    /// Go back out after a restore, finished or not: the same steps, in their order
+    #[command(after_help = example!("hafleet -i prod reapply CR-1 --wave 100% --interval 0"))]
+    Reapply {
+        id: ChangeId,
+        #[command(flatten)]
         run: Run,
     },
     /// Exit 0 if the fleet is as the change wants it, else 4 (read only)
-    #[command(after_help = example!("hafleet -i prod verify CR-1"))]
-    Verify { id: ChangeId },
+    #[command(after_help = example!("hafleet -i prod verify CR-1", "hafleet -i prod verify CR-1 --holding --no-traffic '*-us-east1-b*' && terraform apply"))]
+    Verify {
+        #[arg(required_unless_present = "no_traffic")]
+        id: Option<ChangeId>,
+        /// The change must hold all that its steps asked for: a restored or unfinished one fails
+        #[arg(long, requires = "id")]
+        holding: bool,
+        /// No such server may take new requests or have a session, on any node of the fleet
+        #[arg(long, value_name = "PATTERN")]
+        no_traffic: Vec<String>,
+    },
     /// Close a change and remove its pins, leaving the states as they are
     #[command(after_help = example!("hafleet -i prod release CR-1", "hafleet -i prod release CR-1 --node haproxy-main-07"))]
     Release {
@@ -150,6 +182,8 @@ pub enum Command {
         /// Only let go of this node, which is gone for good
         #[arg(long = "node", value_name = "NAME")]
         nodes: Vec<NodeName>,
+        #[command(flatten)]
+        lock: Lock,
         /// Say what would be done, and write nothing
         #[arg(long)]
         dry_run: bool,
@@ -229,187 +263,8 @@ impl Command {
                 | Self::Watch { .. }
                 | Self::Resume { .. }
                 | Self::Restore { .. }
+                | Self::Reapply { .. }
                 | Self::SetServerState(_)
         )
     }
-}
-
-#[derive(Args, Default)]
-#[command(next_help_heading = "Which nodes (repeatable; globs allowed)")]
-pub struct Select {
-    /// A zone, or its last part: b is the one zone that ends in -b
-    #[arg(short = 'z', long = "zone", value_name = "ZONE")]
-    pub zones: Vec<String>,
-    /// A role
-    #[arg(long = "role", value_name = "ROLE")]
-    pub roles: Vec<String>,
-    /// A name or a range, such as lb-[01-04]
-    #[arg(long = "node", value_name = "NODE")]
-    pub names: Vec<String>,
-}
-
-#[derive(Args)]
-pub struct Rows {
-    /// SERVER, BACKEND/SERVER or @group: whole names or globs, never substrings
-    #[arg(value_name = "PATTERN", required = true)]
-    pub patterns: Vec<String>,
-    #[command(flatten)]
-    pub step: StepArgs,
-}
-
-#[derive(Args, Default)]
-pub struct Joining {
-    /// The change that the step joins [default: adhoc]
-    #[arg(long, value_name = "ID")]
-    pub change: Option<ChangeId>,
-    /// Recorded with the step, and given to hooks
-    #[arg(long, default_value = "", hide_default_value = true, value_name = "TEXT")]
-    pub reason: String,
-}
-
-#[derive(Args, Default)]
-pub struct StepArgs {
-    #[command(flatten)]
-    pub joining: Joining,
-    /// Flag the change as overdue after this long; nothing is undone
-    #[arg(long, value_name = "TIME")]
-    pub expires: Option<Period>,
-    /// Run the pause_config hook on each node first; restore undoes it
-    #[arg(long)]
-    pub pause_config: bool,
-    #[command(flatten)]
-    pub select: Select,
-    #[command(flatten)]
-    pub run: Run,
-}
-
-#[derive(Args, Default)]
-#[command(next_help_heading = "Pace and safety")]
-pub struct Run {
-    /// Nodes a wave: a count, a share of the zone, or a list whose last entry repeats [default: 25%]
-    #[arg(long, value_name = "SIZES")]
-    pub wave: Option<WaveSizes>,
-    /// The pause between waves [default: 60s]
-    #[arg(long, value_name = "TIME")]
-    pub interval: Option<Period>,
-    /// At most this many nodes changed a second in each zone [default: 100]
-    #[arg(long, value_name = "N")]
-    pub rate: Option<NonZeroU32>,
-    /// Roll zones side by side instead of one after another
-    #[arg(long)]
-    pub parallel_zones: bool,
-    /// Failed or unreachable nodes to tolerate; the run still exits 4 [default: 0]
-    #[arg(long, value_name = "N")]
-    pub max_failures: Option<usize>,
-    /// When a wait runs out, end the sessions that are still open
-    #[arg(long)]
-    pub cut_sessions: bool,
-    /// How long a returning server has to pass its health check [default: 30s]
-    #[arg(long, value_name = "TIME")]
-    pub check_timeout: Option<Period>,
-    /// A command that must exit 0 before each wave
-    #[arg(long = "gate", value_name = "CMD")]
-    pub gates: Vec<String>,
-    /// A query that must hold for every series before each wave
-    #[arg(long = "gate-query", value_name = "PROMQL")]
-    pub gate_queries: Vec<String>,
-    /// How long to retry a failing gate [default: 5m]
-    #[arg(long, value_name = "TIME")]
-    pub gate_timeout: Option<Period>,
-    /// Override one guard: empty-backend, concentration, agent-managed, config-disabled, min-nodes or second-zone
-    #[arg(long, value_name = "GUARD", value_delimiter = ',')]
-    pub allow: Vec<Guard>,
-    /// Print the plan and write nothing, here or on the nodes
-    #[arg(long)]
-    pub dry_run: bool,
-    /// Go on holding after the rollout
-    #[arg(long, help_heading = "Holding")]
-    pub watch: bool,
-    #[command(flatten)]
-    pub holding: Holding,
-}
-
-impl Run {
-    /// The flags that were given, over `base`: the defaults, or what a resumed run began with.
-    pub fn over(&self, base: Options) -> Options {
-        let given_or = |given: &Vec<String>, base| if given.is_empty() { base } else { given.clone() };
-        Options {
-            wave: self.wave.clone().unwrap_or(base.wave),
-            interval: self.interval.unwrap_or(base.interval),
-            rate: self.rate.unwrap_or(base.rate),
-            parallel_zones: self.parallel_zones || base.parallel_zones,
-            max_failures: self.max_failures.unwrap_or(base.max_failures),
-            cut_sessions: self.cut_sessions || base.cut_sessions,
-            check_timeout: self.check_timeout.unwrap_or(base.check_timeout),
-            gates: given_or(&self.gates, base.gates),
-            gate_queries: given_or(&self.gate_queries, base.gate_queries),
-            gate_timeout: self.gate_timeout.unwrap_or(base.gate_timeout),
-            allow: base.allow.into_iter().chain(self.allow.iter().copied()).collect(),
-            ..base
-        }
-    }
-}
-
-#[derive(Args, Default)]
-#[command(next_help_heading = "Holding")]
-pub struct Holding {
-    /// Watch for this long, then verify once more and exit; nothing is undone
-    #[arg(long = "for", value_name = "TIME")]
-    pub length: Option<Period>,
-    /// Serve Prometheus metrics at this address, such as 127.0.0.1:9877
-    #[arg(long, value_name = "ADDR")]
-    pub metrics: Option<SocketAddr>,
-}
-
-#[derive(Args)]
-pub struct Import {
-    /// knife, ansible, gcloud, aws, consul or hosts
-    pub format: Format,
-    /// [default: standard input]
-    pub file: Option<PathBuf>,
-    /// The fleet's name
-    #[arg(long, default_value = "imported")]
-    pub name: FleetName,
-    /// Where each node's zone is, if not in the usual places
-    #[arg(long, value_name = "FIELD")]
-    pub zone_from: Option<Field>,
-    /// Where each node's role is
-    #[arg(long, value_name = "FIELD")]
-    pub role_from: Option<Field>,
-    /// Where each node's ssh host is; `name` uses the node's name
-    #[arg(long, value_name = "FIELD")]
-    pub host_from: Option<Field>,
-}
-
-#[derive(Args)]
-pub struct OldScript {
-    /// The zone's last letter
-    #[arg(short = 'z', value_name = "ZONE")]
-    pub zone: Option<String>,
-    /// The inventory's name
-    pub env: PathBuf,
-}
-
-#[derive(Args)]
-pub struct SetServerState {
-    /// Skip the prompt, and nothing else
-    #[arg(short = 'f')]
-    pub force: bool,
-    /// The pause between one node and the next
-    #[arg(short = 's', value_name = "SECONDS", default_value = "0")]
-    pub seconds: u32,
-    #[command(flatten)]
-    pub old: OldScript,
-    /// ready, drain or maint
-    pub state: Admin,
-    /// Matches anywhere in BACKEND/SERVER [default: every row]
-    pub filter: Option<String>,
-    #[command(flatten)]
-    pub joining: Joining,
-    /// Override one guard
-    #[arg(long, value_name = "GUARD", value_delimiter = ',')]
-    pub allow: Vec<Guard>,
-    /// Print the plan and write nothing
-    #[arg(long)]
-    pub dry_run: bool,
 }

@@ -1,21 +1,22 @@
 //! The one meaning of "done". `verify`, the end of every run and a watcher's alarms all ask here.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    net::SocketAddr,
-};
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::{idle::Sessions, intents};
 use crate::{
-    change::{Change, Member, OutageState, RowLifecycle, RowRecord},
+    change::{Change, Member, OutageState, Phase, RowLifecycle, RowRecord},
     model::{
-        Admin, Agent, ChangeId, Closure, NodeName, Observation, OddRow, Outcome, Row, RowFilter, RowId,
-        Snapshot, StepKind, StepNo, text,
+        Admin, Agent, ChangeId, Closure, NodeName, Observation, Outcome, Row, RowFilter, RowId, Snapshot,
+        StepKind, StepNo, text,
     },
 };
 
+mod problem;
 #[cfg(test)]
 mod tests;
+pub mod traffic;
+
+pub use problem::Problem;
 
 /// What a verdict is about: all of a change, but for these steps.
 #[derive(Debug, Clone, Default)]
@@ -39,6 +40,11 @@ impl Scope {
         Self { excused: excused.map(|it| it.step.number).collect(), own: [change.next_step()].into() }
     }
 
+    /// For a restore of a part, which leaves the rest as unfinished as it is.
+    pub fn of_a_part(change: &Change) -> Self {
+        Self { excused: Self::of_the_rest(change).own, own: BTreeSet::new() }
+    }
+
     /// For a run that finishes or unwinds `change`.
     pub fn of_the_rest(change: &Change) -> Self {
         let unfinished = change.live_steps().filter(|it| !it.pending.is_empty());
@@ -52,6 +58,7 @@ impl Scope {
     /// Whether there is anything to judge on the node.
     pub fn covers(&self, change: &Change, member: &Member) -> bool {
         self.excused.is_empty()
+            || change.is_restoring(&member.node.name)
             || change.live_steps().any(|it| self.has(it.step.number) && it.includes(&member.node.name))
             || member.rows.values().any(|record| self.has(record.last_step))
     }
@@ -75,70 +82,6 @@ impl Observed {
     }
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-pub enum Problem {
-    #[error("unknown: {0}")]
-    Unknown(String),
-    #[error("unknown: an earlier write may still land")]
-    InDoubt,
-    #[error("{0}")]
-    Failed(String),
-    #[error("step {0} has not reached it")]
-    NotReached(StepNo),
-    #[error("step {0} has not finished on it")]
-    Unfinished(StepNo),
-    #[error("not restored yet")]
-    NotRestored,
-    #[error("still shut down")]
-    StillShutDown,
-    #[error("its stop was never confirmed")]
-    StopUnconfirmed,
-    #[error("HAProxy is running, but the change wants it stopped")]
-    Running,
-    #[error("{row} is {}, not {}", is.label(), wanted.label())]
-    Differs { row: RowId, is: Admin, wanted: Admin },
-    #[error("{row} is {}, not {}: somebody else changed it", is.label(), wanted.label())]
-    Left { row: RowId, is: Admin, wanted: Admin },
-    #[error("ready has no effect on {row}: it tracks {tracked}, which is {}", is.label())]
-    Tracks { row: RowId, tracked: RowId, is: Admin },
-    #[error("the agent check of {0} is on")]
-    AgentOn(RowId),
-    #[error("the agent check of {0} is still off")]
-    AgentOff(RowId),
-    #[error("{0} is new and not held")]
-    New(RowId),
-    #[error("the machine of {row}, {address}, now serves as {serves_as}, which is not held")]
-    Moved { row: RowId, address: SocketAddr, serves_as: RowId },
-    #[error("{:?} is selected but cannot be addressed: {}", .0.to_string(), .0.why)]
-    Odd(OddRow),
-    #[error(
-        "pins of {change} that no journal accounts for will hold {} at the next reload; `hafleet unpin {change}` removes them",
-        text::some_of(rows, 3)
-    )]
-    Orphans { change: ChangeId, rows: BTreeSet<RowId> },
-    #[error("in use again: {0}")]
-    InUse(Sessions),
-}
-
-impl Problem {
-    /// Work that is still to be done, as opposed to work that has come undone.
-    pub fn is_outstanding(&self) -> bool {
-        matches!(
-            self,
-            Self::NotReached(_)
-                | Self::Unfinished(_)
-                | Self::NotRestored
-                | Self::StillShutDown
-                | Self::StopUnconfirmed
-        )
-    }
-
-    /// A restore can do nothing more about it, and closes the change all the same.
-    pub fn is_beyond_restore(&self) -> bool {
-        matches!(self, Self::Differs { .. } | Self::Left { .. } | Self::Tracks { .. })
-    }
-}
-
 /// Every node that was judged, with what is wrong with it.
 #[derive(Debug, Default)]
 pub struct Verdict(pub BTreeMap<NodeName, Vec<Problem>>);
@@ -158,6 +101,8 @@ impl Verdict {
 
 /// What is wrong with one node.
 pub fn problems(change: &Change, scope: &Scope, member: &Member, found: &Observed) -> Vec<Problem> {
+    let whole = Scope::whole();
+    let scope = if change.is_restoring(&member.node.name) { &whole } else { scope };
     let mut problems = match &found.observation {
         Observation::Up(snapshot) => while_running(change, scope, member, snapshot),
         Observation::Stopped(_) if member.outage.is_some() => {
@@ -178,14 +123,24 @@ pub fn problems(change: &Change, scope: &Scope, member: &Member, found: &Observe
     problems
 }
 
+/// What `verify --holding` adds: a change that is as it wants to be, but holds less than its steps asked for.
+pub fn short_of_holding(change: &Change, node: &NodeName) -> Option<Problem> {
+    match change.phase() {
+        Phase::Holding => {
+            change.undone().find(|(undone, _)| *undone == node).map(|(_, step)| Problem::Undone(step))
+        }
+        phase => Some(Problem::NotHolding(phase)),
+    }
+}
+
 fn while_stopped(change: &Change, scope: &Scope, member: &Member) -> Option<Problem> {
     let outage = member.outage.as_ref()?;
     let mut shutdowns =
         change.live_steps().filter(|it| it.step.kind == StepKind::Shutdown && it.includes(&member.node.name));
     let judged = scope.has(outage.step) || shutdowns.any(|it| scope.has(it.step.number));
-    match change.restoring {
-        Some(_) => Some(Problem::StillShutDown),
-        None => (judged && outage.state != OutageState::Stopped).then_some(Problem::StopUnconfirmed),
+    match change.is_restoring(&member.node.name) || change.is_turning_back(outage.step) {
+        true => Some(Problem::StillShutDown),
+        false => (judged && outage.state != OutageState::Stopped).then_some(Problem::StopUnconfirmed),
     }
 }
 
@@ -197,7 +152,7 @@ fn while_running(change: &Change, scope: &Scope, member: &Member, snapshot: &Sna
     if let Some(progress) = unfinished.filter(|it| !it.reached.contains(node) && member.outage.is_none()) {
         return vec![Problem::NotReached(progress.step.number)];
     }
-    if change.restoring.is_some() && !member.owed().is_empty() {
+    if !change.owed_now(member).is_empty() {
         return vec![Problem::NotRestored];
     }
     let mut shutdowns = steps().filter(|it| it.step.kind == StepKind::Shutdown && it.includes(node));
@@ -290,7 +245,7 @@ pub fn selected_odd_row(rows: &RowFilter, snapshot: &Snapshot) -> Option<Problem
 /// Pins are evidence. One of ours that the journal does not know shows that it has lost records.
 /// A stranger's matters on a row that we want in service and that is: the next reload takes it out.
 fn orphans(change: &Change, scope: &Scope, member: &Member, pins: &[(ChangeId, RowId)]) -> Vec<Problem> {
-    let going_forward = change.closed.is_none() && change.restoring.is_none();
+    let going_forward = change.closed.is_none() && change.restore_options().is_none();
     name_orphans(pins.iter().filter(|(owner, row)| {
         let record = member.rows.get(row);
         let judged = record.filter(|record| scope.has(record.last_step));

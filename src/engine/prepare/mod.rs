@@ -3,19 +3,19 @@
 mod checks;
 mod opening;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 pub use checks::every_word_matches;
 pub(super) use checks::{no_conflict, obstacle};
 
-use super::{Context, Refusal, evidence};
+use super::{Context, Refusal, elsewhere, evidence};
 use crate::{
     change::Change,
     decide::verdict::Scope,
     journal::StoreError,
     model::{
-        ChangeId, Event, HolderRole, NodeFilter, NodeName, Observation, Options, Period, Record, RowFilter,
-        Stage, StepKind, StepNo, text,
+        ChangeId, Event, HolderRole, NodeFilter, NodeName, Observation, Options, Part, Period, Record,
+        RowFilter, Stage, StepKind, StepNo, text,
     },
     plan::{self, Inputs, Plan},
 };
@@ -32,11 +32,19 @@ pub struct StepRequest {
 pub enum Request {
     Step(StepRequest),
     Resume,
-    Restore { reason: String },
+    Restore {
+        reason: String,
+        part: Option<Part>,
+    },
+    /// The steps that a restore has unwound, again; on these nodes only, if any are named.
+    Reapply {
+        nodes: BTreeSet<NodeName>,
+    },
 }
 
 pub struct Prepared {
     pub plan: Plan,
+    pub was_watched: bool,
     /// The change as it will be once `opening` is recorded.
     pub(super) change: Change,
     pub(super) revision: usize,
@@ -46,18 +54,22 @@ pub struct Prepared {
     pub(super) nodes: Vec<NodeName>,
     /// The step whose rows alone are moved.
     pub(super) only: Option<StepNo>,
-    pub(super) new_step: Option<StepNo>,
+    pub(super) adds_steps: bool,
     pub(super) scope: Scope,
 }
 
 /// The stages that a run with this scope has yet to carry out.
 pub(super) fn stages_left(change: &Change, scope: &Scope) -> Vec<Stage> {
-    plan::stages(change).into_iter().filter(|stage| scope.has(stage.step())).collect()
+    plan::stages(change)
+        .into_iter()
+        .filter(|stage| !matches!(stage, Stage::Do(step) if !scope.has(*step)))
+        .collect()
 }
 
 /// The options of a stage that the command line did not name: its own, at the pace of `run`.
 pub(super) fn options_beside(change: &Change, stage: Stage, run: Option<&Options>) -> Options {
-    let own = change.restoring.clone().unwrap_or_else(|| change.step(stage.step()).step.options.clone());
+    let own =
+        change.restore_options().cloned().unwrap_or_else(|| change.step(stage.step()).step.options.clone());
     match run {
         Some(run) => Options { wave: run.wave.clone(), interval: run.interval, rate: run.rate, ..own },
         None => own,
@@ -74,20 +86,28 @@ pub async fn prepare(
     let inventory = cx.inventory();
     let known = match request {
         Request::Step(_) => cx.lookup(id).await?,
-        Request::Resume | Request::Restore { .. } => Some(cx.find(id).await?),
+        Request::Resume | Request::Restore { .. } | Request::Reapply { .. } => Some(cx.find(id).await?),
     };
     let holder = known.as_ref().and_then(|known| known.listing.holder.clone());
     let mut change = match known {
         Some(known) => Change::clone(&*known.change?),
         None => Change::new(id.clone(), inventory.name.clone()),
     };
-    if let Some(holder) = holder.clone().filter(|holder| holder.doing == HolderRole::Rollout) {
+    if let Some(holder) = holder
+        .clone()
+        .filter(|holder| holder.doing == HolderRole::Rollout && cx.takes_over.get() != Some(holder.since))
+    {
         return Err(Refusal::busy(&change, StoreError::Busy(holder)));
     }
     let revision = change.revision;
     let new_step = matches!(request, Request::Step(_)).then_some(change.next_step());
-    let scope = if new_step.is_some() { Scope::of_next_step(&change) } else { Scope::of_the_rest(&change) };
-    let mut opening = Vec::from_iter(opening::first_record(cx, &change, &request, flags)?);
+    let mut opening = opening::first_records(cx, &change, &request, flags)?;
+    let adds_steps = matches!(opening.first(), Some(Event::Step { .. }));
+    let scope = match opening.first() {
+        _ if new_step.is_some() => Scope::of_next_step(&change),
+        Some(Event::Restore { part: Some(_), .. }) => Scope::of_a_part(&change),
+        _ => Scope::of_the_rest(&change),
+    };
     let fold = |change: &mut Change, events: &[Event]| {
         events.iter().for_each(|event| change.apply(&Record { at: cx.clock.now(), event: event.clone() }))
     };
@@ -99,7 +119,7 @@ pub async fn prepare(
     let only = new_step.filter(|_| id.is_adhoc() && holder.is_none());
     let options_of = |stage: Stage| match new_step {
         Some(step) => options_beside(&change, stage, Some(&change.step(step).step.options)),
-        None if change.restoring.is_some() => options_beside(&change, stage, None),
+        None if adds_steps || change.restore_options().is_some() => options_beside(&change, stage, None),
         None => flags(options_beside(&change, stage, None)),
     };
     let stages: Vec<_> =
@@ -120,7 +140,7 @@ pub async fn prepare(
     let others = cx.catalog.others(&cx.key(id)).await?;
     let unreadable =
         Vec::from_iter(others.unreadable.iter().map(|error| format!("{error}; its claims are not checked")));
-    let others = if new_step.is_some() { others.all()? } else { others.open };
+    let others = if adds_steps { others.all()? } else { others.open };
     let shutdowns = stages.iter().filter(|(stage, _)| plan::is_shutdown(&change, *stage));
     let surveyed =
         cx.with_peers(nodes.clone(), shutdowns.flat_map(|(stage, _)| plan::nodes_of(&change, *stage)));
@@ -129,7 +149,14 @@ pub async fn prepare(
         .fleet
         .each(selected.values().copied(), |remote| async move { remote.pins(&remote.node.state_file).await });
     let survey = futures::future::join(cx.fleet.survey(&surveyed), read_pins);
-    let (observations, pins) = cx.stop.run_until_cancelled(survey).await.ok_or(Refusal::Interrupted)?;
+    let survey = elsewhere::look(
+        cx,
+        &change,
+        stages.iter().filter(|_| adds_steps).map(|(stage, _)| stage.step()).collect(),
+        survey,
+    );
+    let ((observations, pins), elsewhere) =
+        cx.stop.run_until_cancelled(survey).await.ok_or(Refusal::Interrupted)?;
 
     no_conflict(&others, &change, stages.iter().map(|(stage, _)| *stage), &observations)?;
     let mut unreachable = BTreeMap::new();
@@ -156,7 +183,18 @@ pub async fn prepare(
         holds_everything: only.is_none(),
     };
     let mut plan = Plan::new(inputs, stages);
-    plan.warnings.extend(unreadable);
+    plan.warnings.splice(..0, elsewhere.into_iter().chain(unreadable));
     let nodes = nodes.into_iter().map(|node| node.name).collect();
-    Ok(Prepared { plan, change, revision, opening, observations, nodes, only, new_step, scope })
+    Ok(Prepared {
+        plan,
+        was_watched: holder.is_some_and(|it| it.doing == HolderRole::Watch),
+        change,
+        revision,
+        opening,
+        observations,
+        nodes,
+        only,
+        adds_steps,
+        scope,
+    })
 }

@@ -19,7 +19,7 @@ pub async fn admit(cx: &Context, ledger: &Ledger, prepared: &Prepared) -> Result
         return Err(Refusal::Overtaken(change.id.clone()));
     }
     let others = cx.catalog.others(&cx.key(&change.id)).await?;
-    let others = if prepared.new_step.is_some() { others.all()? } else { others.open };
+    let others = if prepared.adds_steps { others.all()? } else { others.open };
     prepare::no_conflict(&others, change, plan.stages.iter().map(|stage| stage.stage), observations)?;
     for stage in plan.stages.iter().filter(|stage| plan::is_shutdown(change, stage.stage)) {
         let mut findings = Findings::default();
@@ -37,8 +37,7 @@ pub async fn admit(cx: &Context, ledger: &Ledger, prepared: &Prepared) -> Result
         .iter()
         .map(|finding| Event::Override { guard: finding.guard, detail: finding.to_string() });
     let warnings = plan.warnings.iter().map(|text| Event::Note { node: None, text: text.clone() });
-    let left =
-        if change.restoring.is_some() { left_to_others(cx, ledger, prepared).await } else { Vec::new() };
+    let left = left_to_others(cx, ledger, prepared).await;
     ledger.record_all(prepared.opening.iter().cloned().chain(overrides).chain(warnings).chain(left));
     Ok(others)
 }
@@ -47,7 +46,8 @@ pub async fn admit(cx: &Context, ledger: &Ledger, prepared: &Prepared) -> Result
 async fn left_to_others(cx: &Context, ledger: &Ledger, prepared: &Prepared) -> Vec<Event> {
     let suspects = prepared.change.members.values().filter(|member| {
         let snapshot = prepared.observations.get(&member.node.name).and_then(Observation::snapshot);
-        snapshot.is_some_and(|it| !intents::changed_by_others(member, it).is_empty())
+        prepared.change.is_restoring(&member.node.name)
+            && snapshot.is_some_and(|it| !intents::changed_by_others(member, it).is_empty())
     });
     let mut left = Vec::new();
     for (node, observation) in

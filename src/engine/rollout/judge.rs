@@ -77,8 +77,14 @@ impl Rollout<'_> {
         let verdict = Verdict(judged.into_iter().map(|(name, problems, _)| (name, problems)).collect());
 
         let interrupted = self.session.halt.is_cancelled();
-        let beyond_restore = verdict.0.values().flatten().all(Problem::is_beyond_restore);
-        let restored = change.restoring.is_some()
+        let matters = |name: &NodeName| change.part.is_none() || self.prepared.plan.nodes.contains(name);
+        let beyond_restore = verdict
+            .0
+            .iter()
+            .filter(|(name, _)| matters(name))
+            .flat_map(|(_, found)| found)
+            .all(Problem::is_beyond_restore);
+        let restored = change.restore_options().is_some()
             && rolled.is_ok()
             && !interrupted
             && beyond_restore

@@ -85,8 +85,13 @@ pub async fn execute(cx: &Arc<Context>, prepared: Prepared) -> Result<Summary, R
         tokio::select! { biased; never = halt_if_broken => never, judged = run => judged };
     summary.elapsed_ms = started.elapsed().as_millis() as u64;
     let last_words = |session: &ChangeSession| {
-        let closed =
-            restored.then(|| Event::Closed { how: Closure::Restored, operator: cx.operator.clone() });
+        let operator = cx.operator.clone();
+        let closed = restored.then(|| {
+            match session.ledger.read(|change| change.part.is_some() && !change.is_spent()) {
+                true => Event::PartRestored { operator },
+                false => Event::Closed { how: Closure::Restored, operator },
+            }
+        });
         session.ledger.record_all(closed.into_iter().chain([Event::Ended(summary.clone())]));
     };
     if let Err(error) = reconcilers.end(last_words).await {

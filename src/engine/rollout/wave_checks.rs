@@ -40,10 +40,10 @@ impl Round<'_> {
 impl Rollout<'_> {
     /// The last wave's traffic is judged too. A restore is not closed before that has passed.
     pub(super) async fn last_gate(&self) -> Result<(), Halt> {
-        let restoring = self.ledger().read(|change| change.restoring.clone());
+        let restoring = self.ledger().read(|change| change.restore_options().cloned());
         let rolled = self.prepared.plan.stages.last().filter(|_| self.waves_begun.get() > 0);
         let Some(options) = restoring.or(rolled.map(|stage| stage.options.clone())) else { return Ok(()) };
-        let built_in = Options { gates: Vec::new(), gate_queries: Vec::new(), ..options };
+        let built_in = options.without_gates();
         self.gates(&built_in, &[], &[], "after the last wave".into()).await.map(drop)
     }
 

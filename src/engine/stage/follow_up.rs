@@ -31,8 +31,8 @@ pub async fn follow_up(reconciler: &NodeReconciler, snapshot: &Snapshot) -> Resu
 fn to_be_stopped(reconciler: &NodeReconciler) -> Option<StepNo> {
     let (session, node) = (&reconciler.session, reconciler.name());
     session.ledger.read(|change| {
-        let awaits_a_wave =
-            change.restoring.is_some() || change.live_steps().any(|it| it.pending.contains(node));
+        let awaits_a_wave = !change.owed_now(&change.members[node]).is_empty()
+            || change.live_steps().any(|it| it.pending.contains(node));
         change
             .keeps_stopped(node)
             .filter(|step| session.drives(*step) && !(session.is_rollout() && awaits_a_wave))

@@ -8,6 +8,7 @@ pub use rows::await_idleness;
 
 use super::{Failure, reconciler::NodeReconciler};
 use crate::{
+    change::Member,
     decide::goal::{ConfigPaused, ConfigResumed, Obstacle, Serving, Stopped},
     model::{Milestone, Options, Stage, StepKind, StepNo},
 };
@@ -49,6 +50,8 @@ pub async fn apply_stage(reconciler: &NodeReconciler, work: &StageWork<'_>) -> R
             }
             StageEnd::Done { changed: 0 }
         }
+        // Its rows are held already, and are checked when it runs again.
+        (Stage::Do(_), _) if reconciler.member(Member::is_stopped) => StageEnd::Done { changed: 0 },
         (_, StepKind::Drain | StepKind::Maint | StepKind::Ready) => {
             rows::move_rows(reconciler, work, kind).await?
         }

@@ -1,7 +1,7 @@
 //! Changes in etcd. Under the prefix:
 //!
 //! - `log/FLEET/ID/OFFSET`: the same bytes as a journal file, in chunks
-//! - `index/FLEET/ID/head`, `owner` and `verified`: what a listing needs
+//! - `index/FLEET/ID/head`, `owner`, `verified` and `failed`: what a listing needs
 //! - `index/FLEET/ID/start`: the offset of the current volume, if it is not the first
 //! - `admission/FLEET`: held while a change records a claim
 
@@ -16,7 +16,10 @@ use jiff::Timestamp;
 use serde_json::json;
 
 use super::{Acquired, Key, Listing, Page, Store, StoreError};
-use crate::{inventory::StoreSettings, model::Holder};
+use crate::{
+    inventory::StoreSettings,
+    model::{FailedVerify, Holder},
+};
 
 /// Far below etcd's 1.5 MiB a request.
 const CHUNK: u64 = 256 << 10;
@@ -67,6 +70,7 @@ impl Store for Etcd {
                 "head" => (listing.stamp, listing.length) = (revision, decimal(&value)),
                 "owner" => listing.holder = serde_json::from_slice(&value).ok(),
                 "verified" => listing.verified = String::from_utf8_lossy(&value).parse().ok(),
+                "failed" => listing.failed = serde_json::from_slice(&value).unwrap_or_default(),
                 _ => {}
             }
         }
@@ -130,6 +134,11 @@ impl Store for Etcd {
     async fn mark_verified(&self, key: &Key, at: Timestamp) -> Result<(), StoreError> {
         let now = api::put(&self.index(key, "verified"), at.to_string(), 0);
         self.api.transact(&[], &[now], &[]).await.map(drop)
+    }
+
+    async fn mark_failed(&self, key: &Key, failed: &[FailedVerify]) -> Result<(), StoreError> {
+        let latest = api::put(&self.index(key, "failed"), serde_json::json!(failed).to_string(), 0);
+        self.api.transact(&[], &[latest], &[]).await.map(drop)
     }
 
     async fn changed(&self) {

@@ -1,0 +1,86 @@
+//! The last lines of a run: what is left open, and the commands that go on or back.
+
+use std::time::Duration;
+
+use super::{exit::Exit, wiring::Shell};
+use crate::{
+    change::{Change, Phase},
+    engine::Context,
+    model::{ChangeId, text},
+};
+
+/// How long a watcher that gave way to the run may take to have the change again.
+const HANDBACK: Duration = Duration::from_secs(2);
+
+pub async fn advise(shell: &Shell, cx: &Context, id: &ChangeId, exit: Exit, was_watched: bool) {
+    let find = async || {
+        let known = cx.find(id).await.ok()?;
+        Some((known.change.ok()?, known.listing.holder.is_some()))
+    };
+    let handed_back = async {
+        while was_watched && find().await.is_some_and(|(change, watched)| change.holds() && !watched) {
+            cx.catalog.store.changed().await;
+        }
+    };
+    let _ = tokio::time::timeout(HANDBACK, handed_back).await;
+    let Some((change, watched)) = find().await else { return };
+    let hafleet = shell.invocation();
+    let line = |purpose: &str, verb: &str, rest: &str| {
+        format!("\n  {:<17}{hafleet} {verb} {id}{rest}", format!("{purpose}:"))
+    };
+    let (go_on, go_back, go_out) = (
+        line("to go on", "resume", ""),
+        line("to go back", "restore", ""),
+        line("to go out again", "reapply", ""),
+    );
+    let hold = if watched || !change.holds() { String::new() } else { line("to hold", "watch", "") };
+    let attended = match watched {
+        _ if !change.holds() => "",
+        true => " A watcher has it.",
+        false => " Only a running watcher repairs its holds.",
+    };
+    let mut lines = match change.phase() {
+        Phase::Released | Phase::Idle if exit == Exit::Done => return,
+        Phase::Released | Phase::Idle => format!("{id} holds nothing.{}", line("the evidence", "report", "")),
+        Phase::Restored => format!("{id} is restored.{}{go_out}", line("the evidence", "report", "")),
+        Phase::Restoring => format!("{id} is open, and partly restored.{attended}{go_on}{go_out}{hold}"),
+        Phase::Holding if exit != Exit::Incomplete && change.undone().next().is_some() => {
+            format!(
+                "{id} is open, and holds the rest.{attended}{}{go_out}{hold}",
+                line("the rest", "restore", "")
+            )
+        }
+        Phase::Holding if exit != Exit::Incomplete => format!(
+            "{id} is open, and holding.{attended}{hold}{}{go_back}",
+            line("to check", "verify", " --holding")
+        ),
+        Phase::Holding | Phase::Unfinished => {
+            format!("{id} is open, and not done.{attended}{go_on}{go_back}{hold}")
+        }
+    };
+    if change.phase() == Phase::Restored {
+        let others = cx.catalog.current(|key| key.fleet == change.fleet).await.unwrap_or_default();
+        lines.extend(
+            others
+                .iter()
+                .filter_map(|known| known.change.as_deref().ok())
+                .filter(|other| other.holds())
+                .map(still_held),
+        );
+    }
+    shell.console.remark(&lines);
+}
+
+fn still_held(other: &Change) -> String {
+    let held = other.held();
+    let servers = std::collections::BTreeSet::from_iter(held.rows.iter().map(|(_, row)| &row.server));
+    let what = [
+        (!servers.is_empty()).then(|| text::some_of(&servers, 3)),
+        (!held.nodes.is_empty()).then(|| format!("{} shut down", text::count(held.nodes.len(), "node"))),
+    ];
+    format!(
+        "\nSTILL HELD by the open change {}: {}",
+        other.id,
+        text::join(what.into_iter().flatten(), ", and ")
+    )
+}

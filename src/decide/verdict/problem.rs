@@ -1,0 +1,99 @@
+//! Everything that can be wrong with a node.
+
+use std::{collections::BTreeSet, net::SocketAddr};
+
+use crate::{
+    change::Phase,
+    decide::idle::Sessions,
+    model::{Admin, ChangeId, OddRow, RowId, StepNo, text},
+};
+
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+pub enum Problem {
+    #[error("unknown: {0}")]
+    Unknown(String),
+    #[error("unknown: an earlier write may still land")]
+    InDoubt,
+    #[error("{0}")]
+    Failed(String),
+    #[error("step {0} has not reached it")]
+    NotReached(StepNo),
+    #[error("step {0} has not finished on it")]
+    Unfinished(StepNo),
+    #[error("not restored yet")]
+    NotRestored,
+    #[error("still shut down")]
+    StillShutDown,
+    #[error("its stop was never confirmed")]
+    StopUnconfirmed,
+    #[error("HAProxy is running, but the change wants it stopped")]
+    Running,
+    #[error("{row} is {}, not {}", is.label(), wanted.label())]
+    Differs { row: RowId, is: Admin, wanted: Admin },
+    #[error("{row} is {}, not {}: somebody else changed it", is.label(), wanted.label())]
+    Left { row: RowId, is: Admin, wanted: Admin },
+    #[error("ready has no effect on {row}: it tracks {tracked}, which is {}", is.label())]
+    Tracks { row: RowId, tracked: RowId, is: Admin },
+    #[error("the agent check of {0} is on")]
+    AgentOn(RowId),
+    #[error("the agent check of {0} is still off")]
+    AgentOff(RowId),
+    #[error("{0} is new and not held")]
+    New(RowId),
+    #[error("the machine of {row}, {address}, now serves as {serves_as}, which is not held")]
+    Moved { row: RowId, address: SocketAddr, serves_as: RowId },
+    #[error("{:?} is selected but cannot be addressed: {}", .0.to_string(), .0.why)]
+    Odd(OddRow),
+    #[error(
+        "pins of {change} that no journal accounts for will hold {} at the next reload; `hafleet unpin {change}` removes them",
+        text::some_of(rows, 3)
+    )]
+    Orphans { change: ChangeId, rows: BTreeSet<RowId> },
+    #[error("in use again: {0}")]
+    InUse(Sessions),
+    #[error("the change is {0}, and not holding")]
+    NotHolding(Phase),
+    #[error("step {0} was undone by a restore and is NOT held")]
+    Undone(StepNo),
+    #[error("it has been let go, so nothing is held on it")]
+    LetGo,
+    #[error("{0} takes new requests")]
+    Serves(RowId),
+    #[error("{row}: {sessions}")]
+    HasSessions { row: RowId, sessions: Sessions },
+}
+
+impl Problem {
+    pub fn rows(&self) -> Vec<&RowId> {
+        match self {
+            Self::Differs { row, .. }
+            | Self::Left { row, .. }
+            | Self::Tracks { row, .. }
+            | Self::Moved { row, .. }
+            | Self::HasSessions { row, .. }
+            | Self::AgentOn(row)
+            | Self::AgentOff(row)
+            | Self::New(row)
+            | Self::Serves(row) => vec![row],
+            Self::Orphans { rows, .. } => rows.iter().collect(),
+            _ => Vec::new(),
+        }
+    }
+
+    /// Work that is still to be done, as opposed to work that has come undone.
+    pub fn is_outstanding(&self) -> bool {
+        matches!(
+            self,
+            Self::NotReached(_)
+                | Self::Unfinished(_)
+                | Self::NotRestored
+                | Self::StillShutDown
+                | Self::StopUnconfirmed
+        )
+    }
+
+    /// A restore can do nothing more about it, and closes the change all the same.
+    pub fn is_beyond_restore(&self) -> bool {
+        matches!(self, Self::Differs { .. } | Self::Left { .. } | Self::Tracks { .. })
+    }
+}
