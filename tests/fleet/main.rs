@@ -1,6 +1,7 @@
 //! The real binary against real haproxy, sshd, etcd and Prometheus on loopback. A program that
 //! is missing fails its tests.
 
+mod checks_before;
 mod drains;
 mod etcd_gateway;
 mod etcd_quorum;
@@ -14,6 +15,7 @@ mod lost_journals;
 mod manual;
 mod moving_fleet;
 mod odd_rows;
+mod one_screen;
 mod pin_doctor;
 mod pins;
 mod query_gate;
@@ -29,6 +31,7 @@ mod sudo;
 mod support;
 mod upgrade;
 mod watch;
+mod ways_on;
 
 #[test]
 fn a_short_fault_soak_leaves_no_wrong_state() {
