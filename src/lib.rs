@@ -15,6 +15,8 @@ mod latest;
 mod model;
 mod node;
 mod plan;
+#[cfg(any(test, feature = "sim"))]
+mod sim;
 #[cfg(test)]
 mod testing;
 mod transport;

@@ -1,0 +1,119 @@
+//! What haproxy.cfg says.
+
+use std::{fmt, sync::Arc, time::Duration};
+
+use serde::{Deserialize, Serialize};
+
+use super::Origin;
+use crate::{
+    model::{Period, ProxyName, RowId},
+    sim::is_default,
+};
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Version {
+    V2_6,
+    #[default]
+    V2_8,
+    V3_4,
+}
+
+impl fmt::Display for Version {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::V2_6 => "2.6.12",
+            Self::V2_8 => "2.8.0",
+            Self::V3_4 => "3.4.0",
+        })
+    }
+}
+
+#[derive(Debug, Clone)]
+pub struct Config {
+    pub version: Version,
+    pub backends: Vec<Backend>,
+    /// Every server's port. Agents listen on the next one.
+    pub port: u16,
+    pub grace: Duration,
+    /// Where the last of [`Self::FRONTENDS`] listens.
+    pub side: Bind,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Bind {
+    Port,
+    /// From HAProxy 2.8 it cannot be enabled again.
+    Abstract,
+    /// It is always OPEN.
+    Nothing,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Backend {
+    pub name: ProxyName,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub disabled: bool,
+    pub servers: Vec<Arc<ServerLine>>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Timing {
+    pub inter: Period,
+    pub rise: u32,
+    pub fall: u32,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct ServerLine {
+    pub row: RowId,
+    /// `None` for a DNS slot that has no address.
+    pub origin: Option<Origin>,
+    /// The address comes from a name, so `init-addr last` applies.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub slot: bool,
+    pub weight: u32,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub backup: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub disabled: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub check: Option<Timing>,
+    /// The `agent-inter` of its agent check.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub agent: Option<Period>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub track: Option<RowId>,
+    /// `init-state fully-up`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub fully_up: bool,
+}
+
+impl ServerLine {
+    pub fn new(row: RowId, origin: Origin) -> Self {
+        Self {
+            row,
+            origin: Some(origin),
+            slot: false,
+            weight: 100,
+            backup: false,
+            disabled: false,
+            check: None,
+            agent: None,
+            track: None,
+            fully_up: false,
+        }
+    }
+
+    /// Rise and fall, which a server has even without a check.
+    pub fn rise_and_fall(&self) -> (u32, u32) {
+        self.check.map_or((2, 3), |check| (check.rise, check.fall))
+    }
+}
+
+impl Config {
+    pub const FRONTENDS: [&str; 3] = ["http", "health", "side"];
+
+    pub fn lines(&self) -> impl Iterator<Item = &Arc<ServerLine>> {
+        self.backends.iter().flat_map(|backend| &backend.servers)
+    }
+}
