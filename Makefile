@@ -1,8 +1,9 @@
 LAB := build-essential haproxy openssh-client openssh-server procps socat
 TEST := $(LAB) ansible-core etcd-server fish netcat-openbsd openssl prometheus sudo tcsh util-linux
 FUZZ_SECONDS ?= 120
+SIM ?= run --seeds 10000 --faults 1000000
 
-.PHONY: demo test lint bench soak fuzz deb picture
+.PHONY: demo test lint bench sim soak fuzz deb picture
 
 demo:
 	scripts/install-packages $(LAB)
@@ -24,6 +25,11 @@ bench:
 	scripts/install-packages $(TEST) pdsh time
 	cargo bench --locked --bench micro
 	cargo bench --locked --bench fleet
+
+# Only this crate gets other settings, so the dependencies are those that the tests were built with.
+sim:
+	cargo run --locked --quiet --features sim --example sim \
+		--config profile.dev.package.hafleet.opt-level=1 -- $(SIM)
 
 soak:
 	scripts/install-packages $(LAB)

@@ -27,6 +27,8 @@ pub use cli::main;
 /// For this package's own tests and benchmarks. It is not an interface, and changes freely.
 #[doc(hidden)]
 pub mod unstable {
+    #[cfg(feature = "sim")]
+    pub use crate::sim::main as simulate;
     pub use crate::{
         change::Change,
         cli::Cli,

@@ -1,0 +1,97 @@
+//! The engine's transport traits, over simulated links.
+
+use std::{sync::Arc, time::Duration};
+
+use async_trait::async_trait;
+
+use super::{connection, link::Wire, shell};
+use crate::{
+    model::{Node, Period, Socket},
+    sim::{inventory::MASTER_SOCKET, process::Process, scenario::NodeId, state::Sim, trace::Happening},
+    transport::{Network, NodeCommand, NodeTransport, Output, Pipe, Route, TransportError},
+};
+
+#[derive(Clone)]
+pub struct SimNetwork {
+    pub sim: Sim,
+    pub process: Arc<Process>,
+    pub timeout: Duration,
+}
+
+#[async_trait]
+impl Network for SimNetwork {
+    fn transport(&self, node: &Node) -> Arc<dyn NodeTransport> {
+        let id = NodeId(node.name.as_ref()[1..].parse().expect("simulated nodes are numbered"));
+        Arc::new(SimTransport { network: self.clone(), node: id, host: node.host.to_string() })
+    }
+
+    /// The only command that is run here is the gate.
+    async fn run_here(&self, _: &str, _: &[(&str, String)], _: Duration) -> Result<Output, TransportError> {
+        tokio::time::sleep(Duration::from_millis(20)).await;
+        self.process.alive().await;
+        let mut state = self.sim.lock();
+        let passed = state.now >= state.gate_fails_until;
+        state.note(Happening::Gate { run: self.process.pid, passed });
+        Ok(shell::exits(i32::from(!passed), ""))
+    }
+}
+
+struct SimTransport {
+    network: SimNetwork,
+    node: NodeId,
+    host: String,
+}
+
+impl SimTransport {
+    /// Does `work` on a new wire, unless that breaks first.
+    async fn over_wire<T, Work: Future<Output = Result<T, TransportError>>>(
+        &self,
+        work: impl FnOnce(Arc<Wire>) -> Work,
+    ) -> Result<T, TransportError> {
+        let SimNetwork { sim, process, .. } = &self.network;
+        let failed = |cause: &str| TransportError::Connect { to: self.host.clone(), cause: cause.into() };
+        process.alive().await;
+        let reachable = {
+            let state = sim.lock();
+            let machine = &state.fleet.machines[&self.node];
+            state.now >= machine.link.down_until && machine.host() == self.host
+        };
+        if !reachable {
+            tokio::time::sleep(Duration::from_millis(30)).await;
+            return Err(failed("No route to host"));
+        }
+        let wire = Arc::new(Wire::new(sim, self.node));
+        let done = tokio::select! {
+            biased;
+            () = wire.broken.cancelled() => Err(failed("Connection reset by peer")),
+            done = work(wire.clone()) => done,
+        };
+        process.alive().await;
+        done
+    }
+}
+
+pub async fn within<T>(
+    limit: Duration,
+    what: &str,
+    work: impl Future<Output = T>,
+) -> Result<T, TransportError> {
+    let late = |_| TransportError::TimedOut { what: what.into(), after: Period(limit) };
+    tokio::time::timeout(limit, work).await.map_err(late)
+}
+
+#[async_trait]
+impl NodeTransport for SimTransport {
+    async fn open(&self, socket: &Socket) -> Result<(Pipe, Route), TransportError> {
+        let SimNetwork { process, timeout, .. } = &self.network;
+        let to_master = matches!(socket, Socket::Unix(path) if path == MASTER_SOCKET);
+        let open =
+            |wire| within(*timeout, "opening a socket", connection::open(wire, process.clone(), to_master));
+        let pipe = self.over_wire(open).await?;
+        Ok((pipe.ok_or_else(|| TransportError::NotListening(socket.to_string()))?, Route::Forwarded))
+    }
+
+    async fn run(&self, command: &NodeCommand, limit: Duration) -> Result<Output, TransportError> {
+        self.over_wire(|wire| shell::run(wire, &self.network, command, limit)).await
+    }
+}

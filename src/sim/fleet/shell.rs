@@ -1,0 +1,187 @@
+//! Commands on a node. One that writes goes as the real script does: it starts, is listed by
+//! `ps`, says so, waits ten seconds for its job, and then runs to its end whoever is listening.
+
+use std::{fmt::Write, sync::Arc, time::Duration};
+
+use tokio::sync::oneshot;
+
+use super::{SimNetwork, link::Wire, network::within};
+use crate::{
+    model::Hook,
+    sim::{
+        fault::{HookFault, Snag},
+        inventory::STATE_FILE,
+        scenario::{NodeId, NodeTrait},
+        state::State,
+        trace::{Deed, Happening, Pid},
+    },
+    transport::{Exit, NodeCommand, Output, TransportError},
+};
+
+const WAITS_FOR_JOB: Duration = Duration::from_secs(10);
+/// How long a machine had been up when the simulation began.
+const UP_BEFORE: Duration = Duration::from_secs(86_400);
+
+pub fn exits(status: i32, printed: impl Into<String>) -> Output {
+    let failure = (status != 0).then(|| Exit { status: Some(status), stderr: String::new() });
+    Output { stdout: printed.into(), failure }
+}
+
+pub async fn run(
+    wire: Arc<Wire>,
+    network: &SimNetwork,
+    command: &NodeCommand,
+    limit: Duration,
+) -> Result<Output, TransportError> {
+    let run = network.process.pid;
+    let (NodeCommand::SwapFile { by, .. } | NodeCommand::Hook { by, .. }) = command else {
+        let look = async {
+            wire.cross().await;
+            let output = wire.sim.lock().carry_out(wire.node, run, command);
+            wire.cross().await;
+            output
+        };
+        return within(limit, "the command", look).await;
+    };
+    let ((started, has_started), (go, job), (done, output)) =
+        (oneshot::channel(), oneshot::channel(), oneshot::channel());
+    let (arguments, command) =
+        (format!("sh -c echo --hafleet-begins--; : {by}; (sleep 10; kill $$)"), command.clone());
+    let on_node = wire.clone();
+    tokio::spawn(async move {
+        let (wire, node) = (&*on_node, on_node.node);
+        if wire.broken.run_until_cancelled(wire.cross()).await.is_none() {
+            return;
+        }
+        let pid = wire.sim.lock().machine(node).new_number();
+        wire.sim.lock().machine(node).jobs.insert(pid, arguments);
+        let _ = started.send(());
+        let awaited = wire.broken.run_until_cancelled(await_job(wire, job));
+        if let Ok(Some(Some(takes))) = tokio::time::timeout(WAITS_FOR_JOB, awaited).await {
+            tokio::time::sleep(takes).await;
+            let mut state = wire.sim.lock();
+            // A reboot has ended it otherwise.
+            if state.machine(node).jobs.contains_key(&pid) {
+                let _ = done.send(state.carry_out(node, run, &command));
+            }
+        }
+        wire.sim.lock().machine(node).jobs.remove(&pid);
+    });
+    let start = async {
+        let _ = has_started.await;
+        wire.cross().await;
+    };
+    within(network.timeout * 2, "starting a command", start).await?;
+    network.process.alive().await;
+    let _ = go.send(());
+    let finish = async {
+        let output = output.await;
+        wire.cross().await;
+        output.unwrap_or(Output {
+            stdout: String::new(),
+            failure: Some(Exit { status: None, stderr: String::new() }),
+        })
+    };
+    within(limit, "the command", finish).await
+}
+
+/// How long the job will take, if it arrives whole.
+async fn await_job(wire: &Wire, job: oneshot::Receiver<()>) -> Option<Duration> {
+    let sent = job.await;
+    let (snag, usual) = {
+        let mut state = wire.sim.lock();
+        (state.machine(wire.node).link.snag.take(), Duration::from_millis(state.random.u64(3..40)))
+    };
+    if let Some(Snag::Late(_, delay)) = snag {
+        wire.stall(delay.0);
+    }
+    wire.cross().await;
+    match snag {
+        Some(Snag::Broken(percent)) => {
+            wire.broken.cancel();
+            sent.ok().filter(|()| percent == 100).map(|()| usual)
+        }
+        Some(Snag::Sluggish(takes)) => sent.ok().map(|()| takes.0),
+        Some(Snag::Late(..)) | None => sent.ok().map(|()| usual),
+    }
+}
+
+impl State {
+    fn carry_out(&mut self, node: NodeId, run: Pid, command: &NodeCommand) -> Output {
+        let now = self.now;
+        let machine = self.machine(node);
+        let sum = |text: &str| format!("{} {}", crc32fast::hash(text.as_bytes()), text.len());
+        let print = |text: &str| exits(0, format!("{}\n{text}.", sum(text)));
+        match command {
+            NodeCommand::ReadFile { path } | NodeCommand::SwapFile { path, .. } if path != STATE_FILE => {
+                panic!("a simulated node has no file {path:?}")
+            }
+            NodeCommand::SwapFile { checksum, text, .. } if *checksum == sum(&machine.state_file) => {
+                if *text != machine.state_file {
+                    let before = machine.pins();
+                    machine.state_file.clone_from(text);
+                    let after = machine.pins();
+                    self.note(Happening::Did(run, node, Deed::Pins { before, after }));
+                }
+                print(text)
+            }
+            NodeCommand::ReadFile { .. } | NodeCommand::SwapFile { .. } => print(&machine.state_file),
+            NodeCommand::Hook { hook, .. } => self.run_hook(node, run, *hook),
+            NodeCommand::ListProcesses => exits(0, self.list_processes(node)),
+            NodeCommand::Uptime => {
+                let up = machine.booted.map_or(UP_BEFORE + now, |booted| now.saturating_sub(booted));
+                exits(0, format!("{:.2} 0.00\n", up.as_secs_f64()))
+            }
+            NodeCommand::Inspect(_) => exits(127, "a simulated node has no shell"),
+        }
+    }
+
+    fn run_hook(&mut self, node: NodeId, run: Pid, hook: Hook) -> Output {
+        let now = self.now;
+        let fits = |fault: &mut HookFault| hook == Hook::Stop || !matches!(fault, HookFault::Lingers(_));
+        let fault = self.machine(node).hook_fault.take_if(fits);
+        if fault == Some(HookFault::Fails) {
+            return exits(2, "it went wrong");
+        }
+        if hook != Hook::ConfigIsPaused {
+            self.note(Happening::Did(run, node, Deed::Hook(hook)));
+        }
+        let machine = self.machine(node);
+        match hook {
+            Hook::ConfigIsPaused => return exits(i32::from(!machine.config_paused), ""),
+            Hook::PauseConfig | Hook::ResumeConfig => machine.config_paused = hook == Hook::PauseConfig,
+            Hook::LeaveRotation | Hook::JoinRotation => machine.out_of_rotation = hook == Hook::LeaveRotation,
+            Hook::Start => self.start(node, Some(run)),
+            Hook::Stop => {
+                if let (Some(daemon), Some(HookFault::Lingers(length))) = (&machine.daemon, fault) {
+                    machine.lingering = Some(([daemon.pid, daemon.current.pid], now + length.0));
+                }
+                self.stop(node, Some(run));
+            }
+        }
+        exits(if fault == Some(HookFault::FailsAfterActing) { 2 } else { 0 }, "")
+    }
+
+    fn list_processes(&mut self, node: NodeId) -> String {
+        let now = self.now;
+        let machine = self.machine(node);
+        let binary =
+            if machine.spec.has(NodeTrait::Enterprise) { "/opt/hapee/hapee-lb" } else { "/usr/sbin/haproxy" };
+        let running =
+            machine.daemon.iter().map(|daemon| (daemon.pid, daemon.workers().map(|it| it.pid).collect()));
+        let lingering = machine.lingering.filter(|(_, until)| now < *until);
+        let mut out = String::from("    1     0 Ss   /sbin/init\n  400     1 Ss   sshd: /usr/sbin/sshd -D\n");
+        for (master, workers) in running.chain(lingering.map(|([master, worker], _)| (master, vec![worker])))
+        {
+            for (pid, parent) in
+                [(master, 1)].into_iter().chain(workers.into_iter().map(|pid: u32| (pid, master)))
+            {
+                let _ = writeln!(out, "{pid:5} {parent:5} S    {binary} -W -f /etc/haproxy/haproxy.cfg");
+            }
+        }
+        for (pid, arguments) in &machine.jobs {
+            let _ = writeln!(out, "{pid:5}   400 Ss   {arguments}");
+        }
+        out
+    }
+}

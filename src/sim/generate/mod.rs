@@ -1,0 +1,64 @@
+//! Makes a scenario from a seed.
+//!
+//! Each scenario has only some kinds of fault, at a density of its own. With every kind at once
+//! few runs would get far, and a fault that needs calm around it would never be met.
+
+mod faults;
+mod fleet;
+mod operators;
+
+use std::time::Duration;
+
+use super::scenario::{Scenario, SiteTrait};
+use crate::model::Period;
+
+pub fn generate(seed: u64) -> Scenario {
+    let mut dice = Dice(fastrand::Rng::with_seed(seed));
+    let site = dice.some([(SiteTrait::Etcd, 35), (SiteTrait::NoRotationHooks, 30), (SiteTrait::Guarded, 10)]);
+    let (nodes, backends) = fleet::generate(&mut dice);
+    let mut scenario = Scenario { jitter: seed, site, nodes, backends, operators: Vec::new(), watcher: None };
+    operators::add(&mut scenario, &mut dice);
+    faults::add(&mut scenario, &mut dice);
+    scenario
+}
+
+struct Dice(fastrand::Rng);
+
+impl Dice {
+    fn chance(&mut self, percent: u32) -> bool {
+        self.0.u32(..100) < percent
+    }
+
+    fn number(&mut self, range: std::ops::RangeInclusive<usize>) -> usize {
+        // Not `usize`, whose draws differ with the machine's word.
+        self.0.u32(*range.start() as u32..=*range.end() as u32) as usize
+    }
+
+    fn pick<T: Clone>(&mut self, items: &[T]) -> T {
+        items[self.number(0..=items.len() - 1)].clone()
+    }
+
+    /// Each item with its own chance, in percent.
+    fn some<T>(&mut self, items: impl IntoIterator<Item = (T, u32)>) -> Vec<T> {
+        items.into_iter().filter(|(_, percent)| self.chance(*percent)).map(|(item, _)| item).collect()
+    }
+
+    fn weighted<T: Clone>(&mut self, items: &[(T, usize)]) -> T {
+        let mut left = self.number(1..=items.iter().map(|(_, weight)| weight).sum());
+        let reached = |(_, weight): &&(T, usize)| {
+            left = left.saturating_sub(*weight);
+            left == 0
+        };
+        items.iter().find(reached).expect("the draw is within the sum").0.clone()
+    }
+
+    /// Between two numbers of milliseconds, with each doubling as likely as the next.
+    fn period(&mut self, least: usize, most: usize) -> Period {
+        let low = least << self.number(0..=(most / least).ilog2() as usize);
+        millis(self.number(low..=(low * 2).min(most)))
+    }
+}
+
+fn millis(count: usize) -> Period {
+    Period(Duration::from_millis(count as u64))
+}

@@ -1,0 +1,281 @@
+//! The invariants. They are judged from the command lines, the exit codes and the simulated nodes.
+//! Of a journal the judge knows only which requests it took on and when their waves advanced.
+
+mod account;
+mod calm;
+mod exits;
+mod history;
+mod restores;
+mod writes;
+
+use std::{collections::BTreeMap, fmt, time::Duration};
+
+use account::{Account, Ask, Phase, Run};
+use history::{Author, History};
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    command::{Flag, Verb},
+    fault::{Fault, NodeFault},
+    fleet::Fleet,
+    haproxy::{Origin, Worker},
+    scenario::{NodeId, Scenario, SiteTrait},
+    trace::{Happening, Mark, Pid},
+};
+use crate::model::ChangeId;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Invariant {
+    /// Exit 0 means that the fleet is as asked.
+    DoneIsDone,
+    /// After `drain --wait` exits 0, and when HAProxy is stopped, no session is left.
+    DrainedIsIdle,
+    /// Exits 2 and 3 mean that no node was changed.
+    RefusedIsUntouched,
+    /// Nothing outside the selection is written.
+    OnlyTheSelection,
+    /// A restore ends at the baseline.
+    BackAtBaseline,
+    NoPinLeft,
+    /// No hold is lifted unless its change was asked to.
+    HoldsStay,
+    /// A colleague's stricter state survives a step.
+    ColleaguesStateStays,
+    /// No abandoned write lands after a later run has exited 0.
+    NoLateWrite,
+    /// No wave starts past a failing gate, and nothing is done ahead of its wave.
+    GatesHold,
+    PinnedNeverServes,
+    /// A server that died in maintenance is not put back in service.
+    OnlyTheFitReturn,
+    /// Reloads and short breaks do not fail a run.
+    RoutineFaultsPass,
+    /// Once faults stop, a watcher repairs every hold.
+    WatcherRepairs,
+    /// Once faults stop, every run ends and every change can be restored.
+    EverythingEnds,
+    /// No panic, and no exit 1.
+    NoInternalError,
+}
+
+#[derive(Debug, Clone)]
+pub struct Violation {
+    pub invariant: Invariant,
+    pub detail: String,
+}
+
+impl fmt::Display for Violation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {}", self.invariant, self.detail)
+    }
+}
+
+type Judged = Result<(), Violation>;
+
+/// Counts one test of an invariant, and returns if it fails.
+macro_rules! require {
+    ($judge:expr, $invariant:ident, $holds:expr, $($detail:tt)+) => {{
+        let invariant = $crate::sim::judge::Invariant::$invariant;
+        *$judge.tested.borrow_mut().entry(invariant).or_default() += 1;
+        let holds: bool = $holds;
+        if !holds {
+            return Err($crate::sim::judge::Violation { invariant, detail: format!($($detail)+) });
+        }
+    }};
+}
+use require;
+
+#[derive(Default)]
+pub struct Judge {
+    pub violation: Option<Violation>,
+    /// Cancelled at the first violation.
+    pub broken: CancellationToken,
+    pub tested: std::cell::RefCell<BTreeMap<Invariant, u64>>,
+    now: Duration,
+    runs: Vec<Run>,
+    accounts: BTreeMap<ChangeId, Account>,
+    nodes: BTreeMap<NodeId, History>,
+    /// When each origin last died, and when its agent last changed its word.
+    died: BTreeMap<Origin, Duration>,
+    agent_spoke: BTreeMap<Origin, Duration>,
+    faults: usize,
+    only_routine_faults: bool,
+    /// A reply or a record may have been lost.
+    lossy: bool,
+    inventory_broke: bool,
+    guarded: bool,
+    one_operator: bool,
+}
+
+impl Judge {
+    pub fn new(scenario: &Scenario) -> Self {
+        Self {
+            nodes: scenario.nodes.iter().map(|node| (node.id, History::default())).collect(),
+            only_routine_faults: true,
+            guarded: scenario.site.contains(&SiteTrait::Guarded),
+            one_operator: scenario.operators.len() == 1,
+            ..Self::default()
+        }
+    }
+
+    pub fn next_pid(&self) -> Pid {
+        Pid(self.runs.len() as u32 + 1)
+    }
+
+    pub fn took_on(&self, pid: Pid) -> bool {
+        self.run(pid).taken_on
+    }
+
+    pub fn open_changes(&self) -> Vec<ChangeId> {
+        self.accounts.iter().filter(|(_, account)| account.is_open()).map(|(id, _)| id.clone()).collect()
+    }
+
+    /// Each run's command, with its exit code unless it crashed.
+    pub fn exits(&self) -> impl Iterator<Item = (Verb, Option<u8>)> {
+        self.runs.iter().filter_map(|run| Some((run.command.verb, run.ended?.1)))
+    }
+
+    pub fn condemn(&mut self, violation: Violation) {
+        self.violation.get_or_insert(violation);
+        self.broken.cancel();
+    }
+
+    pub fn see(&mut self, happening: &Happening, now: Duration, fleet: &Fleet) {
+        self.now = now;
+        if let Err(violation) = self.consider(happening, fleet) {
+            self.condemn(violation);
+        }
+    }
+
+    fn run(&self, pid: Pid) -> &Run {
+        &self.runs[pid.0 as usize - 1]
+    }
+
+    fn run_mut(&mut self, pid: Pid) -> &mut Run {
+        &mut self.runs[pid.0 as usize - 1]
+    }
+
+    fn history(&mut self, node: NodeId) -> &mut History {
+        self.nodes.entry(node).or_default()
+    }
+
+    /// Every step that the run may be carrying out or undoing.
+    fn asks_of(&self, pid: Pid) -> impl Iterator<Item = &Ask> {
+        let theirs = self.accounts.iter().filter(move |(id, _)| self.run(pid).acts_for(id));
+        theirs.flat_map(|(_, account)| &account.asks)
+    }
+
+    fn consider(&mut self, happening: &Happening, fleet: &Fleet) -> Judged {
+        let now = self.now;
+        match *happening {
+            Happening::Fault(ref fault) => self.fault(fault),
+            Happening::Began(_, ref command) => {
+                let listed = fleet.machines.values().filter(|it| it.listed).map(|it| it.spec.id).collect();
+                self.runs.push(Run::new(command.clone(), now, listed, self.faults));
+            }
+            Happening::Ended { run, exit, .. } => return self.ended(run, exit, fleet),
+            Happening::Recorded(run, ref change, mark) => return self.recorded(run, change, mark, fleet),
+            Happening::Gate { run, passed } => {
+                let run = self.run_mut(run);
+                (run.gates_passed, run.gate_is_failing) = (run.gates_passed + usize::from(passed), !passed);
+            }
+            Happening::Did(run, node, ref deed) => return self.did(run, &fleet.machines[&node], deed, fleet),
+            Happening::Moved { node, ref row, by_agent, .. } => {
+                let by = if by_agent { Author::Agent } else { Author::Colleague };
+                worker(fleet, node).inspect(|worker| self.history(node).row_changed(row, worker, by, now));
+            }
+            Happening::WorkerStarted { node, by, read_its_files } => {
+                let history = self.history(node);
+                history.came_up = history.down.take().map_or(history.came_up, |_| now);
+                history.replaced = by.map_or(now, |_| history.replaced);
+                history.worker_changed(worker(fleet, node), now);
+                return self.pins_held(node, read_its_files);
+            }
+            Happening::Stopped { node, by } => {
+                let history = self.history(node);
+                history.down = Some((now, by));
+                history.replaced = by.map_or(now, |_| history.replaced);
+                history.worker_changed(None, now);
+                return by.map_or(Ok(()), |run| self.stopped_idle(run, &fleet.machines[&node]));
+            }
+            Happening::FaultsEnded => {}
+            Happening::WatcherHadTime => return self.holds_in_place(),
+            Happening::Stuck(ref change) => return self.stuck(change, fleet),
+            Happening::Over => return self.nothing_left(fleet),
+        }
+        Ok(())
+    }
+
+    fn fault(&mut self, fault: &Fault) {
+        let now = self.now;
+        self.faults += 1;
+        self.only_routine_faults &= fault.is_routine();
+        self.lossy |= fault.can_lose_words();
+        let (only, fault) = match fault {
+            Fault::Node(node, fault) => (Some(node), fault),
+            Fault::Fleet(fault) => (None, fault),
+            Fault::OriginDies(origin, _) => return self.died.extend([(*origin, now)]),
+            Fault::Agent(origin, _) => return self.agent_spoke.extend([(*origin, now)]),
+            Fault::BrokenInventory(_) => return self.inventory_broke = true,
+            Fault::Process(_) | Fault::FullDisk(_) | Fault::StoreOutage(_) | Fault::GateFails(_) => return,
+        };
+        for (_, history) in self.nodes.iter_mut().filter(|(node, _)| only.is_none_or(|only| only == *node)) {
+            match fault {
+                NodeFault::WipeStateFile => history.wiped = now,
+                NodeFault::Inventory(_) => history.inventory_edited = now,
+                NodeFault::Config(_) => history.config_edited = true,
+                _ => {}
+            }
+        }
+    }
+
+    fn recorded(&mut self, pid: Pid, change: &ChangeId, mark: Mark, fleet: &Fleet) -> Judged {
+        let (now, run) = (self.now, &mut self.runs[pid.0 as usize - 1]);
+        let account = self.accounts.entry(change.clone()).or_default();
+        match mark {
+            Mark::Step => {
+                let selected = |node: &NodeId| run.command.selects_node(&fleet.machines[node].spec);
+                account.holds.retain(|(node, row), _| !(selected(node) && run.command.selects_row(row)));
+                let nodes = run.listed.iter().copied().filter(selected).collect();
+                account.add(Ask { command: run.command.clone(), run: pid, began: run.began, nodes });
+                run.taken_on = true;
+            }
+            Mark::Restore => account.wind_up(Phase::Restoring),
+            Mark::Closed if run.command.verb == Verb::Release => account.wind_up(Phase::Released),
+            Mark::Closed => account.wind_up(Phase::Restored),
+            Mark::Wave => run.waves += 1,
+            Mark::Done => {}
+            Mark::Ended => run.waves_ended = run.waves_ended.or(Some(now)),
+        }
+        if matches!(mark, Mark::Step | Mark::Restore | Mark::Closed) {
+            account.turned = Some((pid, now));
+        }
+        if matches!(mark, Mark::Step | Mark::Restore | Mark::Wave | Mark::Done) && run.waves_ended.is_none() {
+            run.advanced = now;
+        }
+        if mark == Mark::Wave { self.wave_was_gated(pid) } else { Ok(()) }
+    }
+
+    fn wave_was_gated(&self, pid: Pid) -> Judged {
+        let run = self.run(pid);
+        if run.command.has(&Flag::Gate) {
+            require!(
+                self,
+                GatesHold,
+                run.gates_passed >= run.waves,
+                "{pid} began a wave with no gate passed for it"
+            );
+        }
+        // Side by side, one zone's gate can fail just after the other's has passed. A resume
+        // inherits that flag from whichever run it goes on with.
+        let mut runs = self.runs.iter().filter(|other| other.command.change == run.command.change);
+        if !runs.any(|other| other.command.has(&Flag::ParallelZones)) {
+            require!(self, GatesHold, !run.gate_is_failing, "{pid} began a wave after its gate had failed");
+        }
+        Ok(())
+    }
+}
+
+fn worker(fleet: &Fleet, node: NodeId) -> Option<&Worker> {
+    fleet.machines[&node].daemon.as_ref().map(|daemon| &daemon.current)
+}

@@ -1,0 +1,304 @@
+//! What must be true of each thing that a run does to a node, and of each new worker.
+
+use std::time::Duration;
+
+use super::{
+    Judge, Judged,
+    account::{Account, Ask},
+    history::{Author, Sample},
+    require, worker,
+};
+use crate::{
+    model::{Admin, ChangeId, Hook, RowId},
+    sim::{
+        command::{Flag, Verb, flag},
+        fleet::{Fleet, Machine},
+        haproxy::{AgentSays, RowState, RowWrite},
+        scenario::{NodeId, NodeSpec},
+        trace::{Deed, Pid},
+    },
+};
+
+impl Judge {
+    pub(super) fn did(&mut self, pid: Pid, machine: &Machine, deed: &Deed, fleet: &Fleet) -> Judged {
+        let (now, node) = (self.now, &machine.spec);
+        self.run_mut(pid).wrote = true;
+        require!(self, OnlyTheSelection, self.run(pid).command.verb != Verb::Verify, "{pid} only verifies");
+        match deed {
+            Deed::Row { row, write, before, after, sent } => {
+                self.row_is_selected(pid, machine, row, write, *after)?;
+                self.row_in_its_wave(pid, node, row, write)?;
+                if after.admin < before.admin {
+                    self.lowered(pid, node, row, *after)?;
+                    self.fit_to_return(pid, node.id, row, *sent, fleet)?;
+                }
+                if before != after {
+                    self.not_late(pid, node, Some(row))?;
+                    self.touch(pid, node, row);
+                }
+                worker(fleet, node.id)
+                    .inspect(|it| self.history(node.id).row_changed(row, it, Author::Run(pid), now));
+            }
+            Deed::Pins { before, after } => {
+                let only_in = |these: &[(ChangeId, RowId)], those: &[(ChangeId, RowId)]| -> Vec<_> {
+                    let those = std::collections::BTreeSet::from_iter(those);
+                    these.iter().filter(|pin| !those.contains(pin)).cloned().collect()
+                };
+                for (change, row) in only_in(after, before) {
+                    let asked =
+                        self.asks_of(pid).any(|ask| ask.command.change == change && ask.selects(node, &row));
+                    require!(self, OnlyTheSelection, asked, "{pid} pinned {row} on {} for {change}", node.id);
+                    self.not_late(pid, node, Some(&row))?;
+                    self.touch(pid, node, &row);
+                }
+                for (change, row) in only_in(before, after) {
+                    let own = self.run(pid).acts_for(&change);
+                    require!(
+                        self,
+                        HoldsStay,
+                        own,
+                        "{pid} removed the pin of {change} from {row} on {}",
+                        node.id
+                    );
+                    let releases = self.run(pid).command.verb == Verb::Release;
+                    let hold =
+                        self.accounts.get_mut(&change).and_then(|it| it.holds.get_mut(&(node.id, row)));
+                    hold.into_iter().for_each(|hold| hold.pinned &= !releases);
+                }
+            }
+            Deed::Hook(hook @ (Hook::PauseConfig | Hook::ResumeConfig)) => {
+                let pauses =
+                    |ask: &Ask| ask.command.has(&Flag::PauseConfig) && ask.command.selects_node(node);
+                // A step that goes back out pauses again what the restore has resumed.
+                let again = self
+                    .asks_of(pid)
+                    .any(|ask| ask.command.has(&Flag::PauseConfig) || ask.command.verb == Verb::Shutdown)
+                    && self.asks_of(pid).any(|ask| ask.command.selects_node(node));
+                let asked = again || self.asks_of(pid).any(|ask| ask.stops(node) || pauses(ask));
+                require!(self, OnlyTheSelection, asked, "{pid} ran {hook} on {}", node.id);
+            }
+            Deed::Hook(_) | Deed::Frontend { .. } => {
+                let asked = self.asks_of(pid).any(|ask| ask.stops(node));
+                require!(
+                    self,
+                    OnlyTheSelection,
+                    asked,
+                    "{pid} did {deed:?} on {}, which it does not shut down",
+                    node.id
+                );
+                let leaves =
+                    matches!(deed, Deed::Hook(Hook::LeaveRotation) | Deed::Frontend { enabled: false, .. });
+                if leaves || *deed == Deed::Hook(Hook::Stop) {
+                    self.not_late(pid, node, None)?;
+                    let first = self.asks_of(pid).filter(|ask| ask.stops(node)).all(|ask| ask.run == pid);
+                    first.then(|| self.in_a_wave(pid, node.id)).transpose()?;
+                }
+                if leaves {
+                    self.history(node.id).left = Some((now, pid));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn touch(&mut self, pid: Pid, node: &NodeSpec, row: &RowId) {
+        let run = &self.runs[pid.0 as usize - 1];
+        let ours = |(id, account): &(&ChangeId, &mut Account)| {
+            run.acts_for(id)
+                && account.is_open()
+                && account.since_opened().iter().any(|ask| ask.selects(node, row))
+        };
+        // A watcher's write does not show which of two changes it is for.
+        if let [(_, account)] = &mut self.accounts.iter_mut().filter(ours).collect::<Vec<_>>()[..] {
+            account.touched.entry((node.id, row.clone())).or_insert(self.now);
+        }
+    }
+
+    fn row_is_selected(
+        &self,
+        pid: Pid,
+        machine: &Machine,
+        row: &RowId,
+        write: &RowWrite,
+        after: RowState,
+    ) -> Judged {
+        let node = &machine.spec;
+        let selected = |row: &RowId| self.asks_of(pid).any(|ask| ask.selects(node, row));
+        let tracked =
+            || machine.config.lines().filter(|line| line.row == *row).filter_map(|line| line.track.as_ref());
+        // A node that returns gets back what it had, and the holds of other changes.
+        let put_back = || {
+            let past =
+                || self.nodes[&node.id].since(row, Duration::ZERO).iter().filter_map(|entry| entry.sample);
+            let mut asks = self.accounts.values().flat_map(|account| &account.asks);
+            asks.any(|ask| ask.selects(node, row))
+                || (past().any(|it| it.own.admin == after.admin)
+                    && past().any(|it| it.own.weight == after.weight))
+        };
+        let allowed = selected(row)
+            || (*write == RowWrite::CutSessions && tracked().any(selected))
+            || (self.asks_of(pid).any(|ask| ask.stops(node)) && put_back());
+        require!(self, OnlyTheSelection, allowed, "{pid} sent {write:?} to {row} on {}", node.id);
+        Ok(())
+    }
+
+    /// A repair needs no wave, so this is only about what no earlier step can account for.
+    fn row_in_its_wave(&mut self, pid: Pid, node: &NodeSpec, row: &RowId, write: &RowWrite) -> Judged {
+        let run = self.run(pid);
+        let Some(target) = run.command.verb.target() else { return Ok(()) };
+        let is_new = self
+            .asks_of(pid)
+            .filter(|ask| ask.selects(node, row) || ask.stops(node))
+            .all(|ask| ask.run == pid);
+        let needed_no_wave =
+            |it: Sample| it.own.admin == target || (target != Admin::Ready && it.own.admin > target);
+        match write {
+            RowWrite::CutSessions => self.in_a_wave(pid, node.id),
+            RowWrite::State(_)
+                if is_new && !self.nodes[&node.id].has_been(row, run.began, needed_no_wave) =>
+            {
+                self.in_a_wave(pid, node.id)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn in_a_wave(&mut self, pid: Pid, node: NodeId) -> Judged {
+        let run = self.run_mut(pid);
+        if run.command.has(&Flag::Gate) && run.waves_ended.is_none() && run.listed.contains(&node) {
+            run.moved.insert(node);
+            let (moved, passed) = (run.moved.len(), run.gates_passed);
+            let most = flag!(run.command, Wave).unwrap_or(usize::MAX).saturating_mul(passed);
+            require!(
+                self,
+                GatesHold,
+                moved <= most,
+                "{pid} has reached {moved} nodes, {node} last, on {passed} passed gates"
+            );
+        }
+        Ok(())
+    }
+
+    fn lowered(&mut self, pid: Pid, node: &NodeSpec, row: &RowId, after: RowState) -> Judged {
+        for (change, account) in &self.accounts {
+            if let Some(hold) = account.holds.get(&(node.id, row.clone())) {
+                let (level, to) = (hold.level, after.admin);
+                require!(
+                    self,
+                    HoldsStay,
+                    to >= level,
+                    "{pid} made {row} on {} {to}, which {change} holds in {level}",
+                    node.id
+                );
+            }
+        }
+        let last = self.nodes[&node.id].since(row, self.now).last();
+        let only_ours = self.asks_of(pid).filter(|ask| ask.selects(node, row)).all(|ask| ask.run == pid);
+        if self.run(pid).command.verb == Verb::Drain
+            && only_ours
+            && last.is_some_and(|it| it.by == Author::Colleague)
+        {
+            let now = self.now;
+            self.run_mut(pid).lowered.push((node.id, row.clone(), now));
+        }
+        Ok(())
+    }
+
+    fn fit_to_return(&self, pid: Pid, node: NodeId, row: &RowId, sent: Duration, fleet: &Fleet) -> Judged {
+        let server = worker(fleet, node).and_then(|worker| Some(&worker.servers[worker.servers.find(row)?]));
+        let Some((server, origin)) = server.and_then(|it| Some((it, it.origin?))) else { return Ok(()) };
+        let history = &self.nodes[&node];
+        let dead = server.line.check.is_some() && fleet.origins.dead.contains(&origin);
+        let says_down =
+            server.line.agent.is_some() && fleet.origins.agents.get(&origin) == Some(&AgentSays::Down);
+        for (unfit, since, by_agent) in [(dead, &self.died, false), (says_down, &self.agent_spoke, true)] {
+            let Some(&since) = since.get(&origin).filter(|since| unfit && **since < sent) else { continue };
+            let held = |it: Sample| {
+                it.own.admin == Admin::Maint && it.origin == Some(origin) && (it.own.agent_muted || !by_agent)
+            };
+            // Whoever else took it out of MAINT has not waited for a check.
+            let samples = history.since(row, since + Duration::from_millis(1));
+            let samples = &samples[..samples.partition_point(|entry| entry.at <= sent)];
+            let last_held = samples.iter().rposition(|entry| entry.sample.is_some_and(held));
+            if last_held
+                .is_some_and(|at| samples[at + 1..].iter().all(|entry| matches!(entry.by, Author::Run(_))))
+            {
+                require!(
+                    self,
+                    OnlyTheFitReturn,
+                    !server.usable(),
+                    "{pid} put {row} on {node} in service, with {origin} unfit"
+                );
+            }
+        }
+        Ok(())
+    }
+
+    /// `row` is `None` for the node as a whole.
+    fn not_late(&self, pid: Pid, node: &NodeSpec, row: Option<&RowId>) -> Judged {
+        let run = self.run(pid);
+        let Some((given_up, _)) = run.ended else { return Ok(()) };
+        let vouched = self.runs.iter().find(|later| {
+            let command = &later.command;
+            let ours = |account: &Account| {
+                let wanted = |ask: &Ask| row.map_or(ask.stops(node), |row| ask.selects(node, row));
+                account.since_opened().iter().any(wanted)
+                    && account.turned.zip(later.ended).is_some_and(|(turned, ended)| turned.1 <= ended.0)
+            };
+            let covers = match command.verb {
+                Verb::Restore => run.command.verb != Verb::WatchForever || self.accounts.len() == 1,
+                verb if verb.is_step() => {
+                    later.listed.contains(&node.id)
+                        && command.selects_node(node)
+                        && row.is_some_and(|row| command.selects_row(row))
+                }
+                _ => false,
+            };
+            later.ended.is_some_and(|(at, exit)| exit == Some(0) && at >= given_up)
+                && run.acts_for(&command.change)
+                && covers
+                && self.accounts.get(&command.change).is_some_and(ours)
+        });
+        let line = vouched.map(|later| later.command.line()).unwrap_or_default();
+        require!(
+            self,
+            NoLateWrite,
+            vouched.is_none(),
+            "a write of {pid} has landed on {} after `{line}` exited 0",
+            node.id
+        );
+        Ok(())
+    }
+
+    pub(super) fn stopped_idle(&self, pid: Pid, machine: &Machine) -> Judged {
+        let node = &machine.spec;
+        if self.asks_of(pid).any(|ask| ask.stops(node) && ask.command.has(&Flag::CutSessions)) {
+            return Ok(());
+        }
+        // After a reload or a reboot clients may come back in the last moment.
+        let left = self.nodes[&node.id].left.map_or(self.now, |(at, _)| at);
+        let mut sessions =
+            machine.daemon.iter().flat_map(|daemon| daemon.workers()).flat_map(|it| &it.sessions);
+        let cut = sessions.any(|session| session.server.is_some() && session.opened < left);
+        require!(self, DrainedIsIdle, !cut, "{pid} stopped {} with a session open", node.id);
+        Ok(())
+    }
+
+    pub(super) fn pins_held(&self, node: NodeId, read_its_files: Duration) -> Judged {
+        let history = &self.nodes[&node];
+        for (change, account) in &self.accounts {
+            for ((_, row), hold) in account.holds.iter().filter(|((on, _), _)| *on == node) {
+                if hold.pinned && hold.since < read_its_files && history.wiped < hold.asked {
+                    let held = history.now(row).is_none_or(|it| it.effective >= hold.level);
+                    require!(
+                        self,
+                        PinnedNeverServes,
+                        held,
+                        "a worker on {node} started without the hold of {change} on {row}"
+                    );
+                }
+            }
+        }
+        Ok(())
+    }
+}

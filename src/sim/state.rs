@@ -1,0 +1,116 @@
+//! The one simulated world, which every task shares.
+
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, Mutex, MutexGuard},
+    time::Duration,
+};
+
+use tokio::time::Instant;
+
+use super::{
+    fault::Fault,
+    fleet::Fleet,
+    judge::Judge,
+    process::Process,
+    scenario::{Scenario, SiteTrait},
+    store::Journals,
+    trace::Happening,
+};
+use crate::latest;
+
+/// A task that touches the world this often while no time passes will never let it pass.
+const SPINNING: u32 = 5_000_000;
+
+/// An operator's machine.
+#[derive(Default)]
+pub struct Desk {
+    pub process: Option<Arc<Process>>,
+    pub clock_skew: i64,
+    /// How many records the current act has written, and the faults that await one.
+    pub records: usize,
+    pub at_record: Vec<(usize, Fault)>,
+}
+
+pub struct State {
+    pub now: Duration,
+    pub site: Vec<SiteTrait>,
+    pub fleet: Fleet,
+    pub journals: Journals,
+    pub desks: Vec<Desk>,
+    pub random: fastrand::Rng,
+    pub gate_fails_until: Duration,
+    pub inventory_broken_until: Duration,
+    /// When the last fault that is under way will be over.
+    pub calm_at: Duration,
+    pub injected: BTreeMap<String, u64>,
+    /// Those among them that struck while hafleet was running.
+    pub injected_in_runs: u64,
+    pub trace: Vec<(Duration, Happening)>,
+    pub judge: Judge,
+    touches: u32,
+}
+
+impl State {
+    pub fn note(&mut self, happening: Happening) {
+        self.judge.see(&happening, self.now, &self.fleet);
+        self.trace.push((self.now, happening));
+    }
+}
+
+#[derive(Clone)]
+pub struct Sim {
+    began: Instant,
+    state: Arc<Mutex<State>>,
+}
+
+impl Sim {
+    pub fn new(scenario: &Scenario) -> Self {
+        let state = State {
+            now: Duration::ZERO,
+            site: scenario.site.clone(),
+            fleet: Fleet::new(scenario),
+            journals: Journals::new(scenario.site.contains(&SiteTrait::Etcd)),
+            desks: std::iter::repeat_with(Desk::default).take(scenario.operators.len() + 2).collect(),
+            random: fastrand::Rng::with_seed(scenario.jitter),
+            gate_fails_until: Duration::ZERO,
+            inventory_broken_until: Duration::ZERO,
+            calm_at: Duration::ZERO,
+            injected: BTreeMap::new(),
+            injected_in_runs: 0,
+            trace: Vec::new(),
+            judge: Judge::new(scenario),
+            touches: 0,
+        };
+        let sim = Self { began: Instant::now(), state: Arc::new(Mutex::new(state)) };
+        scenario.nodes.iter().for_each(|node| sim.lock().start(node.id, None));
+        sim
+    }
+
+    pub fn now(&self) -> Duration {
+        self.began.elapsed()
+    }
+
+    pub fn lock(&self) -> MutexGuard<'_, State> {
+        let (mut state, now) = (latest::lock(&self.state), self.now());
+        state.touches = if state.now == now { state.touches + 1 } else { 0 };
+        state.now = now;
+        assert!(state.touches != SPINNING, "a task spins without waiting");
+        state
+    }
+
+    pub async fn sleep_until(&self, time: Duration) {
+        if time > self.now() {
+            tokio::time::sleep_until(self.began + time).await;
+        }
+    }
+
+    /// Does `act` after a pause.
+    pub fn later(&self, pause: Duration, act: impl FnOnce(&mut State) + Send + 'static) {
+        let sim = self.clone();
+        tokio::spawn(async move {
+            tokio::time::sleep(pause).await;
+            act(&mut sim.lock());
+        });
+    }
+}

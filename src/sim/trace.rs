@@ -1,0 +1,139 @@
+//! What happened, as the nodes, the store and the operators saw it.
+
+use std::{fmt, time::Duration};
+
+use super::{
+    command::Command,
+    fault::Fault,
+    haproxy::{RowState, RowWrite},
+    scenario::NodeId,
+};
+use crate::model::{ChangeId, Hook, RowId};
+
+/// A simulated hafleet process.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Pid(pub u32);
+
+/// Journal records that say which requests were taken on, and when a run made up its mind. What
+/// the journal says of the fleet is never used.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Mark {
+    Step,
+    Restore,
+    Wave,
+    /// A stage is over on one node.
+    Done,
+    Ended,
+    Closed,
+}
+
+/// Something that a run did to a node.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Deed {
+    Row {
+        row: RowId,
+        write: RowWrite,
+        before: RowState,
+        after: RowState,
+        sent: Duration,
+    },
+    Frontend {
+        name: String,
+        enabled: bool,
+    },
+    Hook(Hook),
+    /// The pins in the state file, before and after.
+    Pins {
+        before: Vec<(ChangeId, RowId)>,
+        after: Vec<(ChangeId, RowId)>,
+    },
+}
+
+#[derive(Debug, Clone)]
+pub enum Happening {
+    Fault(Fault),
+    Began(Pid, Command),
+    /// With no exit code, it crashed.
+    Ended {
+        run: Pid,
+        exit: Option<u8>,
+        printed: String,
+    },
+    Recorded(Pid, ChangeId, Mark),
+    Gate {
+        run: Pid,
+        passed: bool,
+    },
+    Did(Pid, NodeId, Deed),
+    /// A colleague or an agent has changed a row.
+    Moved {
+        node: NodeId,
+        row: RowId,
+        to: RowState,
+        by_agent: bool,
+    },
+    WorkerStarted {
+        node: NodeId,
+        by: Option<Pid>,
+        read_its_files: Duration,
+    },
+    Stopped {
+        node: NodeId,
+        by: Option<Pid>,
+    },
+    FaultsEnded,
+    /// The watcher has had its time to repair what the faults left.
+    WatcherHadTime,
+    /// Restores of the change have been tried, with nothing going wrong, and it is still open.
+    Stuck(ChangeId),
+    /// Every change has been restored or released, and no write is on its way.
+    Over,
+}
+
+impl fmt::Display for Pid {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "run {}", self.0)
+    }
+}
+
+impl fmt::Display for Happening {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let whose = |by: &Option<Pid>| by.map_or(String::new(), |run| format!(" by {run}"));
+        match self {
+            Self::Fault(fault) => {
+                write!(f, "fault: {}", serde_json::to_string(fault).map_err(|_| fmt::Error)?)
+            }
+            Self::Began(run, command) => write!(f, "{run}: hafleet {}", command.line()),
+            Self::Ended { run, exit: None, .. } => write!(f, "{run} is dead"),
+            Self::Ended { run, exit: Some(exit), printed } => {
+                write!(f, "{run} exits {exit}")?;
+                printed.lines().try_for_each(|line| write!(f, "\n          | {line}"))
+            }
+            Self::Recorded(run, change, mark) => write!(f, "{run} records {mark:?} in {change}"),
+            Self::Gate { run, passed } => {
+                write!(f, "{run}: the gate {}", if *passed { "passes" } else { "fails" })
+            }
+            Self::Did(run, node, Deed::Row { row, write, .. }) => {
+                write!(f, "{run} on {node}: {row} {write:?}")
+            }
+            Self::Did(run, node, Deed::Pins { after, .. }) => {
+                write!(f, "{run} on {node}: the pins are")?;
+                after.iter().try_for_each(|(change, row)| write!(f, " {change}:{row}"))
+            }
+            Self::Did(run, node, deed) => write!(f, "{run} on {node}: {deed:?}"),
+            Self::Moved { node, row, to, by_agent } => {
+                write!(
+                    f,
+                    "{node}: {} makes {row} {to:?}",
+                    if *by_agent { "its agent" } else { "a colleague" }
+                )
+            }
+            Self::WorkerStarted { node, by, .. } => write!(f, "{node}: a worker is started{}", whose(by)),
+            Self::Stopped { node, by } => write!(f, "{node}: HAProxy is stopped{}", whose(by)),
+            Self::FaultsEnded => write!(f, "faults have ended"),
+            Self::WatcherHadTime => write!(f, "the watcher has had its time"),
+            Self::Stuck(change) => write!(f, "{change} is still open"),
+            Self::Over => write!(f, "all is over"),
+        }
+    }
+}
