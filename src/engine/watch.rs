@@ -43,7 +43,9 @@ struct Watcher<'a> {
 
 /// Watches `only`, or every open change, until told to stop or (unless `forever`) nothing is held.
 pub async fn watch(cx: &Arc<Context>, only: Option<&ChangeId>, forever: bool) -> Result<Watched, Refusal> {
-    if let Some(id) = only {
+    // After a rollout it is too late to refuse, and its holds need a watcher that waits for the store.
+    let mut may_refuse = !cx.catalog.has_written.load(std::sync::atomic::Ordering::Relaxed);
+    if let Some(id) = only.filter(|_| may_refuse) {
         cx.find(id).await?.change?;
     }
     cx.sink.board(|board| {
@@ -59,7 +61,6 @@ pub async fn watch(cx: &Arc<Context>, only: Option<&ChangeId>, forever: bool) ->
         vanished: BTreeSet::new(),
         said: Said::default(),
     };
-    let mut first = true;
     let trouble = loop {
         let listed =
             cx.catalog.current(|key| key.fleet == fleet && only.is_none_or(|id| key.id == *id)).await;
@@ -68,10 +69,10 @@ pub async fn watch(cx: &Arc<Context>, only: Option<&ChangeId>, forever: bool) ->
             Err(error) => (false, Some(error)),
         };
         let nothing_to_do = watcher.open.is_empty() && watcher.attended.is_empty() && !forever;
-        if let Some(error) = trouble.clone().filter(|_| first && nothing_to_do) {
+        if let Some(error) = trouble.clone().filter(|_| may_refuse && nothing_to_do) {
             return Err(error.into());
         }
-        first = false;
+        may_refuse = false;
         cx.sink.board(|board| board.store_error = trouble.as_ref().map(ToString::to_string));
         trouble.iter().for_each(|error| watcher.said.alarm(cx, error.to_string()));
         if nothing_to_do && was_listed {

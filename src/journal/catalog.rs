@@ -1,6 +1,9 @@
 //! Every change in a store, folded. Only what has been appended since the last look is read.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, atomic::AtomicBool},
+};
 
 use tokio::sync::Mutex;
 
@@ -41,6 +44,8 @@ enum Kept {
 
 pub struct Catalog {
     pub store: Arc<dyn Store>,
+    /// This process has been the writer of a change.
+    pub has_written: AtomicBool,
     /// With the stamp at which each was read.
     kept: Mutex<BTreeMap<Key, (Option<u64>, Kept)>>,
 }
@@ -61,7 +66,7 @@ impl Others {
 
 impl Catalog {
     pub fn new(store: Arc<dyn Store>) -> Self {
-        Self { store, kept: Mutex::default() }
+        Self { store, has_written: AtomicBool::new(false), kept: Mutex::default() }
     }
 
     pub async fn replay(&self, key: &Key) -> Result<format::Replay, StoreError> {

@@ -93,6 +93,7 @@ impl Ledger {
                 return Err(error);
             }
         };
+        catalog.has_written.store(true, std::sync::atomic::Ordering::Relaxed);
         let opened = Event::Opened { format: format::VERSION, id: key.id.clone(), fleet: key.fleet.clone() };
         let preface =
             is_new.then_some(opened).into_iter().chain([Event::Taken { by: by.clone(), from: previous }]);

@@ -1,6 +1,6 @@
 //! Fixed seeds, the scenarios that once failed, and tests of the simulation itself.
 
-use std::{collections::BTreeSet, ops::Range};
+use std::{collections::BTreeSet, fs, ops::Range, path::Path};
 
 use super::{
     generate::generate,
@@ -50,6 +50,19 @@ fn one_seed_gives_the_same_journals_byte_for_byte() {
         distinct.insert(here.journals);
     }
     assert!(distinct.len() >= 5, "the seeds wrote too few journals to compare");
+}
+
+#[test]
+fn scenarios_that_once_failed_break_no_invariant() {
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("src/sim/scenarios");
+    let files: Vec<_> = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()).collect();
+    let failure = |file: &std::path::PathBuf| {
+        let scenario: Scenario = serde_json::from_str(&fs::read_to_string(file).unwrap()).unwrap();
+        let outcome = play(&scenario);
+        Some(format!("{}{}: {}\n", outcome.story(), file.display(), outcome.violation?))
+    };
+    let failures: String = files.iter().filter_map(failure).collect();
+    assert!(!files.is_empty() && failures.is_empty(), "{failures}");
 }
 
 #[test]
