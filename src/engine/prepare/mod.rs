@@ -66,13 +66,24 @@ pub(super) fn stages_left(change: &Change, scope: &Scope) -> Vec<Stage> {
         .collect()
 }
 
-/// The options of a stage that the command line did not name: its own, at the pace of `run`.
+/// The options of a stage that the command line did not name: its own, at the pace of `run` and
+/// behind its gates too.
 pub(super) fn options_beside(change: &Change, stage: Stage, run: Option<&Options>) -> Options {
     let own =
         change.restore_options().cloned().unwrap_or_else(|| change.step(stage.step()).step.options.clone());
-    match run {
-        Some(run) => Options { wave: run.wave.clone(), interval: run.interval, rate: run.rate, ..own },
-        None => own,
+    let Some(run) = run else { return own };
+    let both = |own: &[String], added: &[String]| {
+        own.iter().chain(added.iter().filter(|it| !own.contains(it))).cloned().collect()
+    };
+    let gated = !run.gates.is_empty() || !run.gate_queries.is_empty();
+    Options {
+        wave: run.wave.clone(),
+        interval: run.interval,
+        rate: run.rate,
+        gates: both(&own.gates, &run.gates),
+        gate_queries: both(&own.gate_queries, &run.gate_queries),
+        gate_timeout: if gated { run.gate_timeout } else { own.gate_timeout },
+        ..own
     }
 }
 
