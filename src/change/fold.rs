@@ -23,7 +23,8 @@ impl Change {
                 self.writer = None;
                 if summary.outcome == Outcome::Done {
                     self.verified = Some(at);
-                    self.cut_short.clear();
+                    // An adhoc step has looked only at its own nodes.
+                    self.cut_short.retain(|_| summary.nodes < self.members.len());
                 }
             }
             Event::Step { step } => self.add_step(step, at),

@@ -88,6 +88,10 @@ impl Member {
         self.outage.as_ref().is_some_and(|outage| outage.state == OutageState::Stopped)
     }
 
+    pub fn may_have_pins(&self) -> bool {
+        !self.rows.is_empty() && !self.state_files.is_empty()
+    }
+
     /// Whether the change has ever begun to do anything to the node.
     pub fn is_touched(&self) -> bool {
         !self.rows.is_empty() || self.outage.is_some() || self.config_paused.is_some() || self.doubt.is_some()

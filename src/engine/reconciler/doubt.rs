@@ -22,9 +22,8 @@ impl Suspicion {
         let moving = member.rows.values().any(|record| record.is_live() && record.from.is_some());
         let socket =
             moving || member.outage.as_ref().is_some_and(|outage| outage.state != OutageState::Stopped);
-        let commands = (moving && !member.state_files.is_empty())
-            || member.outage.is_some()
-            || member.config_paused.is_some();
+        // A watcher writes pins with no row on the move, whenever it finds them gone.
+        let commands = member.may_have_pins() || member.outage.is_some() || member.config_paused.is_some();
         let suspicion =
             Self { socket, commands: if commands { change.cut_short.clone() } else { Vec::new() } };
         (!change.cut_short.is_empty() && (socket || commands)).then_some(suspicion)
