@@ -11,7 +11,7 @@ use crate::{
         doubt::{self, Socket},
         verdict::Observed,
     },
-    model::{ChangeId, Doubt, NodeName, Observation, RowId, text},
+    model::{ChangeId, Doubt, Holder, NodeName, Observation, RowId, text},
     node::RemoteNode,
     transport::RunTag,
 };
@@ -44,6 +44,20 @@ pub async fn is_ruled_out(
             .any(|run| running.mentions(&RunTag::new(run, &remote.node.name).to_string())),
         Err(error) => !error.may_pass() && text::between(since, cx.clock.now()) > longest_command(cx),
     }
+}
+
+/// Waits until no command of the member's doubt or of `earlier` writers is running. Returns whether that came.
+pub async fn await_commands(cx: &Context, member: &Member, earlier: &[Holder]) -> bool {
+    let doubted = member.doubt.iter().flat_map(|(doubt, _)| &doubt.commands);
+    let doubt = Doubt { socket: None, commands: doubted.chain(earlier).cloned().collect() };
+    let (remote, since, unread) =
+        (cx.fleet.remote(&member.node), cx.clock.now(), Observation::Unknown(String::new()));
+    let wait = async {
+        while !is_ruled_out(cx, &remote, &doubt, since, &unread).await {
+            tokio::time::sleep(Duration::from_secs(1)).await;
+        }
+    };
+    tokio::time::timeout(longest_command(cx) + remote.timeout * 2, wait).await.is_ok()
 }
 
 /// `pins`, without those that one of `changes` holds.

@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use futures::future::join_all;
 
-use super::{Context, Refusal, reconciler};
+use super::{Context, Refusal, evidence, reconciler};
 use crate::{
-    change::Change,
+    change::{Change, Member},
     decide::verdict::{Problem, Scope, Verdict},
     journal::Ledger,
     model::{ChangeId, Closure, Event, HolderRole, Node, NodeName, Outcome, RowId},
@@ -91,12 +91,24 @@ pub async fn release(cx: &Context, change: &Change, gone: &[NodeName]) -> Result
     }
     let ledger = take(cx, change).await?;
     // A watcher may have pinned more until now.
+    ledger.record_all([]);
     let mut now = ledger.read(Clone::clone);
+    let earlier = now.cut_short.clone();
     now.members.retain(|name, _| !unread.contains_key(name));
-    let mut verdict = match find(now).await {
-        Ok(pinned) => remove(cx, &ledger, pinned).await,
+    let quiet = async |member: &Member| {
+        let leaves = member.may_have_pins() && (gone.is_empty() || gone.contains(&member.node.name));
+        (leaves && !evidence::await_commands(cx, member, &earlier).await).then(|| member.node.name.clone())
+    };
+    let waited = cx.stop.run_until_cancelled(join_all(now.members.values().map(quiet))).await;
+    let found = async {
+        let in_doubt = waited.ok_or(Refusal::Interrupted)?;
+        Ok((in_doubt, find(now).await?))
+    };
+    let (in_doubt, mut verdict) = match found.await {
+        Ok((in_doubt, pinned)) => (in_doubt, remove(cx, &ledger, pinned).await),
         Err(refusal) => return ledger.close().await.map_err(Refusal::from).and(Err(refusal)),
     };
+    verdict.0.extend(in_doubt.into_iter().flatten().map(|name| (name, vec![Problem::InDoubt])));
     verdict.0.extend(unread.into_iter().map(|(name, why)| (name, vec![Problem::Failed(why)])));
     let operator = || cx.operator.clone();
     ledger.record_all(gone.iter().map(|node| Event::Forgotten { node: node.clone(), operator: operator() }));

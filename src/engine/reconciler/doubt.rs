@@ -7,7 +7,8 @@ use crate::{
     change::{Change, Member, OutageState},
     decide::doubt::SOCKET_LIMIT,
     engine::{Failure, evidence},
-    model::{Doubt, Event, Holder, Observation, Snapshot, SocketDoubt},
+    journal::Ledger,
+    model::{Doubt, Event, Holder, NodeName, Observation, Snapshot, SocketDoubt},
     node::{MayLand, NodeError, WriteError, observation},
 };
 
@@ -38,15 +39,20 @@ impl Suspicion {
     }
 }
 
+/// Records the doubt that a failed write leaves, if it leaves one.
+pub(super) fn given_up(ledger: &Ledger, node: &NodeName, failed: WriteError) -> NodeError {
+    let doubt = match failed.may_land {
+        MayLand::No => return failed.error,
+        MayLand::OnSocket(socket) => Doubt { socket: Some(socket), commands: Vec::new() },
+        MayLand::AsCommand => Doubt { socket: None, commands: vec![ledger.holder.clone()] },
+    };
+    ledger.record(Event::Doubt { node: node.clone(), doubt });
+    failed.error
+}
+
 impl NodeReconciler {
     pub(super) fn given_up(&self, failed: WriteError) -> NodeError {
-        let doubt = match failed.may_land {
-            MayLand::No => return failed.error,
-            MayLand::OnSocket(socket) => Doubt { socket: Some(socket), commands: Vec::new() },
-            MayLand::AsCommand => Doubt { socket: None, commands: vec![self.session.ledger.holder.clone()] },
-        };
-        self.session.ledger.record(Event::Doubt { node: self.name().clone(), doubt });
-        failed.error
+        given_up(&self.session.ledger, self.name(), failed)
     }
 
     /// How long it is worth waiting for a doubt to be ruled out.

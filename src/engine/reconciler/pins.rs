@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, time::Duration};
 
 use tokio::time::Instant;
 
-use super::{NodeReconciler, state::ReconcileState};
+use super::{NodeReconciler, doubt::given_up, state::ReconcileState};
 use crate::{
     change::{RowLifecycle, RowRecord},
     decide::intents,
@@ -146,7 +146,8 @@ pub async fn remove_pins(
 ) -> Result<(), Failure> {
     let (id, pins) = (ledger.read(|change| change.id.clone()), Pins { dropped: rows, ..Pins::default() });
     for path in paths {
-        remote.pin(&ledger.permit().await?, path, &id, &pins).await.map_err(|failed| failed.error)?;
+        let removed = remote.pin(&ledger.permit().await?, path, &id, &pins).await;
+        removed.map_err(|failed| given_up(ledger, &remote.node.name, failed))?;
     }
     Ok(())
 }
