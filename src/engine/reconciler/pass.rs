@@ -198,8 +198,12 @@ impl NodeReconciler {
         commands.iter().for_each(|command| state.evidence.sent(command));
         state.frontends.sent(commands, &applied.replies);
         // Somebody may have changed a row between our read and our write.
+        let in_doubt = self.member(|member| member.doubt.is_some());
         for (id, record) in moving {
             let Some((row, found)) = planned.rows.get(&id).zip(applied.found.get(&id)) else { continue };
+            if in_doubt && *found <= record.strictest() {
+                continue; // an earlier write of ours may have done it
+            }
             match intents::overtaken(&id, &record, row.bits.own(), *found) {
                 Some(Overtaken::NewBaseline(intent)) => {
                     self.intend(Stage::Do(record.last_step), planned, vec![intent])
