@@ -37,6 +37,8 @@ pub enum Action {
     /// Ends the rows' sessions, on old workers too.
     CutSessions(BTreeSet<RowId>),
     Note(Remark),
+    /// Waits until no write that was given up can land.
+    RuleOutDoubt,
     /// Looks again soon.
     Wait(Awaited),
     Done,

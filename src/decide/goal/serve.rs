@@ -59,6 +59,10 @@ impl Goal for Serving {
                 Some(_) => (Phase::Checking { since: None }, Action::Wait(Awaited::Checks)),
                 None => (Phase::Checking { since: None }, Action::Run(Hook::Start)),
             },
+            // A late write could close a frontend again, and nobody would open it.
+            Phase::Checking { .. } | Phase::Joining | Phase::Confirming if facts.member.doubt.is_some() => {
+                (self.phase, Action::RuleOutDoubt)
+            }
             Phase::Checking { since } => match (unfit(outage, facts)?, since.unwrap_or(facts.now)) {
                 (None, _) => (Phase::Joining, Action::Record(Milestone::Joining)),
                 (Some(why), since) if facts.now - since > self.check_timeout => {

@@ -91,19 +91,22 @@ impl NodeReconciler {
             }
             ledger.record(Event::RuledOut { node: self.name().clone() });
         }
-        state.pinned = None;
+        // The write may have undone what was pinned, or what the frontends were told.
+        (state.pinned, state.frontends) = Default::default();
         worker.read().await
     }
 
     /// Waits until no earlier command can be running on the node, where it could undo the next.
     pub(super) async fn await_earlier_commands(&self) -> Result<(), Failure> {
+        self.await_earlier(|doubt| !doubt.commands.is_empty()).await
+    }
+
+    /// Waits until the node has no doubt that `matters`.
+    pub(super) async fn await_earlier(&self, matters: fn(&Doubt) -> bool) -> Result<(), Failure> {
         let mut began = None;
         loop {
-            let doubted = || {
-                self.member(|member| {
-                    member.doubt.as_ref().is_some_and(|(doubt, _)| !doubt.commands.is_empty())
-                })
-            };
+            let doubted =
+                || self.member(|member| member.doubt.as_ref().is_some_and(|(doubt, _)| matters(doubt)));
             if !doubted() && self.state.lock().await.suspicion.is_none() {
                 return Ok(());
             }

@@ -58,6 +58,7 @@ impl NodeReconciler {
                 Ok(Action::Record(_)) => self.session.ledger.check().await?,
                 Ok(Action::Run(hook)) => drop(self.run_hook(hook, &[0]).await?),
                 Ok(Action::CutSessions(rows)) => self.cut_sessions(rows).await?,
+                Ok(Action::RuleOutDoubt) => self.await_earlier(|_| true).await?,
                 Ok(Action::Note(remark)) => self.session.note(self.name(), remark),
                 Ok(Action::Wait(awaited)) => self.wait(&awaited, began, &mut said).await?,
             }
