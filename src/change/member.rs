@@ -15,6 +15,9 @@ pub struct Outage {
     /// Otherwise it leaves the rotation by disabling `frontends`.
     pub by_hook: bool,
     pub frontends: Vec<ProxyName>,
+    /// Those that cannot be enabled again. They are left alone, and only a new process has them open.
+    #[serde(default)]
+    pub stuck_frontends: Vec<ProxyName>,
     /// Backends that must have a usable server again before the node returns.
     pub serving: Vec<ProxyName>,
     /// What the stop loses, and the return puts back.
@@ -143,6 +146,7 @@ impl Member {
                     step,
                     by_hook: *by_hook,
                     frontends: frontends.clone(),
+                    stuck_frontends: Vec::new(),
                     serving: serving.clone(),
                     runtime: parked.collect(),
                     stop: None,
@@ -165,9 +169,9 @@ impl Member {
                 outage.state = OutageState::Returning;
             }
             (Milestone::Joining, Some(outage)) => outage.state = OutageState::Joining,
-            (Milestone::CannotReopen { frontends }, Some(outage)) => {
-                outage.frontends.retain(|name| !frontends.contains(name))
-            }
+            (Milestone::CannotReopen { frontends }, Some(outage)) => outage
+                .stuck_frontends
+                .extend(outage.frontends.extract_if(.., |name| frontends.contains(name))),
             (Milestone::InRotation, outage) => *outage = None,
             (
                 Milestone::Stopping { .. }

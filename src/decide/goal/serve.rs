@@ -77,7 +77,9 @@ impl Goal for Serving {
                 };
                 let closed =
                     |name: &&ProxyName| snapshot.frontends.get(*name).is_some_and(|frontend| !frontend.open);
-                match Vec::from_iter(outage.frontends.iter().filter(closed).cloned()) {
+                match Vec::from_iter(
+                    outage.frontends.iter().chain(&outage.stuck_frontends).filter(closed).cloned(),
+                ) {
                     none if none.is_empty() => (Phase::Confirming, Action::Record(Milestone::InRotation)),
                     closed => return Err(Obstacle::CannotReopen(closed).into()),
                 }
