@@ -25,6 +25,9 @@ pub struct Outage {
     /// Once a stop has been begun.
     pub stop: Option<Stop>,
     pub state: OutageState,
+    /// It was found running after its stop, and the next stop is not confirmed yet.
+    #[serde(default)]
+    pub stopping_again: bool,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -151,16 +154,20 @@ impl Member {
                     runtime: parked.collect(),
                     stop: None,
                     state: OutageState::Leaving,
+                    stopping_again: false,
                 });
             }
             (Milestone::Leaving { .. }, Some(outage)) => outage.state = OutageState::Leaving,
             (Milestone::Stopping { pids, worker, runtime }, Some(outage)) => {
+                outage.stopping_again = outage.state == OutageState::Stopped;
                 let read_from =
                     outage.stop.take().filter(|_| runtime.is_none()).map_or(*worker, |stop| stop.worker);
                 outage.stop = Some(Stop { pids: pids.clone(), worker: read_from });
                 runtime.iter().for_each(|runtime| outage.runtime = runtime.clone());
             }
-            (Milestone::Stopped, Some(outage)) => outage.state = OutageState::Stopped,
+            (Milestone::Stopped, Some(outage)) => {
+                (outage.state, outage.stopping_again) = (OutageState::Stopped, false)
+            }
             (Milestone::Starting, Some(outage)) => {
                 // It was found stopped, by no stop of ours, so only what it had on leaving is known.
                 if outage.state == OutageState::Stopped {

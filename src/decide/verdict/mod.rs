@@ -140,7 +140,8 @@ fn while_stopped(change: &Change, scope: &Scope, member: &Member) -> Option<Prob
     let judged = scope.has(outage.step) || shutdowns.any(|it| scope.has(it.step.number));
     match change.is_restoring(&member.node.name) || change.is_turning_back(outage.step) {
         true => Some(Problem::StillShutDown),
-        false => (judged && outage.state != OutageState::Stopped).then_some(Problem::StopUnconfirmed),
+        false => (judged && (outage.state != OutageState::Stopped || outage.stopping_again))
+            .then_some(Problem::StopUnconfirmed),
     }
 }
 

@@ -88,7 +88,11 @@ impl PollState<'_> {
                 if error.is_stopped() && reconciler.member(|member| member.outage.is_some()) =>
             {
                 self.saw(asked);
-                self.judge(error.observation(), Vec::new());
+                let troubles = match stage::confirm_stop(reconciler).await {
+                    Err(Failure::Interrupted) => return Err(Failure::Interrupted),
+                    confirmed => Vec::from_iter(confirmed.err().map(|failure| failure.to_string())),
+                };
+                self.judge(error.observation(), troubles);
                 return Ok(cx.poll.max(Duration::from_secs(1)));
             }
             Err(Failure::Node(error)) if error.may_pass() => {

@@ -189,6 +189,9 @@ async fn last_pass(reconciler: &NodeReconciler, thorough: bool) -> Result<Observ
         }
     };
     match settled.await {
+        Err(Failure::Node(error)) if error.is_stopped() && thorough => {
+            stage::confirm_stop(reconciler).await.map(|()| error.observation())
+        }
         Err(Failure::Node(error)) if error.may_pass() => Ok(error.observation()),
         result => result,
     }

@@ -28,6 +28,21 @@ pub async fn follow_up(reconciler: &NodeReconciler, snapshot: &Snapshot) -> Resu
     Ok(acted)
 }
 
+/// Sees a repeated stop through, on a node that no longer answers: its processes may still be there.
+pub async fn confirm_stop(reconciler: &NodeReconciler) -> Result<(), Failure> {
+    let unconfirmed = || {
+        let again = reconciler.member(|member| member.outage.as_ref().is_some_and(|it| it.stopping_again));
+        again.then(|| to_be_stopped(reconciler)).flatten()
+    };
+    if unconfirmed().is_none() {
+        return Ok(());
+    }
+    let _turn = reconciler.unless_halted(reconciler.in_transit.lock()).await?;
+    let Some(step) = unconfirmed() else { return Ok(()) };
+    let options = reconciler.session.ledger.read(|change| change.step(step).step.options.clone());
+    shut_down(reconciler, step, &options).await
+}
+
 fn to_be_stopped(reconciler: &NodeReconciler) -> Option<StepNo> {
     let (session, node) = (&reconciler.session, reconciler.name());
     session.ledger.read(|change| {

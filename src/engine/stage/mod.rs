@@ -3,7 +3,7 @@
 mod follow_up;
 mod rows;
 
-pub use follow_up::follow_up;
+pub use follow_up::{confirm_stop, follow_up};
 pub use rows::await_idleness;
 
 use super::{Failure, reconciler::NodeReconciler};
