@@ -116,7 +116,16 @@ pub async fn release(cx: &Context, change: &Change, gone: &[NodeName]) -> Result
         Outcome::Done if gone.is_empty() => Event::Closed { how: Closure::Released, operator: operator() },
         _ => Event::Yielded { operator: operator() },
     });
-    ledger.close().await?;
+    match ledger.close().await {
+        Err(error) if verdict.0.is_empty() || !gone.is_empty() => return Err(error.into()),
+        // Pins have gone, so this is no refusal.
+        Err(error) => verdict.0.values_mut().for_each(|problems| {
+            problems.push(Problem::Failed(format!(
+                "the release is not recorded, so a watcher writes them again: {error}"
+            )))
+        }),
+        Ok(()) => {}
+    }
     Ok(verdict)
 }
 
@@ -144,6 +153,7 @@ pub async fn unpin(cx: &Context, Orphans { change, mut nodes }: Orphans) -> Resu
         ledger.read(|now| pinned.rows.iter_mut().for_each(|rows| rows.retain(|row| !now.has_row(name, row))));
     }
     let verdict = remove(cx, &ledger, nodes).await;
-    ledger.close().await?;
+    // The journal has no part in orphans, and the verdict has every node that a lost lease has cost.
+    let _ = ledger.close().await;
     Ok(verdict)
 }
