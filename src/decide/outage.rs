@@ -94,7 +94,9 @@ fn wanted_on_return(
     for (id, record) in held.filter(|(_, record)| record.is_held() && !record.is_leaving()) {
         let Some(row) = snapshot.rows.get(id) else { continue };
         let settings = wanted.entry(id.clone()).or_default();
-        settings.admin = Some(settings.admin.unwrap_or(row.bits.own()).max(record.admin.want));
+        // A move that is under way is left to its change, which would take ours for a colleague's.
+        let confirmed = record.from.map_or(record.admin.want, |from| from.min(record.admin.want));
+        settings.admin = Some(settings.admin.unwrap_or(row.bits.own()).max(confirmed));
         settings.agent = record.agent.map(|agent| agent.want).or(settings.agent);
     }
     wanted
