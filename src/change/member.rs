@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::RowRecord;
+use super::{RowLifecycle, RowRecord};
 use crate::model::{Doubt, Milestone, Node, ProxyName, RowId, RowSettings, RuntimeState, StepNo, Worker};
 
 /// A node that a shutdown step has begun to take out.
@@ -92,6 +92,11 @@ impl Member {
 
     pub fn is_stopped(&self) -> bool {
         self.outage.as_ref().is_some_and(|outage| outage.state == OutageState::Stopped)
+    }
+
+    /// Rows that are somebody else's now may still have our pins, or their agents off.
+    pub fn has_left_rows(&self) -> bool {
+        self.rows.values().any(|record| record.lifecycle == RowLifecycle::Left)
     }
 
     pub fn may_have_pins(&self) -> bool {

@@ -143,7 +143,7 @@ pub async fn prepare(
     let kept = change.members.iter().filter(|(name, member)| {
         selected.contains_key(name)
             || change.load_before.contains_key(name)
-            || (only.is_none() && (member.holds() || member.doubt.is_some()))
+            || (only.is_none() && (member.holds() || member.doubt.is_some() || member.has_left_rows()))
     });
     let nodes: Vec<_> = kept.map(|(_, member)| member.node.clone()).collect();
     checks::possible(&inventory, &change, &stages, &nodes)?;
