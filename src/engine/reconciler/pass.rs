@@ -76,6 +76,9 @@ impl NodeReconciler {
         let mut effort =
             Effort { began: Instant::now(), workers: Vec::new(), sent: BTreeMap::new(), replies: Vec::new() };
         loop {
+            if state.is_new(snapshot.worker) {
+                self.take_back_freed(&mut state, &snapshot).await?;
+            }
             let (mut moves, pins) = self.plan(&mut state, &snapshot, &others);
             if moves.commands.is_empty() {
                 if state.stalled_for(moves.waiting.len()) > self.session.check_timeout {
@@ -107,9 +110,6 @@ impl NodeReconciler {
     fn plan(&self, state: &mut ReconcileState, snapshot: &Snapshot, others: &[Arc<Change>]) -> (Moves, Pins) {
         let new_worker = state.is_new(snapshot.worker);
         state.turn_to(snapshot.worker);
-        if new_worker {
-            self.take_back_freed(state, snapshot);
-        }
         loop {
             let (moves, pins) = self.member(|member| self.decide(state, member, snapshot, others));
             let lost = if new_worker { Vec::new() } else { state.strike(&moves.lapsed) };

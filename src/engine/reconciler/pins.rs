@@ -11,7 +11,7 @@ use crate::{
     engine::Failure,
     haproxy::state_file::Pins,
     journal::Ledger,
-    model::{Event, RowId, Snapshot, Stage},
+    model::{Event, Intent, RowId, Snapshot, Stage},
     node::{NodeError, PinError, RemoteNode},
 };
 
@@ -103,14 +103,38 @@ impl NodeReconciler {
     ) {
         state.freed.retain(|_, (at, _)| at.elapsed() < FREED_FOR);
         self.member(|member| {
-            let held =
-                rows.filter_map(|id| member.rows.get_key_value(id)).filter(|(_, record)| record.is_held());
+            let held = rows
+                .filter_map(|id| member.rows.get_key_value(id))
+                .filter(|(_, record)| record.is_held() && member.may_have_pins());
             state.freed.extend(held.map(|(id, record)| (id.clone(), (Instant::now(), record.clone()))));
         });
     }
 
     /// Takes charge again of rows that a new worker has loaded from a pin that was gone by then.
-    pub(super) fn take_back_freed(&self, state: &mut ReconcileState, snapshot: &Snapshot) {
+    /// A row that another change has claimed since is held by that change, not by our old pin.
+    pub(super) async fn take_back_freed(
+        &self,
+        state: &mut ReconcileState,
+        snapshot: &Snapshot,
+    ) -> Result<(), Failure> {
+        let loaded = self.loaded_from_old_pins(state, snapshot);
+        if loaded.is_empty() {
+            return Ok(());
+        }
+        let unless_claimed = async {
+            let others = self.session.others().await?;
+            for (stage, intent) in loaded {
+                if !others.iter().any(|other| other.claims_row(self.name(), &intent.row)) {
+                    self.intend(stage, snapshot, vec![intent]);
+                }
+            }
+            Ok(())
+        };
+        self.session.ledger.exclusively(unless_claimed).await
+    }
+
+    fn loaded_from_old_pins(&self, state: &mut ReconcileState, snapshot: &Snapshot) -> Vec<(Stage, Intent)> {
+        let mut found = Vec::new();
         for (id, (at, held)) in std::mem::take(&mut state.freed) {
             let unchanged = |now: &RowRecord| {
                 now.last_step == held.last_step && now.from.is_none() && now.admin.want == held.admin.want
@@ -129,11 +153,12 @@ impl NodeReconciler {
                     RowLifecycle::Restoring => Stage::Undo(held.admin.owner),
                     _ => Stage::Do(held.last_step),
                 };
-                self.intend(stage, snapshot, vec![intents::as_recorded(&id, &held)]);
+                found.push((stage, intents::as_recorded(&id, &held)));
             } else {
                 state.freed.insert(id, (at, held));
             }
         }
+        found
     }
 }
 
