@@ -168,7 +168,7 @@ fn while_running(change: &Change, scope: &Scope, member: &Member, snapshot: &Sna
         scope.has(record.last_step) && (!let_go || scope.own.contains(&record.last_step))
     });
     let mut problems: Vec<_> =
-        judged.filter_map(|(id, record)| row_problem(id, record, member, snapshot)).collect();
+        judged.filter_map(|(id, record)| row_problem(id, record, change, member, snapshot)).collect();
     let new = intents::new_rows(change, node, snapshot)
         .into_iter()
         .filter(|(step, _)| scope.has(*step))
@@ -185,21 +185,31 @@ fn while_running(change: &Change, scope: &Scope, member: &Member, snapshot: &Sna
     problems
 }
 
-fn row_problem(id: &RowId, record: &RowRecord, member: &Member, snapshot: &Snapshot) -> Option<Problem> {
+fn row_problem(
+    id: &RowId,
+    record: &RowRecord,
+    change: &Change,
+    member: &Member,
+    snapshot: &Snapshot,
+) -> Option<Problem> {
     let deviation = match snapshot.rows.get(id) {
-        Some(row) => deviation(id, record, row),
+        Some(row) => {
+            deviation(id, record, row, change.live_steps().any(|it| it.step.number == record.last_step))
+        }
         None => snapshot.odd(id).cloned().map(Problem::Odd),
     };
     deviation.or_else(|| moved(id, record, member, snapshot))
 }
 
-fn deviation(id: &RowId, record: &RowRecord, now: &Row) -> Option<Problem> {
+/// The row's last step is `live` until a restore overtakes it.
+fn deviation(id: &RowId, record: &RowRecord, now: &Row, live: bool) -> Option<Problem> {
     let (own, effective, row) = (now.bits.own(), now.bits.effective(), id.clone());
     let (baseline, wanted) = (record.admin.baseline, record.admin.want);
     match (record.lifecycle, record.agent.map(|agent| agent.want), &now.tracks) {
         (RowLifecycle::Left, Some(_), _) if now.agent == Agent::Disabled => Some(Problem::AgentOff(row)),
         (RowLifecycle::Left, ..) => {
-            (own != baseline).then_some(Problem::Left { row, is: own, wanted: baseline })
+            let wanted = if live { wanted } else { baseline };
+            (own != wanted).then_some(Problem::Left { row, is: own, wanted })
         }
         (RowLifecycle::Restored, ..) => {
             (own != baseline).then_some(Problem::Differs { row, is: own, wanted: baseline })
