@@ -122,7 +122,11 @@ impl Ledger {
             folded.queued += 1;
             if matches!(
                 event,
-                Event::Intent { .. } | Event::Milestone { .. } | Event::Kept { .. } | Event::Redefined { .. }
+                Event::Intent { .. }
+                    | Event::Milestone { .. }
+                    | Event::Kept { .. }
+                    | Event::Redefined { .. }
+                    | Event::Doubt { .. }
             ) {
                 folded.barrier = folded.queued;
             }

@@ -8,13 +8,15 @@ use crate::{
     decide::doubt::SOCKET_LIMIT,
     engine::{Failure, evidence},
     journal::Ledger,
-    model::{Doubt, Event, Holder, NodeName, Observation, Snapshot, SocketDoubt},
+    model::{Admin, Doubt, Event, Holder, NodeName, Observation, RowId, Snapshot, SocketDoubt},
     node::{MayLand, NodeError, WriteError, observation},
 };
 
 /// What earlier writers may have had under way when they died or were displaced.
 pub struct Suspicion {
     socket: bool,
+    /// A repair may be on its way to any of these that is found unheld.
+    holds: Vec<(RowId, Admin)>,
     commands: Vec<Holder>,
 }
 
@@ -25,15 +27,24 @@ impl Suspicion {
             moving || member.outage.as_ref().is_some_and(|outage| outage.state != OutageState::Stopped);
         // A watcher writes pins with no row on the move, whenever it finds them gone.
         let commands = member.may_have_pins() || member.outage.is_some() || member.config_paused.is_some();
-        let suspicion =
-            Self { socket, commands: if commands { change.cut_short.clone() } else { Vec::new() } };
-        (!change.cut_short.is_empty() && (socket || commands)).then_some(suspicion)
+        let holds = member.rows.iter().filter(|(_, record)| record.is_held());
+        let holds = || holds.map(|(id, record)| (id.clone(), record.admin.want)).collect();
+        (!change.cut_short.is_empty() && (socket || commands || member.holds())).then(|| Self {
+            socket,
+            holds: holds(),
+            commands: if commands { change.cut_short.clone() } else { Vec::new() },
+        })
     }
 
     fn doubt(&self, now: &Observation) -> Doubt {
+        let lapsed = |snapshot: &Snapshot| {
+            self.holds
+                .iter()
+                .any(|(id, want)| snapshot.rows.get(id).is_some_and(|row| row.bits.own() < *want))
+        };
         let socket = now
             .snapshot()
-            .filter(|_| self.socket)
+            .filter(|it| self.socket || lapsed(it))
             .map(|it| SocketDoubt { worker: it.worker, uptime_ms: it.uptime.as_millis() as u64 });
         Doubt { socket, commands: self.commands.clone() }
     }
@@ -77,6 +88,10 @@ impl NodeReconciler {
             return read;
         }
         if let Some(doubt) = state.suspicion.as_ref().map(|suspicion| suspicion.doubt(&seen)) {
+            if recorded.is_none() && doubt == Doubt::default() {
+                state.suspicion = None;
+                return read;
+            }
             let stands = !evidence::is_ruled_out(cx, &self.remote, &doubt, cx.clock.now(), &seen).await;
             state.suspicion = None;
             if stands {
