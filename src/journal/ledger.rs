@@ -41,12 +41,17 @@ pub struct Ledger {
 /// Proof that the change is ours and that what is about to be done to a node is on record. Every
 /// write to a node takes one.
 pub struct Permit<'a> {
-    holder: &'a Holder,
+    ledger: &'a Ledger,
 }
 
 impl Permit<'_> {
     pub fn holder(&self) -> &Holder {
-        self.holder
+        &self.ledger.holder
+    }
+
+    /// For a write that has had to wait since the permit was given.
+    pub async fn still_stands(&self) -> bool {
+        self.ledger.check().await.is_ok()
     }
 }
 
@@ -166,7 +171,7 @@ impl Ledger {
 
     /// Permission to change a node: every intent is durable, and the change is still ours.
     pub async fn permit(&self) -> Result<Permit<'_>, StoreError> {
-        self.check().await.map(|()| Permit { holder: &self.holder })
+        self.check().await.map(|()| Permit { ledger: self })
     }
 
     /// Resolves when the journal can no longer be written.

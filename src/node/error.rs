@@ -23,6 +23,8 @@ pub enum NodeError {
     NotAdmin,
     #[error("the connection was lost while a command ran on the node")]
     CutOff,
+    #[error("the change was lost while a write waited for its turn")]
+    PermitLapsed,
     #[error("{0}")]
     NoProcessList(String),
 }
@@ -44,7 +46,10 @@ impl NodeError {
     }
 
     pub fn may_pass(&self) -> bool {
-        matches!(self, Self::Transport(_) | Self::Protocol(_) | Self::Stopping | Self::CutOff)
+        matches!(
+            self,
+            Self::Transport(_) | Self::Protocol(_) | Self::Stopping | Self::CutOff | Self::PermitLapsed
+        )
     }
 
     /// It passes only when a person corrects a key or a config, so a run does not wait for it.

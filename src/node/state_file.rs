@@ -108,6 +108,9 @@ impl RemoteNode {
                 known.insert(path.into(), file);
                 return Ok(swaps > 0);
             };
+            if !permit.still_stands().await {
+                return Err(NodeError::PermitLapsed.into());
+            }
             let by = RunTag::new(permit.holder(), &self.node.name);
             let swap = NodeCommand::SwapFile { path: path.into(), checksum: file.checksum, text, by };
             file = self.on_state_file(path, swap).await.map_err(|error| WriteError {
