@@ -14,8 +14,8 @@ use crate::{
     engine::Refusal,
     inventory::{Inventory, SelectError, range},
     model::{
-        Admin, ChangeId, Hook, Invalid, Node, NodeName, Observation, Options, RowFilter, RowId, Stage,
-        StepKind,
+        Admin, ChangeId, Hook, Intent, Invalid, Node, NodeName, Observation, Options, RowFilter, RowId,
+        Stage, StepKind,
     },
     node::NodeError,
     plan::{self, is_shutdown},
@@ -89,7 +89,9 @@ pub fn no_conflict(
             let intents =
                 snapshot.map(|snapshot| intents::intents(change, stage, name, snapshot)).unwrap_or_default();
             wanted.nodes.extend(intents.is_empty().then(|| name.clone()));
-            wanted.rows.extend(intents.into_iter().map(|intent| (name.clone(), intent.row)));
+            // Undoing a `ready` that found the row ready writes nothing, whoever has the row now.
+            let writes = |it: &Intent| matches!(stage, Stage::Do(_)) || it.to.max(it.from) != Admin::Ready;
+            wanted.rows.extend(intents.into_iter().filter(writes).map(|intent| (name.clone(), intent.row)));
         }
     }
     Ok(wanted.check(others.iter().map(AsRef::as_ref), Against::Claims)?)
