@@ -37,7 +37,7 @@ mod ways_on;
 fn a_short_fault_soak_leaves_no_wrong_state() {
     let soak = support::soak::run(1, 30);
     assert!(
-        soak.injected.len() >= 5 && soak.exits[&Some(0)] == 2 * soak.cycles,
+        soak.injected.len() >= 5 && soak.exits[&Some(0)] == 3 * soak.cycles,
         "{:?} {:?}",
         soak.injected,
         soak.exits

@@ -1,11 +1,12 @@
-//! Seeded faults during rollout, hold and restore, under traffic. Every judgement is made at the
-//! sockets and the origins.
+//! Seeded faults during drain waits, rollouts, holds, shutdowns and restores, under traffic. Every
+//! judgement is made at the sockets and the origins. The seed decides the faults and the pauses
+//! between them, but not what real processes do meanwhile.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{collections::BTreeMap, io::ErrorKind, net::TcpStream, time::Duration};
 
 use jiff::Timestamp;
 
-use super::{Origin, Ran, Rig, Running, Shape, States, until};
+use super::{LabNode, Origin, Ran, Rig, Running, Shape, States, until};
 
 const FLAGS: &str = "--wave 2 --interval 300ms --timeout 1s --yes --json";
 
@@ -26,6 +27,10 @@ pub struct Soak {
     baseline: States,
     /// When each node's worker was last replaced.
     replaced: BTreeMap<String, Timestamp>,
+    /// Whether zone b's HAProxy is hafleet's to stop and start just now.
+    zone_is_out: bool,
+    /// A request that the current drain has to wait for.
+    slow_request: Option<TcpStream>,
     pub injected: BTreeMap<Fault, usize>,
     pub exits: BTreeMap<Option<i32>, usize>,
     pub cycles: usize,
@@ -35,7 +40,11 @@ fn selected(row: &str) -> bool {
     row.ends_with("/main") || row.ends_with("/canary") || row.ends_with("/parked-in")
 }
 
-/// Injects at least `faults` faults, and panics at the first wrong state.
+fn in_zone_b(node: &LabNode) -> bool {
+    node.zone.ends_with('b')
+}
+
+/// Injects at least `faults` faults, in at least two changes, and panics at the first wrong state.
 pub fn run(seed: u64, faults: usize) -> Soak {
     let backends = "backend web\n server main {b} weight 100 check\n server canary {canary} weight 5 check\n \
                     server spare {c} backup check\n server parked-in {d} disabled\n server parked-out {d} disabled\n";
@@ -43,6 +52,7 @@ pub fn run(seed: u64, faults: usize) -> Soak {
         nodes: 6,
         ssh: true,
         pins: true,
+        outer: true,
         backends: Some(backends.into()),
         ..Shape::default()
     });
@@ -56,6 +66,7 @@ pub fn run(seed: u64, faults: usize) -> Soak {
         text.lines().filter(|line| !dropped(line)).map(|line| format!("{line}\n")).collect::<String>()
             + "[gates]\nwindow = \"200ms\"\n"
     });
+    rig.edit_inventory(|text| text.replace("quiet_for = \"2s\"", "quiet_for = \"1s\""));
     let _traffic = rig.traffic(rig.entrances(), 300);
     let (baseline, random) = (rig.states(), fastrand::Rng::with_seed(seed));
     let mut soak = Soak {
@@ -63,11 +74,13 @@ pub fn run(seed: u64, faults: usize) -> Soak {
         random,
         baseline,
         replaced: BTreeMap::new(),
+        zone_is_out: false,
+        slow_request: None,
         injected: BTreeMap::new(),
         exits: BTreeMap::new(),
         cycles: 0,
     };
-    while soak.injected.values().sum::<usize>() < faults {
+    while soak.injected.values().sum::<usize>() < faults || soak.cycles < 2 {
         soak.cycles += 1;
         soak.cycle(&format!("S{}", soak.cycles));
     }
@@ -75,7 +88,12 @@ pub fn run(seed: u64, faults: usize) -> Soak {
 }
 
 impl Soak {
+    /// Odd changes begin with a drain, and even ones end with a shutdown.
     fn cycle(&mut self, id: &str) {
+        let drains = self.cycles % 2 == 1;
+        if drains {
+            self.drain(id);
+        }
         let mut held = self.baseline.clone();
         held.values_mut().flatten().filter(|(row, _)| selected(row)).for_each(|(_, bits)| *bits |= 1);
         self.finish(&format!("maint main canary parked-in --change {id}"), id, &held);
@@ -112,9 +130,19 @@ impl Soak {
         assert!(repaired.is_ok(), "{:?}\n{}", self.rig.states(), watcher.output());
         assert_eq!(leaked(&self.rig), before, "a pinned node leaked in {id}");
 
+        if !drains {
+            self.zone_is_out = true;
+            held.retain(|name, _| self.rig.zone("b").all(|node| node.name != *name));
+            self.finish(&format!("shutdown -z b --change {id}"), id, &held);
+        }
+
         // The watcher stays, to be displaced, and to take over whenever the restore is killed.
         self.finish(&format!("restore {id}"), id, &self.baseline.clone());
+        self.zone_is_out = false;
         watcher.finish().exits(0);
+        for mark in ["out-of-rotation", "chef-paused"] {
+            assert_eq!(self.rig.nodes_with_file(mark), [].into(), "{mark} after {id}");
+        }
         assert_eq!(self.rig.states(), self.baseline, "after {id}");
         for node in &self.rig.nodes {
             assert_eq!(
@@ -122,6 +150,34 @@ impl Soak {
                 "1\n",
                 "a pin is left after {id}"
             );
+        }
+    }
+
+    fn drain(&mut self, id: &str) {
+        let mut drained = self.baseline.clone();
+        let serving = drained.values_mut().flatten().filter(|(row, bits)| selected(row) && **bits == 0);
+        serving.for_each(|(_, bits)| *bits = 8);
+        // Just after a restore or a restart the backup may have the traffic.
+        let node = self.random.choice(&self.rig.nodes).unwrap();
+        until("the main server is up", || {
+            node.ask("show servers state").is_ok_and(|it| it.contains(" main 127.0.0.1 2 0 "))
+        });
+        self.slow_request = Some(self.rig.hold_request(node.port, ""));
+        self.finish(&format!("drain main canary --wait 1m --change {id}"), id, &drained);
+    }
+
+    /// Lets the slow request end, unless a restart has cut it. Until then no drain may be done.
+    fn end_slow_request(&mut self, hafleet: &mut Running) {
+        let Some(request) = &self.slow_request else { return };
+        std::thread::sleep(Duration::from_millis(self.random.u64(2000..5000)));
+        request.set_nonblocking(true).unwrap();
+        let done = hafleet.child.try_wait().unwrap().is_some_and(|status| status.success());
+        let open = request.peek(&mut [0]).is_err_and(|error| error.kind() == ErrorKind::WouldBlock);
+        assert!(!(done && open), "exit 0 with a request open\n{}", hafleet.output());
+        // A run that has failed leaves the request for the next to wait for.
+        if done || hafleet.is_running() {
+            self.rig.origins.release();
+            self.slow_request = None;
         }
     }
 
@@ -135,6 +191,7 @@ impl Soak {
                     self.inject(&mut running);
                 }
             }
+            self.end_slow_request(&mut running);
             let ran = running.finish();
             *self.exits.entry(ran.code).or_default() += 1;
             assert!(
@@ -161,18 +218,21 @@ impl Soak {
             .rfind(|event| event["event"] == "done" || event["event"] == "taken")
             .unwrap();
         let last: Timestamp = last["at"].as_str().unwrap().parse().unwrap();
-        let states = self.rig.states();
         for (at, node) in self.rig.nodes.iter().enumerate() {
+            let Some(wanted) = goal.get(&node.name) else {
+                assert!(node.states().is_err(), "exit 0 with {} running\n{}", node.name, ran.all);
+                continue;
+            };
+            let mut states = super::lab::eventually(|| node.states()).unwrap();
+            // Before HAProxy 2.8 a DRAIN is pinned as MAINT.
+            states
+                .iter_mut()
+                .filter(|(row, bits)| (**bits, wanted[*row]) == (1, 8))
+                .for_each(|(_, bits)| *bits = 8);
             let excused = at % 2 == 1
                 && *goal != self.baseline
                 && self.replaced.get(&node.name).is_some_and(|when| *when > last);
-            assert!(
-                excused || states[&node.name] == goal[&node.name],
-                "exit 0 with {} at {:?}\n{}",
-                node.name,
-                states[&node.name],
-                ran.all
-            );
+            assert!(excused || states == *wanted, "exit 0 with {} at {:?}\n{}", node.name, states, ran.all);
         }
     }
 
@@ -196,7 +256,10 @@ impl Soak {
                 FreezeHafleet,
             ])
             .unwrap();
-        let node = &self.rig.nodes[self.random.usize(..self.rig.nodes.len())];
+        let steady = |node: &&LabNode| !(self.zone_is_out && in_zone_b(node));
+        let on_haproxy = matches!(fault, Reload | Restart | FreezeHafleet);
+        let nodes: Vec<_> = self.rig.nodes.iter().filter(|node| steady(node) || !on_haproxy).collect();
+        let node = self.random.choice(nodes).unwrap();
         match fault {
             Reload => node.reload().unwrap(),
             Restart => node.stop().and_then(|()| node.start()).unwrap(),
@@ -222,9 +285,10 @@ impl Soak {
             self.replaced.insert(node.name.clone(), Timestamp::now());
         }
         *self.injected.entry(fault).or_default() += 1;
-        for (name, rows) in self.rig.states() {
+        for node in self.rig.nodes.iter().filter(steady) {
+            let (name, rows) = (&node.name, super::lab::eventually(|| node.states()).unwrap());
             let touched =
-                rows.iter().find(|(row, bits)| !selected(row) && self.baseline[&name][*row] != **bits);
+                rows.iter().find(|(row, bits)| !selected(row) && self.baseline[name][*row] != **bits);
             assert_eq!(touched, None, "a row outside the selection changed on {name}");
         }
         fault
