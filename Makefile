@@ -36,7 +36,7 @@ soak:
 	cargo bench --locked --bench fleet -- soak long-watch
 
 fuzz:
-	scripts/fuzz $(FUZZ_SECONDS)
+	scripts/fuzz $(FUZZ_SECONDS) $(FUZZ_PARSERS)
 
 deb:
 	cargo deb --version || cargo install --locked cargo-deb

@@ -32,8 +32,9 @@ pub mod unstable {
     pub use crate::{
         change::Change,
         cli::Cli,
-        haproxy::{parse, state_file},
-        inventory::{Inventory, range},
+        engine::query_claims,
+        haproxy::{ProcessList, config::StateLoading, parse, state_file},
+        inventory::{Format, Inventory, Mapping, import, range},
         journal::{Key, format},
         plan::{Inputs, Plan},
         transport::KnownHosts,

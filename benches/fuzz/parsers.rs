@@ -1,51 +1,58 @@
-//! Feeds each input to every parser of ours. `make fuzz` runs it.
+//! Feeds each input to the parser that `FUZZ_PARSER` names. `make fuzz` runs it for each in turn.
 #![no_main]
 
-use std::{collections::BTreeSet, path::Path};
+use std::{collections::BTreeSet, path::Path, sync::LazyLock};
 
-use hafleet::unstable::{Inventory, Key, KnownHosts, format, model::*, parse, range, state_file};
+use hafleet::unstable::{
+    Format, Inventory, Key, KnownHosts, Mapping, ProcessList, StateLoading, format, import, model::*, parse,
+    query_claims, range, state_file,
+};
 
 const STATE: &str = include_str!("../../tests/fixtures/replies/2.8.0/show-servers-state.txt");
 const STAT: &str = include_str!("../../tests/fixtures/replies/2.8.0/show-stat.csv");
 const INFO: &str = include_str!("../../tests/fixtures/replies/2.8.0/show-info.txt");
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    let text = String::from_utf8_lossy(bytes);
-    let _ = (parse::info(&text), parse::processes(&text), parse::sessions(&text).count());
-    let replies = match text.as_bytes() {
-        [b'#', ..] => Some((STATE, &*text)),
-        [b'1', ..] => Some((&*text, STAT)),
-        _ => None,
+static PARSER: LazyLock<fn(&[u8], &str)> =
+    LazyLock::new(|| match std::env::var("FUZZ_PARSER").unwrap_or_default().as_str() {
+        "replies" => |_, text| replies(text),
+        "processes" => |_, text| drop(ProcessList::parse(text).map(|list| list.relatives(1))),
+        "config" => |_, text| _ = StateLoading::read(text).of("web"),
+        "state-file" => |_, text| pins(text),
+        "journal" => journal,
+        "inventory" => |_, text| drop(Inventory::parse(Path::new("fuzz.toml"), text)),
+        "ranges" => |_, text| ranges(text),
+        "import" => |_, text| imports(text),
+        "known-hosts" => |_, text| drop(KnownHosts::parse(text, "[lb-1]:22")),
+        "queries" => |_, text| drop(query_claims(text)),
+        "arguments" => |_, text| arguments(text),
+        other => panic!("there is no parser {other:?}; scripts/fuzz lists them"),
+    });
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| PARSER(bytes, &String::from_utf8_lossy(bytes)));
+
+fn replies(text: &str) {
+    let _ = (parse::info(text), parse::processes(text), parse::sessions(text).count());
+    let _ = (parse::own_states(text), parse::admin_connections(text), parse::message(text));
+    let (state, stat) = match text.as_bytes() {
+        [b'#', ..] => (STATE, text),
+        [b'1', ..] => (text, STAT),
+        _ => return,
     };
-    if let Some((state, stat)) = replies {
-        let _ = parse::snapshot(Default::default(), parse::info(INFO).unwrap(), true, state, stat);
-    }
-    let _ = (
-        KnownHosts::parse(&text, "[lb-1]:22"),
-        text.parse::<Period>(),
-        text.parse::<WaveSizes>(),
-        text.parse::<Socket>(),
-    );
-    if text.starts_with(['#', 'n']) {
-        let _ = Inventory::parse(Path::new("fuzz.toml"), &text);
-    }
+    let _ = parse::snapshot(Default::default(), parse::info(INFO).unwrap(), true, state, stat);
+}
 
-    if let Some(names) = range::expand(&text)
-        .ok()
-        .filter(|names| names.len() < 200 && names.iter().all(|name| name.parse::<NodeName>().is_ok()))
-    {
-        let again = range::expand(&range::fold(&names)).unwrap();
-        assert_eq!(BTreeSet::from_iter(again), BTreeSet::from_iter(names));
-    }
-
-    let pins =
+fn pins(text: &str) {
+    let held =
         [state_file::Pin { row: "b/up".parse().unwrap(), state: Admin::Maint, port: 80, mute_agent: false }];
-    let pins = state_file::Pins { held: pins.into(), ..Default::default() };
+    let ready = ["b/down".parse().unwrap()].into();
+    let pins = state_file::Pins { held: held.into(), ready, ..Default::default() };
     let rewrite = |file: &str| state_file::rewrite(file, &ChangeId::adhoc(), &pins);
-    if let Ok(once) = rewrite(&text) {
+    if let Ok(once) = rewrite(text) {
         assert_eq!(rewrite(&once).unwrap(), once);
     }
+}
 
+fn journal(bytes: &[u8], text: &str) {
     // With checksums made right again, mutations reach the fold.
     let key = Key { fleet: "lab".parse().unwrap(), id: "FORMAT-1".parse().unwrap() };
     let records = text.lines().filter_map(|line| line.split_once("\"record\":")?.1.strip_suffix('}'));
@@ -55,4 +62,25 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     for journal in [bytes, mended.as_bytes()] {
         let _ = format::replay(journal, &key, "fuzz").map(|replay| replay.change.phase());
     }
-});
+}
+
+fn ranges(text: &str) {
+    let valid =
+        |names: &Vec<String>| names.len() < 200 && names.iter().all(|name| name.parse::<NodeName>().is_ok());
+    if let Some(names) = range::expand(text).ok().filter(valid) {
+        let again = range::expand(&range::fold(&names)).unwrap();
+        assert_eq!(BTreeSet::from_iter(again), BTreeSet::from_iter(names));
+    }
+}
+
+fn imports(text: &str) {
+    use Format::*;
+    for format in [Knife, Ansible, Gcloud, Aws, Consul, Hosts] {
+        let _ = import(format, text, &Mapping::default(), &"fuzz".parse().unwrap());
+    }
+}
+
+fn arguments(text: &str) {
+    let _ = (text.parse::<Period>(), text.parse::<WaveSizes>(), text.parse::<Socket>());
+    let _ = (text.parse::<RowPattern>(), text.parse::<RowId>());
+}

@@ -33,6 +33,7 @@ pub use migrate::migrate;
 pub use observe::observe;
 pub use pace::Steering;
 pub use prepare::{Prepared, Request, StepRequest, every_word_matches, prepare};
+pub use query_gate::claims as query_claims;
 pub use refusal::Refusal;
 pub use release::{orphans, release, unpin};
 pub use rollout::execute;

@@ -4,6 +4,7 @@ mod promql;
 
 use std::time::Duration;
 
+pub use promql::claims;
 use serde_json::Value;
 
 use super::Context;
@@ -16,7 +17,7 @@ pub async fn check(cx: &Context, query: &str, limit: Duration) -> Result<(), Str
     if typed.iter().any(|value| value.is_infinite()) {
         return Err("returned an infinite value".into());
     }
-    let Some(claims) = promql::claims(query) else { return all_true(&typed) };
+    let Some(claims) = claims(query) else { return all_true(&typed) };
     for claim in claims {
         let verdict = async { all_true(&samples(&ask(cx, &claim, limit).await?)?) };
         verdict.await.map_err(|why| format!("{why}, asked as `{claim}`"))?;
