@@ -20,6 +20,8 @@ pub struct Pid(pub u32);
 pub enum Mark {
     Step,
     Restore,
+    /// A restore of some nodes only.
+    RestoreOfPart,
     Wave,
     /// A stage is over on one node.
     Done,

@@ -19,6 +19,7 @@ pub fn generate(seed: u64) -> Scenario {
     let mut scenario = Scenario { jitter: seed, site, nodes, backends, operators: Vec::new(), watcher: None };
     operators::add(&mut scenario, &mut dice);
     faults::add(&mut scenario, &mut dice);
+    operators::vary_restores(&mut scenario, &mut dice);
     scenario
 }
 

@@ -29,6 +29,24 @@ pub fn add(scenario: &mut Scenario, dice: &mut Dice) {
         dice.chance(40).then(|| Act { after: dice.period(1, 5000), command, retries: 0, faults: Vec::new() });
 }
 
+/// Some restores take the change from whoever has it, are of one zone, or are followed by `reapply`.
+/// That meets the same faults as its restore did.
+pub fn vary_restores(scenario: &mut Scenario, dice: &mut Dice) {
+    for acts in &mut scenario.operators {
+        for at in (0..acts.len()).rev() {
+            if acts[at].command.verb != Verb::Restore {
+                continue;
+            }
+            let zone = Flag::Zone(dice.pick(&scenario.nodes).zone);
+            if dice.chance(15) {
+                let command = Command { verb: Verb::Reapply, ..acts[at].command.clone() };
+                acts.insert(at + 1, Act { command, ..acts[at].clone() });
+            }
+            acts[at].command.flags.extend(dice.some([(Flag::TakeOver, 15), (zone, 15)]));
+        }
+    }
+}
+
 struct Author<'a> {
     dice: &'a mut Dice,
     nodes: &'a [NodeSpec],

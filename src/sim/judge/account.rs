@@ -119,6 +119,8 @@ pub struct Account {
     pub holds: BTreeMap<(NodeId, RowId), Hold>,
     /// Nodes whose stop an exit 0 has vouched for.
     pub stops: BTreeSet<NodeId>,
+    /// The holds that a restore has ended, and that `reapply` has to put back. A step empties it.
+    pub undone: BTreeMap<(NodeId, RowId), Hold>,
 }
 
 impl Account {
@@ -141,14 +143,21 @@ impl Account {
         }
         self.went_back_out |= self.phase == Phase::Restoring;
         self.phase = Phase::Open;
+        self.undone.clear();
         self.asks.push(ask);
+    }
+
+    /// The change is open again with its first baselines, or stays open without some of its nodes.
+    /// Which steps still reach where is the engine's to say, so only the vouched holds are judged.
+    pub fn rearrange(&mut self) {
+        (self.phase, self.live, self.went_back_out) = (Phase::Open, self.asks.len(), true);
     }
 
     /// No step counts any more.
     pub fn wind_up(&mut self, phase: Phase) {
         (self.phase, self.live) = (phase, self.asks.len());
         self.ever_released |= phase == Phase::Released;
-        self.holds.clear();
+        self.undone.append(&mut self.holds);
         self.stops.clear();
     }
 }

@@ -83,7 +83,7 @@ impl Judge {
 
     pub(super) fn nothing_left(&self, fleet: &Fleet) -> Judged {
         for (change, _) in self.accounts.iter().filter(|(_, account)| !account.is_open()) {
-            self.no_pins(change, fleet)?;
+            self.no_pins(change, fleet.machines.values())?;
         }
         // A release leaves everything as it is.
         if self.accounts.values().any(|account| account.ever_released || account.is_open()) {

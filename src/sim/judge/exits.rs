@@ -60,6 +60,7 @@ impl Judge {
         self.only_routine_faults
             && self.faults - run.faults_before <= MOST_ROUTINE_FAULTS
             && self.one_operator
+            && self.runs.iter().all(|it| it.command.verb != Verb::Reapply)
             && !self.guarded
             && matches!(run.command.verb, Verb::Drain | Verb::Maint | Verb::Shutdown | Verb::Restore)
             && flag!(run.command, For).is_none()
@@ -94,8 +95,12 @@ impl Judge {
         let since = watched_until.unwrap_or(run.advanced).saturating_sub(RECORDING);
         match (verb, account.phase) {
             (Verb::Watch, _) if watched_until.is_none() || account.phase != Phase::Open => return Ok(()),
-            (Verb::Release, _) => return self.no_pins(&change, fleet),
+            (Verb::Release, _) => return self.no_pins(&change, fleet.machines.values()),
             (Verb::Unpin, _) | (_, Phase::Released) => return Ok(()),
+            (Verb::Reapply, Phase::Open) if account.turned.is_some_and(|(by, _)| by == pid) => {
+                return self.reapplied(pid, account, since);
+            }
+            (Verb::Reapply, _) => return Ok(()),
             (Verb::Restore, _) | (_, Phase::Restoring | Phase::Restored) => {
                 return self.restored(pid, since, fleet);
             }
@@ -137,6 +142,16 @@ impl Judge {
         {
             holds.into_iter().for_each(|(key, hold)| _ = account.holds.entry(key).or_insert(hold));
             account.stops.extend(stops);
+        }
+        Ok(())
+    }
+
+    fn reapplied(&self, pid: Pid, account: &Account, since: Duration) -> Judged {
+        for ((node, row), hold) in
+            account.undone.iter().filter(|((node, _), _)| self.run(pid).listed.contains(node))
+        {
+            let held = self.nodes[node].has_been(row, since, |it| it.effective >= hold.level);
+            require!(self, DoneIsDone, held, "{pid} exited 0 with {row} on {node} not held again");
         }
         Ok(())
     }

@@ -233,6 +233,19 @@ impl Judge {
         let (now, run) = (self.now, &mut self.runs[pid.0 as usize - 1]);
         let account = self.accounts.entry(change.clone()).or_default();
         match mark {
+            // It is `reapply`, or a run that goes on with one.
+            Mark::Step if !run.command.verb.is_step() => {
+                account.rearrange();
+                account.undone.append(&mut account.holds);
+            }
+            Mark::RestoreOfPart if run.command.verb == Verb::Restore => {
+                let stays = |node: &NodeId| !run.command.selects_node(&fleet.machines[node].spec);
+                account.rearrange();
+                account.undone.clear();
+                account.holds.retain(|(node, _), _| stays(node));
+                account.stops.retain(stays);
+            }
+            Mark::RestoreOfPart => {}
             Mark::Step => {
                 let selected = |node: &NodeId| run.command.selects_node(&fleet.machines[node].spec);
                 account.holds.retain(|(node, row), _| !(selected(node) && run.command.selects_row(row)));
@@ -247,10 +260,12 @@ impl Judge {
             Mark::Done => {}
             Mark::Ended => run.waves_ended = run.waves_ended.or(Some(now)),
         }
-        if matches!(mark, Mark::Step | Mark::Restore | Mark::Closed) {
+        if matches!(mark, Mark::Step | Mark::Restore | Mark::RestoreOfPart | Mark::Closed) {
             account.turned = Some((pid, now));
         }
-        if matches!(mark, Mark::Step | Mark::Restore | Mark::Wave | Mark::Done) && run.waves_ended.is_none() {
+        if matches!(mark, Mark::Step | Mark::Restore | Mark::RestoreOfPart | Mark::Wave | Mark::Done)
+            && run.waves_ended.is_none()
+        {
             run.advanced = now;
         }
         if mark == Mark::Wave { self.wave_was_gated(pid) } else { Ok(()) }

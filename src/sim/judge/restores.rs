@@ -14,7 +14,7 @@ use crate::{
         command::Verb,
         fleet::{Fleet, Machine},
         haproxy::RowState,
-        scenario::NodeSpec,
+        scenario::{NodeId, NodeSpec},
         trace::Pid,
     },
 };
@@ -23,7 +23,8 @@ impl Judge {
     pub(super) fn restored(&self, pid: Pid, since: Duration, fleet: &Fleet) -> Judged {
         let change = &self.run(pid).command.change;
         let account = &self.accounts[change];
-        for ((node, row), touched) in &account.touched {
+        let asked = |node: &NodeId| self.run(pid).command.selects_node(&fleet.machines[node].spec);
+        for ((node, row), touched) in account.touched.iter().filter(|((node, _), _)| asked(node)) {
             let (history, spec) = (&self.nodes[node], &fleet.machines[node].spec);
             // An adhoc `ready` has let go of the row, whatever it was before.
             let lets_go = |ask: &Ask| ask.command.verb == Verb::Ready && ask.selects(spec, row);
@@ -50,14 +51,14 @@ impl Judge {
             );
         }
         if account.turned.is_some_and(|(by, _)| by == pid) {
-            for machine in fleet.machines.values() {
+            for machine in fleet.machines.values().filter(|machine| asked(&machine.spec.id)) {
                 if let Some(ask) = account.since_opened().iter().find(|ask| ask.stops(&machine.spec)) {
                     self.serves_again(pid, machine)?;
                     self.lost_nothing(pid, account, ask, machine)?;
                 }
             }
         }
-        self.no_pins(change, fleet)
+        self.no_pins(change, fleet.machines.values().filter(|machine| asked(&machine.spec.id)))
     }
 
     /// The values that a field may rightly be restored to: the one that it had when the change came,
@@ -144,8 +145,9 @@ impl Judge {
         Ok(())
     }
 
-    pub(super) fn no_pins(&self, change: &ChangeId, fleet: &Fleet) -> Judged {
-        for (node, machine) in &fleet.machines {
+    pub(super) fn no_pins<'a>(&self, change: &ChangeId, on: impl Iterator<Item = &'a Machine>) -> Judged {
+        for machine in on {
+            let node = machine.spec.id;
             let left: Vec<_> = machine
                 .pins()
                 .into_iter()

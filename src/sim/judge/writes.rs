@@ -124,8 +124,8 @@ impl Judge {
     ) -> Judged {
         let node = &machine.spec;
         let selected = |row: &RowId| self.asks_of(pid).any(|ask| ask.selects(node, row));
-        let tracked =
-            || machine.config.lines().filter(|line| line.row == *row).filter_map(|line| line.track.as_ref());
+        let lines = || machine.daemon.iter().flat_map(|daemon| daemon.current.config.lines());
+        let tracked = || lines().filter(|line| line.row == *row).filter_map(|line| line.track.as_ref());
         // A node that returns gets back what it had, and the holds of other changes.
         let put_back = || {
             let past =
