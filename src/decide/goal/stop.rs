@@ -11,7 +11,7 @@ use crate::{
     change::{OutageState, RowRecord},
     decide::{idle::Subject, outage},
     inventory::Inventory,
-    model::{Hook, Milestone, Observation, Options, RowId, Snapshot},
+    model::{Hook, Milestone, Observation, Options, RowId, Snapshot, Worker},
 };
 
 /// A service manager that restarts HAProxy does so within this time.
@@ -44,6 +44,8 @@ enum Phase {
 pub struct Stopped {
     wait: IdleWait,
     cut: bool,
+    /// The worker that was found idle, which says nothing of the next.
+    idle: Option<Worker>,
     phase: Phase,
 }
 
@@ -55,7 +57,7 @@ impl Stopped {
             options.wait.unwrap_or(Options::SHUTDOWN_WAIT),
             inventory.shutdown.quiet_for.0,
         );
-        Self { wait, cut: options.cut_sessions, phase: Phase::Departing }
+        Self { wait, cut: options.cut_sessions, idle: None, phase: Phase::Departing }
     }
 
     fn then(&mut self, phase: Phase, action: Action) -> Result<Action, Blocked> {
@@ -83,7 +85,10 @@ impl Goal for Stopped {
                 self.go_to(Phase::Stopping, facts)
             }
             Phase::Draining => match self.wait.look(facts)? {
-                Waited::Idle => self.go_to(Phase::Listing { remarked: false }, facts),
+                Waited::Idle => {
+                    self.idle = facts.running()?.map(|snapshot| snapshot.worker);
+                    self.go_to(Phase::Listing { remarked: false }, facts)
+                }
                 Waited::GoesOn(awaited) => Ok(Action::Wait(awaited)),
                 Waited::RanOut(busy) if self.cut => {
                     self.then(Phase::Listing { remarked: false }, Action::Note(Remark::StoppingAnyway(busy)))
@@ -92,6 +97,9 @@ impl Goal for Stopped {
             },
             Phase::Listing { remarked } => {
                 let Some(snapshot) = facts.running()? else { return self.go_to(Phase::Stopping, facts) };
+                if self.idle.take_if(|idle| *idle != snapshot.worker).is_some() {
+                    return self.go_to(Phase::Leaving, facts);
+                }
                 let listed = known(&facts.seen.processes, Probe::Processes)?.as_ref();
                 let pid = snapshot.worker.pid;
                 let pids = match listed.map_err(|why| Obstacle::NoProcessList(why.clone()))?.relatives(pid) {
