@@ -91,7 +91,7 @@ impl Situation<'_> {
 
     pub fn moves(&self) -> Moves {
         let mut moves = Moves::default();
-        let barriers = self.barriers();
+        let (barriers, mut unproven) = (self.barriers(), Vec::new());
         let (mut mute, mut unmute, mut tighten, mut loosen) =
             (Vec::new(), Vec::new(), Vec::new(), Vec::new());
         for (id, record) in self.records.iter().filter(|(id, record)| (self.drives)(id, record)) {
@@ -153,7 +153,13 @@ impl Situation<'_> {
                         .lapsed
                         .extend((record.from.is_none() || (waits && self.new_worker)).then(|| id.clone()));
                 }
-                _ if goal < now => loosen.push(((row.backup, Reverse(row.weight)), id, goal)),
+                _ if goal < now => {
+                    loosen.push(((row.backup, Reverse(row.weight)), id, goal));
+                    // `init-state fully-up` leaves a hold looking passed, and its return would believe that.
+                    let stays_held = goal == Admin::Drain && !record.is_returning();
+                    let may_look_passed = row.check.is_some() && self.snapshot.release() >= (3, 1);
+                    unproven.extend((stays_held && may_look_passed).then(|| id.clone()));
+                }
                 Fitness::Needs(Command::EnableAgent(_) | Command::MarkAgentDown(_)) if behind_heavier => {}
                 // A tracker's needs are those of the tracked row, which speaks for itself.
                 Fitness::Needs(command) if row.tracks.is_none() => moves.commands.push(command),
@@ -169,6 +175,7 @@ impl Situation<'_> {
         moves.commands.extend(mute.into_iter().map(Command::DisableAgent));
         moves.commands.extend(tighten.into_iter().map(|(_, id, goal)| Command::SetState(id.clone(), goal)));
         moves.commands.extend(loosen.into_iter().map(|(_, id, goal)| Command::SetState(id.clone(), goal)));
+        moves.commands.extend(unproven.into_iter().map(Command::MarkDown));
         moves.commands.extend(unmute.into_iter().map(Command::EnableAgent));
         moves
     }
