@@ -230,7 +230,7 @@ fn two_restores_at_once_end_the_pause_that_they_share() {
             rig.ok(&format!("drain {row} --change {id} --pause-config {AT_ONCE}"));
         }
         let restores = ["A", "B"].map(|id| rig.spawn(&format!("restore {id} --parallel-zones {AT_ONCE}")));
-        restores.map(|restore| restore.finish().exits(0));
+        restores.into_iter().for_each(|restore| drop(restore.finish().exits(0)));
         assert_eq!(rig.nodes_with_file("chef-paused").len(), 0);
     }
 }
