@@ -39,6 +39,7 @@ fn fleet(size: usize) -> (Inventory, Step) {
         reason: String::new(),
         expires: None,
         repeats: None,
+        spared: Default::default(),
     };
     (inventory, step)
 }
@@ -74,7 +75,7 @@ fn benches(criterion: &mut Criterion) {
 
     let (inventory, step) = fleet(1000);
     let key = Key { fleet: inventory.name.clone(), id: ChangeId::adhoc() };
-    let selected = || seen.rows.iter().filter(|(id, _)| step.rows.matches(id));
+    let selected = || seen.rows.iter().filter(|(id, row)| step.rows.matches(id, row.address()));
     let rows: Vec<_> = selected()
         .map(|(id, row)| Intent {
             row: id.clone(),

@@ -1,6 +1,6 @@
 //! What a change keeps for itself, so that no other change may touch it.
 
-use std::{collections::BTreeSet, fmt};
+use std::{collections::BTreeSet, fmt, net::SocketAddr};
 
 use jiff::Timestamp;
 
@@ -21,10 +21,10 @@ impl Change {
     }
 
     /// Whether the change holds this row, or is on its way to.
-    pub fn claims_row(&self, node: &NodeName, row: &RowId) -> bool {
+    fn claims_row(&self, node: &NodeName, row: &RowId, address: Option<SocketAddr>) -> bool {
         self.holds_row(node, row)
             || self
-                .decider(node, row)
+                .decider(node, row, address)
                 .is_some_and(|it| it.step.kind != StepKind::Ready && it.pending.contains(node))
     }
 
@@ -47,7 +47,7 @@ impl Change {
                 .rows
                 .iter()
                 .filter(|(_, record)| record.is_held())
-                .map(|(row, _)| (node.clone(), row.clone()))
+                .map(|(row, record)| (node.clone(), row.clone(), record.before.address))
         });
         let down = self.members.iter().filter(|(_, member)| member.outage.is_some());
         Wanted { rows: rows.collect(), nodes: down.map(|(node, _)| node.clone()).collect() }
@@ -57,7 +57,7 @@ impl Change {
 /// What a change is about to touch.
 #[derive(Debug, Default)]
 pub struct Wanted {
-    pub rows: Vec<(NodeName, RowId)>,
+    pub rows: Vec<(NodeName, RowId, Option<SocketAddr>)>,
     /// Nodes as a whole.
     pub nodes: Vec<NodeName>,
 }
@@ -92,12 +92,14 @@ impl Wanted {
         for other in others {
             let stopped =
                 |node: &&NodeName| other.members.get(node).is_some_and(|member| other.claims_node(member));
-            let taken = |(node, row): &&(NodeName, RowId)| match against {
-                Against::Claims => other.claims_row(node, row),
+            let taken = |(node, row, address): &&(NodeName, RowId, _)| match against {
+                Against::Claims => other.claims_row(node, row, *address),
                 Against::Holds => other.holds_row(node, row),
             };
             let (nodes, rows) = match BTreeSet::from_iter(self.nodes.iter().filter(stopped).cloned()) {
-                none if none.is_empty() => self.rows.iter().filter(taken).cloned().unzip(),
+                none if none.is_empty() => {
+                    self.rows.iter().filter(taken).map(|(node, row, _)| (node.clone(), row.clone())).unzip()
+                }
                 stopped => (stopped, BTreeSet::new()),
             };
             if !nodes.is_empty() {

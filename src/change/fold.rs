@@ -52,6 +52,9 @@ impl Change {
                 let adhoc = self.id.is_adhoc();
                 self.rows(node, rows, |record| record.settle(adhoc));
             }
+            Event::Vacated { node, rows } => {
+                self.member(node, |member| member.rows.retain(|id, _| !rows.contains(id)))
+            }
             Event::Kept { node, rows } => self.rows(node, rows, RowRecord::hold_again),
             Event::Left { node, row, .. } => self.rows(node, std::slice::from_ref(row), RowRecord::leave),
             Event::Milestone { step, node, milestone } => {

@@ -41,7 +41,8 @@ impl Change {
         // A row that a `ready` let go is remembered while an earlier step would take it for a new one.
         for member in self.members.values_mut().filter(|_| adhoc) {
             member.rows.retain(|id, record| {
-                record.lifecycle != RowLifecycle::Released || holding.iter().any(|step| step.rows.matches(id))
+                record.lifecycle != RowLifecycle::Released
+                    || holding.iter().any(|step| step.rows.matches(id, record.before.address))
             });
         }
         let mut kept = self.named_steps();

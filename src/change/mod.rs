@@ -12,7 +12,10 @@ mod restore;
 #[cfg(test)]
 mod tests;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::SocketAddr,
+};
 
 use jiff::Timestamp;
 pub use member::{Member, Outage, OutageState};
@@ -136,8 +139,14 @@ impl Change {
     }
 
     /// The step that decides a row: the last live one that selects it.
-    pub fn decider(&self, node: &NodeName, row: &RowId) -> Option<&StepProgress> {
-        self.live_steps().rfind(|progress| progress.includes(node) && progress.step.rows.matches(row))
+    pub fn decider(
+        &self,
+        node: &NodeName,
+        row: &RowId,
+        address: Option<SocketAddr>,
+    ) -> Option<&StepProgress> {
+        self.live_steps()
+            .rfind(|progress| progress.includes(node) && progress.step.selects(node, row, address))
     }
 
     pub fn holds(&self) -> bool {
@@ -195,7 +204,7 @@ impl Change {
         let going_back = self.restore_options().is_some() || self.closed.is_some();
         self.members.iter().filter(move |_| !going_back).filter_map(|(name, member)| {
             let undone = |(id, record): &(&RowId, &RowRecord)| {
-                let decider = self.decider(name, id);
+                let decider = self.decider(name, id, record.before.address);
                 record.lifecycle == RowLifecycle::Restored
                     && decider.is_none()
                     && !self.step(record.last_step).turned_back

@@ -72,7 +72,7 @@ fn a_row_is_claimed_from_its_step_until_its_return_is_read_back() {
     for (story, expected) in cases {
         let told = Story::told("C", story);
         let wanted = Wanted {
-            rows: vec![(told.member().node.name.clone(), "w/a".parse().unwrap())],
+            rows: vec![(told.member().node.name.clone(), "w/a".parse().unwrap(), None)],
             nodes: Vec::new(),
         };
         assert_eq!(

@@ -73,7 +73,7 @@ pub async fn advise(shell: &Shell, cx: &Context, id: &ChangeId, exit: Exit, was_
 
 fn still_held(other: &Change) -> String {
     let held = other.held();
-    let servers = std::collections::BTreeSet::from_iter(held.rows.iter().map(|(_, row)| &row.server));
+    let servers = std::collections::BTreeSet::from_iter(held.rows.iter().map(|(_, row, _)| &row.server));
     let what = [
         (!servers.is_empty()).then(|| text::some_of(&servers, 3)),
         (!held.nodes.is_empty()).then(|| format!("{} shut down", text::count(held.nodes.len(), "node"))),

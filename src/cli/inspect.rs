@@ -12,15 +12,29 @@ use super::{
 use crate::{
     engine::{self, Context, Question, Refusal, Verified},
     inventory::{Inventory, range},
-    model::{ChangeId, Node, NodeName, Observation, RowFilter, Severity},
+    model::{AddressFilter, ChangeId, Node, NodeName, Observation, RowFilter, RowPattern, Severity},
     view::{self, status::Status},
 };
 
 const SELECTED: Nodes = Nodes::Selected { dry_run: false };
 
 /// Each word with the rows that it stands for.
-pub fn resolve(inventory: &Inventory, words: &[String]) -> Result<Vec<(String, RowFilter)>, Error> {
-    words.iter().map(|word| Ok((word.clone(), inventory.row_filter(word)?))).collect()
+pub fn resolve(
+    inventory: &Inventory,
+    words: &[String],
+    addresses: &[AddressFilter],
+) -> Result<Vec<(String, RowFilter)>, Error> {
+    let named = words.iter().map(|word| inventory.row_filter(word)).collect::<Result<Vec<_>, _>>()?;
+    let placed = Vec::from_iter(addresses.iter().map(|address| RowFilter(vec![RowPattern::At(*address)])));
+    let names = words
+        .iter()
+        .zip(&named)
+        .map(|(word, filter)| (word.clone(), RowFilter::joined([filter].into_iter().chain(&placed))));
+    let places = addresses
+        .iter()
+        .zip(&placed)
+        .map(|(address, filter)| (address.to_string(), RowFilter::joined(named.iter().chain([filter]))));
+    Ok(places.chain(names).collect())
 }
 
 async fn unless_stopped<T>(shell: &Shell, work: impl Future<Output = T>) -> Result<T, Error> {
@@ -60,11 +74,19 @@ pub async fn survey(
     Ok((observations, Exit::done_if(complete)))
 }
 
-pub async fn status(shell: &Shell, patterns: &[String], select: &Select, live: bool) -> Ending {
+pub async fn status(
+    shell: &Shell,
+    patterns: &[String],
+    addresses: &[AddressFilter],
+    select: &Select,
+    live: bool,
+    show_addresses: bool,
+) -> Ending {
     let cx = shell.wire(SELECTED).await?;
     let inventory = cx.inventory();
-    let (nodes, words) = (inventory.select(&select.filter(&inventory)?), resolve(&inventory, patterns)?);
-    let filter = RowFilter(words.iter().flat_map(|(_, filter)| filter.0.clone()).collect());
+    let (nodes, words) =
+        (inventory.select(&select.filter(&inventory)?), resolve(&inventory, patterns, addresses)?);
+    let filter = RowFilter::joined(words.iter().map(|(_, filter)| filter));
     let mut on_screen = live && shell.console.has_screen();
     loop {
         let (observations, exit) = survey(shell, &cx, &nodes, &words).await?;
@@ -79,7 +101,13 @@ pub async fn status(shell: &Shell, patterns: &[String], select: &Select, live: b
             shell.console.remark(&format!("warning: holds are not shown: {error}"));
             Vec::new()
         });
-        let status = Status::new(&inventory.name, &observations, &filter, &known);
+        let status = Status::new(
+            &inventory.name,
+            &observations,
+            &filter,
+            &known,
+            show_addresses || !addresses.is_empty(),
+        );
         shell.console.answer(&status, || status.render(shell.global.full));
         if !live || cx.stop.is_cancelled() {
             return Ok(exit);
@@ -88,9 +116,18 @@ pub async fn status(shell: &Shell, patterns: &[String], select: &Select, live: b
     }
 }
 
-pub async fn verify(shell: &Shell, id: Option<ChangeId>, holding: bool, no_traffic: &[String]) -> Ending {
-    let cx = shell.wire(if no_traffic.is_empty() { Nodes::Recorded } else { SELECTED }).await?;
-    let mut question = Question { change: None, holding, no_traffic: resolve(&cx.inventory(), no_traffic)? };
+pub async fn verify(
+    shell: &Shell,
+    id: Option<ChangeId>,
+    holding: bool,
+    no_traffic: &[String],
+    addresses: &[AddressFilter],
+) -> Ending {
+    let cx = shell
+        .wire(if no_traffic.is_empty() && addresses.is_empty() { Nodes::Recorded } else { SELECTED })
+        .await?;
+    let mut question =
+        Question { change: None, holding, no_traffic: resolve(&cx.inventory(), no_traffic, addresses)? };
     if let Some(id) = id {
         question.change = Some(cx.find(&id).await?.change?);
     }

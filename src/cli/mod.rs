@@ -129,16 +129,31 @@ async fn run_to_end(shell: Shell, command: Command) -> Exit {
 
 async fn dispatch(shell: Shell, command: Command) -> Ending {
     let rows = |kind, rows: args::Rows, wait| {
-        rollout::step(&shell, kind, rollout::Patterns::Typed(rows.patterns), rows.step, wait)
+        rollout::step(
+            &shell,
+            kind,
+            rollout::Patterns::Typed(rows.patterns, rows.addresses.at),
+            rows.step,
+            wait,
+        )
     };
     match command {
-        Command::Status { patterns, live, select } => inspect::status(&shell, &patterns, &select, live).await,
+        Command::Status { patterns, addresses, show_addresses, live, select } => {
+            inspect::status(&shell, &patterns, &addresses.at, &select, live, show_addresses).await
+        }
         Command::Drain { rows: given, wait } => rows(StepKind::Drain, given, wait).await,
         Command::Maint { rows: given, drain } => rows(StepKind::Maint, given, drain).await,
         Command::Ready { rows: given } => rows(StepKind::Ready, given, None).await,
         Command::Shutdown { wait, step } => {
             let wait = wait.or(Some(Options::SHUTDOWN_WAIT));
-            rollout::step(&shell, StepKind::Shutdown, rollout::Patterns::Typed(Vec::new()), step, wait).await
+            rollout::step(
+                &shell,
+                StepKind::Shutdown,
+                rollout::Patterns::Typed(Vec::new(), Vec::new()),
+                step,
+                wait,
+            )
+            .await
         }
         Command::Watch { id, forever, lock, holding } => {
             hold::watch(&shell, id, forever, &lock, &holding).await
@@ -148,8 +163,8 @@ async fn dispatch(shell: Shell, command: Command) -> Ending {
             rollout::restore(&shell, id, reason, &lock, &select, &run).await
         }
         Command::Reapply { id, run } => rollout::reapply(&shell, id, &run).await,
-        Command::Verify { id, holding, no_traffic } => {
-            inspect::verify(&shell, id, holding, &no_traffic).await
+        Command::Verify { id, holding, no_traffic, addresses } => {
+            inspect::verify(&shell, id, holding, &no_traffic, &addresses.at).await
         }
         Command::Release { id, nodes, lock, dry_run } => {
             records::release(&shell, &id, &nodes, &lock, dry_run).await

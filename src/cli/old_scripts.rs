@@ -30,7 +30,7 @@ pub async fn get(mut shell: Shell, old: OldScript, filter: Option<String>) -> En
     let inventory = cx.inventory();
     let nodes = inventory.select(&select.filter(&inventory)?);
     let (observations, exit) = inspect::survey(&shell, &cx, &nodes, &[(word, rows.clone())]).await?;
-    shell.console.answer(&Status::new(&inventory.name, &observations, &rows, &[]), || {
+    shell.console.answer(&Status::new(&inventory.name, &observations, &rows, &[], false), || {
         status::counted(&nodes, &observations, &rows)
     });
     for (nodes, why) in range::by_text(

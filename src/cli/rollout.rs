@@ -15,13 +15,13 @@ use super::{
 use crate::{
     engine::{self, Context, Request, StepRequest},
     inventory::Inventory,
-    model::{ChangeId, Options, Part, Period, RowFilter, StepKind},
+    model::{AddressFilter, ChangeId, Options, Part, Period, RowFilter, StepKind},
     plan::Plan,
     view,
 };
 
 pub enum Patterns {
-    Typed(Vec<String>),
+    Typed(Vec<String>, Vec<AddressFilter>),
     Resolved(String, RowFilter),
 }
 
@@ -35,7 +35,7 @@ pub async fn step(
     let cx = shell.wire(Nodes::Selected { dry_run: args.run.dry_run }).await?;
     let inventory = cx.inventory();
     let words = match patterns {
-        Patterns::Typed(words) => super::inspect::resolve(&inventory, &words)?,
+        Patterns::Typed(words, addresses) => super::inspect::resolve(&inventory, &words, &addresses)?,
         Patterns::Resolved(word, filter) => vec![(word, filter)],
     };
     let request = StepRequest {

@@ -21,14 +21,15 @@ pub fn intents(change: &Change, stage: Stage, node: &NodeName, snapshot: &Snapsh
         }
         Stage::Do(step) => {
             let Some(target) = change.step(step).step.kind.target() else { return Vec::new() };
-            let decided =
-                |id: &RowId| change.decider(node, id).is_some_and(|decider| decider.step.number == step);
+            let decided = |id: &RowId, row: &Row| {
+                change.decider(node, id, row.address()).is_some_and(|decider| decider.step.number == step)
+            };
             let rows: Vec<_> = snapshot.rows.iter().collect();
             let active = |row: &Row| if row.usable() && !row.backup { u64::from(row.weight) } else { 0 };
             let mut all = Vec::new();
             for backend in rows.chunk_by(|a, b| a.0.backend == b.0.backend) {
                 let total = backend.iter().map(|(_, row)| active(row)).sum::<u64>().max(1);
-                for (id, row) in backend.iter().filter(|(id, _)| decided(id)) {
+                for (id, row) in backend.iter().filter(|(id, row)| decided(id, row)) {
                     let mut now = row.baseline();
                     now.condition.share = (active(row) * 100 / total) as u8;
                     all.push(forward(id, row, now, records.and_then(|records| records.get(id)), target));
@@ -97,13 +98,32 @@ pub fn new_rows(change: &Change, node: &NodeName, snapshot: &Snapshot) -> Vec<(S
             && snapshot.rows[id].bits.own() != Admin::Maint
     };
     let unheld = |step: StepNo| {
-        let selects = &change.step(step).step.rows;
-        let any = snapshot.rows.keys().any(|id| is_new(id, step) && selects.matches(id));
+        let selecting = &change.step(step).step;
+        let any = snapshot
+            .rows
+            .iter()
+            .any(|(id, row)| is_new(id, step) && selecting.selects(node, id, row.address()));
         let mut rows = if any { intents(change, Stage::Do(step), node, snapshot) } else { Vec::new() };
         rows.retain(|intent| is_new(&intent.row, step));
         (step, rows)
     };
     holding.map(|progress| unheld(progress.step.number)).filter(|(_, rows)| !rows.is_empty()).collect()
+}
+
+/// Slots that are held for their address, and have another machine's by now. They are to be let go.
+pub fn vacated(change: &Change, node: &NodeName, snapshot: &Snapshot) -> Vec<(StepNo, Intent)> {
+    let records = change.members.get(node).into_iter().flat_map(|member| &member.rows);
+    let vacated = |(id, record): (&RowId, &RowRecord)| {
+        let (progress, now) = (change.step(record.last_step), snapshot.rows.get(id)?.address()?);
+        let by_address = !progress.retired && progress.includes(node) && progress.step.rows.is_by_address();
+        let stays = record.lifecycle != RowLifecycle::Live
+            || !record.is_held()
+            || change.decider(node, id, Some(now)).is_some();
+        let mut intent = Intent { to: record.admin.baseline, ..as_recorded(id, record) };
+        intent.before.condition.address = Some(now);
+        (by_address && !stays).then_some((record.admin.owner, intent))
+    };
+    records.filter_map(vacated).collect()
 }
 
 /// Rows that differ from what the change last read back although the worker is the same, so

@@ -50,7 +50,7 @@ pub async fn look<T>(
             |(name, snapshot)| {
                 for snapshot in snapshot.iter() {
                     let active = snapshot.rows.iter().filter(|(id, row)| {
-                        steps.iter().any(|step| step.rows.matches(id))
+                        steps.iter().any(|step| step.rows.matches(id, row.address()))
                             && traffic::is_active(id, row, snapshot)
                     });
                     active.for_each(|(id, _)| {

@@ -269,6 +269,7 @@ mod tests {
             reason: String::new(),
             expires: None,
             repeats: None,
+            spared: Default::default(),
         };
         let mut change = Change::new(ChangeId::adhoc(), inventory.name.clone());
         change.apply(&Record { at: Timestamp::MIN, event: Event::Step { step: step.into() } });

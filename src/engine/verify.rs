@@ -81,7 +81,7 @@ async fn of_traffic(
     words: &[(String, RowFilter)],
     verified: &mut Verified,
 ) -> Result<(), Refusal> {
-    let filter = RowFilter(words.iter().flat_map(|(_, filter)| filter.0.clone()).collect());
+    let filter = RowFilter::joined(words.iter().map(|(_, filter)| filter));
     let known = cx.catalog.current(|key| key.fleet == cx.inventory().name).await.unwrap_or_default();
     let changes: Vec<_> =
         known.into_iter().filter_map(|known| known.change.ok()).filter(|change| change.is_open()).collect();
@@ -96,9 +96,9 @@ async fn of_traffic(
             BTreeSet::from_iter(
                 seen.snapshot()
                     .into_iter()
-                    .flat_map(|it| it.rows.keys())
-                    .filter(|id| filter.matches(id))
-                    .cloned(),
+                    .flat_map(|it| &it.rows)
+                    .filter(|(id, row)| filter.matches(id, row.address()))
+                    .map(|(id, _)| id.clone()),
             )
         };
         let mut last = first.clone();

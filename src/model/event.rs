@@ -216,6 +216,11 @@ pub enum Event {
         node: NodeName,
         rows: Vec<RowId>,
     },
+    /// These slots are back at their baseline, and no longer the change's: the machine has moved on.
+    Vacated {
+        node: NodeName,
+        rows: Vec<RowId>,
+    },
     /// Somebody else changed this row, so a restore leaves it.
     Left {
         node: NodeName,

@@ -20,7 +20,7 @@ pub use event::{
     Cause, Closure, Doubt, Event, FailedVerify, Holder, HolderRole, Intent, Milestone, Notice, Outcome, Part,
     Record, SocketDoubt, Summary,
 };
-pub use filter::{Glob, NodeFilter, RowFilter, RowPattern};
+pub use filter::{AddressFilter, Glob, NodeFilter, RowFilter, RowPattern};
 pub(crate) use keyword::{keyword, serde_as_text};
 pub use name::{ChangeId, FleetName, Host, NodeName, ProxyName, Role, RowId, ServerName, Zone};
 pub use node::{Hook, Node, Socket, Via};

@@ -1,11 +1,16 @@
 //! One command inside a change, with everything needed to finish it later.
 
-use std::{collections::BTreeSet, fmt, num::NonZeroU32};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+    net::SocketAddr,
+    num::NonZeroU32,
+};
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{Admin, Node, NodeFilter, Period, RowFilter, WaveSizes, keyword, text};
+use super::{Admin, Node, NodeFilter, NodeName, Period, RowFilter, RowId, WaveSizes, keyword, text};
 
 keyword!(StepKind { Drain = "drain", Maint = "maint", Ready = "ready", Shutdown = "shutdown" });
 
@@ -137,12 +142,21 @@ pub struct Step {
     /// It goes back out after a restore, as this step did before.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub repeats: Option<StepNo>,
+    /// Rows that it passes over, since other changes have them out already.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub spared: BTreeMap<NodeName, BTreeSet<RowId>>,
+}
+
+impl Step {
+    pub fn selects(&self, node: &NodeName, row: &RowId, address: Option<SocketAddr>) -> bool {
+        self.rows.matches(row, address) && !self.spared.get(node).is_some_and(|rows| rows.contains(row))
+    }
 }
 
 impl fmt::Display for Step {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}", self.kind)?;
-        self.rows.0.iter().try_for_each(|pattern| write!(f, " {pattern}"))?;
+        self.rows.words().iter().try_for_each(|pattern| write!(f, " {pattern}"))?;
         let NodeFilter { zones, roles, names } = &self.select;
         for (flag, globs) in [("-z", zones), ("--role", roles), ("--node", names)] {
             if !globs.is_empty() {

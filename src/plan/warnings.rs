@@ -108,14 +108,15 @@ fn split_job(inputs: &Inputs, stages: &[(Stage, Options)]) -> Vec<String> {
         .pending
         .iter()
         .filter_map(|node| observations.get(node)?.snapshot())
-        .flat_map(|snapshot| snapshot.rows.keys());
-    let servers: BTreeSet<_> = rows.filter(|row| new.step.rows.matches(row)).map(|row| &row.server).collect();
+        .flat_map(|snapshot| &snapshot.rows);
+    let servers: BTreeSet<_> =
+        rows.filter(|(id, row)| new.step.rows.matches(id, row.address())).map(|(id, _)| &id.server).collect();
     let warning = |other: &Change| {
         let shared: BTreeSet<_> = other
             .held()
             .rows
             .into_iter()
-            .map(|(_, row)| row.server)
+            .map(|(_, row, _)| row.server)
             .filter(|server| servers.contains(server))
             .collect();
         let [ours, theirs] = [&change.id, &other.id].map(|id| id.as_ref().to_lowercase());

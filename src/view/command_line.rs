@@ -7,7 +7,7 @@ use crate::{
 
 pub fn of_step(step: &Step, change: &ChangeId) -> String {
     let mut words = vec![step.kind.to_string()];
-    words.extend(step.rows.0.iter().map(ToString::to_string));
+    words.extend(step.rows.words());
     let mut flag = |name: &str, values: Vec<String>| {
         words.extend(values.into_iter().flat_map(|value| [name.into(), value]))
     };

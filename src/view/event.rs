@@ -44,6 +44,9 @@ pub fn describe(event: &Event) -> Option<(Tone, String)> {
         Event::Kept { node, rows } => {
             (Tone::Bad, format!("{node}: not safe to return, so still held: {}", some_of(rows, 4)))
         }
+        Event::Vacated { node, rows } => {
+            (Tone::Notable, format!("{node}: let go, as the held machine has left it: {}", some_of(rows, 4)))
+        }
         Event::Left { node, row, found } => {
             (Tone::Notable, format!("{node}: {row} is left in {}: somebody else changed it", found.label()))
         }

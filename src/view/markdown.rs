@@ -189,6 +189,7 @@ pub fn render(replay: &Replay, listing: &Listing) -> String {
                 | E::Repaired { .. }
                 | E::Contested { .. }
                 | E::Left { .. }
+                | E::Vacated { .. }
         )
     });
     part("Blind times", |event| {

@@ -52,6 +52,9 @@ struct State<'a> {
     held_by: Option<&'a ChangeId>,
     /// That change wants it in a stricter state.
     lapsed: bool,
+    /// Only if addresses were asked for.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    address: Option<std::net::SocketAddr>,
 }
 
 #[derive(Serialize)]
@@ -72,7 +75,7 @@ fn selected<'a>(
         observations.iter().filter_map(|(node, observation)| Some((node, observation.snapshot()?)));
     let rows =
         snapshots.flat_map(|(node, snapshot)| snapshot.rows.iter().map(move |(id, row)| (node, id, row)));
-    rows.filter(|(_, id, _)| filter.0.is_empty() || filter.matches(id))
+    rows.filter(|(_, id, row)| filter.0.is_empty() || filter.matches(id, row.address()))
 }
 
 impl<'a> Status<'a> {
@@ -82,6 +85,7 @@ impl<'a> Status<'a> {
         observations: &'a BTreeMap<NodeName, Observation>,
         filter: &RowFilter,
         known: &'a [Known],
+        addresses: bool,
     ) -> Self {
         let open = Vec::from_iter(known.iter().filter_map(|known| {
             Some((
@@ -96,6 +100,7 @@ impl<'a> Status<'a> {
                 .find(|(change, _)| change.holds_row(node, id))
                 .map(|(change, _)| (&change.id, change.members[node].rows.get(id)));
             let state = State {
+                address: row.address().filter(|_| addresses),
                 held_by: hold.map(|(id, _)| id),
                 lapsed: hold
                     .and_then(|(_, record)| record)
@@ -265,7 +270,7 @@ fn line(name: String, groups: &[&Group], name_the_nodes: bool) -> Line {
         .held_by
         .map(|id| if state.lapsed { format!(", LAPSED from {id}") } else { format!(", held by {id}") });
     [
-        name,
+        name + &state.address.map(|address| format!(" at {address}")).unwrap_or_default(),
         nodes.len().to_string(),
         format!("{}{via}{}", state.admin.label(), hold.unwrap_or_default()),
         health + if state.zero_weight { ", weight 0" } else { "" },

@@ -1,6 +1,7 @@
 //! The real binary against real haproxy, sshd, etcd and Prometheus on loopback. A program that
 //! is missing fails its tests.
 
+mod addresses;
 mod checks_before;
 mod drains;
 mod etcd_gateway;

@@ -6,7 +6,7 @@ use clap::Args;
 
 use crate::{
     inventory::{Field, Format},
-    model::{Admin, ChangeId, FleetName, Guard, Options, Period, WaveSizes},
+    model::{AddressFilter, Admin, ChangeId, FleetName, Guard, Options, Period, WaveSizes},
 };
 
 #[derive(Args, Default)]
@@ -31,10 +31,19 @@ pub struct Lock {
 }
 
 #[derive(Args)]
+pub struct Addresses {
+    /// Only rows that point here: IP, IP:PORT or CIDR. It narrows the PATTERNs, or stands without one
+    #[arg(long = "address", value_name = "ADDRESS", value_delimiter = ',')]
+    pub at: Vec<AddressFilter>,
+}
+
+#[derive(Args)]
 pub struct Rows {
     /// SERVER, BACKEND/SERVER or @group: whole names or globs, never substrings
-    #[arg(value_name = "PATTERN", required = true)]
+    #[arg(value_name = "PATTERN", required_unless_present = "at")]
     pub patterns: Vec<String>,
+    #[command(flatten)]
+    pub addresses: Addresses,
     #[command(flatten)]
     pub step: StepArgs,
 }

@@ -79,6 +79,11 @@ pub enum Command {
         /// SERVER, BACKEND/SERVER or @group: whole names or globs
         #[arg(value_name = "PATTERN")]
         patterns: Vec<String>,
+        #[command(flatten)]
+        addresses: Addresses,
+        /// Show where each row points
+        #[arg(long = "addresses")]
+        show_addresses: bool,
         /// Keep looking, on the live screen
         #[arg(long)]
         live: bool,
@@ -166,7 +171,7 @@ pub enum Command {
     /// Exit 0 if the fleet is as the change wants it, else 4 (read only)
     #[command(after_help = example!("hafleet -i prod verify CR-1", "hafleet -i prod verify CR-1 --holding --no-traffic '*-us-east1-b*' && terraform apply"))]
     Verify {
-        #[arg(required_unless_present = "no_traffic")]
+        #[arg(required_unless_present_any = ["no_traffic", "at"])]
         id: Option<ChangeId>,
         /// The change must hold all that its steps asked for: a restored or unfinished one fails
         #[arg(long, requires = "id")]
@@ -174,6 +179,8 @@ pub enum Command {
         /// No such server may take new requests or have a session, on any node of the fleet
         #[arg(long, value_name = "PATTERN")]
         no_traffic: Vec<String>,
+        #[command(flatten)]
+        addresses: Addresses,
     },
     /// Close a change and remove its pins, leaving the states as they are
     #[command(after_help = example!("hafleet -i prod release CR-1", "hafleet -i prod release CR-1 --node haproxy-main-07"))]

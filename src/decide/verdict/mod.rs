@@ -177,6 +177,8 @@ fn while_running(change: &Change, scope: &Scope, member: &Member, snapshot: &Sna
         new.filter(|intent| snapshot.rows[&intent.row].bits.effective() < intent.to)
             .map(|intent| Problem::New(intent.row)),
     );
+    let vacated = intents::vacated(change, node, snapshot).into_iter().filter(|(step, _)| scope.has(*step));
+    problems.extend(vacated.map(|(_, intent)| Problem::Vacated(intent.row)));
     problems.extend(reached().filter_map(|it| selected_odd_row(&it.step.rows, snapshot)));
     problems.dedup();
     if problems.is_empty() {

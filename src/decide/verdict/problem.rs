@@ -38,6 +38,8 @@ pub enum Problem {
     AgentOn(RowId),
     #[error("the agent check of {0} is still off")]
     AgentOff(RowId),
+    #[error("{0} is held, but is another machine by now")]
+    Vacated(RowId),
     #[error("{0} is new and not held")]
     New(RowId),
     #[error("the machine of {row}, {address}, now serves as {serves_as}, which is not held")]
@@ -74,6 +76,7 @@ impl Problem {
             | Self::AgentOn(row)
             | Self::AgentOff(row)
             | Self::New(row)
+            | Self::Vacated(row)
             | Self::Serves(row) => vec![row],
             Self::Orphans { rows, .. } => rows.iter().collect(),
             _ => Vec::new(),

@@ -14,8 +14,8 @@ use crate::{
     engine::Refusal,
     inventory::{Inventory, SelectError, range},
     model::{
-        Admin, ChangeId, Hook, Intent, Invalid, Node, NodeName, Observation, Options, RowFilter, RowId,
-        Stage, StepKind,
+        AddressFilter, Admin, ChangeId, Hook, Intent, Invalid, Node, NodeName, Observation, Options, Row,
+        RowFilter, RowId, Stage, StepKind,
     },
     node::NodeError,
     plan::{self, is_shutdown},
@@ -62,12 +62,13 @@ pub fn every_word_matches<'a>(
     words: &[(String, RowFilter)],
     observations: impl Iterator<Item = &'a Observation> + Clone,
 ) -> Result<(), SelectError> {
-    let rows =
-        || observations.clone().filter_map(Observation::snapshot).flat_map(|snapshot| snapshot.rows.keys());
+    let rows = || observations.clone().filter_map(Observation::snapshot).flat_map(|snapshot| &snapshot.rows);
     for (word, filter) in words {
-        if !rows().any(|row| filter.matches(row)) {
-            let name = |row: &RowId| {
-                if word.contains('/') { row.to_string() } else { row.server.to_string() }
+        if !rows().any(|(id, row)| filter.matches(id, row.address())) {
+            let name = |(id, row): (&RowId, &Row)| match row.address() {
+                Some(address) if word.parse::<AddressFilter>().is_ok() => address.to_string(),
+                _ if word.contains('/') => id.to_string(),
+                _ => id.server.to_string(),
             };
             return Err(SelectError::no_match("row", word, rows().map(name).collect::<BTreeSet<_>>()));
         }
@@ -91,7 +92,12 @@ pub fn no_conflict(
             wanted.nodes.extend(intents.is_empty().then(|| name.clone()));
             // Undoing a `ready` that found the row ready writes nothing, whoever has the row now.
             let writes = |it: &Intent| matches!(stage, Stage::Do(_)) || it.to.max(it.from) != Admin::Ready;
-            wanted.rows.extend(intents.into_iter().filter(writes).map(|intent| (name.clone(), intent.row)));
+            wanted.rows.extend(
+                intents
+                    .into_iter()
+                    .filter(writes)
+                    .map(|intent| (name.clone(), intent.row, intent.before.condition.address)),
+            );
         }
     }
     Ok(wanted.check(others.iter().map(AsRef::as_ref), Against::Claims)?)
@@ -129,7 +135,7 @@ pub fn obstacle(
             } else {
                 step(stage).kind.target() == Some(Admin::Ready)
             };
-            matters && step(stage).rows.matches(row)
+            matters && step(stage).selects(node, row, snapshot.rows.get(row).and_then(|it| it.address()))
         };
         let orphans = || verdict::name_orphans(pins.iter().filter(in_the_way)).into_iter().next();
         verdict::selected_odd_row(&step(stage).rows, snapshot)

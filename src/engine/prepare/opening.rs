@@ -48,13 +48,14 @@ fn new_step(cx: &Context, change: &Change, request: &StepRequest, mut options: O
         number: change.next_step(),
         kind: request.kind,
         select: request.select.clone(),
-        rows: RowFilter(request.words.iter().flat_map(|(_, filter)| filter.0.clone()).collect()),
+        rows: RowFilter::joined(request.words.iter().map(|(_, filter)| filter)),
         nodes: cx.inventory().select(&request.select),
         options,
         operator: cx.operator.clone(),
         reason: request.reason.clone(),
         expires: request.expires.map(|after| cx.clock.now() + after.0),
         repeats: None,
+        spared: Default::default(),
     }
 }
 

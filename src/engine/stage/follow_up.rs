@@ -1,7 +1,10 @@
 //! What a step still has to do on a node after its wave: hold rows that are new, and stop a
 //! HAProxy that has been started, or that is new in the zone.
 
-use super::{rows::adopt_new_rows, shut_down};
+use super::{
+    rows::{adopt_new_rows, release_vacated},
+    shut_down,
+};
 use crate::{
     change::claims::{Against, Wanted},
     engine::{
@@ -15,7 +18,12 @@ use crate::{
 
 /// Returns whether there was anything to do.
 pub async fn follow_up(reconciler: &NodeReconciler, snapshot: &Snapshot) -> Result<bool, Failure> {
-    let mut acted = adopt_new_rows(reconciler, snapshot).await?;
+    let released = release_vacated(reconciler, snapshot);
+    let mut acted = match adopt_new_rows(reconciler, snapshot).await {
+        // The guards may allow it once the old slot is back.
+        Err(Failure::Undone { .. }) if released => return Ok(true),
+        adopted => adopted?,
+    };
     while acted && adopt_new_rows(reconciler, &reconciler.converge(Freshness::Recent).await?.snapshot).await?
     {
     }
@@ -25,7 +33,7 @@ pub async fn follow_up(reconciler: &NodeReconciler, snapshot: &Snapshot) -> Resu
         stop(reconciler, step).await?;
         acted = true;
     }
-    Ok(acted)
+    Ok(acted || released)
 }
 
 /// Sees a repeated stop through, on a node that no longer answers: its processes may still be there.

@@ -4,7 +4,10 @@ use std::sync::Arc;
 
 use super::{StageEnd, StageWork, Turn};
 use crate::{
-    change::claims::{Against, Wanted},
+    change::{
+        RowLifecycle, RowRecord,
+        claims::{Against, Wanted},
+    },
     decide::{
         goal::{ConfigPaused, Drained},
         intents, verdict,
@@ -14,7 +17,7 @@ use crate::{
         failure::Undone,
         reconciler::{Freshness, NodeReconciler},
     },
-    model::{Admin, Intent, Options, Snapshot, Stage, StepKind, StepNo, text},
+    model::{Admin, Event, Intent, Options, RowId, Snapshot, Stage, StepKind, StepNo, text},
     plan::guards::Findings,
 };
 
@@ -48,7 +51,12 @@ async fn claim(
     let stakes_a_claim = |intent: &&Intent| intent.to.max(intent.from) != Admin::Ready;
     let new = session.ledger.read(|change| {
         let new = intents.iter().filter(stakes_a_claim).filter(|intent| !change.holds_row(node, &intent.row));
-        Wanted { rows: new.map(|intent| (node.clone(), intent.row.clone())).collect(), nodes: Vec::new() }
+        Wanted {
+            rows: new
+                .map(|intent| (node.clone(), intent.row.clone(), intent.before.condition.address))
+                .collect(),
+            nodes: Vec::new(),
+        }
     });
     let Some(against) = against.filter(|_| !new.rows.is_empty()) else {
         reconciler.intend(stage, snapshot, intents);
@@ -177,4 +185,28 @@ pub async fn adopt_new_rows(reconciler: &NodeReconciler, snapshot: &Snapshot) ->
         reconciler.pursue(step, ConfigPaused::default()).await?;
     }
     Ok(true)
+}
+
+/// Lets go of slots that a held machine has left. Returns whether that has begun or ended for any.
+pub fn release_vacated(reconciler: &NodeReconciler, snapshot: &Snapshot) -> bool {
+    let (session, node) = (&reconciler.session, reconciler.name());
+    let (mut leaving, back) = session.ledger.read(|change| {
+        let is_back = |(_, record): &(&RowId, &RowRecord)| {
+            let progress = change.step(record.last_step);
+            record.lifecycle == RowLifecycle::Restored && !progress.retired && progress.includes(node)
+        };
+        (
+            intents::vacated(change, node, snapshot),
+            Vec::from_iter(change.members[node].rows.iter().filter(is_back).map(|(id, _)| id.clone())),
+        )
+    });
+    leaving.retain(|(step, _)| session.drives(*step));
+    let acted = !leaving.is_empty() || !back.is_empty();
+    leaving
+        .into_iter()
+        .for_each(|(step, intent)| reconciler.intend(Stage::Undo(step), snapshot, vec![intent]));
+    if !back.is_empty() {
+        session.ledger.record(Event::Vacated { node: node.clone(), rows: back });
+    }
+    acted
 }
