@@ -39,6 +39,7 @@ fn fleet(size: usize) -> (Inventory, Step) {
         reason: String::new(),
         expires: None,
         repeats: None,
+        weight: None,
         spared: Default::default(),
     };
     (inventory, step)

@@ -42,8 +42,13 @@ fn replies(text: &str) {
 }
 
 fn pins(text: &str) {
-    let held =
-        [state_file::Pin { row: "b/up".parse().unwrap(), state: Admin::Maint, port: 80, mute_agent: false }];
+    let held = [state_file::Pin {
+        row: "b/up".parse().unwrap(),
+        state: Admin::Maint,
+        port: 80,
+        mute_agent: false,
+        weight: None,
+    }];
     let ready = ["b/down".parse().unwrap()].into();
     let pins = state_file::Pins { held: held.into(), ready, ..Default::default() };
     let rewrite = |file: &str| state_file::rewrite(file, &ChangeId::adhoc(), &pins);

@@ -13,16 +13,21 @@ use crate::{
 impl Change {
     /// Whether the row is in the change's charge, held or not.
     pub fn has_row(&self, node: &NodeName, row: &RowId) -> bool {
-        self.members.get(node).and_then(|member| member.rows.get(row)).is_some_and(RowRecord::is_live)
+        self.members
+            .get(node)
+            .is_some_and(|member| member.weighs(row) || member.rows.get(row).is_some_and(RowRecord::is_live))
     }
 
     pub fn holds_row(&self, node: &NodeName, row: &RowId) -> bool {
-        self.members.get(node).and_then(|member| member.rows.get(row)).is_some_and(RowRecord::is_held)
+        self.members
+            .get(node)
+            .is_some_and(|member| member.weighs(row) || member.rows.get(row).is_some_and(RowRecord::is_held))
     }
 
     /// Whether the change holds this row, or is on its way to.
     fn claims_row(&self, node: &NodeName, row: &RowId, address: Option<SocketAddr>) -> bool {
         self.holds_row(node, row)
+            || self.weigher(node, row, address).is_some_and(|it| it.pending.contains(node))
             || self
                 .decider(node, row, address)
                 .is_some_and(|it| it.step.kind != StepKind::Ready && it.pending.contains(node))
@@ -48,6 +53,7 @@ impl Change {
                 .iter()
                 .filter(|(_, record)| record.is_held())
                 .map(|(row, record)| (node.clone(), row.clone(), record.before.address))
+                .chain(member.weighed().map(|row| (node.clone(), row.clone(), None)))
         });
         let down = self.members.iter().filter(|(_, member)| member.outage.is_some());
         Wanted { rows: rows.collect(), nodes: down.map(|(node, _)| node.clone()).collect() }

@@ -1,11 +1,14 @@
 //! What each record of the journal does to a change.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
 
-use super::{Change, Member, RowLifecycle, RowRecord, StepProgress};
-use crate::model::{Closure, Event, Node, NodeName, Outcome, Record, RowId, Stage, Step, StepKind, StepNo};
+use super::{Change, Member, RampRecord, RollProgress, RowLifecycle, RowRecord, StepProgress, WeightRecord};
+use crate::model::{
+    Closure, Event, Load, Node, NodeName, Outcome, ProxyName, Record, Roll, RowId, RunEnd, Stage, Step,
+    StepKind, StepNo, Worker,
+};
 
 /// A writer that was cut short before the last few has long had its connections closed.
 const MOST_CUT_SHORT: usize = 8;
@@ -31,23 +34,47 @@ impl Change {
             Event::Restore { options, part, .. } => self.begin_restore(options, part.as_ref()),
             Event::PartRestored { .. } => self.part = None,
             Event::Intent { stage, node, worker, rows, load } => {
-                if let Stage::Do(step) = stage {
-                    self.progress(*step, |progress| progress.reached.insert(node.clone()));
-                }
-                let known = self.load_before.entry(node.clone()).or_default();
-                for (backend, load) in load {
-                    known.entry(backend.clone()).or_insert(*load);
-                }
+                self.reach(*stage, node, (*worker, at), load);
                 self.member(node, |member| {
-                    if !member.holds() {
-                        member.worker = Some((*worker, at));
-                    }
                     for intent in rows {
                         let intended = RowRecord::intended(*stage, intent, member.rows.get(&intent.row));
                         member.rows.insert(intent.row.clone(), intended);
                     }
                 });
             }
+            Event::Weighing { stage, node, worker, rows, load } => {
+                self.reach(*stage, node, (*worker, at), load);
+                self.member(node, |member| {
+                    for weighing in rows {
+                        let intended =
+                            WeightRecord::intended(*stage, weighing, member.weights.get(&weighing.row));
+                        member.weights.insert(weighing.row.clone(), intended);
+                        member.ramps.remove(&weighing.row);
+                    }
+                });
+            }
+            Event::Ramp { step, node, rows } => self.member(node, |member| {
+                member.ramps.extend(rows.iter().map(|(row, point)| {
+                    (row.clone(), RampRecord { step: *step, point: *point, read_back: false })
+                }));
+            }),
+            Event::Weighed { node, rows } => {
+                let adhoc = self.id.is_adhoc();
+                self.member(node, |member| member.settle_weights(rows, adhoc));
+            }
+            Event::Roll { roll } => self.roll = Some(RollProgress::new(Roll::clone(roll))),
+            Event::RunStarted { target, boot } => {
+                self.roll.iter_mut().for_each(|roll| {
+                    drop(roll.runs.insert(target.to_string(), (RunEnd::Unknown, boot.clone())))
+                });
+            }
+            Event::RunEnded { target, end, .. } => {
+                self.roll
+                    .iter_mut()
+                    .filter_map(|roll| roll.runs.get_mut(&target.to_string()))
+                    .for_each(|run| run.0 = *end);
+            }
+            Event::BatchDone { number, of } => self.end_batch(*number, *of),
             Event::Settled { node, rows } => {
                 let adhoc = self.id.is_adhoc();
                 self.rows(node, rows, |record| record.settle(adhoc));
@@ -105,6 +132,24 @@ impl Change {
         }
     }
 
+    /// A stage is about to write to the node.
+    fn reach(
+        &mut self,
+        stage: Stage,
+        node: &NodeName,
+        worker: (Worker, Timestamp),
+        load: &BTreeMap<ProxyName, Load>,
+    ) {
+        if let Stage::Do(step) = stage {
+            self.progress(step, |progress| progress.reached.insert(node.clone()));
+        }
+        let known = self.load_before.entry(node.clone()).or_default();
+        for (backend, load) in load {
+            known.entry(backend.clone()).or_insert(*load);
+        }
+        self.member(node, |member| member.worker = if member.holds() { member.worker } else { Some(worker) });
+    }
+
     fn add_step(&mut self, step: &Step, at: Timestamp) {
         // What came before a close, or before adhoc last let go of everything, is history.
         let spent = self.id.is_adhoc() && !self.is_open();
@@ -115,7 +160,9 @@ impl Change {
             if step.repeats.is_none() {
                 self.unwound.clear();
                 self.members.retain(|_, member| member.config_paused.is_some() || member.doubt.is_some());
-                self.members.values_mut().for_each(|member| member.rows.clear());
+                self.members
+                    .values_mut()
+                    .for_each(|member| (member.rows, member.weights) = Default::default());
             }
         }
         step.repeats.inspect(|repeated| {
@@ -146,11 +193,11 @@ impl Change {
         let Some(place) = self.place_of(number) else { return };
         let (earlier, done) = self.steps.split_at_mut(place);
         let done = &mut done[0];
-        let stops = |step: &Step| step.kind == StepKind::Shutdown;
+        let class = |step: &Step| [StepKind::Shutdown, StepKind::Weight].map(|kind| step.kind == kind);
         let replaced = earlier.iter_mut().rev().take_while(|it| !it.retired).filter(|it| {
             it.pending.contains(node)
                 && it.step.options.pause_config <= done.step.options.pause_config
-                && stops(&it.step) == stops(&done.step)
+                && class(&it.step) == class(&done.step)
                 && done.step.rows.covers(&it.step.rows)
         });
         for progress in replaced.collect::<Vec<_>>().into_iter().chain([done]) {
@@ -172,8 +219,15 @@ impl Change {
     fn close(&mut self, how: Closure) {
         self.overtake();
         (self.restoring, self.part, self.closed, self.writer) = (None, None, Some(how), None);
+        self.roll = None;
         for member in self.members.values_mut() {
             (member.outage, member.config_paused) = (None, None);
+            member.ramps.clear();
+            member
+                .weights
+                .values_mut()
+                .filter(|record| record.is_live())
+                .for_each(|record| record.lifecycle = RowLifecycle::Released);
             for record in member.rows.values_mut().filter(|record| record.is_live()) {
                 record.lifecycle = RowLifecycle::Released;
             }

@@ -12,7 +12,12 @@ impl Change {
         let rows = rows.flat_map(|record| {
             [record.admin.owner, record.last_step].into_iter().chain(record.earlier.map(|(step, _)| step))
         });
-        rows.chain(self.unwound.iter().copied())
+        let weights = self.members.values().flat_map(|member| member.weights.values());
+        let weights = weights.flat_map(|record| {
+            [record.weight.owner, record.last_step].into_iter().chain(record.earlier.map(|(step, _)| step))
+        });
+        rows.chain(weights)
+            .chain(self.unwound.iter().copied())
             .chain(self.members.values().flat_map(|member| member.owed()))
             .collect()
     }

@@ -5,8 +5,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{RowLifecycle, RowRecord};
-use crate::model::{Doubt, Milestone, Node, ProxyName, RowId, RowSettings, RuntimeState, StepNo, Worker};
+use super::{RampRecord, RowLifecycle, RowRecord, WeightRecord};
+use crate::model::{
+    Doubt, Milestone, Node, ProxyName, RampPoint, RowId, RowSettings, RuntimeState, StepNo, Worker,
+};
 
 /// A node that a shutdown step has begun to take out.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -60,6 +62,10 @@ impl Outage {
 pub struct Member {
     pub node: Node,
     pub rows: BTreeMap<RowId, RowRecord>,
+    #[serde(default)]
+    pub weights: BTreeMap<RowId, WeightRecord>,
+    #[serde(default)]
+    pub ramps: BTreeMap<RowId, RampRecord>,
     /// Every state file that may have pins of the change, whatever the inventory says by now.
     pub state_files: BTreeSet<String>,
     /// The worker on which the holds were last confirmed, and when.
@@ -77,6 +83,8 @@ impl Member {
         Self {
             node: node.clone(),
             rows: BTreeMap::new(),
+            weights: BTreeMap::new(),
+            ramps: BTreeMap::new(),
             state_files: BTreeSet::new(),
             worker: None,
             reloads: 0,
@@ -87,7 +95,38 @@ impl Member {
     }
 
     pub fn holds(&self) -> bool {
-        self.outage.is_some() || self.rows.values().any(RowRecord::is_held)
+        self.outage.is_some() || self.rows.values().any(RowRecord::is_held) || self.weighed().next().is_some()
+    }
+
+    /// The rows whose weight is the change's now. One may come twice.
+    pub fn weighed(&self) -> impl Iterator<Item = &RowId> {
+        self.weights.iter().filter(|(_, record)| record.is_live()).map(|(id, _)| id).chain(self.ramps.keys())
+    }
+
+    pub fn weighs(&self, row: &RowId) -> bool {
+        self.ramps.contains_key(row) || self.weights.get(row).is_some_and(WeightRecord::is_live)
+    }
+
+    /// Whether the change has ever taken charge of a row's state or weight.
+    pub fn has_rows(&self) -> bool {
+        !self.rows.is_empty() || !self.weights.is_empty()
+    }
+
+    pub(super) fn settle_weights(&mut self, rows: &[RowId], baseline_ends_it: bool) {
+        for row in rows {
+            if let Some(ramp) = self.ramps.get_mut(row) {
+                ramp.read_back = true;
+            } else if let Some(record) = self.weights.get_mut(row) {
+                record.read_back = true;
+                if record.lifecycle == RowLifecycle::Restoring {
+                    record.lifecycle = RowLifecycle::Restored;
+                }
+            }
+        }
+        self.ramps.retain(|_, ramp| !(ramp.read_back && ramp.point.share == RampPoint::END));
+        self.weights.retain(|_, record| {
+            !(baseline_ends_it && record.read_back && record.weight.want == record.weight.baseline)
+        });
     }
 
     pub fn is_stopped(&self) -> bool {
@@ -100,12 +139,12 @@ impl Member {
     }
 
     pub fn may_have_pins(&self) -> bool {
-        !self.rows.is_empty() && !self.state_files.is_empty()
+        self.has_rows() && !self.state_files.is_empty()
     }
 
     /// Whether the change has ever begun to do anything to the node.
     pub fn is_touched(&self) -> bool {
-        !self.rows.is_empty() || self.outage.is_some() || self.config_paused.is_some() || self.doubt.is_some()
+        self.has_rows() || self.outage.is_some() || self.config_paused.is_some() || self.doubt.is_some()
     }
 
     /// The rows that are out of service by the word of `step`.
@@ -120,11 +159,17 @@ impl Member {
     /// The steps that a restore has to unwind on this node.
     pub fn owed(&self) -> BTreeSet<StepNo> {
         let rows = self.rows.values().filter(|record| record.is_live()).map(|record| record.admin.owner);
-        rows.chain(self.config_paused).chain(self.outage.as_ref().map(|outage| outage.step)).collect()
+        let weights =
+            self.weights.values().filter(|record| record.is_live()).map(|record| record.weight.owner);
+        rows.chain(weights)
+            .chain(self.ramps.values().map(|ramp| ramp.step))
+            .chain(self.config_paused)
+            .chain(self.outage.as_ref().map(|outage| outage.step))
+            .collect()
     }
 
     pub(super) fn define(&mut self, node: &Node) {
-        if self.rows.is_empty() {
+        if !self.has_rows() {
             self.state_files.clear();
         }
         self.state_files.extend(node.state_file.clone());

@@ -9,8 +9,10 @@ mod history;
 mod member;
 mod record;
 mod restore;
+mod roll;
 #[cfg(test)]
 mod tests;
+mod weight;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -22,7 +24,9 @@ pub use member::{Member, Outage, OutageState};
 #[cfg(test)]
 pub use record::Setting;
 pub use record::{RowLifecycle, RowRecord};
+pub use roll::RollProgress;
 use serde::{Deserialize, Serialize};
+pub use weight::{RampRecord, WeightRecord};
 
 use crate::model::{
     ChangeId, Closure, FleetName, Holder, Load, Node, NodeName, Options, Part, ProxyName, RowId, Step,
@@ -82,6 +86,9 @@ pub struct Change {
     /// The steps that the latest restores have unwound, until they are repeated.
     #[serde(default)]
     pub unwound: BTreeSet<StepNo>,
+    /// Until its last batch is done, or a restore gives it up.
+    #[serde(default)]
+    pub roll: Option<RollProgress>,
     pub closed: Option<Closure>,
     /// Each moved backend's load before the current rollout or restore moved it.
     pub load_before: BTreeMap<NodeName, BTreeMap<ProxyName, Load>>,
@@ -103,6 +110,7 @@ impl Change {
             members: BTreeMap::new(),
             restoring: None,
             part: None,
+            roll: None,
             unwound: BTreeSet::new(),
             closed: None,
             load_before: BTreeMap::new(),
@@ -145,8 +153,27 @@ impl Change {
         row: &RowId,
         address: Option<SocketAddr>,
     ) -> Option<&StepProgress> {
+        self.selecting(node, row, address).rfind(|progress| progress.step.kind != StepKind::Weight)
+    }
+
+    /// The same for its weight.
+    pub fn weigher(
+        &self,
+        node: &NodeName,
+        row: &RowId,
+        address: Option<SocketAddr>,
+    ) -> Option<&StepProgress> {
+        self.selecting(node, row, address).rfind(|progress| progress.step.kind == StepKind::Weight)
+    }
+
+    fn selecting<'a>(
+        &'a self,
+        node: &NodeName,
+        row: &RowId,
+        address: Option<SocketAddr>,
+    ) -> impl DoubleEndedIterator<Item = &'a StepProgress> {
         self.live_steps()
-            .rfind(|progress| progress.includes(node) && progress.step.selects(node, row, address))
+            .filter(move |progress| progress.includes(node) && progress.step.selects(node, row, address))
     }
 
     pub fn holds(&self) -> bool {
@@ -162,7 +189,9 @@ impl Change {
             Some(Closure::Restored) => Phase::Restored,
             Some(Closure::Released) => Phase::Released,
             None if self.restore_options().is_some() => Phase::Restoring,
-            None if self.live_steps().any(|progress| !progress.pending.is_empty()) => Phase::Unfinished,
+            None if self.roll.is_some() || self.live_steps().any(|progress| !progress.pending.is_empty()) => {
+                Phase::Unfinished
+            }
             None if self.holds() => Phase::Holding,
             None => Phase::Idle,
         }
@@ -175,7 +204,9 @@ impl Change {
     /// The shutdown step that keeps the node stopped, now that no wave of it is still to come.
     pub fn keeps_stopped(&self, node: &NodeName) -> Option<StepNo> {
         let outage = self.members.get(node)?.outage.as_ref();
-        let step = self.live_steps().rfind(|it| it.step.kind == StepKind::Shutdown && it.includes(node));
+        let step = self
+            .live_steps()
+            .rfind(|it| it.step.kind == StepKind::Shutdown && !it.step.leaves_running() && it.includes(node));
         match (outage, step) {
             (Some(outage), _) if outage.state == OutageState::Stopped => Some(outage.step),
             // A newcomer, which follows when the waves are over.
@@ -201,7 +232,7 @@ impl Change {
 
     /// Nodes on which a restore that was given up has undone rows that no step holds again.
     pub fn undone(&self) -> impl Iterator<Item = (&NodeName, StepNo)> {
-        let going_back = self.restore_options().is_some() || self.closed.is_some();
+        let going_back = self.roll.is_some() || self.restore_options().is_some() || self.closed.is_some();
         self.members.iter().filter(move |_| !going_back).filter_map(|(name, member)| {
             let undone = |(id, record): &(&RowId, &RowRecord)| {
                 let decider = self.decider(name, id, record.before.address);
@@ -209,7 +240,11 @@ impl Change {
                     && decider.is_none()
                     && !self.step(record.last_step).turned_back
             };
-            Some((name, member.rows.iter().find(undone)?.1.admin.owner))
+            let unweighed = |record: &&WeightRecord| {
+                record.lifecycle == RowLifecycle::Restored && !self.step(record.last_step).turned_back
+            };
+            let state = member.rows.iter().find(undone).map(|(_, record)| record.admin.owner);
+            Some((name, state.or(member.weights.values().find(unweighed).map(|record| record.weight.owner))?))
         })
     }
 

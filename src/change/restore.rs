@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use super::{Change, Member, RowLifecycle, RowRecord};
-use crate::model::{NodeName, Options, Part, StepNo};
+use super::{Change, Member, RowLifecycle, RowRecord, WeightRecord};
+use crate::model::{NodeName, Options, Part, Purpose, StepNo};
 
 impl Change {
     /// Those of the restore that is under way, if one is.
@@ -34,12 +34,25 @@ impl Change {
         Some(record.last_step).filter(|step| still_moved && self.is_turning_back(*step))
     }
 
+    /// The same for a weight.
+    pub fn unweighed_with(&self, node: &NodeName, record: &WeightRecord) -> Option<StepNo> {
+        let alone = Some(record.last_step).filter(|step| self.is_turning_back(*step));
+        if self.is_restoring(node) { Some(record.weight.owner) } else { alone }.filter(|_| record.is_live())
+    }
+
     /// The steps that the restore under way has yet to unwind on the node.
     pub fn owed_now(&self, member: &Member) -> BTreeSet<StepNo> {
         let node = &member.node.name;
-        let whole = member.config_paused.into_iter().chain(member.outage.as_ref().map(|outage| outage.step));
+        let whole = member
+            .config_paused
+            .into_iter()
+            .chain(member.outage.as_ref().map(|outage| outage.step))
+            .chain(member.ramps.values().map(|ramp| ramp.step));
+        let weights = member.weights.values().filter_map(|record| self.unweighed_with(node, record));
         let rows = member.rows.values().filter_map(|record| self.undone_with(node, record));
-        rows.chain(whole.filter(|step| self.is_restoring(node) || self.is_turning_back(*step))).collect()
+        rows.chain(weights)
+            .chain(whole.filter(|step| self.is_restoring(node) || self.is_turning_back(*step)))
+            .collect()
     }
 
     /// Whether a restore of the whole change would have nothing to do, and no step has either.
@@ -49,6 +62,7 @@ impl Change {
     }
 
     pub(super) fn begin_restore(&mut self, options: &Options, part: Option<&Part>) {
+        self.roll.take_if(|_| options.purpose != Some(Purpose::Roll));
         if !matches!(part, Some(Part::Steps(_))) {
             let records = self
                 .members

@@ -42,6 +42,21 @@ pub async fn advise(shell: &Shell, cx: &Context, id: &ChangeId, exit: Exit, was_
     let mut lines = match change.phase() {
         Phase::Released | Phase::Idle if exit == Exit::Done => return,
         Phase::Released | Phase::Idle => format!("{id} holds nothing.{}", line("the evidence", "report", "")),
+        Phase::Restored if change.steps.last().is_some_and(|last| last.step.options.purpose.is_some()) => {
+            format!("{id} is over, and everything is back.{}", line("the evidence", "report", ""))
+        }
+        _ if change.roll.is_some() => {
+            let out = change
+                .roll
+                .iter()
+                .filter(|_| change.holds())
+                .map(|it| format!(" Still out: {}.", text::some_of(it.batch(), 6)));
+            format!(
+                "{id} is not over.{}{attended}{go_on}{}{hold}",
+                out.collect::<String>(),
+                line("to give it up", "restore", "")
+            )
+        }
         Phase::Restored => format!("{id} is restored.{}{go_out}", line("the evidence", "report", "")),
         Phase::Restoring => format!("{id} is open, and partly restored.{attended}{go_on}{go_out}{hold}"),
         Phase::Holding if exit != Exit::Incomplete && change.undone().next().is_some() => {

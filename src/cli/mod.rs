@@ -6,6 +6,7 @@ mod confirm;
 mod console;
 mod demo;
 mod diagnostics;
+mod drill;
 mod exit;
 mod follow;
 mod hold;
@@ -15,6 +16,7 @@ mod lab;
 mod manuals;
 mod old_scripts;
 mod records;
+mod roll;
 mod rollout;
 mod signals;
 mod wiring;
@@ -128,22 +130,31 @@ async fn run_to_end(shell: Shell, command: Command) -> Exit {
 }
 
 async fn dispatch(shell: Shell, command: Command) -> Ending {
-    let rows = |kind, rows: args::Rows, wait| {
+    let rows = |kind, rows: args::Rows, wait, weight| {
         rollout::step(
             &shell,
             kind,
             rollout::Patterns::Typed(rows.patterns, rows.addresses.at),
             rows.step,
             wait,
+            weight,
         )
     };
     match command {
         Command::Status { patterns, addresses, show_addresses, live, select } => {
             inspect::status(&shell, &patterns, &addresses.at, &select, live, show_addresses).await
         }
-        Command::Drain { rows: given, wait } => rows(StepKind::Drain, given, wait).await,
-        Command::Maint { rows: given, drain } => rows(StepKind::Maint, given, drain).await,
-        Command::Ready { rows: given } => rows(StepKind::Ready, given, None).await,
+        Command::Drain { rows: given, wait } => rows(StepKind::Drain, given, wait, None).await,
+        Command::Maint { rows: given, drain } => rows(StepKind::Maint, given, drain, None).await,
+        Command::Ready { rows: given } => rows(StepKind::Ready, given, None, None).await,
+        Command::Weight { weight, rows: given } => rows(StepKind::Weight, given, None, Some(weight)).await,
+        Command::Roll { command, batch, by, drain, rows } => {
+            roll::machines(&shell, command, batch, by, drain, rows).await
+        }
+        Command::RollNodes { command, reboot, wait, step } => {
+            roll::nodes(&shell, command, reboot, wait, step).await
+        }
+        Command::Drill { drain, rows } => drill::run(&shell, rows, drain).await,
         Command::Shutdown { wait, step } => {
             let wait = wait.or(Some(Options::SHUTDOWN_WAIT));
             rollout::step(
@@ -152,13 +163,16 @@ async fn dispatch(shell: Shell, command: Command) -> Ending {
                 rollout::Patterns::Typed(Vec::new(), Vec::new()),
                 step,
                 wait,
+                None,
             )
             .await
         }
         Command::Watch { id, forever, lock, holding } => {
             hold::watch(&shell, id, forever, &lock, &holding).await
         }
-        Command::Resume { id, wait, lock, run } => rollout::resume(&shell, id, &lock, &run, wait).await,
+        Command::Resume { id, wait, unknown_run, lock, run } => {
+            rollout::resume(&shell, id, &lock, &run, wait, unknown_run).await
+        }
         Command::Restore { id, reason, lock, select, run } => {
             rollout::restore(&shell, id, reason, &lock, &select, &run).await
         }

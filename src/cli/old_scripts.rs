@@ -52,5 +52,5 @@ pub async fn set(mut shell: Shell, set: SetServerState) -> Ending {
         ..Run::default()
     };
     let args = StepArgs { joining: set.joining, select, run, ..StepArgs::default() };
-    rollout::step(&shell, set.state.into(), Patterns::Resolved(word, rows), args, None).await
+    rollout::step(&shell, set.state.into(), Patterns::Resolved(word, rows), args, None, None).await
 }

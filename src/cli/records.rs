@@ -73,6 +73,7 @@ pub async fn release(shell: &Shell, id: &ChangeId, gone: &[NodeName], lock: &Loc
     say("agent checks stay off until the next reload", |member| {
         member.rows.values().any(|entry| entry.is_held() && entry.agent.is_some())
     });
+    say("weights stay as they are until the next reload", |member| member.weighed().next().is_some());
     say("HAProxy stays stopped or out of rotation", |member| member.outage.is_some());
     say("config management stays paused", |member| member.config_paused.is_some());
     let what = if gone.is_empty() { id.to_string() } else { format!("{} from {id}", range::fold(gone)) };

@@ -1,23 +1,24 @@
 //! The commands that roll waves: plan, confirm, run, and say how to go on.
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::{cell::Cell, collections::BTreeSet, pin::pin, sync::Arc};
 
+use futures::{FutureExt, future::FusedFuture};
 use serde::Serialize;
+use tokio_util::task::AbortOnDropHandle;
 
 use super::{
     advice::advise,
     args::{Lock, Run, Select, StepArgs},
-    console::json_line,
-    exit::{Ending, Exit},
+    exit::{Ending, Error, Exit},
     hold,
     wiring::{Nodes, Shell},
 };
 use crate::{
-    engine::{self, Context, Request, StepRequest},
+    engine::{self, Context, Request, StepRequest, roll::UnknownRun},
     inventory::Inventory,
-    model::{AddressFilter, ChangeId, Options, Part, Period, RowFilter, StepKind},
+    model::{AddressFilter, ChangeId, Options, Part, Period, RowFilter, StepKind, Weight},
     plan::Plan,
-    view,
+    view::{self, GateState},
 };
 
 pub enum Patterns {
@@ -31,7 +32,13 @@ pub async fn step(
     patterns: Patterns,
     args: StepArgs,
     wait: Option<Period>,
+    weight: Option<Weight>,
 ) -> Ending {
+    if kind != StepKind::Ready && !args.run.ramp.is_empty() {
+        return Err(
+            Exit::Usage.because("--ramp is for servers that return: give it to ready, restore or roll")
+        );
+    }
     let cx = shell.wire(Nodes::Selected { dry_run: args.run.dry_run }).await?;
     let inventory = cx.inventory();
     let words = match patterns {
@@ -39,32 +46,46 @@ pub async fn step(
         Patterns::Resolved(word, filter) => vec![(word, filter)],
     };
     let request = StepRequest {
-        kind,
-        select: args.select.filter(&inventory)?,
-        words,
-        reason: args.joining.reason,
         expires: args.expires,
+        weight,
+        ..StepRequest::new(kind, args.select.filter(&inventory)?, words, args.joining.reason)
     };
     let flags = |base| Options { wait, pause_config: args.pause_config, ..args.run.over(base) };
     roll(
         shell,
         &cx,
         args.joining.change.unwrap_or_else(ChangeId::adhoc),
-        Request::Step(request),
+        Request::Step(request.into()),
         &args.run,
         &flags,
     )
     .await
 }
 
-pub async fn resume(shell: &Shell, id: ChangeId, lock: &Lock, run: &Run, wait: Option<Period>) -> Ending {
+pub async fn resume(
+    shell: &Shell,
+    id: ChangeId,
+    lock: &Lock,
+    run: &Run,
+    wait: Option<Period>,
+    unknown: Option<UnknownRun>,
+) -> Ending {
     let cx = shell.wire(Nodes::Recorded).await?;
     shell.take_over(&cx, &id, lock, run.dry_run).await?;
-    roll(shell, &cx, id, Request::Resume, run, &|base: Options| Options {
-        wait: wait.or(base.wait),
-        ..run.over(base)
-    })
-    .await
+    let (change, flags) =
+        (cx.find(&id).await?.change?, |base: Options| Options { wait: wait.or(base.wait), ..run.over(base) });
+    match &change.roll {
+        Some(progress) => super::roll::resume(shell, &cx, &id, progress, run, &flags, unknown).await,
+        None if change.is_drill() && change.restoring.is_none() => {
+            let pace = change.steps.last().map(|last| last.step.options.clone()).unwrap_or_default();
+            let request = Request::Restore { reason: "the drill is over".into(), part: None };
+            roll(shell, &cx, id, request, run, &|_| {
+                run.over(Options { wait: None, cut_sessions: false, pause_config: false, ..pace.pace_only() })
+            })
+            .await
+        }
+        None => roll(shell, &cx, id, Request::Resume, run, &flags).await,
+    }
 }
 
 pub async fn restore(
@@ -116,55 +137,101 @@ async fn roll(
     run: &Run,
     flags: &dyn Fn(Options) -> Options,
 ) -> Ending {
-    let console = &shell.console;
     if run.holding.length.is_some() && !run.watch {
         return Err(Exit::Usage.because("--for is how long to --watch; give both"));
     }
-    shell.warn_of_local_changes(&cx.inventory()).await?;
-    let _metrics = hold::serve_metrics(cx, run.holding.metrics.filter(|_| !run.dry_run)).await?;
+    let _metrics = begin(shell, cx, run).await?;
     let prepared = engine::prepare(cx, &id, request, flags).await?;
-    let plan = &prepared.plan;
-    if !plan.refusals.is_empty() {
-        if console.json || run.dry_run {
-            console.answer(&PlanEvent { plan }, || view::plan::render(plan, shell.global.full));
-        }
-        return Err(Exit::Refused.because(view::plan::refusals(plan, shell.global.full)));
-    }
-    console.out(if console.json {
-        json_line(&PlanEvent { plan })
-    } else {
-        view::plan::render(plan, shell.global.full)
-    });
+    let (plan, was_watched) = (prepared.plan.clone(), prepared.was_watched);
+    show(shell, &plan, run.dry_run)?;
     if run.dry_run {
         return Ok(Exit::Done);
     }
-    if console.json && !shell.global.yes {
-        console.remark(&view::plan::render(plan, shell.global.full));
-    }
-    shell.confirm(&view::plan::headline(plan), "nodes", plan.nodes.len()).await?;
-    let was_watched = prepared.was_watched;
+    shell.confirm(&view::plan::headline(&plan), "nodes", plan.nodes.len()).await?;
 
     shell.open_screen(cx, false).await;
-    let summary = tokio::select! {
-        biased;
-        summary = engine::execute(cx, prepared) => summary?,
-        never = cx.follow_inventory() => match never {},
-    };
-    let mut exit = Exit::from(summary.outcome);
+    let summary = following_inventory(cx, engine::execute(cx, prepared)).await?;
+    let exit = Exit::from(summary.outcome);
+    if summary.turns_back {
+        turn_back(cx, &plan).await;
+    }
     if run.watch && !cx.stop.is_cancelled() {
-        if exit != Exit::Done {
+        if exit != Exit::Done && !summary.turns_back {
             cx.sink.alarm(
                 None,
                 format!("the rollout is INCOMPLETE; holding what it reached. `resume {id}` goes on"),
             );
         }
         // What the watch finds last decides, since another terminal may have finished the rollout.
-        return hold::keep(shell, cx, Some(&id), false, run.holding.length, exit).await;
+        let watch = hold::keep(shell, cx, Some(&id), false, run.holding.length, exit);
+        let gated = plan.stages.last().filter(|_| exit == Exit::Done);
+        let turned_back = Cell::new(summary.turns_back);
+        let gates = async {
+            if let (Ok(Ok(change)), Some(stage)) = (cx.find(&id).await.map(|known| known.change), gated) {
+                engine::keep_checking(cx, &change, &stage.options).await;
+                turned_back.set(true);
+                turn_back(cx, &plan).await;
+            }
+        };
+        let (mut watch, mut gates) = (pin!(watch), pin!(gates.fuse()));
+        let ending = loop {
+            tokio::select! { biased; ending = &mut watch => break ending, () = &mut gates => {} }
+        };
+        // The watch ends as soon as nothing is held, which is before the way back has been judged.
+        if turned_back.get() && !gates.is_terminated() {
+            gates.await;
+        }
+        let gate_fails = cx.sink.board(|board| matches!(board.run.gate, GateState::Failing(_)));
+        return ending.map(|exit| {
+            if exit == Exit::Done && (turned_back.get() || (gate_fails && gated.is_some())) {
+                Exit::Incomplete
+            } else {
+                exit
+            }
+        });
     }
-    console.close_screen().await;
-    if let (Exit::Interrupted, Some(signal)) = (exit, shell.signals.received()) {
-        exit = signal;
+    Ok(finish(shell, cx, &id, exit, was_watched).await)
+}
+
+async fn turn_back(cx: &Arc<Context>, plan: &Plan) {
+    if let Err(refusal) = engine::way_back::turn_back(cx, plan).await {
+        cx.sink.alarm(None, format!("NOT turned back: {refusal}"));
     }
-    advise(shell, cx, &id, exit, was_watched).await;
-    Ok(exit)
+}
+
+/// What every run does first. The metrics are served for as long as the handle is kept.
+pub async fn begin(
+    shell: &Shell,
+    cx: &Arc<Context>,
+    run: &Run,
+) -> Result<Option<AbortOnDropHandle<()>>, Error> {
+    shell.warn_of_local_changes(&cx.inventory()).await?;
+    hold::serve_metrics(cx, run.holding.metrics.filter(|_| !run.dry_run)).await
+}
+
+/// Prints the plan, or fails with what the guards say.
+pub fn show(shell: &Shell, plan: &Plan, dry_run: bool) -> Result<(), Error> {
+    let (console, full) = (&shell.console, shell.global.full);
+    if plan.refusals.is_empty() || console.json || dry_run {
+        console.answer(&PlanEvent { plan }, || view::plan::render(plan, full));
+    }
+    if !plan.refusals.is_empty() {
+        return Err(Exit::Refused.because(view::plan::refusals(plan, full)));
+    }
+    if console.json && !shell.global.yes && !dry_run {
+        console.remark(&view::plan::render(plan, full));
+    }
+    Ok(())
+}
+
+pub async fn following_inventory<T>(cx: &Context, work: impl Future<Output = T>) -> T {
+    tokio::select! { biased; done = work => done, never = cx.follow_inventory() => match never {} }
+}
+
+/// Gives the terminal back, and says how to go on.
+pub async fn finish(shell: &Shell, cx: &Context, id: &ChangeId, exit: Exit, was_watched: bool) -> Exit {
+    shell.console.close_screen().await;
+    let exit = shell.signals.received().filter(|_| exit == Exit::Interrupted).unwrap_or(exit);
+    advise(shell, cx, id, exit, was_watched).await;
+    exit
 }

@@ -83,7 +83,11 @@ fn wanted_on_return(
             .map_or(Admin::Ready, |record| record.admin.want);
         settings.admin =
             settings.admin.map(|admin| if still_disabled { admin.max(ours) } else { admin.max(own) });
-        settings.weight = settings.weight.filter(|_| state.configured_weight == row.configured_weight);
+        settings.weight = settings.weight.filter(|_| {
+            state.configured_weight == row.configured_weight
+                && !member.weights.contains_key(id)
+                && !member.weighs(id)
+        });
         settings.address = settings.address.filter(|_| still_disabled);
         wanted.insert(id.clone(), settings);
     }

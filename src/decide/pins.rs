@@ -38,6 +38,7 @@ pub fn wanted(records: &BTreeMap<RowId, RowRecord>, snapshot: &Snapshot, freeing
                 state: pinned_as(id, record, snapshot),
                 port,
                 mute_agent: record.agent.is_some(),
+                weight: None,
             }),
             None if freeing.contains(id) && record.admin.want == Admin::Ready => {
                 pins.ready.extend([id.clone()])

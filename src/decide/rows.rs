@@ -37,6 +37,8 @@ pub struct Moves {
     pub lapsed: Vec<RowId>,
     /// Rows whose intent the snapshot shows fulfilled.
     pub settled: Vec<RowId>,
+    /// The same for their weights.
+    pub weighed: Vec<RowId>,
     /// Rows on their way back that have to pass a check, or wait for a heavier row that has to.
     pub waiting: Vec<RowId>,
     pub left: Vec<(RowId, Admin)>,

@@ -6,7 +6,6 @@
 
 pub mod doctor;
 mod elsewhere;
-mod error_gate;
 mod evidence;
 mod failure;
 mod gates;
@@ -15,20 +14,22 @@ mod observe;
 mod pace;
 mod poll;
 mod prepare;
-mod query_gate;
 mod reconciler;
 mod reconcilers;
 mod refusal;
 mod release;
+pub mod roll;
 mod rollout;
 mod session;
 mod stage;
 mod verify;
 mod watch;
+pub mod way_back;
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use failure::Failure;
+pub use gates::keep_checking;
 pub use migrate::migrate;
 pub use observe::observe;
 pub use pace::Steering;
@@ -66,7 +67,7 @@ pub struct Context {
     pub clock: Clock,
     pub pid: u32,
     pub catalog: Catalog,
-    pub fleet: Fleet,
+    pub fleet: Arc<Fleet>,
     pub sink: Arc<EventSink>,
     pub steering: Steering,
     /// Ends waits and waves. A write in flight is finished and read back.

@@ -43,6 +43,10 @@ impl Steering {
         sink.board(|board| board.run.paused = self.paused.get());
     }
 
+    pub(super) async fn unpaused(&self) {
+        self.paused.wait_for(|paused| !paused).await;
+    }
+
     pub fn is_paused(&self) -> bool {
         self.paused.get()
     }
@@ -52,9 +56,12 @@ impl Steering {
     }
 }
 
+#[derive(Clone)]
 pub enum Halt {
     Interrupted,
     Stopped(String),
+    /// A gate has failed, and the run was asked to undo itself then.
+    TurnBack(String),
 }
 
 impl Halt {
@@ -69,7 +76,9 @@ pub trait Work {
     fn begin(&self, stage: &StagePlan, wave: &Wave);
     async fn apply_stage(&self, stage: &StagePlan, node: &NodeName, turn: Turn);
     /// Why no further wave may start.
-    fn blocked(&self, options: &Options) -> Option<String>;
+    fn blocked(&self, options: &Options) -> Option<Halt>;
+    /// What follows once every node of the wave has been visited: the rest of a ramp.
+    async fn finish(&self, stage: &StagePlan, wave: &Wave) -> Result<(), Halt>;
     /// Visits the nodes that failed again.
     async fn retry(&self);
 }
@@ -139,6 +148,7 @@ impl<W: Work> Pacer<'_, W> {
                     else => break,
                 }
             }
+            self.work.finish(stage, wave).await?;
         }
         Ok(())
     }
@@ -172,8 +182,10 @@ impl<W: Work> Pacer<'_, W> {
                 return Err(Halt::Interrupted);
             }
             let Some(reason) = self.work.blocked(options) else { return Ok(()) };
-            if !self.steering.attended.load(std::sync::atomic::Ordering::Relaxed) {
-                return Err(Halt::Stopped(reason));
+            if !self.steering.attended.load(std::sync::atomic::Ordering::Relaxed)
+                || matches!(reason, Halt::TurnBack(_))
+            {
+                return Err(reason);
             }
             self.sink.board(|board| board.run.giving_up = Some(self.sink.clock.now() + CHANCE_TO_RETRY));
             let asked = self
@@ -183,7 +195,7 @@ impl<W: Work> Pacer<'_, W> {
             self.sink.board(|board| board.run.giving_up = None);
             match asked {
                 Some(Ok(())) => self.work.retry().await,
-                _ => return Err(Halt::Stopped(reason)),
+                _ => return Err(reason),
             }
         }
     }
@@ -239,8 +251,11 @@ mod tests {
             self.visits.borrow_mut().push(self.started.elapsed());
             tokio::time::sleep(Duration::from_millis(100)).await;
         }
-        fn blocked(&self, _: &Options) -> Option<String> {
-            (self.visits.borrow().len() > self.blocked_after).then(String::new)
+        async fn finish(&self, _: &StagePlan, _: &Wave) -> Result<(), Halt> {
+            Ok(())
+        }
+        fn blocked(&self, _: &Options) -> Option<Halt> {
+            (self.visits.borrow().len() > self.blocked_after).then(|| Halt::Stopped(String::new()))
         }
         async fn retry(&self) {}
     }
@@ -269,6 +284,7 @@ mod tests {
             reason: String::new(),
             expires: None,
             repeats: None,
+            weight: None,
             spared: Default::default(),
         };
         let mut change = Change::new(ChangeId::adhoc(), inventory.name.clone());

@@ -79,7 +79,9 @@ impl Reconcilers {
         let stopped = join_all(running.into_values().map(Polled::stop)).await;
         last_words(&self.session);
         let closed = self.session.ledger.close().await;
-        join_all(stopped.iter().map(|reconciler| reconciler.remote.worker.rest())).await;
+        // A roll goes on at once, and would only have to connect again.
+        let rolling = self.session.ledger.read(|change| change.roll.is_some());
+        join_all(stopped.iter().filter(|_| !rolling).map(|reconciler| reconciler.remote.worker.rest())).await;
         closed
     }
 }

@@ -29,6 +29,10 @@ pub enum Refusal {
     Busy { id: ChangeId, holder: Holder, reason: String },
     #[error("another run changed {0} after this plan was made; run the command again")]
     Overtaken(ChangeId),
+    #[error(
+        "a roll or a drill needs a change of its own, and {0} is in use: resume or restore it, or give another --change"
+    )]
+    Shared(ChangeId),
     #[error(transparent)]
     Guard(#[from] Objection),
     #[error("{} cannot be controlled:{}\n{advice}", text::count(nodes.len(), "node"), by_cause(nodes))]

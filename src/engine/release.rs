@@ -77,9 +77,8 @@ async fn remove(cx: &Context, ledger: &Ledger, nodes: BTreeMap<NodeName, Pinned>
 pub async fn release(cx: &Context, change: &Change, gone: &[NodeName]) -> Result<Verdict, Refusal> {
     let find = async |change: Change| {
         let members = cx.up_to_date(change.clone(), &Scope::whole()).members.into_values();
-        let leaving = members.filter(|member| {
-            !member.rows.is_empty() && (gone.is_empty() || gone.contains(&member.node.name))
-        });
+        let leaving = members
+            .filter(|member| member.has_rows() && (gone.is_empty() || gone.contains(&member.node.name)));
         find_pins(cx, &change.id, leaving.map(|member| (member.node, member.state_files)), |_, _| true).await
     };
     let unread =

@@ -10,7 +10,7 @@ use std::{
 use futures::{StreamExt, stream::FuturesUnordered};
 use tokio::{task::JoinHandle, time::Instant};
 
-use super::{Context, Refusal, reconcilers::Reconcilers, session::ChangeSession};
+use super::{Context, Refusal, reconcilers::Reconcilers, session::ChangeSession, way_back};
 use crate::{
     change::{Change, Phase},
     decide::verdict::Scope,
@@ -19,6 +19,7 @@ use crate::{
     view::Activity,
 };
 
+const DRILL_GRACE: Duration = Duration::from_secs(5);
 const TICK: Duration = Duration::from_millis(250);
 const MARK_VERIFIED_EVERY: Duration = Duration::from_secs(60);
 const REPEAT_ALARM_EVERY: Duration = Duration::from_secs(30);
@@ -38,6 +39,8 @@ struct Watcher<'a> {
     open: Vec<Arc<Change>>,
     /// Changes that held something when their journals disappeared.
     vanished: BTreeSet<ChangeId>,
+    /// Drills that nobody is running, and since when.
+    abandoned: BTreeMap<ChangeId, Instant>,
     said: Said,
 }
 
@@ -59,6 +62,7 @@ pub async fn watch(cx: &Arc<Context>, only: Option<&ChangeId>, forever: bool) ->
         attended: BTreeSet::new(),
         open: Vec::new(),
         vanished: BTreeSet::new(),
+        abandoned: BTreeMap::new(),
         said: Said::default(),
     };
     let trouble = loop {
@@ -109,7 +113,13 @@ impl Watcher<'_> {
             board.changes = self.open.iter().map(|change| (change.id.clone(), change.expires())).collect()
         });
         known.retain(|known| !self.attended.contains(&known.key.id));
-        for Known { key, listing, .. } in known {
+        self.abandoned
+            .retain(|id, _| known.iter().any(|known| known.key.id == *id && known.listing.holder.is_none()));
+        for Known { key, listing, change } in known {
+            if change.is_ok_and(|change| change.is_drill()) && listing.holder.is_none() {
+                self.end_drill(&key.id).await;
+                continue;
+            }
             if let Some(holder) = listing.holder.filter(|holder| cx.takes_over.get() != Some(holder.since)) {
                 self.said.once(cx, &key.id, format!("standing by: {} is with {holder}", key.id));
                 continue;
@@ -128,14 +138,25 @@ impl Watcher<'_> {
         }
         trouble
     }
+
+    /// A drill that is alive has no holder for a moment, between its way out and its way back.
+    async fn end_drill(&mut self, id: &ChangeId) {
+        if self.abandoned.entry(id.clone()).or_insert_with(Instant::now).elapsed() < DRILL_GRACE {
+            return;
+        }
+        self.cx.sink.alarm(None, format!("nobody is running the drill {id}; bringing it back"));
+        if let Err(refusal) = way_back::end_drill(self.cx, id).await {
+            self.said.alarm(self.cx, format!("the drill {id} is NOT back: {refusal}"));
+        }
+        self.abandoned.insert(id.clone(), Instant::now());
+    }
 }
 
 /// A rollout that has not reached its first node yet is about to hold something.
 fn wants_watching(known: &Known) -> bool {
-    known
-        .change
-        .as_ref()
-        .is_ok_and(|change| change.holds() || (change.is_open() && known.listing.holder.is_some()))
+    known.change.as_ref().is_ok_and(|change| {
+        change.holds() || change.is_drill() || (change.is_open() && known.listing.holder.is_some())
+    })
 }
 
 /// Keeps the log from repeating itself.

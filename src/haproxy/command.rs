@@ -48,6 +48,10 @@ pub struct Reply {
 }
 
 impl Reply {
+    pub fn refuses_weights(&self) -> bool {
+        self.message.contains("static LB algorithm")
+    }
+
     /// The frontend has no socket that accepts, whatever its status says.
     pub fn says_closed(&self) -> bool {
         self.message.contains("already disabled")

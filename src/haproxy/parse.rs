@@ -96,6 +96,7 @@ pub fn stat(reply: &str) -> Result<Stat, ProtocolError> {
         ["hrsp_1xx", "hrsp_2xx", "hrsp_3xx", "hrsp_4xx", "hrsp_5xx", "hrsp_other"],
     )?;
 
+    let algorithm = header.iter().position(|column| *column == "algo");
     let last_agent = header.iter().position(|column| *column == "agent_status");
 
     let mut stat = Stat::default();
@@ -123,6 +124,14 @@ pub fn stat(reply: &str) -> Result<Stat, ProtocolError> {
                 stat.frontends.insert(proxy, frontend);
             }
             ("1", Ok(proxy)) => {
+                // A backend follows its servers. A hash may be static too, which this column does not tell.
+                if algorithm.is_some_and(|at| &line[at] == "static-rr") {
+                    let servers = stat
+                        .rows
+                        .range_mut(RowId::first_of(&proxy)..)
+                        .take_while(|(id, _)| id.backend == proxy);
+                    servers.for_each(|(_, row)| row.fixed_weight = true);
+                }
                 let total = responses.map(counter).into_iter().fold(0, u64::saturating_add);
                 stat.backends.insert(
                     proxy,
@@ -153,6 +162,7 @@ pub fn stat(reply: &str) -> Result<Stat, ProtocolError> {
                         .clone(),
                     weight: 0,
                     configured_weight: 0,
+                    fixed_weight: false,
                     backup: &line[bck] == "1",
                     tracks: Some(&line[tracked])
                         .filter(|name| !name.is_empty())

@@ -18,6 +18,8 @@ pub struct Pin {
     /// The format has no value for "leave the port alone".
     pub port: u16,
     pub mute_agent: bool,
+    /// With the configured weight, without which HAProxy ignores it.
+    pub weight: Option<(u32, u32)>,
 }
 
 /// What a change wants of a file. Its pins of any other row are evidence of a hold that its journal
@@ -49,14 +51,19 @@ impl Pin {
     /// `zero-warning` makes fatal, and with weights of 0 a DRAIN is dropped. Whatever else the
     /// site's own line says, such as an address set at run time, is kept.
     fn line(&self, theirs: Option<&[&str]>) -> String {
-        let Self { row, state, port, mute_agent } = self;
-        let admin = if *state == Admin::Drain { 8 } else { 1 };
+        let Self { row, state, port, mute_agent, weight } = self;
+        let admin = match state {
+            Admin::Ready => 0,
+            Admin::Drain => 8,
+            Admin::Maint => 1,
+        };
         let agent = if *mute_agent { 18 } else { 0 };
         let (address, weights, rest) = match theirs {
             Some(it) if it[7] == "0" && *state == Admin::Drain => (it[4], "1 1".into(), it[15..].join(" ")),
             Some(it) => (it[4], it[7..9].join(" "), it[15..].join(" ")),
             None => ("-", "1 1".into(), format!("0 0 - {port} -")),
         };
+        let weights = weight.map_or(weights, |(weight, configured)| format!("{weight} {configured}"));
         format!("0 {} 0 {} {address} 2 {admin} {weights} 0 1 0 0 0 {agent} {rest}", row.backend, row.server)
     }
 }
@@ -144,7 +151,7 @@ mod tests {
     const THEIRS: &str = "1\n# by hand\n3 web 2 b 127.0.0.1 0 1 1 1 0 1 0 0 0 0 0 0 - 80 -\n";
 
     fn pin(row: &str) -> Pin {
-        Pin { row: row.parse().unwrap(), state: Admin::Maint, port: 80, mute_agent: false }
+        Pin { row: row.parse().unwrap(), state: Admin::Maint, port: 80, mute_agent: false, weight: None }
     }
 
     fn edit(file: &str, change: &str, pins: &[Pin]) -> Result<String, Invalid> {

@@ -28,11 +28,17 @@ pub struct Guards {
     #[serde(deserialize_with = "growth")]
     pub max_share_growth: f64,
     pub min_nodes_up: Amount,
+    pub min_servers_up: Amount,
 }
 
 impl Default for Guards {
     fn default() -> Self {
-        Self { may_empty: Vec::new(), max_share_growth: 4.0, min_nodes_up: Amount::Percent(60.0) }
+        Self {
+            may_empty: Vec::new(),
+            max_share_growth: 4.0,
+            min_nodes_up: Amount::Percent(60.0),
+            min_servers_up: Amount::Percent(50.0),
+        }
     }
 }
 
@@ -114,6 +120,7 @@ impl Hooks {
             Hook::JoinRotation => self.join_rotation.as_deref(),
             Hook::Stop => Some(&self.stop),
             Hook::Start => Some(&self.start),
+            Hook::Run => None,
         }
     }
 

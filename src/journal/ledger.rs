@@ -128,6 +128,9 @@ impl Ledger {
             if matches!(
                 event,
                 Event::Intent { .. }
+                    | Event::Weighing { .. }
+                    | Event::Ramp { .. }
+                    | Event::RunStarted { .. }
                     | Event::Milestone { .. }
                     | Event::Kept { .. }
                     | Event::Redefined { .. }

@@ -10,8 +10,8 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Admin, Baseline, ChangeId, FleetName, Guard, Hook, Load, Node, NodeName, Options, ProxyName, RowId,
-    RuntimeState, Stage, Step, StepNo, Worker, Zone, keyword, text,
+    Admin, Baseline, ChangeId, FleetName, Guard, Hook, Load, Node, NodeName, Options, ProxyName, RampPoint,
+    Roll, RowId, RunEnd, RuntimeState, Stage, Step, StepNo, Target, Weighing, Worker, Zone, keyword, text,
 };
 
 keyword!(
@@ -76,6 +76,9 @@ pub struct Summary {
     pub elapsed_ms: u64,
     /// What stopped the waves early.
     pub stopped_by: Option<String>,
+    /// That was a gate, and the run is to be undone.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub turns_back: bool,
     /// Every node that is not as the change wants it, and why.
     pub problems: BTreeMap<NodeName, String>,
 }
@@ -227,6 +230,42 @@ pub enum Event {
         row: RowId,
         found: Admin,
     },
+    Weighing {
+        stage: Stage,
+        node: NodeName,
+        worker: Worker,
+        rows: Vec<Weighing>,
+        load: BTreeMap<ProxyName, Load>,
+    },
+    Ramp {
+        step: StepNo,
+        node: NodeName,
+        rows: BTreeMap<RowId, RampPoint>,
+    },
+    /// These rows' weights were read back as intended.
+    Weighed {
+        node: NodeName,
+        rows: Vec<RowId>,
+    },
+    Roll {
+        roll: Box<Roll>,
+    },
+    RunStarted {
+        target: Target,
+        /// A node's boot id, if it is to reboot.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        boot: Option<String>,
+    },
+    RunEnded {
+        target: Target,
+        end: RunEnd,
+        output: String,
+    },
+    /// A roll's batch is back in service, and has passed the gates.
+    BatchDone {
+        number: usize,
+        of: usize,
+    },
     Milestone {
         step: StepNo,
         node: NodeName,
@@ -338,10 +377,13 @@ impl Event {
     /// The step that the fold looks up for this event.
     pub fn step(&self) -> Option<StepNo> {
         match self {
-            Self::Intent { stage, .. } | Self::Done { stage, .. } | Self::Failed { stage, .. } => {
-                Some(stage.step())
+            Self::Intent { stage, .. }
+            | Self::Weighing { stage, .. }
+            | Self::Done { stage, .. }
+            | Self::Failed { stage, .. } => Some(stage.step()),
+            Self::Milestone { step, .. } | Self::Ramp { step, .. } | Self::Newcomer { step, .. } => {
+                Some(*step)
             }
-            Self::Milestone { step, .. } | Self::Newcomer { step, .. } => Some(*step),
             _ => None,
         }
     }

@@ -9,10 +9,12 @@ mod name;
 mod node;
 mod operator;
 mod quantity;
+mod roll;
 mod row;
 mod settings;
 mod step;
 pub mod text;
+mod weight;
 
 pub use clock::Clock;
 pub use diagnosis::{Diagnosis, Severity, Topic};
@@ -26,12 +28,14 @@ pub use name::{ChangeId, FleetName, Host, NodeName, ProxyName, Role, RowId, Serv
 pub use node::{Hook, Node, Socket, Via};
 pub use operator::{Control, Touch};
 pub use quantity::{Amount, Period, WaveSizes};
+pub use roll::{Roll, RollKind, RunEnd, Target};
 pub use row::{
     Admin, AdminBits, Agent, AgentWord, Baseline, Check, Frontend, Health, Load, Observation, OddRow, Oddity,
     Row, RowCondition, Snapshot, Worker,
 };
 pub use settings::{RowSettings, RuntimeState};
-pub use step::{Guard, Options, Stage, Step, StepKind, StepNo};
+pub use step::{Guard, Options, Purpose, Stage, Step, StepKind, StepNo};
+pub use weight::{Ramp, RampPoint, Weighing, Weight};
 
 /// Why a piece of text is not a value of one of the model's types.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]

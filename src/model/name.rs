@@ -101,7 +101,7 @@ pub struct RowId {
 
 impl RowId {
     /// Sorts before every row of the backend.
-    pub(super) fn first_of(backend: &ProxyName) -> Self {
+    pub fn first_of(backend: &ProxyName) -> Self {
         Self { backend: backend.clone(), server: ServerName("".into()) }
     }
 

@@ -18,6 +18,8 @@ keyword!(
         JoinRotation = "join_rotation",
         Stop = "stop",
         Start = "start",
+        /// The command of `roll-nodes`, which is not in the inventory.
+        Run = "run",
     }
 );
 

@@ -115,6 +115,10 @@ impl<'de> Deserialize<'de> for Amount {
 pub struct WaveSizes(Vec<Amount>);
 
 impl WaveSizes {
+    pub fn all_at_once() -> Self {
+        Self(vec![Amount::Percent(100.0)])
+    }
+
     pub fn single_nodes() -> Self {
         Self(vec![Amount::Count(1)])
     }

@@ -107,6 +107,8 @@ pub struct Row {
     pub status: Arc<str>,
     pub weight: u32,
     pub configured_weight: u32,
+    /// Its backend is known to take only all of the weight or none.
+    pub fixed_weight: bool,
     pub backup: bool,
     pub tracks: Option<RowId>,
     pub check: Option<Check>,

@@ -10,18 +10,20 @@ use std::{
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{Admin, Node, NodeFilter, NodeName, Period, RowFilter, RowId, WaveSizes, keyword, text};
+use super::{
+    Admin, Node, NodeFilter, NodeName, Period, Ramp, RowFilter, RowId, WaveSizes, Weight, keyword, text,
+};
 
-keyword!(StepKind { Drain = "drain", Maint = "maint", Ready = "ready", Shutdown = "shutdown" });
+keyword!(StepKind { Drain = "drain", Maint = "maint", Ready = "ready", Shutdown = "shutdown", Weight = "weight" });
 
 impl StepKind {
-    /// The state that the step's rows should reach; a shutdown has no rows.
+    /// The state that the step's rows should reach, if it sets one.
     pub fn target(self) -> Option<Admin> {
         match self {
             Self::Drain => Some(Admin::Drain),
             Self::Maint => Some(Admin::Maint),
             Self::Ready => Some(Admin::Ready),
-            Self::Shutdown => None,
+            Self::Shutdown | Self::Weight => None,
         }
     }
 }
@@ -43,6 +45,9 @@ keyword!(Guard {
     ConfigDisabled = "config-disabled",
     MinNodes = "min-nodes",
     SecondZone = "second-zone",
+    MinServers = "min-servers",
+    ZeroWeight = "zero-weight",
+    DifferentMachines = "different-machines",
 });
 
 /// A step's place in its change, from 1.
@@ -79,6 +84,11 @@ impl fmt::Display for Stage {
     }
 }
 
+keyword!(
+    /// The larger job that a step or restore is a part of.
+    Purpose { Roll = "roll", Drill = "drill" }
+);
+
 /// How a rollout or restore is paced, gated and guarded.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(default)]
@@ -97,6 +107,19 @@ pub struct Options {
     pub gate_timeout: Period,
     pub pause_config: bool,
     pub allow: BTreeSet<Guard>,
+    /// How long the gates go on after the last wave.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub soak: Option<Period>,
+    /// The run is undone once a gate has failed for this long.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub back_after: Option<Period>,
+    /// The operator's gates run in a ramp and after the last wave, but not before a wave.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub ungated_waves: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ramp: Option<Ramp>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub purpose: Option<Purpose>,
 }
 
 impl Options {
@@ -104,6 +127,11 @@ impl Options {
 
     pub fn without_gates(&self) -> Self {
         Self { gates: Vec::new(), gate_queries: Vec::new(), ..self.clone() }
+    }
+
+    /// For a run that undoes this one, or repeats it after its undoing: nothing may hold that up or turn it back.
+    pub fn pace_only(&self) -> Self {
+        Self { soak: None, back_after: None, ramp: None, ..self.without_gates() }
     }
 }
 
@@ -123,6 +151,11 @@ impl Default for Options {
             gate_timeout: Period::secs(300),
             pause_config: false,
             allow: BTreeSet::new(),
+            soak: None,
+            back_after: None,
+            ungated_waves: false,
+            ramp: None,
+            purpose: None,
         }
     }
 }
@@ -133,6 +166,8 @@ pub struct Step {
     pub kind: StepKind,
     pub select: NodeFilter,
     pub rows: RowFilter,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub weight: Option<Weight>,
     /// Whole definitions, so that an inventory that shrinks cannot shrink the change.
     pub nodes: Vec<Node>,
     pub options: Options,
@@ -148,6 +183,11 @@ pub struct Step {
 }
 
 impl Step {
+    /// A roll's nodes leave the rotation as in a shutdown, and are not stopped.
+    pub fn leaves_running(&self) -> bool {
+        self.kind == StepKind::Shutdown && self.options.purpose == Some(Purpose::Roll)
+    }
+
     pub fn selects(&self, node: &NodeName, row: &RowId, address: Option<SocketAddr>) -> bool {
         self.rows.matches(row, address) && !self.spared.get(node).is_some_and(|rows| rows.contains(row))
     }
@@ -155,7 +195,12 @@ impl Step {
 
 impl fmt::Display for Step {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}", self.kind)?;
+        write!(
+            f,
+            "{}",
+            if self.leaves_running() { "out of rotation".into() } else { self.kind.to_string() }
+        )?;
+        self.weight.iter().try_for_each(|weight| write!(f, " {weight}"))?;
         self.rows.words().iter().try_for_each(|pattern| write!(f, " {pattern}"))?;
         let NodeFilter { zones, roles, names } = &self.select;
         for (flag, globs) in [("-z", zones), ("--role", roles), ("--node", names)] {

@@ -99,6 +99,10 @@ impl RemoteNode {
         Duration::try_from_secs_f64(printed.split(' ').next()?.trim().parse().ok()?).ok()
     }
 
+    pub async fn boot_id(&self) -> Result<String, NodeError> {
+        Ok(self.run(&NodeCommand::BootId, self.timeout).await?.success()?.trim().into())
+    }
+
     pub async fn run_hook(
         &self,
         permit: &Permit<'_>,

@@ -4,13 +4,14 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
 
-use super::traffic::{self, Overlay, percent};
+use super::{
+    Proposal,
+    traffic::{self, percent},
+};
 use crate::{
     change::Change,
     inventory::{Guards, Inventory, range},
-    model::{
-        Admin, Agent, Glob, Guard, Intent, Node, NodeName, Observation, Role, RowId, Snapshot, Stage, text,
-    },
+    model::{Admin, Agent, Glob, Guard, Node, NodeName, Observation, Role, RowId, Stage, Weighing, text},
 };
 
 /// One objection, with all the nodes that it holds for.
@@ -36,7 +37,7 @@ pub struct Objection(pub Vec<Finding>);
 pub struct Findings(BTreeMap<(Guard, String), BTreeSet<NodeName>>);
 
 impl Findings {
-    fn add(&mut self, guard: Guard, detail: String, node: &NodeName) {
+    pub(super) fn add(&mut self, guard: Guard, detail: String, node: &NodeName) {
         self.0.entry((guard, detail)).or_default().insert(node.clone());
     }
 
@@ -57,14 +58,8 @@ impl Findings {
     }
 
     /// The guards on one node's rows.
-    pub fn check_rows(
-        &mut self,
-        limits: &Guards,
-        stage: Stage,
-        node: &NodeName,
-        snapshot: &Snapshot,
-        intents: &[Intent],
-    ) {
+    pub fn check(&mut self, limits: &Guards, proposal: &Proposal) {
+        let Proposal { stage, node, snapshot, intents, .. } = proposal;
         let forward = matches!(stage, Stage::Do(_));
         // A restore may give a server the share that it had, however large.
         let had: BTreeMap<_, _> = intents
@@ -72,12 +67,31 @@ impl Findings {
             .filter(|_| !forward)
             .map(|it| (&it.row, f64::from(it.before.condition.share) / 100.0))
             .collect();
-        for shift in traffic::shifts(snapshot, &overlay(intents)) {
+        for shift in traffic::shifts(snapshot, &proposal.overlay()) {
             let traffic::Shift { backend, before, after, rows } = &shift;
             if after.shares.is_empty() && !Glob::any(&limits.may_empty, backend) {
                 let detail =
                     format!("{backend} would have no usable server; it has {} now", before.shares.len());
                 self.add(Guard::EmptyBackend, detail, node);
+            }
+            // Servers that somebody has taken out are not counted; those that are down are.
+            let in_service = rows
+                .iter()
+                .filter(|(_, row)| {
+                    !row.backup
+                        && !row.bits.unresolved()
+                        && row.weight > 0
+                        && row.bits.effective() == Admin::Ready
+                })
+                .count();
+            let (left, needed) =
+                (if after.backups { 0 } else { after.shares.len() }, limits.min_servers_up.of(in_service));
+            if proposal.in_a_roll && forward && left < needed && !Glob::any(&limits.may_empty, backend) {
+                self.add(
+                    Guard::MinServers,
+                    format!("{left} of {in_service} servers of {backend} would be up; {needed} must"),
+                    node,
+                );
             }
             // A machine whose name does not resolve just now is missed; an empty slot is not.
             let was_a_machine =
@@ -91,6 +105,14 @@ impl Findings {
                 .filter(|(id, row)| !row.backup && (forward || had.contains_key(id)))
                 .filter_map(|(id, row)| {
                     let usual = before.share(&id.server).unwrap_or(f64::from(row.weight) / full_weight);
+                    // A weight may always go back up to the configured one.
+                    let weighed =
+                        proposal.weighings.iter().any(|it| it.row == **id && it.to <= row.configured_weight);
+                    let usual = if weighed {
+                        usual.max(f64::from(row.configured_weight) / full_weight)
+                    } else {
+                        usual
+                    };
                     Some((
                         &id.server,
                         usual.max(had.get(id).copied().unwrap_or(0.0)),
@@ -107,6 +129,23 @@ impl Findings {
                     "{backend}/{server} would go from {usual} to {share} of its backend: {times:.1} times, limit {limit}"
                 );
                 self.add(Guard::Concentration, detail, node);
+            }
+        }
+        for (Weighing { row: id, to, .. }, _) in proposal.reweighed().filter(|_| forward) {
+            let row = &snapshot.rows[id];
+            if *to == 0 && !proposal.means_zero {
+                self.add(
+                    Guard::ZeroWeight,
+                    format!("that share of {id}'s weight of {} rounds to 0", row.configured_weight),
+                    node,
+                );
+            }
+            if row.agent == Agent::Enabled {
+                self.add(
+                    Guard::AgentManaged,
+                    format!("{id} has an agent check that could undo the write"),
+                    node,
+                );
             }
         }
         for intent in intents.iter().filter(|_| forward) {
@@ -178,15 +217,11 @@ impl Findings {
     }
 }
 
-pub fn overlay(intents: &[Intent]) -> Overlay<'_> {
-    intents.iter().map(|intent| (&intent.row, intent.to)).collect()
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
     use crate::{
-        model::{AdminBits, Row, StepNo},
+        model::{AdminBits, Intent, Row, StepNo},
         testing::{row, snapshot},
     };
 
@@ -230,12 +265,19 @@ mod tests {
                 back_to: None,
             };
             let mut findings = Findings::default();
-            findings.check_rows(
+            let (node, snapshot) = (&"lb".parse().unwrap(), &snapshot([("w/a", a), ("w/b", b)]));
+            let (stage, intents) = (Stage::Do(StepNo(1)), vec![intent]);
+            findings.check(
                 &limits,
-                Stage::Do(StepNo(1)),
-                &"lb".parse().unwrap(),
-                &snapshot([("w/a", a), ("w/b", b)]),
-                &[intent],
+                &Proposal {
+                    stage,
+                    node,
+                    snapshot,
+                    intents,
+                    weighings: Vec::new(),
+                    means_zero: true,
+                    in_a_roll: false,
+                },
             );
             assert_eq!(
                 Vec::from_iter(findings.into_vec().iter().map(|it| it.guard)),

@@ -1,6 +1,9 @@
 //! Turns steps into waves, with their guards and the traffic that they move. No I/O and no clock.
 
 pub mod guards;
+mod proposal;
+mod ramps;
+pub mod roll;
 mod traffic;
 mod warnings;
 mod waves;
@@ -12,6 +15,8 @@ use std::{
 };
 
 use guards::{Finding, Findings};
+pub use proposal::Proposal;
+pub use ramps::RampShift;
 use serde::Serialize;
 pub use waves::Wave;
 
@@ -34,6 +39,14 @@ pub struct RowMove {
 }
 
 #[derive(Debug, Clone, Serialize)]
+pub struct WeightMove {
+    pub row: RowId,
+    pub from: u32,
+    pub to: u32,
+    pub nodes: Vec<NodeName>,
+}
+
+#[derive(Debug, Clone, Serialize)]
 pub struct StagePlan {
     pub stage: Stage,
     pub title: String,
@@ -42,6 +55,7 @@ pub struct StagePlan {
     pub idle: Vec<NodeName>,
     pub waves: Vec<Wave>,
     pub moves: Vec<RowMove>,
+    pub weights: Vec<WeightMove>,
 }
 
 #[derive(Debug, Clone, Serialize)]
@@ -62,6 +76,7 @@ pub struct Plan {
     pub nodes: BTreeSet<NodeName>,
     pub stages: Vec<StagePlan>,
     pub traffic: Vec<TrafficShift>,
+    pub ramps: Vec<RampShift>,
     /// For a shutdown, what the remaining nodes take on.
     pub load: Vec<String>,
     pub unreachable: BTreeMap<NodeName, String>,
@@ -127,6 +142,7 @@ impl Plan {
             nodes: BTreeSet::new(),
             stages: Vec::new(),
             traffic: Vec::new(),
+            ramps: Vec::new(),
             load: Vec::new(),
             unreachable: inputs.unreachable.clone(),
             refusals: Vec::new(),
@@ -139,19 +155,21 @@ impl Plan {
             plan.add_stage(&inputs, stage, options, &mut so_far);
         }
         let mut shifts = BTreeMap::<_, Vec<_>>::new();
-        for (node, intents) in &so_far {
-            let Some(snapshot) = inputs.observations.get(node).and_then(Observation::snapshot) else {
-                continue;
-            };
+        if let Some(ramp) = plan.stages.iter().find_map(|stage| stage.options.ramp.as_ref()) {
+            let (ramps, warnings) = ramps::of(ramp, inputs.change, so_far.values());
+            plan.ramps = ramps;
+            plan.warnings.extend(warnings);
+        }
+        for (node, proposal) in &so_far {
             for traffic::Shift { backend, before, after, .. } in
-                traffic::shifts(snapshot, &guards::overlay(intents))
+                traffic::shifts(proposal.snapshot, &proposal.overlay())
             {
                 let uncertain = after.backups && after.shares.len() > 1;
                 if before != after {
                     shifts
                         .entry((backend, before.to_string(), after.to_string(), uncertain))
                         .or_default()
-                        .push(node.clone());
+                        .push((*node).clone());
                 }
             }
         }
@@ -166,19 +184,19 @@ impl Plan {
         self.stages.iter().map(|stage| stage.waves.len()).sum()
     }
 
-    fn add_stage(
+    fn add_stage<'a>(
         &mut self,
-        inputs: &Inputs,
+        inputs: &Inputs<'a>,
         stage: Stage,
         options: Options,
-        so_far: &mut BTreeMap<NodeName, Vec<crate::model::Intent>>,
+        so_far: &mut BTreeMap<&'a NodeName, Proposal<'a>>,
     ) {
         let change = inputs.change;
         let step = &change.step(stage.step()).step;
         let mut nodes = nodes_of(change, stage);
         nodes.retain(|node| !inputs.unreachable.contains_key(&node.name));
         let mut findings = Findings::default();
-        let mut moves = BTreeMap::<_, Vec<_>>::new();
+        let (mut moves, mut weights) = (BTreeMap::<_, Vec<_>>::new(), BTreeMap::<_, Vec<_>>::new());
         let (mut busy, mut unselected) = (BTreeSet::new(), BTreeSet::new());
         for node in &nodes {
             let snapshot = inputs.observations.get(&node.name).and_then(Observation::snapshot);
@@ -190,19 +208,25 @@ impl Plan {
                 busy.extend((!stays_down).then_some(&node.name));
                 continue;
             };
-            let mut intents = intents::intents(change, stage, &node.name, snapshot);
+            let mut proposal = Proposal::of(change, stage, &options, &node.name, snapshot);
             if change.is_restoring(&node.name) {
                 let left: BTreeMap<_, _> =
                     intents::changed_by_others(&change.members[&node.name], snapshot).into_iter().collect();
-                intents.retain(|intent| !left.contains_key(&intent.row));
+                proposal.intents.retain(|intent| !left.contains_key(&intent.row));
             }
-            if intents.is_empty() {
+            for (weighing, now) in proposal.reweighed() {
+                weights.entry((weighing.row.clone(), now, weighing.to)).or_default().push(node.name.clone());
+                busy.insert(&node.name);
+            }
+            if change.members[&node.name].ramps.values().any(|ramp| ramp.step == step.number) {
+                busy.insert(&node.name);
+            } else if proposal.is_empty() {
                 unselected.insert(&node.name);
             } else if options.cut_sessions && options.wait.is_some() && stage == Stage::Do(step.number) {
                 // Cutting hurts as a move does, whatever state the rows are in already.
                 busy.insert(&node.name);
             }
-            for intent in &intents {
+            for intent in &proposal.intents {
                 let Some(now) = snapshot.rows.get(&intent.row).map(|row| row.bits.own()) else { continue };
                 // A lapsed hold is repaired before the waves begin, and leaves from there.
                 let from = if inputs.holds_everything && intent.to < intent.from {
@@ -215,9 +239,12 @@ impl Plan {
                     busy.insert(&node.name);
                 }
             }
-            let all = so_far.entry(node.name.clone()).or_default();
-            all.extend(intents);
-            findings.check_rows(&inputs.inventory.guards, stage, &node.name, snapshot, all);
+            if let Some(earlier) = so_far.remove(&node.name) {
+                proposal.intents.splice(..0, earlier.intents);
+                proposal.weighings.splice(..0, earlier.weighings);
+            }
+            findings.check(&inputs.inventory.guards, &proposal);
+            so_far.insert(&node.name, proposal);
         }
         if step.kind == StepKind::Shutdown && stage == Stage::Do(step.number) {
             let changes: Vec<_> = inputs.others.iter().map(AsRef::as_ref).chain([change]).collect();
@@ -252,6 +279,10 @@ impl Plan {
                 .into_iter()
                 .map(|((row, from, to), nodes)| RowMove { row, from, to, nodes })
                 .collect(),
+            weights: weights
+                .into_iter()
+                .map(|((row, from, to), nodes)| WeightMove { row, from, to, nodes })
+                .collect(),
             options,
         });
     }
@@ -267,10 +298,17 @@ impl StagePlan {
 fn expected(stages: &[StagePlan]) -> Duration {
     let length = |stage: &StagePlan| {
         let Options { interval, rate, .. } = stage.options;
-        let wave = |wave: &Wave| interval.0 + Duration::from_secs(wave.nodes.len() as u64 - 1) / rate.get();
+        let ramp = stage
+            .options
+            .ramp
+            .as_ref()
+            .map_or(Duration::ZERO, |ramp| ramp.interval.0 * ramp.shares.len() as u32);
+        let wave =
+            |wave: &Wave| interval.0 + ramp + Duration::from_secs(wave.nodes.len() as u64 - 1) / rate.get();
         stage.lanes().map(|lane| lane.iter().map(wave).sum::<Duration>()).max()
     };
     let last_pause =
         stages.iter().rfind(|stage| !stage.waves.is_empty()).map(|stage| stage.options.interval.0);
     stages.iter().filter_map(length).sum::<Duration>() - last_pause.unwrap_or_default()
+        + stages.last().and_then(|stage| stage.options.soak).map_or(Duration::ZERO, |soak| soak.0)
 }

@@ -6,8 +6,18 @@ use serde::Serialize;
 
 use crate::model::{Admin, ProxyName, Row, RowId, ServerName, Snapshot, text};
 
-/// States that rows are about to be given.
-pub type Overlay<'a> = BTreeMap<&'a RowId, Admin>;
+/// States and weights that rows are about to be given.
+#[derive(Clone, Default)]
+pub struct Overlay<'a> {
+    pub states: BTreeMap<&'a RowId, Admin>,
+    pub weights: BTreeMap<&'a RowId, u32>,
+}
+
+impl Overlay<'_> {
+    fn weight(&self, id: &RowId, row: &Row) -> u32 {
+        self.weights.get(id).copied().unwrap_or(row.weight)
+    }
+}
 
 #[derive(Debug, Clone, PartialEq, Serialize)]
 pub struct Split {
@@ -52,13 +62,15 @@ pub struct Shift<'a> {
 pub fn shifts<'a>(snapshot: &'a Snapshot, overlay: &Overlay) -> Vec<Shift<'a>> {
     let rows: Vec<_> = snapshot.rows.iter().collect();
     let changed = |rows: &&[(&RowId, &Row)]| {
-        rows.iter().any(|(id, row)| usable_after(snapshot, overlay, id, row) != row.usable())
+        rows.iter().any(|(id, row)| {
+            usable_after(snapshot, overlay, id, row) != row.usable() || overlay.weight(id, row) != row.weight
+        })
     };
     let shift = |rows: &[(&'a RowId, &'a Row)]| Shift {
         backend: &rows[0].0.backend,
         rows: rows.into(),
-        before: split(rows, |_, row| row.usable()),
-        after: split(rows, |id, row| usable_after(snapshot, overlay, id, row)),
+        before: split(rows, &Overlay::default(), |_, row| row.usable()),
+        after: split(rows, overlay, |id, row| usable_after(snapshot, overlay, id, row)),
     };
     rows.chunk_by(|a, b| a.0.backend == b.0.backend).filter(changed).map(shift).collect()
 }
@@ -67,20 +79,23 @@ fn usable_after(snapshot: &Snapshot, overlay: &Overlay, id: &RowId, row: &Row) -
     let mut chain =
         std::iter::once((id, row)).chain(row.tracks.iter().flat_map(|tracked| snapshot.chain(tracked)));
     // A returning server is taken to be well: if it is not, the safe return keeps it out.
-    row.weight > 0
+    overlay.weight(id, row) > 0
         && !row.bits.unresolved()
         && (row.health.takes_traffic() || row.bits.effective() != Admin::Ready)
-        && chain.all(|(id, row)| overlay.get(id).copied().unwrap_or(row.bits.own()) == Admin::Ready)
+        && chain.all(|(id, row)| overlay.states.get(id).copied().unwrap_or(row.bits.own()) == Admin::Ready)
 }
 
-fn split(rows: &[(&RowId, &Row)], usable: impl Fn(&RowId, &Row) -> bool) -> Split {
+fn split(rows: &[(&RowId, &Row)], overlay: &Overlay, usable: impl Fn(&RowId, &Row) -> bool) -> Split {
     let (spare, active): (Vec<_>, Vec<_>) =
         rows.iter().filter(|(id, row)| usable(id, row)).partition(|(_, row)| row.backup);
     let backups = active.is_empty() && !spare.is_empty();
     let taking: Vec<&(&RowId, &Row)> = if backups { spare } else { active };
-    let total: f64 = taking.iter().map(|(_, row)| f64::from(row.weight)).sum();
+    let total: f64 = taking.iter().map(|(id, row)| f64::from(overlay.weight(id, row))).sum();
     Split {
-        shares: taking.iter().map(|(id, row)| (id.server.clone(), f64::from(row.weight) / total)).collect(),
+        shares: taking
+            .iter()
+            .map(|(id, row)| (id.server.clone(), f64::from(overlay.weight(id, row)) / total))
+            .collect(),
         backups,
     }
 }

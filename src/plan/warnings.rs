@@ -23,7 +23,8 @@ pub fn of(inputs: &Inputs, stages: &[(Stage, Options)]) -> Vec<String> {
         let kind = change.step(stage.step()).step.kind;
         let forward = matches!(stage, Stage::Do(_));
         let shutdown = forward && kind == StepKind::Shutdown;
-        let pauses = forward && (options.pause_config || (shutdown && hooks.has(Hook::PauseConfig)));
+        let stops = shutdown && !change.step(stage.step()).step.leaves_running();
+        let pauses = forward && (options.pause_config || (stops && hooks.has(Hook::PauseConfig)));
         for node in nodes_of(change, *stage) {
             let name = &node.name;
             warn(
@@ -32,7 +33,7 @@ pub fn of(inputs: &Inputs, stages: &[(Stage, Options)]) -> Vec<String> {
                 "there is no leave_rotation hook, so frontends are disabled: clients are refused until the outer balancer notices",
             );
             warn(
-                shutdown && !hooks.has(Hook::PauseConfig),
+                stops && !hooks.has(Hook::PauseConfig),
                 name,
                 "there is no pause_config hook: config management may start HAProxy again",
             );

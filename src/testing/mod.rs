@@ -46,6 +46,7 @@ pub fn row(weight: u32) -> Row {
         weight,
         configured_weight: weight,
         check_off: false,
+        fixed_weight: false,
         agent_word: AgentWord::Other,
         ip: None,
         backup: false,

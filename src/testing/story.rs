@@ -74,6 +74,7 @@ impl Story {
                     reason: String::new(),
                     expires: None,
                     repeats: None,
+                    weight: None,
                     spared: Default::default(),
                 }),
             },

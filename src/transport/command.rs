@@ -36,6 +36,8 @@ pub enum NodeCommand {
     ListProcesses,
     /// Prints the seconds since the machine booted, as its first word.
     Uptime,
+    /// Prints a word that differs from one boot to the next.
+    BootId,
     /// A script of `doctor`'s, which only looks.
     Inspect(String),
 }
@@ -47,7 +49,9 @@ impl fmt::Display for NodeCommand {
             Self::ReadFile { path } => write!(f, "read {path}"),
             Self::SwapFile { path, .. } => write!(f, "replace {path}"),
             Self::Hook { hook, .. } => write!(f, "hook {hook}"),
-            Self::ListProcesses | Self::Uptime | Self::Inspect(_) => f.write_str(&self.script("").line),
+            Self::ListProcesses | Self::Uptime | Self::BootId | Self::Inspect(_) => {
+                f.write_str(&self.script("").line)
+            }
         }
     }
 }
@@ -91,6 +95,7 @@ impl NodeCommand {
             }
             Self::ListProcesses => looks("COLUMNS=4096 ps -A -o pid= -o ppid= -o stat= -o args=".into()),
             Self::Uptime => looks("cat /proc/uptime".into()),
+            Self::BootId => looks("cat /proc/sys/kernel/random/boot_id".into()),
             Self::Inspect(script) => looks(script.clone()),
         }
     }

@@ -192,7 +192,12 @@ impl Board {
         };
         match &notice.record.event {
             // Bookkeeping that would crowd out what people need to see.
-            Event::Opened { .. } | Event::Intent { .. } | Event::Settled { .. } | Event::Yielded { .. } => {
+            Event::Opened { .. }
+            | Event::Weighing { .. }
+            | Event::Weighed { .. }
+            | Event::Intent { .. }
+            | Event::Settled { .. }
+            | Event::Yielded { .. } => {
                 return;
             }
             Event::Reloaded { node, .. } => edit(node, &|view| view.reloads += 1),

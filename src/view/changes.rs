@@ -7,7 +7,7 @@ use super::table;
 use crate::{
     change::Phase,
     journal::Known,
-    model::{ChangeId, FailedVerify, FleetName, Holder, text},
+    model::{ChangeId, FailedVerify, FleetName, Holder, Target, text},
 };
 
 #[derive(Serialize)]
@@ -22,6 +22,9 @@ pub struct Overview<'a> {
     opened: Option<Timestamp>,
     steps: usize,
     rows_held: usize,
+    weights_held: usize,
+    /// Of a roll: the number of the batch in hand, how many there are, and its machines or nodes.
+    batch: Option<(usize, usize, &'a [Target])>,
     nodes_down: usize,
     config_paused: usize,
     holder: Option<&'a Holder>,
@@ -51,13 +54,20 @@ impl<'a> Overview<'a> {
                 .flat_map(|member| member.rows.values())
                 .filter(|entry| entry.is_held())
                 .count(),
+            weights_held: members().map(|member| member.weighed().count()).sum(),
+            batch: change
+                .and_then(|change| change.roll.as_ref())
+                .map(|it| (it.done + 1, it.roll.batches.len(), it.batch())),
             nodes_down: members().filter(|member| member.outage.is_some()).count(),
             config_paused: members().filter(|member| member.config_paused.is_some()).count(),
             holder: known.listing.holder.as_ref(),
             verified,
             failed_verify: known.listing.failed.last().filter(|failed| Some(failed.at) > verified),
             expires: change.and_then(|change| change.expires()),
-            overdue: change.is_some_and(|change| change.overdue(now)),
+            // A drill that nobody runs will not come back by itself.
+            overdue: change.is_some_and(|change| {
+                change.overdue(now) || (change.is_drill() && known.listing.holder.is_none())
+            }),
         }
     }
 }
@@ -70,15 +80,26 @@ pub fn render(all: &[Overview], now: Timestamp) -> String {
         time.map_or("never".into(), |time| format!("{} ago", text::about(text::between(time, now))))
     };
     let line = |it: &Overview| {
-        let holds = [(it.rows_held, "row"), (it.nodes_down, "node"), (it.config_paused, "config pause")]
-            .into_iter()
-            .filter(|(number, _)| *number > 0);
+        let holds = [
+            (it.rows_held, "row"),
+            (it.weights_held, "weight"),
+            (it.nodes_down, "node"),
+            (it.config_paused, "config pause"),
+        ]
+        .into_iter()
+        .filter(|(number, _)| *number > 0);
         let holds = text::join(holds.map(|(number, noun)| text::count(number, noun)), ", ");
         let unattended = if holds.is_empty() { "-" } else { "NOBODY" };
         [
             it.id.to_string(),
             it.fleet.to_string(),
             it.phase.map_or("UNREADABLE".into(), |phase| phase.to_string())
+                + &it
+                    .batch
+                    .map(|(number, of, targets)| {
+                        format!(", batch {number} of {of} ({})", text::some_of(targets, 2))
+                    })
+                    .unwrap_or_default()
                 + if it.overdue { ", OVERDUE" } else { "" },
             if holds.is_empty() { "-".into() } else { holds.clone() },
             it.owner.into(),

@@ -7,6 +7,7 @@ use crate::{
 
 pub fn of_step(step: &Step, change: &ChangeId) -> String {
     let mut words = vec![step.kind.to_string()];
+    words.extend(step.weight.map(|weight| weight.to_string()));
     words.extend(step.rows.words());
     let mut flag = |name: &str, values: Vec<String>| {
         words.extend(values.into_iter().flat_map(|value| [name.into(), value]))
@@ -48,6 +49,18 @@ fn valued(options: &Options) -> Vec<(&'static str, Vec<String>)> {
         ("--gate", options.gates.clone()),
         ("--gate-query", options.gate_queries.clone()),
         ("--gate-timeout", one(&options.gate_timeout)),
+        ("--soak", Vec::from_iter(options.soak.map(|soak| soak.to_string()))),
+        ("--on-gate-failure", Vec::from_iter(options.back_after.map(|_| "back".into()))),
+        (
+            "--ramp",
+            Vec::from_iter(
+                options
+                    .ramp
+                    .iter()
+                    .map(|ramp| text::join(ramp.shares.iter().map(|share| format!("{share}%")), ",")),
+            ),
+        ),
+        ("--ramp-interval", Vec::from_iter(options.ramp.iter().map(|ramp| ramp.interval.to_string()))),
         ("--allow", options.allow.iter().map(ToString::to_string).collect()),
     ]
 }

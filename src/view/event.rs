@@ -5,7 +5,7 @@ use std::time::Duration;
 use crate::{
     inventory::range,
     model::{
-        Cause, Event, Hook, Milestone, NodeName, Outcome, Summary,
+        Cause, Event, Hook, Milestone, NodeName, Outcome, RunEnd, Summary,
         text::{self, count, some_of},
     },
 };
@@ -23,7 +23,12 @@ pub enum Tone {
 pub fn describe(event: &Event) -> Option<(Tone, String)> {
     let on = |node: &Option<NodeName>| node.as_ref().map(|node| format!("{node}: ")).unwrap_or_default();
     let (tone, line) = match event {
-        Event::Opened { .. } | Event::Intent { .. } | Event::Settled { .. } | Event::Yielded { .. } => {
+        Event::Opened { .. }
+        | Event::Weighing { .. }
+        | Event::Weighed { .. }
+        | Event::Intent { .. }
+        | Event::Settled { .. }
+        | Event::Yielded { .. } => {
             return None;
         }
         Event::Taken { by, from: None } => (Tone::Quiet, format!("{} by {}", by.doing, by.operator)),
@@ -35,6 +40,29 @@ pub fn describe(event: &Event) -> Option<(Tone, String)> {
             (Tone::Plain, format!("restore by {operator} {reason}").trim_end().into())
         }
         Event::PartRestored { operator } => (Tone::Plain, format!("a part restored by {operator}")),
+        Event::Ramp { node, rows, .. } => {
+            let share = rows.values().map(|point| point.share).min().unwrap_or_default();
+            (Tone::Plain, format!("{node}: {} to {share}% of the weight", count(rows.len(), "row")))
+        }
+        Event::Roll { roll } => (
+            Tone::Plain,
+            format!(
+                "roll of {} in {} batches: {}",
+                count(roll.batches.concat().len(), roll.kind.noun()),
+                roll.batches.len(),
+                roll.run
+            ),
+        ),
+        Event::RunStarted { target, .. } => (Tone::Plain, format!("{target}: the command is running")),
+        Event::RunEnded { target, end: RunEnd::Succeeded, .. } => {
+            (Tone::Good, format!("{target}: the command succeeded"))
+        }
+        Event::RunEnded { target, end, output } => {
+            let how =
+                if *end == RunEnd::Failed { "the command FAILED" } else { "the command's end is UNKNOWN" };
+            (Tone::Bad, format!("{target}: {how}, so it stays out: {output}"))
+        }
+        Event::BatchDone { number, of } => (Tone::Good, format!("batch {number} of {of} is back in service")),
         Event::Override { guard, detail } => (Tone::Notable, format!("OVERRIDE {guard}: {detail}")),
         Event::Gate { passed: true, detail } => (Tone::Quiet, format!("gates passed {detail}")),
         Event::Gate { passed: false, detail } => (Tone::Bad, format!("GATE FAILS: {detail}")),
@@ -149,6 +177,7 @@ fn passed(milestone: &Milestone) -> &'static str {
         Milestone::PausingConfig => "pausing config management",
         Milestone::ConfigFoundPaused => "config management is already paused, and not by us",
         Milestone::Leaving { .. } => "leaving the rotation",
+        Milestone::Stopping { pids, .. } if pids.is_empty() => "out of rotation, and idle",
         Milestone::Stopping { .. } => "stopping HAProxy",
         Milestone::Stopped => "stopped, and confirmed",
         Milestone::FoundRunning => "FOUND RUNNING; taking it out again",

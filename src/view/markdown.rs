@@ -5,10 +5,10 @@ use std::collections::BTreeMap;
 use super::event::{describe, details, exposure};
 use crate::{
     change::{Change, Member, RowLifecycle, RowRecord},
-    inventory::range::fold,
+    inventory::range::{by_text, fold},
     journal::{Listing, format::Replay},
     model::{
-        Admin, Event, Record,
+        Admin, Event, Record, RunEnd,
         text::{self, utc},
     },
 };
@@ -78,6 +78,7 @@ pub fn render(replay: &Replay, listing: &Listing) -> String {
         ("Last record", time(records.last())),
         ("Last verified", change.verified.max(listing.verified).map(utc)),
         ("Last failed verify", listing.failed.last().map(|failed| utc(failed.at))),
+        ("Drill", super::drill::Drill::of(records).map(|drill| drill.to_string())),
         ("Expires", change.expires().map(utc)),
         (
             "Repairs",
@@ -98,7 +99,11 @@ pub fn render(replay: &Replay, listing: &Listing) -> String {
             step.number.to_string(),
             utc(record.at),
             step.operator.clone(),
-            super::command_line::of_step(step, &change.id),
+            if step.options.purpose.is_some() {
+                step.to_string()
+            } else {
+                super::command_line::of_step(step, &change.id)
+            },
             fold(step.nodes.iter().map(|node| &node.name)),
             step.reason.clone(),
         ])
@@ -110,6 +115,17 @@ pub fn render(replay: &Replay, listing: &Listing) -> String {
         ["Rows", "Nodes", "Before", "During", "After"],
         rows(replay, &let_go),
     );
+    let weights = change.members.iter().flat_map(|(node, member)| {
+        member.weights.iter().map(move |(row, record)| {
+            (node, (row, record.weight.baseline, record.weight.want, record.is_live()))
+        })
+    });
+    let weights = by_text(weights).into_iter().map(|(nodes, (row, before, now, held))| {
+        [row.to_string(), nodes, before.to_string(), format!("{now}{}", if held { " (held)" } else { "" })]
+    });
+    if change.members.values().any(|member| !member.weights.is_empty()) {
+        section(&mut out, "Weights", ["Row", "Nodes", "Before", "After"], weights);
+    }
     if !let_go.is_empty() {
         let left = |member: &Member| {
             let rows = member.rows.values().filter(|record| record.is_held()).count();
@@ -163,6 +179,11 @@ pub fn render(replay: &Replay, listing: &Listing) -> String {
                 | E::Wave { .. }
                 | E::Ended(_)
                 | E::Closed { .. }
+                | E::Roll { .. }
+                | E::RunStarted { .. }
+                | E::RunEnded { .. }
+                | E::BatchDone { .. }
+                | E::Ramp { .. }
                 | E::PartRestored { .. }
                 | E::Newcomer { .. }
                 | E::Redefined { .. }
@@ -176,6 +197,7 @@ pub fn render(replay: &Replay, listing: &Listing) -> String {
                 | E::Kept { .. }
                 | E::Gate { passed: false, .. }
                 | E::Alarm { .. }
+                | E::RunEnded { end: RunEnd::Failed | RunEnd::Unknown, .. }
                 | E::Repaired { .. }
                 | E::Contested { .. }
         )

@@ -3,6 +3,7 @@
 mod board;
 pub mod changes;
 mod command_line;
+pub mod drill;
 pub mod event;
 pub mod findings;
 pub mod markdown;

@@ -9,7 +9,7 @@ use super::{ONE_SCREEN, shorten};
 use crate::{
     inventory::range::{by_text, fold},
     model::{
-        Options, Stage,
+        Options, Roll, RollKind, Stage,
         text::{self, count},
     },
     plan::{Plan, StagePlan},
@@ -81,6 +81,32 @@ pub fn headline(plan: &Plan) -> String {
     format!("About to {verb} {place} fleet {}, change {}.", plan.fleet, plan.change)
 }
 
+/// What comes before the plan of a roll's first batch.
+pub fn roll(roll: &Roll, full: bool) -> String {
+    let mut batches = Vec::from_iter(
+        roll.batches
+            .iter()
+            .zip(1..)
+            .map(|(batch, number)| format!("{number}. {}", fold(batch.iter().map(ToString::to_string)))),
+    );
+    shorten(&mut batches, if full { usize::MAX } else { 12 });
+    let place = match roll.kind {
+        RollKind::Machines => "here",
+        RollKind::Nodes => "on the node",
+        RollKind::Reboots => "on the node, and wait for a new boot",
+    };
+    let head = format!(
+        "Roll of {}. While each is out, run {place}: {}",
+        count(roll.batches.concat().len(), roll.kind.noun()),
+        roll.run
+    );
+    let lines = [head]
+        .into_iter()
+        .chain(batches.iter().map(|line| format!("  {line}")))
+        .chain(["The first batch:".into()]);
+    lines.map(|line| text::clean(&line) + "\n").collect()
+}
+
 /// Why the plan is refused, and the words that would override that.
 pub fn refusals(plan: &Plan, full: bool) -> String {
     let mut out = String::from("refused; nothing was changed");
@@ -106,6 +132,15 @@ fn sections(plan: &Plan, folded: bool) -> Vec<Section> {
         first_wave += stage.waves.len();
     }
     all.push(section("Traffic:", traffic(plan, folded)));
+    let ramps = plan.ramps.iter().map(|it| {
+        format!(
+            "{}: {} ({})",
+            it.row,
+            text::join(it.percent.iter().map(|share| format!("{share}%")), " -> "),
+            fold(&it.nodes)
+        )
+    });
+    all.push(section("Share of its backend along the ramp:", ramps));
     all.push(section("Load on the nodes that stay:", plan.load.clone()));
     let failed = by_text(&plan.unreachable).into_iter().map(|(nodes, why)| format!("{nodes}: {why}"));
     let mut overridden =
@@ -125,6 +160,12 @@ fn moves(stage: &StagePlan, folded: bool) -> Vec<String> {
     for it in &stage.moves {
         alike
             .entry((format!("{} -> {}", it.from.label(), it.to.label()), Some(&it.nodes).filter(|_| !folded)))
+            .or_default()
+            .push((&it.row, &it.nodes));
+    }
+    for it in &stage.weights {
+        alike
+            .entry((format!("weight {} -> {}", it.from, it.to), Some(&it.nodes).filter(|_| !folded)))
             .or_default()
             .push((&it.row, &it.nodes));
     }
@@ -174,6 +215,19 @@ fn conditions(stage: &StagePlan) -> Vec<String> {
         gates.iter().chain(gate_queries).map(|gate| format!("before each wave, the gate: {gate}")),
     );
     lines.extend(wait.map(|wait| format!("each wave waits up to {wait} for its sessions to end")));
+    let Options { ramp, soak, back_after, .. } = &stage.options;
+    lines.extend(ramp.iter().map(|it| {
+        format!(
+            "servers return at {} of their weight, {} apart",
+            text::join(it.shares.iter().map(|share| format!("{share}%")), ", "),
+            it.interval
+        )
+    }));
+    lines.extend(
+        soak.filter(|soak| !soak.0.is_zero())
+            .map(|soak| format!("the gates go on for {soak} after the last wave")),
+    );
+    lines.extend(back_after.map(|_| "if a gate fails, what this run did is undone".into()));
     lines.extend(cut_sessions.then(|| "sessions still open after the wait are CUT".into()));
     lines.extend(pause_config.then(|| "config management is paused first".into()));
     lines.extend((!stage.idle.is_empty()).then(|| format!("nothing to change on {}", fold(&stage.idle))));

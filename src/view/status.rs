@@ -6,6 +6,7 @@ use serde::Serialize;
 
 use super::{ONE_SCREEN, table};
 use crate::{
+    decide::weights,
     inventory::range,
     journal::Known,
     model::{
@@ -49,6 +50,8 @@ struct State<'a> {
     health: Option<Health>,
     unresolved: bool,
     zero_weight: bool,
+    /// If it is not the configured one.
+    weight: Option<u32>,
     held_by: Option<&'a ChangeId>,
     /// That change wants it in a stricter state.
     lapsed: bool,
@@ -98,19 +101,25 @@ impl<'a> Status<'a> {
             let hold = open
                 .iter()
                 .find(|(change, _)| change.holds_row(node, id))
-                .map(|(change, _)| (&change.id, change.members[node].rows.get(id)));
+                .map(|(change, _)| (&change.id, &change.members[node]));
             let state = State {
                 address: row.address().filter(|_| addresses),
                 held_by: hold.map(|(id, _)| id),
-                lapsed: hold
-                    .and_then(|(_, record)| record)
-                    .is_some_and(|record| record.from.is_none() && row.bits.effective() < record.admin.want),
+                lapsed: hold.is_some_and(|(_, member)| {
+                    weights::has_lapsed(member, id, row)
+                        || member.rows.get(id).is_some_and(|record| {
+                            record.is_held()
+                                && record.from.is_none()
+                                && row.bits.effective() < record.admin.want
+                        })
+                }),
                 admin: row.bits.effective(),
                 via: row.tracks.as_ref().filter(|_| row.bits.inherited() > row.bits.own()),
                 health: (row.bits.effective() != Admin::Maint).then_some(row.health),
 
                 unresolved: row.bits.unresolved(),
                 zero_weight: row.weight == 0,
+                weight: Some(row.weight).filter(|weight| *weight != row.configured_weight),
             };
             let (checked, sessions, nodes) = rows.entry(id).or_default().entry(state).or_default();
             *checked |= row.check.is_some() || row.tracks.is_some();
@@ -252,6 +261,7 @@ impl State<'_> {
             && self.health == Some(Health::Up)
             && self.held_by.is_none()
             && !self.zero_weight
+            && self.weight.is_none()
     }
 }
 
@@ -273,7 +283,12 @@ fn line(name: String, groups: &[&Group], name_the_nodes: bool) -> Line {
         name + &state.address.map(|address| format!(" at {address}")).unwrap_or_default(),
         nodes.len().to_string(),
         format!("{}{via}{}", state.admin.label(), hold.unwrap_or_default()),
-        health + if state.zero_weight { ", weight 0" } else { "" },
+        health
+            + &state
+                .weight
+                .or(state.zero_weight.then_some(0))
+                .map(|weight| format!(", weight {weight}"))
+                .unwrap_or_default(),
         groups.iter().map(|group| group.sessions).sum::<u64>().to_string(),
         if name_the_nodes { range::fold(nodes) } else { String::new() },
     ]

@@ -1,12 +1,12 @@
 //! Arguments that several commands share.
 
-use std::{net::SocketAddr, num::NonZeroU32, path::PathBuf};
+use std::{collections::BTreeSet, net::SocketAddr, num::NonZeroU32, path::PathBuf};
 
 use clap::Args;
 
 use crate::{
     inventory::{Field, Format},
-    model::{AddressFilter, Admin, ChangeId, FleetName, Guard, Options, Period, WaveSizes},
+    model::{AddressFilter, Admin, ChangeId, FleetName, Guard, Options, Period, Ramp, WaveSizes, keyword},
 };
 
 #[derive(Args, Default)]
@@ -50,7 +50,7 @@ pub struct Rows {
 
 #[derive(Args, Default)]
 pub struct Joining {
-    /// The change that the step joins [default: adhoc]
+    /// The change that the step joins [default: adhoc; for a roll or a drill, a new one]
     #[arg(long, value_name = "ID")]
     pub change: Option<ChangeId>,
     /// Recorded with the step, and given to hooks
@@ -107,7 +107,19 @@ pub struct Run {
     /// How long to retry a failing gate [default: 5m]
     #[arg(long, value_name = "TIME")]
     pub gate_timeout: Option<Period>,
-    /// Override one guard: empty-backend, concentration, agent-managed, config-disabled, min-nodes or second-zone
+    /// Go on running the gates this long after the last wave
+    #[arg(long, value_name = "TIME")]
+    pub soak: Option<Period>,
+    /// hold, or back: undo what this run did, at once unless --gate-timeout is given [default: hold]
+    #[arg(long, value_name = "WHAT")]
+    pub on_gate_failure: Option<OnGateFailure>,
+    /// A returning server takes these shares of its weight first, such as 10%,50%
+    #[arg(long, value_name = "SHARES", value_delimiter = ',', value_parser = share)]
+    pub ramp: Vec<u32>,
+    /// How long each share lasts, with the gates running [default: 60s]
+    #[arg(long, value_name = "TIME")]
+    pub ramp_interval: Option<Period>,
+    /// Override one guard, by the word that its refusal gives
     #[arg(long, value_name = "GUARD", value_delimiter = ',')]
     pub allow: Vec<Guard>,
     /// Print the plan and write nothing, here or on the nodes
@@ -120,7 +132,26 @@ pub struct Run {
     pub holding: Holding,
 }
 
+keyword!(OnGateFailure { Hold = "hold", Back = "back" });
+
+fn share(text: &str) -> Result<u32, String> {
+    let share = text
+        .trim()
+        .strip_suffix('%')
+        .and_then(|number| number.parse().ok())
+        .filter(|share| (1..=100).contains(share));
+    share.ok_or("a share is from 1% to 100%, with the sign".into())
+}
+
 impl Run {
+    fn ramp_over(&self, base: Option<Ramp>) -> Option<Ramp> {
+        let interval =
+            self.ramp_interval.or(base.as_ref().map(|ramp| ramp.interval)).unwrap_or(Period::secs(60));
+        let given = BTreeSet::from_iter(self.ramp.iter().copied().filter(|share| *share < 100));
+        let shares = if self.ramp.is_empty() { base?.shares } else { Vec::from_iter(given) };
+        (!shares.is_empty()).then_some(Ramp { shares, interval })
+    }
+
     /// The flags that were given, over `base`: the defaults, or what a resumed run began with.
     pub fn over(&self, base: Options) -> Options {
         let given_or = |given: &Vec<String>, base| if given.is_empty() { base } else { given.clone() };
@@ -136,6 +167,13 @@ impl Run {
             gate_queries: given_or(&self.gate_queries, base.gate_queries),
             gate_timeout: self.gate_timeout.unwrap_or(base.gate_timeout),
             allow: base.allow.into_iter().chain(self.allow.iter().copied()).collect(),
+            soak: self.soak.or(base.soak),
+            back_after: match self.on_gate_failure {
+                Some(OnGateFailure::Back) => self.gate_timeout.or(Some(Period::secs(0))),
+                Some(OnGateFailure::Hold) => None,
+                None => base.back_after,
+            },
+            ramp: self.ramp_over(base.ramp),
             ..base
         }
     }
@@ -150,6 +188,16 @@ pub struct Holding {
     /// Serve Prometheus metrics at this address, such as 127.0.0.1:9877
     #[arg(long, value_name = "ADDR")]
     pub metrics: Option<SocketAddr>,
+}
+
+#[derive(Args)]
+pub struct RollCommand {
+    /// The command, for sh. It is told its machine or node in environment variables
+    #[arg(long = "run", value_name = "CMD")]
+    pub command: String,
+    /// How long it may take
+    #[arg(long, default_value = "30m", value_name = "TIME")]
+    pub run_timeout: Period,
 }
 
 #[derive(Args)]

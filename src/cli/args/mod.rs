@@ -9,7 +9,11 @@ use clap::{Args, Parser, Subcommand};
 pub use groups::*;
 pub use hints::with_better_hint;
 
-use crate::model::{ChangeId, NodeName, Period};
+use crate::{
+    engine::roll::UnknownRun,
+    model::{Amount, ChangeId, NodeName, Period, Weight},
+    plan::roll::Identity,
+};
 
 macro_rules! example {
     ($($line:literal),+) => { concat!("Examples:", $("\n  ", $line),+) };
@@ -114,6 +118,55 @@ pub enum Command {
         #[command(flatten)]
         rows: Rows,
     },
+    /// Set rows' weights
+    #[command(after_help = example!("hafleet -i prod weight 50% 'web/web-1' --change CR-3", "hafleet -i prod weight 20 @canary"))]
+    Weight {
+        /// A weight, or a share of the configured weight
+        #[arg(value_name = "N[%]")]
+        weight: Weight,
+        #[command(flatten)]
+        rows: Rows,
+    },
+    /// For each batch of machines: out on every node, run a command here, back through the checks
+    #[command(after_help = example!("hafleet -i prod roll 'web-*' --batch 25% --drain 2m --run 'ssh $HAFLEET_ADDRESS sudo deploy'"))]
+    Roll {
+        #[command(flatten)]
+        command: RollCommand,
+        /// Machines a batch: a count or a share
+        #[arg(long, default_value = "1", value_name = "SIZE")]
+        batch: Amount,
+        /// What makes rows one machine: name or address
+        #[arg(long, default_value = "name", value_name = "WHAT")]
+        by: Identity,
+        /// DRAIN first, and wait this long for the machine to be idle
+        #[arg(long, value_name = "TIME")]
+        drain: Option<Period>,
+        #[command(flatten)]
+        rows: Rows,
+    },
+    /// For each wave of HAProxy nodes: out of rotation, idle, run a command there, back in rotation
+    #[command(after_help = example!("hafleet -i prod roll-nodes -z b --wave 1,25% --run 'sudo apt-get install -y haproxy'"))]
+    RollNodes {
+        #[command(flatten)]
+        command: RollCommand,
+        /// The command reboots the node: wait for a new boot
+        #[arg(long)]
+        reboot: bool,
+        /// How long each node may take to become idle [default: 10m]
+        #[arg(long, value_name = "TIME")]
+        wait: Option<Period>,
+        #[command(flatten)]
+        step: StepArgs,
+    },
+    /// Rehearse: take rows out, run the gates --for a time, and bring them back
+    #[command(mut_arg("length", |length| length.required(true).help("How long to stay out")), after_help = example!("hafleet -i prod drill @canary '*-us-east1-b*' -z b --for 10m --gate-query 'job:error_ratio < 0.01'"))]
+    Drill {
+        /// DRAIN first, and wait this long for the rows to be idle
+        #[arg(long, value_name = "TIME")]
+        drain: Option<Period>,
+        #[command(flatten)]
+        rows: Rows,
+    },
     /// Take a zone's nodes out of rotation and stop HAProxy on them
     #[command(mut_arg("zones", |zones| zones.required(true)), after_help = example!("hafleet -i prod shutdown -z b --change CR-2 --watch"))]
     Shutdown {
@@ -142,6 +195,9 @@ pub enum Command {
         /// Replaces the step's --wait or --drain
         #[arg(long, alias = "drain", value_name = "TIME")]
         wait: Option<Period>,
+        /// For a roll's command whose end is unknown: run it `again`, or take it as `done`
+        #[arg(long, value_name = "WHAT")]
+        unknown_run: Option<UnknownRun>,
         #[command(flatten)]
         lock: Lock,
         #[command(flatten)]
@@ -270,6 +326,10 @@ impl Command {
                 | Self::Watch { .. }
                 | Self::Resume { .. }
                 | Self::Restore { .. }
+                | Self::Weight { .. }
+                | Self::Roll { .. }
+                | Self::RollNodes { .. }
+                | Self::Drill { .. }
                 | Self::Reapply { .. }
                 | Self::SetServerState(_)
         )

@@ -46,6 +46,8 @@ pub struct Stopped {
     cut: bool,
     /// The worker that was found idle, which says nothing of the next.
     idle: Option<Worker>,
+    /// The goal ends short of the stop.
+    leaves_running: bool,
     phase: Phase,
 }
 
@@ -57,7 +59,11 @@ impl Stopped {
             options.wait.unwrap_or(Options::SHUTDOWN_WAIT),
             inventory.shutdown.quiet_for.0,
         );
-        Self { wait, cut: options.cut_sessions, idle: None, phase: Phase::Departing }
+        Self { wait, cut: options.cut_sessions, idle: None, leaves_running: false, phase: Phase::Departing }
+    }
+
+    pub fn leaving_it_running(self, leaves_running: bool) -> Self {
+        Self { leaves_running, ..self }
     }
 
     fn then(&mut self, phase: Phase, action: Action) -> Result<Action, Blocked> {
@@ -116,6 +122,7 @@ impl Goal for Stopped {
                         && outage.stop.as_ref().is_none_or(|stop| stop.worker == Some(snapshot.worker))
                 });
                 let runtime = first.then(|| runtime_states(facts, snapshot)).transpose()?;
+                let pids = if self.leaves_running { Vec::new() } else { pids };
                 self.then(
                     Phase::Stopping,
                     Action::Record(Milestone::Stopping {
@@ -125,6 +132,7 @@ impl Goal for Stopped {
                     }),
                 )
             }
+            Phase::Stopping if self.leaves_running => Ok(Action::Done),
             Phase::Stopping => {
                 self.then(Phase::Confirming { began: None, down_since: None }, Action::Run(Hook::Stop))
             }

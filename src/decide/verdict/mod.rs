@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{idle::Sessions, intents};
+use super::{idle::Sessions, intents, weights};
 use crate::{
     change::{Change, Member, OutageState, Phase, RowLifecycle, RowRecord},
     model::{
@@ -61,6 +61,7 @@ impl Scope {
             || change.is_restoring(&member.node.name)
             || change.live_steps().any(|it| self.has(it.step.number) && it.includes(&member.node.name))
             || member.rows.values().any(|record| self.has(record.last_step))
+            || member.weights.values().any(|record| self.has(record.last_step))
     }
 }
 
@@ -137,7 +138,8 @@ fn while_stopped(change: &Change, scope: &Scope, member: &Member) -> Option<Prob
     let outage = member.outage.as_ref()?;
     let mut shutdowns =
         change.live_steps().filter(|it| it.step.kind == StepKind::Shutdown && it.includes(&member.node.name));
-    let judged = scope.has(outage.step) || shutdowns.any(|it| scope.has(it.step.number));
+    let judged = !change.step(outage.step).step.leaves_running()
+        && (scope.has(outage.step) || shutdowns.any(|it| scope.has(it.step.number)));
     match change.is_restoring(&member.node.name) || change.is_turning_back(outage.step) {
         true => Some(Problem::StillShutDown),
         false => (judged && (outage.state != OutageState::Stopped || outage.stopping_again))
@@ -156,8 +158,12 @@ fn while_running(change: &Change, scope: &Scope, member: &Member, snapshot: &Sna
     if !change.owed_now(member).is_empty() {
         return vec![Problem::NotRestored];
     }
-    let mut shutdowns = steps().filter(|it| it.step.kind == StepKind::Shutdown && it.includes(node));
-    if member.outage.as_ref().is_some_and(|outage| scope.has(outage.step))
+    let mut shutdowns = steps()
+        .filter(|it| it.step.kind == StepKind::Shutdown && !it.step.leaves_running() && it.includes(node));
+    if member
+        .outage
+        .as_ref()
+        .is_some_and(|outage| scope.has(outage.step) && !change.step(outage.step).step.leaves_running())
         || shutdowns.any(|it| member.outage.is_some() || it.reached.contains(node))
     {
         return vec![Problem::Running];
@@ -178,6 +184,24 @@ fn while_running(change: &Change, scope: &Scope, member: &Member, snapshot: &Sna
             .map(|intent| Problem::New(intent.row)),
     );
     let vacated = intents::vacated(change, node, snapshot).into_iter().filter(|(step, _)| scope.has(*step));
+    for (id, record) in member
+        .weights
+        .iter()
+        .filter(|(id, record)| scope.has(record.last_step) && !member.ramps.contains_key(id))
+    {
+        let wrong = snapshot
+            .rows
+            .get(id)
+            .map(|row| (row.weight, record.target(row.configured_weight)))
+            .filter(|(is, wanted)| is != wanted);
+        problems.extend(wrong.map(|(is, wanted)| Problem::Weighs { row: id.clone(), is, wanted }));
+    }
+    let unweighed = weights::new_rows(change, node, snapshot)
+        .into_iter()
+        .filter(|(step, _)| scope.has(*step))
+        .flat_map(|(_, rows)| rows);
+    problems
+        .extend(unweighed.filter(|it| snapshot.rows[&it.row].weight != it.to).map(|it| Problem::New(it.row)));
     problems.extend(vacated.map(|(_, intent)| Problem::Vacated(intent.row)));
     problems.extend(reached().filter_map(|it| selected_odd_row(&it.step.rows, snapshot)));
     problems.dedup();
@@ -264,7 +288,7 @@ fn orphans(change: &Change, scope: &Scope, member: &Member, pins: &[(ChangeId, R
         let judged = record.filter(|record| scope.has(record.last_step));
         match *owner == change.id {
             true => {
-                !record.is_some_and(RowRecord::is_live)
+                !change.has_row(&member.node.name, row)
                     && (judged.is_some() || !change.id.is_adhoc() || scope.excused.is_empty())
             }
             false => {

@@ -34,6 +34,12 @@ pub enum Problem {
     Left { row: RowId, is: Admin, wanted: Admin },
     #[error("ready has no effect on {row}: it tracks {tracked}, which is {}", is.label())]
     Tracks { row: RowId, tracked: RowId, is: Admin },
+    #[error("{row} has weight {is}, not {wanted}")]
+    Weighs { row: RowId, is: u32, wanted: u32 },
+    #[error("the backend of {0} balances statically, and takes only all of the weight or none")]
+    FixedWeight(RowId),
+    #[error("the roll is not over")]
+    Rolling,
     #[error("the agent check of {0} is on")]
     AgentOn(RowId),
     #[error("the agent check of {0} is still off")]
@@ -68,7 +74,9 @@ pub enum Problem {
 impl Problem {
     pub fn rows(&self) -> Vec<&RowId> {
         match self {
-            Self::Differs { row, .. }
+            Self::Weighs { row, .. }
+            | Self::FixedWeight(row)
+            | Self::Differs { row, .. }
             | Self::Left { row, .. }
             | Self::Tracks { row, .. }
             | Self::Moved { row, .. }
@@ -97,6 +105,6 @@ impl Problem {
 
     /// A restore can do nothing more about it, and closes the change all the same.
     pub fn is_beyond_restore(&self) -> bool {
-        matches!(self, Self::Differs { .. } | Self::Left { .. } | Self::Tracks { .. })
+        matches!(self, Self::Weighs { .. } | Self::Differs { .. } | Self::Left { .. } | Self::Tracks { .. })
     }
 }

@@ -10,12 +10,16 @@ use crate::{
         Change,
         claims::{Against, Wanted},
     },
-    decide::{intents, verdict},
+    decide::{
+        intents,
+        verdict::{self, Problem},
+        weights,
+    },
     engine::Refusal,
     inventory::{Inventory, SelectError, range},
     model::{
         AddressFilter, Admin, ChangeId, Hook, Intent, Invalid, Node, NodeName, Observation, Options, Row,
-        RowFilter, RowId, Stage, StepKind,
+        RowFilter, RowId, Stage, StepKind, Weighing,
     },
     node::NodeError,
     plan::{self, is_shutdown},
@@ -89,6 +93,12 @@ pub fn no_conflict(
             let snapshot = observations.get(name).and_then(Observation::snapshot);
             let intents =
                 snapshot.map(|snapshot| intents::intents(change, stage, name, snapshot)).unwrap_or_default();
+            let weighed = snapshot.into_iter().flat_map(|snapshot| {
+                weights::weighings(change, stage, name, snapshot).into_iter().map(|it| {
+                    (name.clone(), it.row.clone(), snapshot.rows.get(&it.row).and_then(Row::address))
+                })
+            });
+            wanted.rows.extend(weighed);
             wanted.nodes.extend(intents.is_empty().then(|| name.clone()));
             // Undoing a `ready` that found the row ready writes nothing, whoever has the row now.
             let writes = |it: &Intent| matches!(stage, Stage::Do(_)) || it.to.max(it.from) != Admin::Ready;
@@ -138,7 +148,18 @@ pub fn obstacle(
             matters && step(stage).selects(node, row, snapshot.rows.get(row).and_then(|it| it.address()))
         };
         let orphans = || verdict::name_orphans(pins.iter().filter(in_the_way)).into_iter().next();
+        let refused = |it: &Weighing| {
+            snapshot.rows[&it.row].fixed_weight
+                && ![0, snapshot.rows[&it.row].configured_weight].contains(&it.to)
+        };
+        let fixed = || {
+            weights::weighings(change, *stage, node, snapshot)
+                .into_iter()
+                .find(refused)
+                .map(|it| Problem::FixedWeight(it.row))
+        };
         verdict::selected_odd_row(&step(stage).rows, snapshot)
+            .or_else(fixed)
             .or_else(orphans)
             .map(|problem| problem.to_string())
     })

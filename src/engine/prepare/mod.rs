@@ -14,8 +14,8 @@ use crate::{
     decide::verdict::Scope,
     journal::StoreError,
     model::{
-        ChangeId, Event, HolderRole, NodeFilter, NodeName, Observation, Options, Part, Period, Record,
-        RowFilter, Stage, StepKind, StepNo, text,
+        ChangeId, Event, HolderRole, NodeFilter, NodeName, Observation, Options, Part, Period, Record, Roll,
+        RowFilter, RowId, Stage, StepKind, StepNo, Weight, text,
     },
     plan::{self, Inputs, Plan},
 };
@@ -27,10 +27,20 @@ pub struct StepRequest {
     pub words: Vec<(String, RowFilter)>,
     pub reason: String,
     pub expires: Option<Period>,
+    pub weight: Option<Weight>,
+    pub spared: BTreeMap<NodeName, BTreeSet<RowId>>,
+    /// The roll that begins with this step.
+    pub roll: Option<Box<Roll>>,
+}
+
+impl StepRequest {
+    pub fn new(kind: StepKind, select: NodeFilter, words: Vec<(String, RowFilter)>, reason: String) -> Self {
+        Self { kind, select, words, reason, expires: None, weight: None, spared: BTreeMap::new(), roll: None }
+    }
 }
 
 pub enum Request {
-    Step(StepRequest),
+    Step(Box<StepRequest>),
     Resume,
     Restore {
         reason: String,
@@ -113,7 +123,7 @@ pub async fn prepare(
     let revision = change.revision;
     let new_step = matches!(request, Request::Step(_)).then_some(change.next_step());
     let mut opening = opening::first_records(cx, &change, &request, flags)?;
-    let adds_steps = matches!(opening.first(), Some(Event::Step { .. }));
+    let adds_steps = matches!(opening.last(), Some(Event::Step { .. }));
     let scope = match opening.first() {
         _ if new_step.is_some() => Scope::of_next_step(&change),
         Some(Event::Restore { part: Some(_), .. }) => Scope::of_a_part(&change),

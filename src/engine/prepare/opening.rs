@@ -6,7 +6,9 @@ use super::{Request, StepRequest};
 use crate::{
     change::Change,
     engine::{Context, Refusal},
-    model::{Closure, Event, NodeFilter, NodeName, Options, Part, RowFilter, Step, StepKind, StepNo},
+    model::{
+        Closure, Event, NodeFilter, NodeName, Options, Part, Purpose, RowFilter, Step, StepKind, StepNo,
+    },
 };
 
 /// A resumed rollout needs none.
@@ -24,7 +26,17 @@ pub fn first_records(
     };
     let record = |step: Step| Event::Step { step: step.into() };
     Ok(match (request, change.closed) {
-        (Request::Step(request), _) => vec![record(new_step(cx, change, request, flags(Options::default())))],
+        (Request::Step(request), _) => {
+            let step = new_step(cx, change, request, flags(Options::default()));
+            // A roll and a drill end by restoring their whole change.
+            let begins_a_job = request.roll.is_some() || step.options.purpose == Some(Purpose::Drill);
+            let joins_a_job =
+                (change.roll.is_some() && step.options.purpose != Some(Purpose::Roll)) || change.is_drill();
+            if joins_a_job || (begins_a_job && (change.is_open() || change.id.is_adhoc())) {
+                return Err(Refusal::Shared(change.id.clone()));
+            }
+            request.roll.clone().map(|roll| Event::Roll { roll }).into_iter().chain([record(step)]).collect()
+        }
         (_, Some(Closure::Released)) => {
             return Err(Refusal::Impossible(format!("{} has been released, so it is closed", change.id)));
         }
@@ -55,7 +67,8 @@ fn new_step(cx: &Context, change: &Change, request: &StepRequest, mut options: O
         reason: request.reason.clone(),
         expires: request.expires.map(|after| cx.clock.now() + after.0),
         repeats: None,
-        spared: Default::default(),
+        weight: request.weight,
+        spared: request.spared.clone(),
     }
 }
 
@@ -85,7 +98,7 @@ fn repeated_steps(
                 .cloned()
                 .collect(),
             select,
-            options: flags(earlier.options.without_gates()),
+            options: flags(earlier.options.pace_only()),
             operator: cx.operator.clone(),
             repeats: Some(*number),
             ..earlier.clone()

@@ -22,7 +22,9 @@ pub struct Suspicion {
 
 impl Suspicion {
     pub fn of(change: &Change, member: &Member) -> Option<Self> {
-        let moving = member.rows.values().any(|record| record.is_live() && record.from.is_some());
+        let moving = member.rows.values().any(|record| record.is_live() && record.from.is_some())
+            || !member.ramps.is_empty()
+            || member.weights.values().any(|record| !record.read_back);
         let socket =
             moving || member.outage.as_ref().is_some_and(|outage| outage.state != OutageState::Stopped);
         // A watcher writes pins with no row on the move, whenever it finds them gone.

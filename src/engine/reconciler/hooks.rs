@@ -1,15 +1,45 @@
 //! The inventory's hooks, run on a node.
 
+use std::time::Duration;
+
 use super::NodeReconciler;
 use crate::{
     engine::Failure,
     inventory::Hooks,
     model::{Event, Hook},
     node::{NodeError, retry::Patience},
-    transport::TransportError,
+    transport::{Output, TransportError},
 };
 
 impl NodeReconciler {
+    fn variables(&self) -> Vec<(&'static str, String)> {
+        vec![
+            ("HAFLEET_NODE", self.name().to_string()),
+            ("HAFLEET_CHANGE", self.session.key.id.to_string()),
+            ("HAFLEET_REASON", self.session.ledger.read(|change| change.reason().to_owned())),
+            ("HAFLEET_SUDO", self.node().sudo_prefix().trim().into()),
+        ]
+    }
+
+    /// Runs a roll's command, with `started` on record first. It is not safe to repeat, so it is run only once.
+    pub async fn run_once(
+        &self,
+        script: &str,
+        batch: usize,
+        limit: Duration,
+        started: Event,
+    ) -> Result<Result<Output, NodeError>, Failure> {
+        self.await_earlier_commands().await?;
+        self.session.ledger.record(started);
+        let permit = self.session.ledger.permit().await?;
+        let variables = [self.variables(), vec![("HAFLEET_BATCH", batch.to_string())]].concat();
+        Ok(self
+            .remote
+            .run_hook(&permit, Hook::Run, script.into(), variables, limit)
+            .await
+            .map_err(|failed| self.given_up(failed)))
+    }
+
     /// Runs the hook, if the inventory has it, and returns its exit status if that is `expected`.
     /// Hooks are safe to repeat, so one that was cut off is run again once it has ended.
     pub(super) async fn run_hook(&self, hook: Hook, expected: &[i32]) -> Result<i32, Failure> {
@@ -18,12 +48,7 @@ impl NodeReconciler {
         let sudo = self.node().sudo_prefix();
         // Hooks run as the login user and say sudo themselves; only the defaults are ours to complete.
         let prefix = if Hooks::default().script(hook) == Some(script) { sudo } else { "" };
-        let variables = vec![
-            ("HAFLEET_NODE", self.name().to_string()),
-            ("HAFLEET_CHANGE", self.session.key.id.to_string()),
-            ("HAFLEET_REASON", ledger.read(|change| change.reason().to_owned())),
-            ("HAFLEET_SUDO", sudo.trim().into()),
-        ];
+        let variables = self.variables();
         let record =
             |status, output| ledger.record(Event::Hook { node: self.name().clone(), hook, status, output });
         let mut patience = Patience::new(self.remote.timeout);

@@ -14,7 +14,7 @@ mod pursue;
 mod reloads;
 mod state;
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 pub use pins::remove_pins;
 use tokio::{sync::Mutex, time::Instant};
@@ -26,7 +26,10 @@ use crate::{
     change::Member,
     decide::{intents, verdict::Problem},
     latest::Latest,
-    model::{Event, Intent, Node, NodeName, Observation, RowId, Snapshot, Stage, text},
+    model::{
+        Event, Intent, Load, Node, NodeName, Observation, ProxyName, RampPoint, RowId, Snapshot, Stage,
+        StepNo, Weighing, text,
+    },
     node::{PinError, RemoteNode, retry::Patience},
     view::Activity,
 };
@@ -125,10 +128,7 @@ impl NodeReconciler {
 
     /// Changes what is desired of rows. The next pass carries it out.
     pub fn intend(&self, stage: Stage, snapshot: &Snapshot, rows: Vec<Intent>) {
-        let load = |intent: &Intent| {
-            snapshot.backends.get_key_value(&intent.row.backend).map(|(name, load)| (name.clone(), *load))
-        };
-        let load = rows.iter().filter_map(load).collect();
+        let load = load_of(snapshot, rows.iter().map(|intent| &intent.row));
         self.session.ledger.record(Event::Intent {
             stage,
             node: self.name().clone(),
@@ -136,6 +136,23 @@ impl NodeReconciler {
             rows,
             load,
         });
+    }
+
+    pub fn weigh(&self, stage: Stage, snapshot: &Snapshot, rows: Vec<Weighing>) {
+        let load = load_of(snapshot, rows.iter().map(|weighing| &weighing.row));
+        self.session.ledger.record(Event::Weighing {
+            stage,
+            node: self.name().clone(),
+            worker: snapshot.worker,
+            rows,
+            load,
+        });
+    }
+
+    pub fn ramp(&self, step: StepNo, rows: BTreeMap<RowId, RampPoint>) {
+        if !rows.is_empty() {
+            self.session.ledger.record(Event::Ramp { step, node: self.name().clone(), rows });
+        }
     }
 
     /// A pass, tried again through faults that may pass. A node that the change has taken out may
@@ -194,4 +211,8 @@ impl NodeReconciler {
         self.working("ruling out an earlier write");
         self.sleep((since.elapsed() / 4).clamp(CHECK_POLL, Duration::from_secs(1))).await
     }
+}
+
+fn load_of<'a>(snapshot: &Snapshot, rows: impl Iterator<Item = &'a RowId>) -> BTreeMap<ProxyName, Load> {
+    rows.filter_map(|row| Some((row.backend.clone(), *snapshot.backends.get(&row.backend)?))).collect()
 }

@@ -1,6 +1,10 @@
 //! One pass over one node: observe, decide, write, read back, until there is nothing to send.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use tokio::time::Instant;
 
@@ -11,10 +15,11 @@ use crate::{
         intents::{self, Overtaken},
         outage, pins,
         rows::{Moves, Situation},
+        weights,
     },
     engine::Failure,
     haproxy::{Command, Reply, state_file::Pins},
-    model::{Admin, Event, Intent, RowId, Snapshot, Stage, Worker, text},
+    model::{Admin, Event, Intent, RampPoint, RowId, Snapshot, Stage, Worker, text},
     node::Applied,
 };
 
@@ -140,7 +145,9 @@ impl NodeReconciler {
                 record.from.is_none()
                     && snapshot.rows.get(id).is_some_and(|row| row.bits.own() < record.admin.want)
             };
-            !new_worker && records.get(id).is_some_and(fought_over)
+            !new_worker
+                && (records.get(id).is_some_and(fought_over)
+                    || snapshot.rows.get(id).is_some_and(|row| weights::has_lapsed(member, id, row)))
         });
         let drives = |id: &RowId, record: &RowRecord| {
             !state.contested.contains(id) && self.session.drives(record.last_step)
@@ -161,8 +168,18 @@ impl NodeReconciler {
         };
         let others: Vec<_> = others.iter().map(AsRef::as_ref).collect();
         let (before, after) = outage::commands(member, &others, snapshot, &state.frontends);
-        moves.commands = [before, moves.commands, after].concat();
-        let pins = if has_pins { pins::wanted(records, snapshot, &moves.freeing) } else { Pins::default() };
+        // A returning server has its first weight before it serves.
+        let weighing = weights::moves(member, snapshot, |id, step| {
+            !state.contested.contains(id) && self.session.drives(step)
+        });
+        moves.commands = [before, weighing.commands, moves.commands, after].concat();
+        moves.lapsed = Vec::from_iter(BTreeSet::from_iter(moves.lapsed.into_iter().chain(weighing.lapsed)));
+        moves.weighed = weighing.settled;
+        let mut pins = Pins::default();
+        if has_pins {
+            pins = pins::wanted(records, snapshot, &moves.freeing);
+            weights::pin(member, snapshot, &mut pins);
+        }
         (moves, pins)
     }
 
@@ -197,6 +214,7 @@ impl NodeReconciler {
         state.put_back.clear();
         commands.iter().for_each(|command| state.evidence.sent(command));
         state.frontends.sent(commands, &applied.replies);
+        self.give_up_refused_ramps(&applied.replies);
         // Somebody may have changed a row between our read and our write.
         let in_doubt = self.member(|member| member.doubt.is_some());
         for (id, record) in moving {
@@ -213,6 +231,22 @@ impl NodeReconciler {
             }
         }
         Ok(applied)
+    }
+
+    /// A hash may be static, which shows only in HAProxy's refusal. Such a server returns at its full weight.
+    fn give_up_refused_ramps(&self, replies: &[Reply]) {
+        for reply in replies.iter().filter(|reply| reply.refuses_weights()) {
+            let Command::SetWeight(id, _) = &reply.command else { continue };
+            let Some(ramp) = self
+                .member(|member| member.ramps.get(id).copied())
+                .filter(|ramp| ramp.point.share != RampPoint::END)
+            else {
+                continue;
+            };
+            self.session
+                .note(self.name(), format!("{id} returns without a ramp: its backend balances statically"));
+            self.ramp(ramp.step, [(id.clone(), RampPoint { share: RampPoint::END, ..ramp.point })].into());
+        }
     }
 
     /// A row that was somebody's before the change, and that they have lifted, has a new baseline.
@@ -270,6 +304,9 @@ impl NodeReconciler {
                 );
             }
             ledger.record(Event::Settled { node: node(), rows: moves.settled });
+        }
+        if !moves.weighed.is_empty() && unpinned.is_none() {
+            ledger.record(Event::Weighed { node: node(), rows: moves.weighed });
         }
         self.publish();
         Ok(Pass {

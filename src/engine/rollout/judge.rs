@@ -89,8 +89,9 @@ impl Rollout<'_> {
             && !interrupted
             && beyond_restore
             && plan::stages(&change).is_empty();
+        let turns_back = matches!(rolled, Err(Halt::TurnBack(_)));
         let (outcome, stopped_by) = match rolled {
-            Err(Halt::Stopped(why)) => (Outcome::Incomplete, Some(why)),
+            Err(Halt::Stopped(why) | Halt::TurnBack(why)) => (Outcome::Incomplete, Some(why)),
             Err(Halt::Interrupted) => (Outcome::Interrupted, None),
             Ok(()) if interrupted => (Outcome::Interrupted, None),
             Ok(()) => (verdict.outcome(), None),
@@ -103,6 +104,7 @@ impl Rollout<'_> {
             old_workers_counted: sessions.iter().all(|it| matches!(it.old, OldSessions::Counted(_))),
             elapsed_ms: 0,
             stopped_by,
+            turns_back,
             problems: verdict.summary(),
         };
         (summary, restored)

@@ -18,15 +18,16 @@ use tokio::time::Instant;
 use self::round::Round;
 use super::{
     Context, Failure, Prepared, Refusal,
-    error_gate::ErrorGate,
+    gates::Gates,
     pace::{Halt, Pacer},
     reconcilers::Reconcilers,
     session::ChangeSession,
 };
 use crate::{
+    change::Change,
     decide::verdict::Problem,
     journal::Ledger,
-    model::{Closure, Event, HolderRole, NodeName, Observation, Outcome, Record, Stage, Summary},
+    model::{Closure, Event, HolderRole, NodeName, Outcome, Record, Stage, Summary},
     plan::{self, Plan},
     view::Activity,
 };
@@ -43,7 +44,7 @@ struct Rollout<'a> {
     waves_begun: Cell<usize>,
     rows_changed: Cell<usize>,
     failed: RefCell<BTreeMap<NodeName, (Stage, Failure)>>,
-    errors: tokio::sync::Mutex<ErrorGate>,
+    gates: Gates<'a>,
 }
 
 pub async fn execute(cx: &Arc<Context>, prepared: Prepared) -> Result<Summary, Refusal> {
@@ -83,15 +84,12 @@ pub async fn execute(cx: &Arc<Context>, prepared: Prepared) -> Result<Summary, R
     };
     let (mut summary, restored) =
         tokio::select! { biased; never = halt_if_broken => never, judged = run => judged };
+    drop(rollout);
     summary.elapsed_ms = started.elapsed().as_millis() as u64;
     let last_words = |session: &ChangeSession| {
-        let operator = cx.operator.clone();
-        let closed = restored.then(|| {
-            match session.ledger.read(|change| change.part.is_some() && !change.is_spent()) {
-                true => Event::PartRestored { operator },
-                false => Event::Closed { how: Closure::Restored, operator },
-            }
-        });
+        let closed = session
+            .ledger
+            .read(|change| if restored { end_of_restore(change, &cx.operator) } else { Vec::new() });
         session.ledger.record_all(closed.into_iter().chain([Event::Ended(summary.clone())]));
     };
     if let Err(error) = reconcilers.end(last_words).await {
@@ -99,30 +97,42 @@ pub async fn execute(cx: &Arc<Context>, prepared: Prepared) -> Result<Summary, R
         cx.sink
             .publish(Some(&change.id), Record { at: cx.clock.now(), event: Event::Ended(summary.clone()) });
     }
-    cx.sink.board(|board| board.run.wave = None);
+    cx.sink.board(|board| (board.run.wave, board.run.until) = (None, None));
     Ok(summary)
+}
+
+fn end_of_restore(change: &Change, operator: &str) -> Vec<Event> {
+    let closed = Event::Closed { how: Closure::Restored, operator: operator.into() };
+    match &change.roll {
+        Some(progress) => {
+            let (number, of) = (progress.done + 1, progress.roll.batches.len());
+            (number <= of)
+                .then_some(Event::BatchDone { number, of })
+                .into_iter()
+                .chain((number >= of).then_some(closed))
+                .collect()
+        }
+        None if change.part.is_some() && !change.is_spent() => {
+            vec![Event::PartRestored { operator: operator.into() }]
+        }
+        None => vec![closed],
+    }
 }
 
 impl<'a> Rollout<'a> {
     fn new(reconcilers: &'a Reconcilers, prepared: &'a Prepared, has_rivals: bool) -> Self {
-        let mut errors = ErrorGate::default();
-        // A resumed run answers for what the interrupted one moved.
-        for (name, before) in &prepared.change.load_before {
-            if let Some((member, Observation::Up(mark))) =
-                prepared.change.members.get(name).zip(prepared.observations.get(name))
-            {
-                errors.follow(&member.node, before.clone(), mark.clone());
-            }
-        }
+        let session = &reconcilers.session;
         Self {
-            session: &reconcilers.session,
+            session,
             reconcilers,
             prepared,
             has_rivals: has_rivals.into(),
             waves_begun: Cell::new(0),
             rows_changed: Cell::new(0),
             failed: RefCell::default(),
-            errors: errors.into(),
+            gates: Gates::new(&session.cx, &prepared.change, &prepared.observations, |event| {
+                session.ledger.record(event)
+            }),
         }
     }
 

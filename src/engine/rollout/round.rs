@@ -1,12 +1,16 @@
 //! The work behind the pacer for one plan: applies its stages to nodes, and keeps the score.
 
-use std::{cell::RefCell, collections::BTreeSet};
+use std::{
+    cell::RefCell,
+    collections::{BTreeMap, BTreeSet},
+};
 
 use super::Rollout;
 use crate::{
     decide::idle::Subject,
     engine::{
         Failure,
+        gates::Occasion,
         pace::{Halt, Work},
         reconciler::NodeReconciler,
         stage::{self, StageEnd, StageWork, Turn},
@@ -22,8 +26,10 @@ pub(super) struct Round<'a> {
     waves_before: usize,
     /// Nodes that wait for the next round.
     deferred: RefCell<BTreeSet<NodeName>>,
+    /// Nodes whose servers are on a ramp, with how many rows have changed.
+    ramping: RefCell<BTreeMap<NodeName, usize>>,
     /// A gate or guard that stopped one lane stops them all.
-    halted: RefCell<Option<String>>,
+    halted: RefCell<Option<Halt>>,
 }
 
 impl<'a> Round<'a> {
@@ -33,8 +39,13 @@ impl<'a> Round<'a> {
             plan,
             waves_before: rollout.waves_begun.get(),
             deferred: RefCell::default(),
+            ramping: RefCell::default(),
             halted: RefCell::default(),
         }
+    }
+
+    fn halt_every_lane(&self, halt: &Halt) {
+        self.halted.borrow_mut().get_or_insert_with(|| halt.clone());
     }
 
     /// The wave's number in the run, and how many there are so far.
@@ -57,13 +68,19 @@ impl<'a> Round<'a> {
         } else {
             Activity::Done
         });
-        let Some(mark) = mark else { return };
+        self.follow_traffic(stage, reconciler, changed).await;
+    }
+
+    /// From here on, the built-in gate judges what the node has moved.
+    async fn follow_traffic(&self, stage: Stage, reconciler: &NodeReconciler, changed: usize) {
+        let (rollout, node) = (self.rollout, reconciler.name());
+        let Some(mark) = reconciler.remote.worker.last() else { return };
         let before = rollout.ledger().read(|change| match (stage, change.step(stage.step()).step.kind) {
             (Stage::Undo(_), StepKind::Shutdown) => Some(mark.backends.clone()),
             _ => change.load_before.get(node).filter(|_| changed > 0).cloned(),
         });
         if let Some(before) = before {
-            rollout.errors.lock().await.follow(reconciler.node(), before, mark);
+            rollout.gates.errors.lock().await.follow(reconciler.node(), before, mark);
         }
     }
 }
@@ -71,10 +88,7 @@ impl<'a> Round<'a> {
 impl Work for Round<'_> {
     async fn admit(&self, stage: &StagePlan, wave: &Wave) -> Result<(), Halt> {
         let admitted = self.check_wave(stage, wave).await;
-        if let Err(Halt::Stopped(why)) = &admitted {
-            self.halted.replace(Some(why.clone()));
-        }
-        admitted
+        admitted.inspect_err(|halt| self.halt_every_lane(halt))
     }
 
     fn begin(&self, stage: &StagePlan, wave: &Wave) {
@@ -97,7 +111,10 @@ impl Work for Round<'_> {
     async fn apply_stage(&self, StagePlan { stage, options, .. }: &StagePlan, node: &NodeName, turn: Turn) {
         let rollout = self.rollout;
         // A node that has not finished one stage keeps what a later one would take away, such as its canary.
-        if rollout.has_failed(node) || self.deferred.borrow().contains(node) {
+        if rollout.has_failed(node)
+            || self.deferred.borrow().contains(node)
+            || self.ramping.borrow().contains_key(node)
+        {
             return;
         }
         let reconciler = rollout.reconcilers.of(node);
@@ -109,6 +126,11 @@ impl Work for Round<'_> {
         .await
         {
             Ok(StageEnd::Done { changed }) => self.done(*stage, &reconciler, changed).await,
+            Ok(StageEnd::Ramping { changed }) => {
+                reconciler.working("ramping");
+                self.follow_traffic(*stage, &reconciler, 1).await;
+                self.ramping.borrow_mut().insert(node.clone(), changed);
+            }
             Ok(StageEnd::NeedsWave) => {
                 reconciler.show(Activity::Waiting);
                 self.deferred.borrow_mut().insert(node.clone());
@@ -118,7 +140,38 @@ impl Work for Round<'_> {
         }
     }
 
-    fn blocked(&self, options: &Options) -> Option<String> {
+    async fn finish(&self, StagePlan { stage, options, .. }: &StagePlan, wave: &Wave) -> Result<(), Halt> {
+        let rollout = self.rollout;
+        loop {
+            let ramping =
+                Vec::from_iter(wave.nodes.iter().filter(|node| self.ramping.borrow().contains_key(*node)));
+            let Some(ramp) = options.ramp.as_ref().filter(|_| !ramping.is_empty()) else { return Ok(()) };
+            rollout.cx().sink.progress(None, format!("next share in {}", ramp.interval));
+            let gates = rollout.gates.hold_for(
+                ramp.interval,
+                options,
+                Occasion::new(&rollout.session.key.id, "in the ramp"),
+            );
+            rollout.unless_halted(gates).await?.inspect_err(|halt| self.halt_every_lane(halt))?;
+            rollout.unless_halted(rollout.cx().steering.unpaused()).await?;
+            self.halted.borrow().clone().map_or(Ok(()), Err)?;
+            let advance = async |node: &NodeName| {
+                let reconciler = rollout.reconcilers.of(node);
+                let advanced = stage::ramp::advance(&reconciler, *stage, options).await;
+                let changed = (!matches!(advanced, Ok(false)))
+                    .then(|| self.ramping.borrow_mut().remove(node))
+                    .flatten();
+                match advanced {
+                    Ok(true) => self.done(*stage, &reconciler, changed.unwrap_or(0)).await,
+                    Ok(false) | Err(Failure::Interrupted) => {}
+                    Err(failure) => rollout.fail(*stage, node, failure),
+                }
+            };
+            futures::future::join_all(ramping.into_iter().map(advance)).await;
+        }
+    }
+
+    fn blocked(&self, options: &Options) -> Option<Halt> {
         let failed = self.rollout.failed.borrow();
         let unsafe_node = failed.iter().find(|(_, (_, failure))| failure.stops_the_waves());
         let over = || {
@@ -128,9 +181,10 @@ impl Work for Round<'_> {
                 options.max_failures
             )
         };
-        (self.halted.borrow().clone())
-            .or(unsafe_node.map(|(node, _)| format!("it is not safe to go on after {node}")))
-            .or_else(|| (failed.len() > options.max_failures).then(over))
+        let why = unsafe_node
+            .map(|(node, _)| format!("it is not safe to go on after {node}"))
+            .or_else(|| (failed.len() > options.max_failures).then(over));
+        self.halted.borrow().clone().or(why.map(Halt::Stopped))
     }
 
     async fn retry(&self) {

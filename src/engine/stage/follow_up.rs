@@ -2,7 +2,7 @@
 //! HAProxy that has been started, or that is new in the zone.
 
 use super::{
-    rows::{adopt_new_rows, release_vacated},
+    new_rows::{adopt_new_rows, release_vacated},
     shut_down,
 };
 use crate::{

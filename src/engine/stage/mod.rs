@@ -1,6 +1,8 @@
 //! What a wave does on one node. It only says what is desired, and when; the reconciler acts.
 
 mod follow_up;
+mod new_rows;
+pub mod ramp;
 mod rows;
 
 pub use follow_up::{confirm_stop, follow_up};
@@ -34,6 +36,10 @@ pub enum StageEnd {
     Done {
         changed: usize,
     },
+    /// Its servers are back at a share of their weight.
+    Ramping {
+        changed: usize,
+    },
     /// It has something to move after all.
     NeedsWave,
 }
@@ -52,24 +58,44 @@ pub async fn apply_stage(reconciler: &NodeReconciler, work: &StageWork<'_>) -> R
         }
         // Its rows are held already, and are checked when it runs again.
         (Stage::Do(_), _) if reconciler.member(Member::is_stopped) => StageEnd::Done { changed: 0 },
-        (_, StepKind::Drain | StepKind::Maint | StepKind::Ready) => {
+        (_, StepKind::Drain | StepKind::Maint | StepKind::Ready | StepKind::Weight) => {
             rows::move_rows(reconciler, work, kind).await?
         }
     };
-    let ends_the_pause = reconciler.member(|member| match work.stage {
-        Stage::Undo(_) => member.config_paused == Some(step),
-        // Nobody restores adhoc, so its pause ends with its last hold on the node.
-        Stage::Do(_) => kind == StepKind::Ready && session.key.id.is_adhoc() && !member.holds(),
-    });
-    if ends_the_pause && matches!(end, StageEnd::Done { .. }) {
-        reconciler.pursue(step, ConfigResumed::default()).await?;
+    if matches!(end, StageEnd::Done { .. }) {
+        end_pause(reconciler, work.stage).await?;
     }
     Ok(end)
 }
 
+/// Resumes config management, if the pause ends with this stage.
+async fn end_pause(reconciler: &NodeReconciler, stage: Stage) -> Result<(), Failure> {
+    let (session, step) = (&reconciler.session, stage.step());
+    let lets_go = session
+        .ledger
+        .read(|change| matches!(change.step(step).step.kind, StepKind::Ready | StepKind::Weight));
+    let ends_the_pause = reconciler.member(|member| match stage {
+        Stage::Undo(_) => member.config_paused == Some(step),
+        // Nobody restores adhoc, so its pause ends with its last hold on the node.
+        Stage::Do(_) => lets_go && session.key.id.is_adhoc() && !member.holds(),
+    });
+    if ends_the_pause {
+        reconciler.pursue(step, ConfigResumed::default()).await?;
+    }
+    Ok(())
+}
+
 async fn shut_down(reconciler: &NodeReconciler, step: StepNo, options: &Options) -> Result<(), Failure> {
-    reconciler.pursue(step, ConfigPaused::default()).await?;
-    reconciler.pursue(step, Stopped::new(options, &reconciler.session.cx.inventory())).await
+    let leaves_running = reconciler.session.ledger.read(|change| change.step(step).step.leaves_running());
+    if options.pause_config || !leaves_running {
+        reconciler.pursue(step, ConfigPaused::default()).await?;
+    }
+    reconciler
+        .pursue(
+            step,
+            Stopped::new(options, &reconciler.session.cx.inventory()).leaving_it_running(leaves_running),
+        )
+        .await
 }
 
 async fn bring_back(reconciler: &NodeReconciler, step: StepNo, options: &Options) -> Result<(), Failure> {

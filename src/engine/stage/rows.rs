@@ -1,70 +1,76 @@
-//! A step about rows, on one node: check the guards and the claims, and record the intent.
+//! A step about rows, on one node: check the guards and the claims, and record what is desired.
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
-use super::{StageEnd, StageWork, Turn};
+use super::{StageEnd, StageWork, Turn, ramp};
 use crate::{
-    change::{
-        RowLifecycle, RowRecord,
-        claims::{Against, Wanted},
-    },
+    change::claims::{Against, Wanted},
     decide::{
         goal::{ConfigPaused, Drained},
-        intents, verdict,
+        intents, verdict, weights,
     },
     engine::{
         Failure,
-        failure::Undone,
         reconciler::{Freshness, NodeReconciler},
     },
-    model::{Admin, Event, Intent, Options, RowId, Snapshot, Stage, StepKind, StepNo, text},
-    plan::guards::Findings,
+    model::{Admin, Intent, Options, RampPoint, RowId, Snapshot, Stage, StepKind, StepNo},
+    plan::{Proposal, guards::Findings},
 };
 
-fn guard(
-    reconciler: &NodeReconciler,
+pub(super) fn propose<'a>(
+    reconciler: &'a NodeReconciler,
     stage: Stage,
-    snapshot: &Snapshot,
-    intents: &[Intent],
+    options: &Options,
+    snapshot: &'a Snapshot,
+) -> Proposal<'a> {
+    reconciler.session.ledger.read(|change| Proposal::of(change, stage, options, reconciler.name(), snapshot))
+}
+
+pub(super) fn guard(
+    reconciler: &NodeReconciler,
+    proposal: &Proposal,
     options: &Options,
 ) -> Result<(), Failure> {
     let mut findings = Findings::default();
-    findings.check_rows(
-        &reconciler.session.cx.inventory().guards,
-        stage,
-        reconciler.name(),
-        snapshot,
-        intents,
-    );
+    findings.check(&reconciler.session.cx.inventory().guards, proposal);
     Ok(findings.unless_allowed(&options.allow)?)
 }
 
-/// Records the intents, unless another change has one of their rows that we do not hold already.
-async fn claim(
+/// Records the proposal, unless another change has one of its rows that we do not hold already.
+pub(super) async fn claim(
     reconciler: &NodeReconciler,
-    stage: Stage,
-    snapshot: &Snapshot,
-    intents: Vec<Intent>,
+    proposal: Proposal<'_>,
+    options: &Options,
     against: Option<Against>,
 ) -> Result<(), Failure> {
-    let (session, node) = (&reconciler.session, reconciler.name());
-    let stakes_a_claim = |intent: &&Intent| intent.to.max(intent.from) != Admin::Ready;
+    let (session, Proposal { stage, node, snapshot, intents, weighings, .. }) =
+        (&reconciler.session, proposal);
+    let moved =
+        intents.iter().filter(|intent| intent.to.max(intent.from) != Admin::Ready).map(|intent| &intent.row);
     let new = session.ledger.read(|change| {
-        let new = intents.iter().filter(stakes_a_claim).filter(|intent| !change.holds_row(node, &intent.row));
-        Wanted {
-            rows: new
-                .map(|intent| (node.clone(), intent.row.clone(), intent.before.condition.address))
-                .collect(),
-            nodes: Vec::new(),
-        }
+        let new = moved.chain(weighings.iter().map(|it| &it.row)).filter(|row| !change.holds_row(node, row));
+        let placed =
+            |row: &RowId| (node.clone(), row.clone(), snapshot.rows.get(row).and_then(|it| it.address()));
+        Wanted { rows: new.map(placed).collect(), nodes: Vec::new() }
     });
+    let record = || {
+        let ramp = options
+            .ramp
+            .as_ref()
+            .map(|ramp| reconciler.member(|member| weights::first_points(ramp, member, &intents, snapshot)));
+        reconciler.ramp(stage.step(), ramp.unwrap_or_default());
+        match weighings.is_empty() {
+            true => reconciler.intend(stage, snapshot, intents),
+            false => reconciler.weigh(stage, snapshot, weighings),
+        }
+    };
     let Some(against) = against.filter(|_| !new.rows.is_empty()) else {
-        reconciler.intend(stage, snapshot, intents);
+        record();
         return Ok(());
     };
     let checked = async {
         new.check(session.others().await?.iter().map(AsRef::as_ref), against)?;
-        reconciler.intend(stage, snapshot, intents);
+        record();
         Ok(())
     };
     session.ledger.exclusively(checked).await
@@ -76,40 +82,71 @@ pub async fn move_rows(
     kind: StepKind,
 ) -> Result<StageEnd, Failure> {
     let StageWork { stage, options, .. } = *work;
-    let (ledger, step) = (&reconciler.session.ledger, stage.step());
-    let forward = stage == Stage::Do(step);
-    let look = async || {
-        let snapshot = reconciler.converge(Freshness::Recent).await?.snapshot;
-        let intents = ledger.read(|change| intents::intents(change, stage, reconciler.name(), &snapshot));
-        Ok::<_, Failure>((snapshot, intents))
+    let (step, forward) = (stage.step(), matches!(stage, Stage::Do(_)));
+    let look = async || match reconciler.converge(Freshness::Recent).await {
+        // This stage may be what takes back the wish that HAProxy refuses.
+        Err(Failure::NoEffect { .. }) => Ok(reconciler.remote.worker.read().await?),
+        pass => pass.map(|pass| pass.snapshot),
     };
-    let (mut snapshot, mut intents) = look().await?;
-    if forward && options.pause_config && !intents.is_empty() {
+    let mut before = look().await?;
+    if forward && options.pause_config && !propose(reconciler, stage, options, &before).is_empty() {
         reconciler.pursue(step, ConfigPaused::default()).await?;
-        (snapshot, intents) = look().await?;
+        before = look().await?;
     }
-    let own = |snapshot: &Snapshot, intent: &Intent| snapshot.rows.get(&intent.row).map(|row| row.bits.own());
+    let proposal = propose(reconciler, stage, options, &before);
     let cuts = forward && options.cut_sessions && options.wait.is_some();
+    let moves = |intent: &Intent| {
+        cuts || before.rows.get(&intent.row).is_some_and(|row| intents::moves(intent, row.bits.own()))
+    };
     if work.turn == Turn::Idle
-        && intents
-            .iter()
-            .any(|intent| cuts || own(&snapshot, intent).is_some_and(|now| intents::moves(intent, now)))
+        && (proposal.intents.iter().any(moves)
+            || proposal.reweighed().next().is_some()
+            || ramp::is_under_way(reconciler, step))
     {
         return Ok(StageEnd::NeedsWave);
     }
-    guard(reconciler, stage, &snapshot, &intents, options)?;
-    let before = snapshot.clone();
-    if forward && kind == StepKind::Maint && options.wait.is_some() && !intents.is_empty() {
-        carry_out(reconciler, work, kind, &snapshot, intents::draining_first(&intents)).await?;
+    guard(reconciler, &proposal, options)?;
+    let rows: BTreeSet<_> = proposal
+        .intents
+        .iter()
+        .map(|it| &it.row)
+        .chain(proposal.weighings.iter().map(|it| &it.row))
+        .cloned()
+        .collect();
+    let after = if forward && kind == StepKind::Maint && options.wait.is_some() && !rows.is_empty() {
+        carry_out(
+            reconciler,
+            work,
+            kind,
+            Proposal { intents: intents::draining_first(&proposal.intents), ..proposal },
+        )
+        .await?;
         await_idleness(reconciler, step, options).await?;
-        (snapshot, intents) = look().await?;
-    }
-    let after = carry_out(reconciler, work, kind, &snapshot, intents.clone()).await?;
+        carry_out(reconciler, work, kind, propose(reconciler, stage, options, &*look().await?)).await?
+    } else {
+        carry_out(reconciler, work, kind, proposal).await?
+    };
     if forward && kind == StepKind::Drain {
         await_idleness(reconciler, step, options).await?;
     }
-    Ok(StageEnd::Done {
-        changed: intents.iter().filter(|intent| own(&before, intent) != own(&after, intent)).count(),
+    // A ramp that was cut short ends here, unless this run is to go on with it.
+    let held = reconciler.member(|member| {
+        BTreeSet::from_iter(
+            member.rows.iter().filter(|(_, record)| record.is_held()).map(|(id, _)| id.clone()),
+        )
+    });
+    let ours = |id: &RowId, ramp_step| ramp_step == step || rows.contains(id);
+    ramp::move_on(reconciler, step, |id, ramp| match held.contains(id) || options.ramp.is_none() {
+        true => ours(id, ramp.step).then_some(RampPoint::END),
+        false => (ramp.step != step && rows.contains(id)).then_some(ramp.point.share),
+    })
+    .await?;
+    let state = |snapshot: &Snapshot, id| snapshot.rows.get(id).map(|row| (row.bits.own(), row.weight));
+    let changed = rows.iter().filter(|id| state(&before, *id) != state(&after, *id)).count();
+    Ok(if ramp::is_under_way(reconciler, step) {
+        StageEnd::Ramping { changed }
+    } else {
+        StageEnd::Done { changed }
     })
 }
 
@@ -126,19 +163,18 @@ pub async fn await_idleness(
     reconciler.pursue(step, Drained::new(rows, limit, options.cut_sessions, required)).await
 }
 
-/// Records the intents, and returns the snapshot that shows them fulfilled.
+/// Records the proposal, and returns the snapshot that shows it fulfilled.
 async fn carry_out(
     reconciler: &NodeReconciler,
     work: &StageWork<'_>,
     kind: StepKind,
-    snapshot: &Snapshot,
-    intents: Vec<Intent>,
+    proposal: Proposal<'_>,
 ) -> Result<Arc<Snapshot>, Failure> {
     let (session, stage) = (&reconciler.session, work.stage);
     if let Stage::Do(step) = stage {
         session
             .ledger
-            .read(|change| verdict::selected_odd_row(&change.step(step).step.rows, snapshot))
+            .read(|change| verdict::selected_odd_row(&change.step(step).step.rows, proposal.snapshot))
             .map_or(Ok(()), Err)?;
     }
     // A holding step has claimed its rows ever since it began, so only an older change can have one.
@@ -148,9 +184,10 @@ async fn carry_out(
         (Stage::Do(_), _) => work.has_rivals.then_some(Against::Holds),
     };
     reconciler.working("writing");
-    let returning: Vec<_> =
-        intents.iter().filter(|intent| intent.to == Admin::Ready).map(|intent| intent.row.clone()).collect();
-    claim(reconciler, stage, snapshot, intents, against).await?;
+    let returning = Vec::from_iter(
+        proposal.intents.iter().filter(|intent| intent.to == Admin::Ready).map(|intent| intent.row.clone()),
+    );
+    claim(reconciler, proposal, work.options, against).await?;
     let pass = reconciler.settle(Freshness::Recent).await?;
     let rows: Vec<_> = reconciler.member(|member| {
         returning
@@ -162,51 +199,4 @@ async fn carry_out(
         return Err(Failure::Kept { rows, limit: session.check_timeout });
     }
     pass.unpinned.map_or(Ok(pass.snapshot), |cause| Err(cause.into()))
-}
-
-/// Holds rows that match a step but were not there when it reached the node. Returns whether there were any.
-pub async fn adopt_new_rows(reconciler: &NodeReconciler, snapshot: &Snapshot) -> Result<bool, Failure> {
-    let session = &reconciler.session;
-    let found = session.ledger.read(|change| intents::new_rows(change, reconciler.name(), snapshot));
-    let Some((step, rows)) = found.into_iter().find(|(step, _)| session.drives(*step)) else {
-        return Ok(false);
-    };
-    let options = session.ledger.read(|change| change.step(step).step.options.clone());
-    let names: Vec<_> = rows.iter().map(|intent| intent.row.clone()).collect();
-    let held = async {
-        guard(reconciler, Stage::Do(step), snapshot, &rows, &options)?;
-        claim(reconciler, Stage::Do(step), snapshot, rows, Some(Against::Claims)).await
-    };
-    held.await.map_err(|cause| cause.leaves(Undone::NewRows(names.clone())))?;
-    session
-        .note(reconciler.name(), format!("holding new rows under step {step}: {}", text::some_of(names, 4)));
-    reconciler.converge(Freshness::Recent).await?;
-    if options.pause_config && reconciler.member(|member| member.config_paused.is_none()) {
-        reconciler.pursue(step, ConfigPaused::default()).await?;
-    }
-    Ok(true)
-}
-
-/// Lets go of slots that a held machine has left. Returns whether that has begun or ended for any.
-pub fn release_vacated(reconciler: &NodeReconciler, snapshot: &Snapshot) -> bool {
-    let (session, node) = (&reconciler.session, reconciler.name());
-    let (mut leaving, back) = session.ledger.read(|change| {
-        let is_back = |(_, record): &(&RowId, &RowRecord)| {
-            let progress = change.step(record.last_step);
-            record.lifecycle == RowLifecycle::Restored && !progress.retired && progress.includes(node)
-        };
-        (
-            intents::vacated(change, node, snapshot),
-            Vec::from_iter(change.members[node].rows.iter().filter(is_back).map(|(id, _)| id.clone())),
-        )
-    });
-    leaving.retain(|(step, _)| session.drives(*step));
-    let acted = !leaving.is_empty() || !back.is_empty();
-    leaving
-        .into_iter()
-        .for_each(|(step, intent)| reconciler.intend(Stage::Undo(step), snapshot, vec![intent]));
-    if !back.is_empty() {
-        session.ledger.record(Event::Vacated { node: node.clone(), rows: back });
-    }
-    acted
 }

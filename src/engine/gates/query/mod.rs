@@ -7,20 +7,22 @@ use std::time::Duration;
 pub use promql::claims;
 use serde_json::Value;
 
-use super::Context;
-use crate::model::text;
+use super::GateFailure;
+use crate::{engine::Context, model::text};
 
 /// Why the query does not pass, if it does not.
-pub async fn check(cx: &Context, query: &str, limit: Duration) -> Result<(), String> {
+pub async fn check(cx: &Context, query: &str, limit: Duration) -> Result<(), GateFailure> {
     // Asked as typed first, so that Prometheus's complaints point into the operator's own text.
     let typed = samples(&ask(cx, query, limit).await?)?;
     if typed.iter().any(|value| value.is_infinite()) {
-        return Err("returned an infinite value".into());
+        return Err(String::from("returned an infinite value").into());
     }
     let Some(claims) = claims(query) else { return all_true(&typed) };
     for claim in claims {
         let verdict = async { all_true(&samples(&ask(cx, &claim, limit).await?)?) };
-        verdict.await.map_err(|why| format!("{why}, asked as `{claim}`"))?;
+        verdict
+            .await
+            .map_err(|failure: GateFailure| failure.worded(|why| format!("{why}, asked as `{claim}`")))?;
     }
     Ok(())
 }
@@ -80,10 +82,13 @@ fn samples(reply: &Value) -> Result<Vec<f64>, String> {
         .collect())
 }
 
-fn all_true(samples: &[f64]) -> Result<(), String> {
+fn all_true(samples: &[f64]) -> Result<(), GateFailure> {
     match samples.iter().filter(|value| **value == 0.0 || !value.is_finite()).count() {
-        _ if samples.is_empty() => Err("returned no data".into()),
+        _ if samples.is_empty() => Err(String::from("returned no data").into()),
         0 => Ok(()),
-        bad => Err(format!("returned zero or NaN in {bad} of {}", text::count(samples.len(), "sample"))),
+        bad => Err(GateFailure {
+            why: format!("returned zero or NaN in {bad} of {}", text::count(samples.len(), "sample")),
+            is_definite: samples.contains(&0.0),
+        }),
     }
 }

@@ -9,6 +9,7 @@ use std::{
 
 use jiff::Timestamp;
 
+use super::GateFailure;
 use crate::{
     inventory::Gates,
     model::{Load, Node, NodeName, Observation, ProxyName, Snapshot, text},
@@ -65,11 +66,11 @@ impl ErrorGate {
         &mut self,
         limits: &Gates,
         observations: &BTreeMap<NodeName, Observation>,
-    ) -> Result<(), String> {
+    ) -> Result<(), GateFailure> {
         if !observations.is_empty()
             && observations.values().all(|observation| matches!(observation, Observation::Unknown(_)))
         {
-            return Err("none of the nodes already moved can be read".into());
+            return Err(String::from("none of the nodes already moved can be read").into());
         }
         let mut usual = BTreeMap::<&ProxyName, Load>::new();
         let mut complaints = Vec::new();
@@ -127,7 +128,11 @@ impl ErrorGate {
             self.windows.remove(backend);
         }
         complaints.extend(self.failing.values().map(|(why, _)| why.clone()));
-        if complaints.is_empty() { Ok(()) } else { Err(text::some_of(complaints, 2)) }
+        if complaints.is_empty() {
+            Ok(())
+        } else {
+            Err(GateFailure { why: text::some_of(complaints, 2), is_definite: true })
+        }
     }
 }
 

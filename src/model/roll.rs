@@ -1,0 +1,58 @@
+//! A command that is run for each batch of machines or nodes while they are out of service.
+
+use std::{fmt, net::IpAddr};
+
+use serde::{Deserialize, Serialize};
+
+use super::{NodeFilter, NodeName, Options, Period, ServerName, keyword};
+
+keyword!(RollKind { Machines = "machines", Nodes = "nodes", Reboots = "reboots" });
+
+impl RollKind {
+    pub fn noun(self) -> &'static str {
+        if self == Self::Machines { "machine" } else { "node" }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(tag = "by", rename_all = "snake_case")]
+pub enum Target {
+    /// The rows of one server name.
+    Name {
+        server: ServerName,
+        address: Option<IpAddr>,
+    },
+    /// The rows that point at one address. `server` is one of their names.
+    Address {
+        address: IpAddr,
+        server: ServerName,
+    },
+    Node {
+        node: NodeName,
+    },
+}
+
+impl fmt::Display for Target {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Name { server, .. } => server.fmt(f),
+            Self::Address { address, .. } => address.fmt(f),
+            Self::Node { node } => node.fmt(f),
+        }
+    }
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Roll {
+    pub kind: RollKind,
+    /// The nodes on which a machine is taken out.
+    pub select: NodeFilter,
+    pub batches: Vec<Vec<Target>>,
+    pub run: String,
+    pub run_timeout: Period,
+    /// Their interval is the pause between batches.
+    pub options: Options,
+    pub reason: String,
+}
+
+keyword!(RunEnd { Succeeded = "succeeded", Failed = "failed", Unknown = "unknown" });
