@@ -57,7 +57,9 @@ impl LabNode {
             let fields: Vec<_> = line.split(' ').collect();
             Some((format!("{}/{}", fields.get(1)?, fields.get(3)?), fields.get(6)?.parse().ok()?))
         };
-        let states: BTreeMap<_, _> = reply.lines().skip(2).filter_map(row).collect();
+        // HAProxy 2.4 lists its master's own proxy too.
+        let states: BTreeMap<_, _> =
+            reply.lines().skip(2).filter_map(row).filter(|(row, _)| !row.starts_with("MASTER/")).collect();
         if states.is_empty() {
             Err(io::Error::other(format!("{} lists no server: {reply:?}", self.name)))
         } else {
