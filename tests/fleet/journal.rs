@@ -17,7 +17,7 @@ fn mixed() -> Rig {
 
 /// Runs the command so that the kernel kills it as its journal grows past `limit` bytes; with
 /// `survive`, the write fails instead, as on a full disk. The journal is all that it writes to files.
-fn with_file_limit(rig: &Rig, line: &str, limit: usize, survive: bool) -> Ran {
+pub fn with_file_limit(rig: &Rig, line: &str, limit: usize, survive: bool) -> Ran {
     let trap = if survive { "trap '' XFSZ;" } else { "" };
     let script = format!("{trap} exec prlimit --core=0 --fsize={limit} \"$@\"");
     let output = rig.program("sh").args(["-c", &script, "sh", HAFLEET]).args(words(line)).output().unwrap();
@@ -31,7 +31,7 @@ fn with_file_limit(rig: &Rig, line: &str, limit: usize, survive: bool) -> Ran {
 
 /// A byte in the middle of each record from `start` on, where records of slightly different
 /// lengths still fall.
-fn middles(journal: &Path, start: usize) -> Vec<usize> {
+pub fn middles(journal: &Path, start: usize) -> Vec<usize> {
     let lengths =
         fs::read_to_string(journal).unwrap().split_inclusive('\n').map(str::len).collect::<Vec<_>>();
     let middle = |end: &mut usize, length: usize| Some(std::mem::replace(end, *end + length) + length / 2);

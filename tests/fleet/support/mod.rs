@@ -2,6 +2,7 @@
 
 pub mod agent;
 mod haproxy;
+pub mod machines;
 pub mod servers;
 pub mod soak;
 pub mod terminal;
@@ -153,6 +154,11 @@ impl Rig {
 
     pub fn edit_inventory(&self, change: impl FnOnce(String) -> String) {
         edit(&self.inventory(), change);
+    }
+
+    /// The lines that a test's commands have added to the file `log`.
+    pub fn logged(&self) -> Vec<String> {
+        fs::read_to_string(self.folder.join("log")).unwrap_or_default().lines().map(String::from).collect()
     }
 
     pub fn go(&self) {
