@@ -25,7 +25,7 @@ impl Change {
     }
 
     /// Whether the change holds this row, or is on its way to.
-    fn claims_row(&self, node: &NodeName, row: &RowId, address: Option<SocketAddr>) -> bool {
+    pub fn claims_row(&self, node: &NodeName, row: &RowId, address: Option<SocketAddr>) -> bool {
         self.holds_row(node, row)
             || self.weigher(node, row, address).is_some_and(|it| it.pending.contains(node))
             || self

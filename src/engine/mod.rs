@@ -29,12 +29,11 @@ pub mod way_back;
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use failure::Failure;
-pub use gates::keep_checking;
+pub use gates::{claims as query_claims, keep_checking};
 pub use migrate::migrate;
 pub use observe::observe;
 pub use pace::Steering;
 pub use prepare::{Prepared, Request, StepRequest, every_word_matches, prepare};
-pub use query_gate::claims as query_claims;
 pub use refusal::Refusal;
 pub use release::{orphans, release, unpin};
 pub use rollout::execute;

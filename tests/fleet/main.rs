@@ -23,6 +23,7 @@ mod query_gate;
 mod real_size;
 mod restore;
 mod rollout;
+mod rolls;
 mod screen;
 mod shutdown;
 mod ssh;
@@ -30,9 +31,11 @@ mod ssh_setups;
 mod store;
 mod sudo;
 mod support;
+mod turning_back;
 mod upgrade;
 mod watch;
 mod ways_on;
+mod weights;
 
 #[test]
 fn a_short_fault_soak_leaves_no_wrong_state() {

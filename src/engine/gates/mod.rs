@@ -8,6 +8,7 @@ use std::{collections::BTreeMap, time::Duration};
 use tokio::{sync::Mutex, time::Instant};
 
 use self::built_in::ErrorGate;
+pub use self::query::claims;
 use super::{Context, pace::Halt};
 use crate::{
     change::Change,

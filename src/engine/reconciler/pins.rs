@@ -124,7 +124,10 @@ impl NodeReconciler {
         let unless_claimed = async {
             let others = self.session.others().await?;
             for (stage, intent) in loaded {
-                if !others.iter().any(|other| other.claims_row(self.name(), &intent.row)) {
+                if !others
+                    .iter()
+                    .any(|other| other.claims_row(self.name(), &intent.row, intent.before.condition.address))
+                {
                     self.intend(stage, snapshot, vec![intent]);
                 }
             }

@@ -132,6 +132,7 @@ impl State {
                 let up = machine.booted.map_or(UP_BEFORE + now, |booted| now.saturating_sub(booted));
                 exits(0, format!("{:.2} 0.00\n", up.as_secs_f64()))
             }
+            NodeCommand::BootId => exits(0, format!("{:?}\n", machine.booted)),
             NodeCommand::Inspect(_) => exits(127, "a simulated node has no shell"),
         }
     }
@@ -152,6 +153,11 @@ impl State {
             Hook::PauseConfig | Hook::ResumeConfig => machine.config_paused = hook == Hook::PauseConfig,
             Hook::LeaveRotation | Hook::JoinRotation => machine.out_of_rotation = hook == Hook::LeaveRotation,
             Hook::Start => self.start(node, Some(run)),
+            // An upgrade.
+            Hook::Run => {
+                self.stop(node, Some(run));
+                self.start(node, Some(run));
+            }
             Hook::Stop => {
                 if let (Some(daemon), Some(HookFault::Lingers(length))) = (&machine.daemon, fault) {
                     machine.lingering = Some(([daemon.pid, daemon.current.pid], now + length.0));
