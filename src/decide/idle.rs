@@ -11,7 +11,7 @@ use crate::{
 #[derive(Debug, Clone)]
 pub enum OldWorkers {
     Counted(Arc<[Stat]>),
-    /// This many are running, and there is no master socket to ask them through.
+    /// This many are running, and there is no master socket through which they would tell.
     Uncounted(usize),
     /// The master socket did not answer.
     Unseen(String),
@@ -152,7 +152,7 @@ impl fmt::Display for Sessions {
                 OldSessions::Counted(0) | OldSessions::Unknowable => None,
                 OldSessions::Counted(old) => Some(format!("{old} of them on old workers")),
                 OldSessions::Uncounted(workers) => Some(format!(
-                    "sessions on old workers are unknown: {} running, and no master_socket to count through",
+                    "sessions on old workers are unknown: {} running; counting needs master_socket, and HAProxy 2.6 or later",
                     workers
                 )),
                 OldSessions::Unseen(why) => Some(format!("sessions on old workers are unknown: {why}")),

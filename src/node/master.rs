@@ -51,6 +51,10 @@ impl RemoteNode {
     /// Through the master if there is one. The process list can at least show that there are none.
     pub async fn old_workers(&self, current: u32) -> OldWorkers {
         match self.old_worker_stats().await {
+            // HAProxy 2.4 leaves a stopping worker's proxies out of its statistics.
+            Ok(Some(stats)) if stats.iter().any(|stat| stat.rows.is_empty()) => {
+                OldWorkers::Uncounted(stats.len())
+            }
             Ok(Some(stats)) => OldWorkers::Counted(stats.into()),
             Err(error) => OldWorkers::Unseen(error.to_string()),
             Ok(None) if !self.node.has_shell() => OldWorkers::Unknowable,
