@@ -64,6 +64,12 @@ fn every_command_in_the_docs_and_the_unit_parses() {
         .next()
         .unwrap();
     assert_eq!(parse_commands(&unit.replace("${HAFLEET_METRICS}", "127.0.0.1:9877")), 1);
+    let drill = include_str!("../../packaging/hafleet-drill@.service");
+    let after = |mark: &str| drill.split(mark).nth(1).unwrap().lines().next().unwrap();
+    assert_eq!(
+        parse_commands(&after("ExecStart=/usr/bin/").replace("$HAFLEET_DRILL", after("HAFLEET_DRILL="))),
+        1
+    );
 }
 
 #[test]
