@@ -48,6 +48,11 @@ struct Rollout<'a> {
 }
 
 pub async fn execute(cx: &Arc<Context>, prepared: Prepared) -> Result<Summary, Refusal> {
+    // Every caller would otherwise carry a copy of this large future on its stack.
+    Box::pin(run(cx, prepared)).await
+}
+
+async fn run(cx: &Arc<Context>, prepared: Prepared) -> Result<Summary, Refusal> {
     let started = Instant::now();
     let Prepared { plan, change, .. } = &prepared;
     let ledger = cx
@@ -74,8 +79,8 @@ pub async fn execute(cx: &Arc<Context>, prepared: Prepared) -> Result<Summary, R
 
     let rollout = Rollout::new(&reconcilers, &prepared, has_rivals);
     let run = async {
-        let rolled = rollout.roll().await;
-        rollout.judge(rolled).await
+        let rolled = Box::pin(rollout.roll()).await;
+        Box::pin(rollout.judge(rolled)).await
     };
     let halt_if_broken = async {
         session.ledger.broken().await;
