@@ -18,10 +18,26 @@ use crate::{
 /// How long a live screen waits for `retry` before failures end the run.
 const CHANCE_TO_RETRY: Duration = Duration::from_secs(15);
 
+#[derive(Clone, Copy, Default)]
+struct Pause {
+    on: bool,
+    /// How often the next wave has been called for.
+    calls: u64,
+    /// As many as when the pause began.
+    earlier_calls: u64,
+}
+
+impl Pause {
+    /// Whether a wave may start that has been waiting since there were `calls`.
+    fn lets_through(&self, calls: u64) -> bool {
+        !self.on || self.calls > calls.max(self.earlier_calls)
+    }
+}
+
 /// The operator's hand on a rollout.
 #[derive(Default)]
 pub struct Steering {
-    paused: Latest<bool>,
+    pause: Latest<Pause>,
     next: Notify,
     retry: Notify,
     /// Somebody is there to press a key.
@@ -31,24 +47,26 @@ pub struct Steering {
 impl Steering {
     pub fn steer(&self, control: Control, sink: &EventSink) {
         match control {
-            Control::TogglePause => self.paused.edit(|paused| *paused = !*paused),
+            Control::TogglePause => {
+                self.pause.edit(|pause| (pause.on, pause.earlier_calls) = (!pause.on, pause.calls))
+            }
             Control::NextWave => {
-                self.paused.set(false);
+                self.pause.edit(|pause| pause.calls += 1);
                 self.next.notify_waiters();
             }
             Control::Retry => self.retry.notify_one(),
             Control::TerminalLost => self.attended.store(false, std::sync::atomic::Ordering::Relaxed),
             Control::Quit | Control::Interrupt => {}
         }
-        sink.board(|board| board.run.paused = self.paused.get());
+        sink.board(|board| board.run.paused = self.pause.get().on);
     }
 
     pub(super) async fn unpaused(&self) {
-        self.paused.wait_for(|paused| !paused).await;
+        self.pause.wait_for(|pause| !pause.on).await;
     }
 
     pub fn is_paused(&self) -> bool {
-        self.paused.get()
+        self.pause.get().on
     }
 
     pub(super) async fn retry_asked(&self) {
@@ -115,18 +133,19 @@ impl<W: Work> Pacer<'_, W> {
         let limiter = RateLimiter::direct_with_clock(quota, TokioClock(Instant::now()));
         for wave in waves {
             self.unblocked(options).await?;
+            let calls = self.steering.pause.get().calls;
             // Counted from the end of the wave before, so that no backlog builds up while asleep.
             if std::mem::replace(&mut moved, true) {
                 self.rest(options.interval).await?;
             }
             loop {
-                self.attend(self.steering.paused.wait_for(|paused| !paused)).await?;
+                self.attend(self.steering.pause.wait_for(|pause| pause.lets_through(calls))).await?;
                 self.unblocked(options).await?;
                 self.stop
                     .run_until_cancelled(self.work.admit(stage, wave))
                     .await
                     .ok_or(Halt::Interrupted)??;
-                if !self.steering.paused.get() {
+                if self.steering.pause.get().lets_through(calls) {
                     break;
                 }
             }
@@ -371,5 +390,21 @@ mod tests {
         };
         let (log, _) = roll(&plan(&["b"], Options::default()), usize::MAX, operator).await;
         assert_eq!(log.waves.take(), [0, 1000, 1060, 1070]);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_wave_that_is_called_during_a_pause_goes_alone_and_the_pause_stays() {
+        let operator = async |steering: &Steering, sink: &EventSink| {
+            let (pause, next) = (Control::TogglePause, Control::NextWave);
+            for (after, control, paused) in
+                [(10, pause, true), (10, next, true), (480, next, true), (500, pause, false)]
+            {
+                tokio::time::sleep(Duration::from_secs(after)).await;
+                steering.steer(control, sink);
+                assert_eq!(sink.board(|board| board.run.paused), paused);
+            }
+        };
+        let (log, _) = roll(&plan(&["b"], Options::default()), usize::MAX, operator).await;
+        assert_eq!(log.waves.take(), [0, 20, 500, 1000]);
     }
 }

@@ -39,7 +39,8 @@ fn pause_next_wave_and_ctrl_c_steer_a_rollout_and_the_summary_stays() {
     rig.nodes[0].reload().unwrap();
     terminal.shows("REPAIRED");
     assert_eq!(rig.bits("web/a"), [1, 0, 0]);
-    terminal.press("n").shows("wave 2 of 3 · next in").press("q").shows("no longer be repaired").press("x");
+    terminal.press("n").shows("wave 2 of 3 · elapsed").shows("PAUSED").press("p");
+    terminal.shows("wave 2 of 3 · next in").press("q").shows("no longer be repaired").press("x");
     terminal.press("\x03").exits(130).shows("INTERRUPTED: 1 of 3 nodes not done").shows("resume C");
     assert_eq!(rig.bits("web/a"), [1, 1, 0]);
 }
