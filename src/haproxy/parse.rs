@@ -96,8 +96,9 @@ pub fn stat(reply: &str) -> Result<Stat, ProtocolError> {
         ["hrsp_1xx", "hrsp_2xx", "hrsp_3xx", "hrsp_4xx", "hrsp_5xx", "hrsp_other"],
     )?;
 
-    let algorithm = header.iter().position(|column| *column == "algo");
-    let last_agent = header.iter().position(|column| *column == "agent_status");
+    let optional = |name: &str| header.iter().position(|column| *column == name);
+    let (last_agent, errors) = (optional("agent_status"), ["hrsp_5xx", "econ", "eresp"].map(optional));
+    let algorithm = optional("algo");
 
     let mut stat = Stat::default();
     let mut statuses = BTreeMap::<String, Arc<str>>::new();
@@ -184,6 +185,7 @@ pub fn stat(reply: &str) -> Result<Stat, ProtocolError> {
                     port: 0,
                     sessions: sessions()?.saturating_add(counter(qcur)),
                     total_sessions: counter(stot),
+                    errors: errors.into_iter().flatten().map(counter).fold(0, u64::saturating_add),
                     idle_for: line[lastsess].parse().ok().map(Duration::from_secs),
                     rate: counter(rate),
                 };

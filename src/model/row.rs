@@ -121,6 +121,8 @@ pub struct Row {
     /// Open and queued sessions.
     pub sessions: u64,
     pub total_sessions: u64,
+    /// Its 5xx responses, failed connections and broken responses since the worker started.
+    pub errors: u64,
     pub idle_for: Option<Duration>,
     /// Sessions in the last second.
     pub rate: u64,
@@ -268,6 +270,11 @@ impl Snapshot {
     /// The servers of one backend.
     pub fn backend<'a>(&'a self, name: &'a ProxyName) -> impl Iterator<Item = (&'a RowId, &'a Row)> + Clone {
         self.rows.range(RowId::first_of(name)..).take_while(move |(id, _)| id.backend == *name)
+    }
+
+    pub fn backends_with_servers(&self) -> impl Iterator<Item = &ProxyName> {
+        let mut last = None;
+        self.rows.keys().map(|id| &id.backend).filter(move |name| last.replace(*name) != Some(name))
     }
 
     /// The row, the one that it tracks, and so on.

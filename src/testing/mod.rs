@@ -56,6 +56,7 @@ pub fn row(weight: u32) -> Row {
         port: 80,
         sessions: 0,
         total_sessions: 0,
+        errors: 0,
         idle_for: None,
         rate: 0,
     }

@@ -5,10 +5,11 @@ use std::collections::{BTreeMap, VecDeque};
 use jiff::Timestamp;
 
 use crate::model::{
-    Admin, ChangeId, Event, FleetName, Node, NodeName, Notice, Observation, Role, RowId, Touch, Zone, text,
+    Admin, ChangeId, Event, FleetName, Node, NodeName, Notice, Observation, ProxyName, Role, RowId, Touch,
+    Zone, text,
 };
 
-const LOG_LENGTH: usize = 500;
+const LOG_LENGTH: usize = 2000;
 
 /// What the run is doing with a node.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -40,6 +41,8 @@ pub struct NodeView {
     pub sessions: u64,
     /// Requests a second: on the wanted rows, on the rest of their backends, on the whole node.
     pub rates: [u64; 3],
+    /// Backends none of whose servers takes new requests.
+    pub empty_backends: Vec<ProxyName>,
     pub reloads: u64,
     pub repairs: u64,
     pub exposure_ms: u64,
@@ -54,6 +57,8 @@ pub enum Condition {
     Unknown,
     Working,
     Waiting,
+    /// Nothing is held on it, and a backend has no server left.
+    NoServer,
     Stopped,
     Held,
     Done,
@@ -61,13 +66,16 @@ pub enum Condition {
 }
 
 impl NodeView {
-    /// Recomputes the counts after `sight` or `wanted` changed, so that drawing stays cheap.
+    /// Recomputes the counts after `observation` or `wanted` changed, so that drawing stays cheap.
     pub fn tally(&mut self) {
         let wanted: BTreeMap<_, _> = self.wanted.values().flatten().map(|(row, want)| (row, *want)).collect();
         self.rows_wanted = wanted.len();
         self.rows_held = wanted.values().filter(|want| **want != Admin::Ready).count();
         (self.rows_off, self.sessions, self.rates) = (0, 0, [0; 3]);
+        self.empty_backends.clear();
         let Some(snapshot) = self.observation.as_ref().and_then(Observation::snapshot) else { return };
+        let is_empty = |name: &&ProxyName| !snapshot.backend(name).any(|(_, row)| row.usable());
+        self.empty_backends.extend(snapshot.backends_with_servers().filter(is_empty).cloned());
         let backends: std::collections::BTreeSet<_> = wanted.keys().map(|row| &row.backend).collect();
         for (id, row) in &snapshot.rows {
             match wanted.get(id) {
@@ -125,6 +133,8 @@ pub struct Board {
     pub store_error: Option<String>,
     pub touch: Option<Touch>,
     pub log: VecDeque<Notice>,
+    /// How many came before the log's first.
+    pub events_dropped: u64,
 }
 
 impl Board {
@@ -139,6 +149,7 @@ impl Board {
             store_error: None,
             touch: None,
             log: VecDeque::new(),
+            events_dropped: 0,
         }
     }
 
@@ -156,6 +167,7 @@ impl Board {
             rows_off: 0,
             sessions: 0,
             rates: [0; 3],
+            empty_backends: Vec::new(),
             reloads: 0,
             repairs: 0,
             exposure_ms: 0,
@@ -182,6 +194,7 @@ impl Board {
             _ if view.rows_off > 0 || view.shut_down => Condition::Unheld,
             (Activity::Done, _) => Condition::Done,
             _ if view.rows_held > 0 => Condition::Held,
+            _ if !view.empty_backends.is_empty() => Condition::NoServer,
             _ => Condition::Serving,
         }
     }
@@ -209,6 +222,7 @@ impl Board {
         }
         if self.log.len() == LOG_LENGTH {
             self.log.pop_front();
+            self.events_dropped += 1;
         }
         self.log.push_back(notice.clone());
     }

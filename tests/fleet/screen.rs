@@ -144,6 +144,20 @@ fn live_status_filters_opens_a_node_survives_tiny_windows_and_obeys_no_color() {
 }
 
 #[test]
+fn live_status_shows_a_backend_with_no_server_left_and_the_errors_that_follow() {
+    let rig = Rig::with(2, PAIR);
+    let _traffic = rig.traffic(rig.entrances(), 40);
+    let mut terminal = Terminal::sized(&rig.command("status --live"), 80, 24);
+    terminal.shows("2 serving");
+    for node in &rig.nodes {
+        node.ask("set server web/a state maint; set server web/b state drain").unwrap();
+    }
+    terminal.shows("∅ 2 no server").shows("no server left in web");
+    terminal.press("b").shows(" 100  no server on 2").shows("MAINT on 2").shows("DRAIN on 2");
+    terminal.press("q").exits(0);
+}
+
+#[test]
 fn the_demo_runs_without_a_terminal() {
     let home = tempfile::tempdir().unwrap();
     let demo = Running::start(isolated(HAFLEET, home.path()).arg("demo")).finish().exits(0);

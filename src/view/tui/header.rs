@@ -86,7 +86,7 @@ pub fn banners(app: &App, scene: &Scene) -> Vec<Line<'static>> {
             Color::Red,
         ));
     } else if run.paused && run.wave.is_some() {
-        all.push(banner(" PAUSED: no wave starts, and holds are still repaired. p continues.", Color::Cyan));
+        all.push(banner(" PAUSED: holds are still repaired. n starts one wave, p continues.", Color::Cyan));
     }
     if let (GateState::Failing(why), Some(_)) = (&run.gate, run.wave) {
         all.push(banner(&format!(" GATE: {why}"), Color::Red));

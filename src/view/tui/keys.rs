@@ -2,7 +2,7 @@
 
 use crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
 
-use super::app::{App, Mode};
+use super::app::{App, Mode, Page};
 use crate::model::Control;
 
 #[derive(Clone, Copy)]
@@ -10,6 +10,10 @@ enum Action {
     Steer(Control),
     Move(isize),
     Show(Mode),
+    /// To that page, or from it back to the nodes.
+    Turn(Page),
+    NextPage,
+    Sort,
     Back,
 }
 
@@ -22,8 +26,8 @@ pub struct Binding {
 const FAR: isize = isize::MAX / 4;
 
 pub const BINDINGS: &[Binding] = {
-    use Action::{Back, Move, Show, Steer};
-    use KeyCode::{Char, Down, End, Enter, Esc, Home, PageDown, PageUp, Up};
+    use Action::{Back, Move, NextPage, Show, Sort, Steer, Turn};
+    use KeyCode::{Char, Down, End, Enter, Esc, Home, PageDown, PageUp, Tab, Up};
     &[
         Binding {
             keys: &[(Char('p'), Steer(Control::TogglePause)), (Char(' '), Steer(Control::TogglePause))],
@@ -33,7 +37,7 @@ pub const BINDINGS: &[Binding] = {
         Binding {
             keys: &[(Char('n'), Steer(Control::NextWave))],
             label: "n",
-            help: "start the next wave now; gates still apply",
+            help: "start the next wave now; gates and a pause stay",
         },
         Binding {
             keys: &[(Char('r'), Steer(Control::Retry))],
@@ -57,11 +61,17 @@ pub const BINDINGS: &[Binding] = {
             label: "PgUp PgDn g G",
             help: "move by ten, to the top, to the end",
         },
+        Binding {
+            keys: &[(Tab, NextPage), (Char('b'), Turn(Page::Backends)), (Char('e'), Turn(Page::Events))],
+            label: "tab b e",
+            help: "the next page; backends and servers; events",
+        },
+        Binding { keys: &[(Char('s'), Sort)], label: "s", help: "sort by something else" },
         Binding { keys: &[(Enter, Show(Mode::Node(0)))], label: "enter", help: "open the node's rows" },
         Binding {
             keys: &[(Char('/'), Show(Mode::Filtering))],
             label: "/",
-            help: "filter by name, zone, role or state",
+            help: "filter the page; nodes also by zone, role or state",
         },
         Binding { keys: &[(Esc, Back)], label: "esc", help: "close, or clear the filter" },
         Binding { keys: &[(Char('?'), Show(Mode::Help))], label: "?", help: "this help" },
@@ -110,7 +120,15 @@ pub fn press(app: &mut App, key: KeyEvent) -> Option<Control> {
             app.mode = Mode::Node(scrolled.saturating_add_signed(by))
         }
         (_, Some(Action::Move(by))) => app.pending_move = app.pending_move.saturating_add(by),
+        (Mode::Node(_), Some(Action::Turn(_) | Action::NextPage | Action::Sort)) => {}
+        (_, Some(Action::Turn(page))) => app.turn_to(if app.page == page { Page::Nodes } else { page }),
+        (_, Some(Action::NextPage)) => app.turn_to(app.page.next()),
+        (_, Some(Action::Sort)) => app.sort(),
+        (_, Some(Action::Show(Mode::Node(_)))) if app.page != Page::Nodes => {}
         (_, Some(Action::Show(mode))) => app.mode = mode,
+        (_, Some(Action::Back)) if app.filter.is_empty() && app.page != Page::Nodes => {
+            app.turn_to(Page::Nodes)
+        }
         (_, Some(Action::Back)) => (app.filter, app.selected, app.moved) = (String::new(), None, false),
         (_, None) => {}
     }

@@ -6,13 +6,19 @@ use ratatui::{
     prelude::*,
 };
 
-use super::{App, app::Mode, events, fleet, header, nodes, overlay, theme, traffic};
+use super::{
+    App,
+    app::{Mode, Page},
+    backends, events, fleet, header, nodes, overlay, scrollback, theme, traffic,
+};
 use crate::{
     model::{NodeName, text},
     view::{Board, Condition, NodeView},
 };
 
 const WIDE: u16 = 140;
+const FIRST_NODES: u16 = 10;
+const LAST_EVENTS: u16 = 3;
 
 /// One frame's facts, judged once.
 pub struct Scene<'a> {
@@ -28,6 +34,7 @@ pub fn draw(frame: &mut Frame, app: &mut App, board: &Board, now: Timestamp) {
         nodes: board.nodes.iter().map(|(name, view)| (board.condition(view, now), name, view)).collect(),
     };
     app.history.sample(&scene);
+    app.flows.sample(&scene);
     let area = frame.area();
     let banners = header::banners(app, &scene);
     let [top, alert, body, bottom] = Layout::vertical([
@@ -40,25 +47,16 @@ pub fn draw(frame: &mut Frame, app: &mut App, board: &Board, now: Timestamp) {
     header::draw(frame, top, &scene);
     banners.into_iter().zip(alert.rows()).for_each(|(banner, row)| frame.render_widget(banner, row));
 
-    let wide = area.width >= WIDE;
-    let if_room = |needed: u16, height: u16| if body.height >= needed { height } else { 0 };
-    let fleet_width = if wide { area.width / 2 } else { area.width };
-    let cells = fleet::lines(&scene, fleet_width.saturating_sub(2), (body.height / 3).max(3));
-    let (fleet_height, traffic_height) = (cells.lines.len() as u16 + 1, if_room(16, app.history.height()));
-    let (fleet_area, traffic_area, rest) = if wide {
-        let [above, rest] = Layout::vertical([Length(fleet_height.max(traffic_height)), Fill(1)]).areas(body);
-        let [left, right] = Layout::horizontal([Length(fleet_width), Fill(1)]).spacing(1).areas(above);
-        (left, right, rest)
-    } else {
-        Layout::vertical([Length(fleet_height), Length(traffic_height), Fill(1)]).areas(body).into()
-    };
-    let table_height = (rest.height * 3 / 5).min(scene.nodes.len().min(500) as u16 + 2);
-    let [table, log] =
-        Layout::vertical([Fill(1), Length(if_room(12, rest.height - table_height))]).areas(rest);
-    fleet::draw(frame, fleet_area, &scene, cells);
-    traffic::draw(frame, traffic_area, &app.history);
-    nodes::draw(frame, table, app, &scene);
-    events::draw(frame, log, board);
+    match app.page {
+        Page::Nodes => nodes_page(frame, body, app, &scene),
+        Page::Backends => {
+            let traffic_height = if body.height >= 16 { app.history.height() } else { 0 };
+            let [above, table] = Layout::vertical([Length(traffic_height), Fill(1)]).areas(body);
+            traffic::draw(frame, above, &app.history);
+            backends::draw(frame, table, app, &scene);
+        }
+        Page::Events => scrollback::draw(frame, body, app, board),
+    }
     frame.render_widget(footer(app, board), bottom);
     overlay::draw(frame, body, app, &scene);
     if !app.colour {
@@ -70,6 +68,37 @@ pub fn draw(frame: &mut Frame, app: &mut App, board: &Board, now: Timestamp) {
     }
 }
 
+/// The room goes to the fleet's cells, the first nodes, the last events and the traffic, in that
+/// order. What is left is shared between more nodes and more events.
+fn nodes_page(frame: &mut Frame, body: Rect, app: &mut App, scene: &Scene) {
+    let wide = body.width >= WIDE;
+    let fleet_width = if wide { body.width / 2 } else { body.width };
+    let cells = fleet::lines(scene, fleet_width.saturating_sub(2), (body.height / 4).max(3));
+    let fleet_height = cells.lines.len() as u16 + 1;
+    let whole_table = scene.nodes.len().min(500) as u16 + 2;
+    let least_table = whole_table.min(FIRST_NODES + 2);
+
+    let mut spare = body.height.saturating_sub(fleet_height + least_table);
+    let mut if_room = |height: u16| spare.checked_sub(height).inspect(|left| spare = *left).map(|_| height);
+    let least_log = if_room(LAST_EVENTS + 1).or_else(|| if_room(2)).unwrap_or(0);
+    let beside = if wide { fleet_height } else { 0 };
+    let traffic_height = if_room(app.history.height().saturating_sub(beside));
+    let log_height = match least_log {
+        0 => 0,
+        least => least + spare - (spare * 3).div_ceil(5).min(whole_table - least_table),
+    };
+    let above = fleet_height + traffic_height.unwrap_or(0);
+    let [above, table, log] = Layout::vertical([Length(above), Fill(1), Length(log_height)]).areas(body);
+    let [fleet_area, traffic_area] = match wide {
+        true => Layout::horizontal([Length(fleet_width), Fill(1)]).spacing(1).areas(above),
+        false => Layout::vertical([Length(fleet_height), Fill(1)]).areas(above),
+    };
+    fleet::draw(frame, fleet_area, scene, cells);
+    traffic::draw(frame, traffic_area, &app.history);
+    nodes::draw(frame, table, app, scene);
+    events::draw(frame, log, scene.board);
+}
+
 fn footer(app: &App, board: &Board) -> Line<'static> {
     if app.mode == Mode::Filtering {
         return Line::from(vec![
@@ -79,8 +108,14 @@ fn footer(app: &App, board: &Board) -> Line<'static> {
     }
     let pause = if board.run.paused { "continue" } else { "pause" };
     let steering =
-        [("p", pause), ("n", "next wave"), ("r", "retry")].into_iter().filter(|_| board.run.wave.is_some());
-    let keys = steering.chain([("/", "filter"), ("enter", "rows"), ("?", "help"), ("q", "quit")]);
+        [("p", pause), ("n", "next"), ("r", "retry")].into_iter().filter(|_| board.run.wave.is_some());
+    let page: &[_] = match app.page {
+        Page::Nodes if board.run.wave.is_some() => &[("tab", "backends"), ("s", "sort")],
+        Page::Nodes => &[("tab", "backends"), ("s", "sort"), ("enter", "rows")],
+        Page::Backends => &[("tab", "events"), ("s", "sort")],
+        Page::Events => &[("tab", "nodes"), ("↑↓", "scroll")],
+    };
+    let keys = steering.chain(page.iter().copied()).chain([("/", "filter"), ("?", "help"), ("q", "quit")]);
     keys.flat_map(|(key, does)| [format!(" {key}").bold(), Span::styled(format!(" {does} "), theme::DIM)])
         .collect()
 }

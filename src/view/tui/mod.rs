@@ -2,13 +2,16 @@
 //! terminal cannot stall a repair.
 
 mod app;
+mod backends;
 mod events;
 mod fleet;
+mod flows;
 mod header;
 mod keys;
 mod layout;
 mod nodes;
 mod overlay;
+mod scrollback;
 #[cfg(test)]
 mod tests;
 mod theme;

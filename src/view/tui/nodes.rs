@@ -1,4 +1,6 @@
-//! The node table. Trouble sorts first.
+//! The node table. Trouble sorts first, unless another order is chosen.
+
+use std::cmp::Reverse;
 
 use ratatui::{
     layout::Constraint::{Fill, Length},
@@ -6,7 +8,12 @@ use ratatui::{
     widgets::{Cell, Row, Table},
 };
 
-use super::{App, app::Mode, layout::Scene, theme};
+use super::{
+    App,
+    app::{Mode, NodeOrder},
+    layout::Scene,
+    theme,
+};
 use crate::{
     model::{NodeName, Observation, text},
     view::{Activity, Condition, NodeView},
@@ -16,6 +23,7 @@ use crate::{
 pub fn remark(condition: Condition, view: &NodeView) -> String {
     let unseen =
         view.observation.as_ref().and_then(Observation::problem).filter(|_| condition == Condition::Unknown);
+    let empty = format!("no server left in {}", text::some_of(&view.empty_backends, 3));
     text::clean(match (&view.activity, unseen, &view.alarm) {
         (Activity::Failed(why), ..) => why,
         (_, Some(why), _) => why,
@@ -23,6 +31,7 @@ pub fn remark(condition: Condition, view: &NodeView) -> String {
         (Activity::Working(on), ..) => on,
         _ if condition == Condition::Unknown => "no answer lately",
         _ if condition == Condition::Unheld && view.shut_down => "running, but should be stopped",
+        _ if !view.empty_backends.is_empty() => &empty,
         _ => "",
     })
 }
@@ -36,7 +45,12 @@ pub fn draw(frame: &mut Frame, area: Rect, app: &mut App, scene: &Scene) {
                 .any(|it| it.to_lowercase().contains(&filter))
     };
     let mut shown: Vec<_> = scene.nodes.iter().filter(matches).collect();
-    shown.sort_by_key(|(condition, _, view)| (*condition, std::cmp::Reverse(view.repairs)));
+    match app.node_order {
+        NodeOrder::Trouble => shown.sort_by_key(|(condition, _, view)| (*condition, Reverse(view.repairs))),
+        NodeOrder::Name => {}
+        NodeOrder::Sessions => shown.sort_by_key(|(_, _, view)| Reverse(view.sessions)),
+        NodeOrder::Reloads => shown.sort_by_key(|(_, _, view)| Reverse(view.reloads)),
+    }
 
     let at = shown.iter().position(|(_, name, _)| Some(*name) == app.selected.as_ref()).unwrap_or(0);
     let by = std::mem::take(&mut app.pending_move);
@@ -49,15 +63,8 @@ pub fn draw(frame: &mut Frame, area: Rect, app: &mut App, scene: &Scene) {
         app.first_line.min(shown.len().saturating_sub(room)).clamp((at + 1).saturating_sub(room), at);
     let window = &shown[app.first_line..shown.len().min(app.first_line + room)];
 
-    let mut note = format!(
-        "{}-{} of {} ",
-        app.first_line + usize::from(!window.is_empty()),
-        app.first_line + window.len(),
-        shown.len()
-    );
-    if !filter.is_empty() {
-        note += &format!("matching \"{}\" ", text::clean(&filter));
-    }
+    let place = theme::place(&(app.first_line..app.first_line + window.len()), shown.len());
+    let note = format!("{place} by {} {}", app.node_order, theme::matching(&filter));
     let inner = theme::panel(frame, area, "nodes", Span::styled(note, theme::DIM));
     let wide = inner.width >= 110;
     let widest = |width: fn(&(Condition, &NodeName, &NodeView)) -> usize| {
@@ -66,7 +73,7 @@ pub fn draw(frame: &mut Frame, area: Rect, app: &mut App, scene: &Scene) {
     let widths = [
         Length(widest(|it| it.1.as_ref().len())),
         Length(if wide { widest(|it| it.2.zone.as_ref().len()) } else { 0 }),
-        Length(10),
+        Length(11),
         Length(shown.iter().map(|it| it.2.rows_wanted).max().unwrap_or(0).max(10).ilog10() as u16 * 2 + 3),
         Length(4),
         Length(if wide { 7 } else { 3 }),

@@ -84,7 +84,7 @@ fn help() -> Vec<Line<'static>> {
     keys.chain([
         "".into(),
         legend(&[C::Failed, C::Unheld, C::Unknown, C::Working, C::Waiting]),
-        legend(&[C::Stopped, C::Held, C::Done, C::Serving]),
+        legend(&[C::NoServer, C::Stopped, C::Held, C::Done, C::Serving]),
     ])
     .collect()
 }

@@ -9,7 +9,7 @@ use ratatui::{Terminal, backend::TestBackend};
 use super::{App, Question, draw, keys};
 use crate::{
     inventory::Inventory,
-    model::{Admin, AdminBits, Cause, Event, Notice, Observation, Record, Row, Touch},
+    model::{Admin, AdminBits, Cause, Event, Load, Notice, Observation, Record, Row, Touch},
     testing::{node, row, snapshot},
     view::{Activity, Board, GateState, NodeView},
 };
@@ -147,7 +147,110 @@ fn a_watch_of_a_thousand_nodes_shows_traffic_moving_and_hides_no_trouble() {
         }
         terminal.draw(|frame| draw(frame, &mut app, &board, at(second))).unwrap();
     }
-    insta::assert_snapshot!(screen(&mut app, &board, (80, 24), ""));
+    insta::assert_snapshot!(screen(&mut app, &board, (80, 32), ""));
+}
+
+#[test]
+fn at_80_by_24_the_nodes_get_the_room_first_and_a_small_fleet_leaves_some_for_the_traffic() {
+    let mut board = rolling();
+    let shown = small(&board, "");
+    assert!(shown.matches("haproxy-").count() >= 10 && !shown.contains("traffic"), "{shown}");
+    board
+        .nodes
+        .retain(|name, _| name.as_ref().starts_with("haproxy-pages") && name.as_ref() < "haproxy-pages-06");
+    let shown = small(&board, "");
+    assert!(shown.contains("1-5 of 5") && shown.contains("traffic"), "{shown}");
+}
+
+/// Three nodes. Each second `web/a` gets 10 requests, and `web/b` 40 of which 4 fail; `api` has no
+/// server on the first node, and answers 5 requests with 503 there.
+fn busy(board: &mut Board, second: u64, pid: u32) {
+    for number in 0..3 {
+        let counted = |rate: u64, errors: u64| Row {
+            total_sessions: rate * second,
+            errors: errors * second,
+            rate,
+            sessions: (50 - rate) * (number + 1),
+            ..row(100)
+        };
+        let api = if number == 0 { Row { bits: AdminBits(1), ..row(1) } } else { counted(1, 0) };
+        let mut read = snapshot([("api/a", api), ("web/a", counted(10, 0)), ("web/b", counted(40, 4))]);
+        let refused = if number == 0 { 5 * second } else { 0 };
+        read.backends.insert("api".parse().unwrap(), Load { responses: refused, errors: refused, queue: 0 });
+        (read.at, read.worker.pid) = (at(second), pid);
+        let view = board.view(&node(&format!("lb-{number}"), "z", "main"));
+        (view.observation, view.seen) = (Some(Observation::Up(read.into())), Some(at(second)));
+        view.tally();
+    }
+}
+
+/// The screen at second 75, after a look at second 73 at the worker `earlier_pid`.
+fn after_two_reads(earlier_pid: u32, pressed: &str) -> String {
+    let (mut board, mut app) = (Board::new("prod".parse().unwrap(), START), App::default());
+    board.run.title = "status".into();
+    busy(&mut board, 73, earlier_pid);
+    Terminal::new(TestBackend::new(80, 24))
+        .unwrap()
+        .draw(|frame| draw(frame, &mut app, &board, at(73)))
+        .unwrap();
+    busy(&mut board, 75, 1);
+    screen(&mut app, &board, (80, 24), pressed)
+}
+
+/// The first word of each line of the page's table.
+fn listed(shown: &str) -> Vec<&str> {
+    let lines = shown.lines().skip_while(|line| !line.ends_with("NOTE")).skip(1);
+    lines.map_while(|line| line.split_whitespace().next().filter(|word| *word != "─")).collect()
+}
+
+#[test]
+fn backends_and_servers_show_request_and_error_rates() {
+    insta::assert_snapshot!(after_two_reads(1, "b"));
+}
+
+#[test]
+fn counters_are_not_compared_across_a_reload_and_unseen_nodes_are_owned_up_to() {
+    let shown = after_two_reads(2, "b");
+    let web = shown.lines().find(|line| line.starts_with(" web")).unwrap();
+    assert_eq!(Vec::from_iter(web.split_whitespace()), ["web", "3/3", "300", "150", "-", "-"]);
+    assert!(small(&troubled(), "b").contains("on only 74 of 77 nodes"));
+}
+
+#[test]
+fn each_table_can_be_sorted_and_filtered() {
+    for (pressed, expected) in [
+        ("b", &["api", "a", "web", "b", "a"][..]),
+        ("bs", &["web", "b", "a", "api", "a"]),
+        ("bss", &["web", "b", "a", "api", "a"]),
+        ("bsss", &["web", "a", "b", "api", "a"]),
+        ("bssss", &["api", "a", "web", "a", "b"]),
+        ("b/web/b\n", &["web", "b"]),
+        ("ss", &["lb-2", "lb-1", "lb-0"]),
+        ("bb", &["lb-0", "lb-1", "lb-2"]),
+    ] {
+        assert_eq!(listed(&after_two_reads(1, pressed)), expected, "{pressed}");
+    }
+}
+
+#[test]
+fn a_node_whose_backend_has_no_server_left_is_not_called_serving() {
+    insta::assert_snapshot!(after_two_reads(1, ""));
+}
+
+#[test]
+fn the_scrollback_shows_whole_events_and_stays_put_while_more_arrive() {
+    let (mut board, mut app) = (rolling(), App::default());
+    let note = |board: &mut Board, text: String| log(board, 70, Event::Note { node: None, text });
+    (0..2000).for_each(|number| note(&mut board, format!("event {number}")));
+    note(&mut board, format!("a long one: {}", "word ".repeat(16)));
+    insta::assert_snapshot!(screen(&mut app, &board, (80, 24), "e"));
+    let top = |shown: String| shown.lines().nth(3).unwrap().rsplit(' ').next().unwrap().to_owned();
+    assert_eq!(top(screen(&mut app, &board, (80, 24), "kkk")), "1979");
+    (0..50).for_each(|number| note(&mut board, format!("later {number}")));
+    assert_eq!(top(screen(&mut app, &board, (80, 24), "")), "1979");
+    assert_eq!(top(screen(&mut app, &board, (80, 24), "g")), "51");
+    assert!(screen(&mut app, &board, (80, 24), "G").contains("later 49"));
+    assert_eq!(top(screen(&mut app, &board, (80, 24), "/event 777\n")), "777");
 }
 
 #[test]
@@ -157,7 +260,7 @@ fn no_window_is_too_small() {
         .into_iter()
         .flat_map(|height| [0, 1, 4, 12, 40, 141].map(|width| (width, height)))
     {
-        for pressed in ["", "?", "q", "G\nG"] {
+        for pressed in ["", "?", "q", "G\nG", "bG", "eg"] {
             let shown = screen(&mut App::default(), &board, size, pressed);
             assert!(size.0 < 12 || size.1 == 0 || shown.contains("hafleet"), "{size:?}");
         }

@@ -6,7 +6,7 @@ use ratatui::{
     widgets::{Block, Borders},
 };
 
-use crate::{view::Condition, view::event::Tone};
+use crate::{model::text, view::Condition, view::event::Tone};
 
 pub const DIM: Style = Style::new().dim();
 pub const BAD: Style = Style::new().red().bold();
@@ -20,6 +20,7 @@ pub fn look(condition: Condition) -> (&'static str, &'static str, Style) {
         Condition::Unknown => ("?", "unknown", NOTABLE),
         Condition::Working => ("◐", "working", Style::new().cyan().bold()),
         Condition::Waiting => ("○", "waiting", Style::new()),
+        Condition::NoServer => ("∅", "no server", BAD),
         Condition::Stopped => ("■", "stopped", GOOD),
         Condition::Held => ("●", "held", GOOD),
         Condition::Done => ("✓", "done", GOOD),
@@ -43,6 +44,15 @@ pub fn fit(words: String, width: u16) -> String {
         true => words.chars().take(usize::from(width).saturating_sub(1)).chain(['…']).collect(),
         false => words,
     }
+}
+
+/// Which of a list's lines are in view.
+pub fn place(window: &std::ops::Range<usize>, lines: usize) -> String {
+    format!("{}-{} of {lines}", window.start + usize::from(!window.is_empty()), window.end)
+}
+
+pub fn matching(filter: &str) -> String {
+    if filter.is_empty() { String::new() } else { format!("matching \"{}\" ", text::clean(filter)) }
 }
 
 /// Draws a panel's rule with its title and a remark, and returns the room below.
