@@ -14,7 +14,7 @@ use crate::{
     },
     model::{Agent, Diagnosis, Node, NodeName, Oddity, Severity, Snapshot, Topic, Via, text},
     node::{NodeError, RemoteNode, retry},
-    transport::{NodeCommand, Route, TransportError, quote},
+    transport::{NodeCommand, Relay, Route, TransportError, quote},
 };
 
 /// A diagnosis of one node, before like ones are put together.
@@ -134,12 +134,7 @@ async fn examine_node(remote: Arc<RemoteNode>) -> (Option<Arc<Snapshot>>, Vec<Se
             return (None, vec![(Error, topic, failure.to_string(), fix)]);
         }
     };
-    let route = match remote.transport.route(&remote.node.socket) {
-        Some(Route::Socat) if remote.node.sudo => "through sudo and socat",
-        Some(Route::Socat) => "through socat",
-        Some(Route::Forwarded) => "forwarded over ssh",
-        _ => "directly",
-    };
+    let route = route(&remote).await;
     let mut seen = vec![(Fine, Topic::Route, format!("the socket is reached {route}"), "")];
     seen.push(match snapshot.admin_level {
         true => (Fine, Topic::Level, "the socket is at admin level".into(), ""),
@@ -201,6 +196,20 @@ async fn examine_node(remote: Arc<RemoteNode>) -> (Option<Arc<Snapshot>>, Vec<Se
     }
     seen.push(pins(&remote, &snapshot).await);
     (Some(snapshot), seen)
+}
+
+async fn route(remote: &RemoteNode) -> String {
+    let node = &remote.node;
+    match remote.transport.route(&node.socket) {
+        Some(Route::Relayed) => {
+            let asked = remote.transport.run(&NodeCommand::Inspect(Relay::question()), remote.timeout).await;
+            let relay = asked.ok().and_then(|output| Relay::named(&output.stdout));
+            let relay = relay.map_or("socat or nc".into(), |relay| relay.to_string());
+            format!("through {}{relay}", if node.sudo { "sudo and " } else { "" })
+        }
+        Some(Route::Forwarded) => "forwarded over ssh".into(),
+        Some(Route::Direct) | None => "directly".into(),
+    }
 }
 
 fn advice(failure: &NodeError) -> (Topic, &'static str) {

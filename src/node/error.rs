@@ -30,7 +30,7 @@ pub enum NodeError {
 }
 
 impl NodeError {
-    /// Through socat, "nothing listens" arrives as the end of the stream.
+    /// Through a relay, "nothing listens" arrives as the end of the stream.
     pub(super) fn on(socket: &Socket, error: ProtocolError) -> Self {
         match error {
             ProtocolError::Io(error) if Exit::is_refusal(&error) => {

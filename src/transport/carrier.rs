@@ -14,7 +14,7 @@ use super::{
     asking::Launcher,
     openssh,
     process::{self, Start, Terminal},
-    quote, ssh, within,
+    relay, ssh, within,
 };
 use crate::model::{Node, Socket, Via};
 
@@ -96,7 +96,7 @@ impl NodeTransport for Carried {
             remote.hurry();
         }
         match &self.carrier {
-            _ if known == Some(Route::Socat) => {}
+            _ if known == Some(Route::Relayed) => {}
             Carrier::Local => match within(self.timeout, "connecting", connect(socket)).await? {
                 Ok(pipe) => return Ok((pipe, Route::Direct)),
                 Err(error) => match error.kind() {
@@ -108,7 +108,7 @@ impl NodeTransport for Carried {
                 },
             },
             // sshd gives one answer for every reason that forwarding fails. If it has worked
-            // before, the socket is the reason; otherwise socat either works or names the cause.
+            // before, the socket is the reason; otherwise the relay either works or names the cause.
             Carrier::Ssh(remote, system) => match built_in(system, remote.forward(socket)).await? {
                 Some(Some(pipe)) => return Ok((pipe, Route::Forwarded)),
                 Some(None) if known.is_some() => {
@@ -118,13 +118,7 @@ impl NodeTransport for Carried {
             },
             Carrier::Openssh(_) => {}
         }
-        // With a bare path socat would create a file there and report success.
-        let address = match socket {
-            Socket::Unix(path) => format!("UNIX-CONNECT:{}", socat_literal(path)),
-            tcp => format!("TCP:{tcp}"),
-        };
-        let script = format!("exec {}socat -t0 STDIO {}", self.sudo, quote(&address));
-        Ok((self.spawn(&script).await?, Route::Socat))
+        Ok((self.spawn(&relay::script(socket, self.sudo, None)).await?, Route::Relayed))
     }
 
     async fn run(&self, command: &NodeCommand, limit: Duration) -> Result<Output, TransportError> {
@@ -172,9 +166,4 @@ async fn connect(socket: &Socket) -> io::Result<Pipe> {
             Pipe::of(stream)
         }
     })
-}
-
-/// socat reads `,` `:` `!!`, quotes and brackets in an address as syntax.
-fn socat_literal(path: &str) -> String {
-    path.chars().flat_map(|c| ",:!\\'\"()[]{}".contains(c).then_some('\\').into_iter().chain([c])).collect()
 }

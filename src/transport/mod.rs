@@ -6,6 +6,7 @@ mod carrier;
 mod command;
 mod openssh;
 mod process;
+mod relay;
 mod ssh;
 
 use std::{path::PathBuf, sync::Arc, time::Duration};
@@ -15,6 +16,7 @@ pub use carrier::Transports;
 pub use command::{NodeCommand, RunTag};
 use futures::future::BoxFuture;
 pub use process::{Exit, Output, quote};
+pub use relay::Relay;
 pub use ssh::KnownHosts;
 
 use crate::{
@@ -22,7 +24,7 @@ use crate::{
     model::{Node, Period, Socket, Touch, keyword},
 };
 
-keyword!(Route { Direct = "direct", Forwarded = "forwarded", Socat = "socat" });
+keyword!(Route { Direct = "direct", Forwarded = "forwarded", Relayed = "relayed" });
 
 /// The way in to one node. The engine does no other I/O with a node.
 #[async_trait]

@@ -12,7 +12,7 @@ use tokio::{
 use tokio_stream::wrappers::ReceiverStream;
 use tokio_util::io::StreamReader;
 
-use super::{Pipe, TransportError, within};
+use super::{Pipe, TransportError, relay, within};
 use crate::{haproxy::Reader, model::text};
 
 /// Printed before a script's own output, to set it apart from what a login profile prints.
@@ -77,17 +77,9 @@ impl Exit {
         self.said(&["socat: not found", "socat: command not found"])
     }
 
-    /// socat ran, and found nobody behind the socket.
+    /// The relay ran, and found nobody behind the socket.
     fn refused(&self) -> bool {
-        self.socat_could_not_connect(&["Connection refused", "No such file or directory"])
-    }
-
-    fn socat_could_not_connect(&self, causes: &[&str]) -> bool {
-        let errors = self.stderr.lines().filter_map(|line| line.split_once("socat[")?.1.split_once("] E "));
-        errors.map(|(_pid, error)| error.trim_end()).any(|error| {
-            ["connect(", "UNIX-CONNECT:", "TCP:"].iter().any(|call| error.starts_with(call))
-                && causes.iter().any(|cause| error.ends_with(cause))
-        })
+        relay::could_not_connect(&self.stderr, &["Connection refused", "No such file or directory"])
     }
 }
 
@@ -97,7 +89,11 @@ impl std::fmt::Display for Exit {
         // socat begins its lines with a time and a pid, which would keep like errors apart.
         let said = last.split_once("] E ").map_or(last, |(_, cause)| cause);
         if self.socat_missing() {
-            write!(f, "the socket cannot be forwarded and socat is not installed; install socat on the node")
+            write!(
+                f,
+                "the socket cannot be forwarded, and socat is not installed, nor an nc that has -U; \
+                 install socat or netcat-openbsd on the node"
+            )
         } else if self.said(&[
             "a password is required",
             "a terminal is required",
@@ -105,7 +101,7 @@ impl std::fmt::Display for Exit {
             "is not allowed to execute",
         ]) {
             write!(f, "sudo wants a password or does not allow the command ({said}); add a NOPASSWD rule")
-        } else if self.socat_could_not_connect(&["Permission denied"]) {
+        } else if relay::could_not_connect(&self.stderr, &["Permission denied"]) {
             write!(
                 f,
                 "permission denied on the socket ({said}); set `sudo = true`, or give the socket a group"

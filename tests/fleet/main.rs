@@ -20,6 +20,7 @@ mod one_screen;
 mod pin_doctor;
 mod pins;
 mod query_gate;
+mod reach;
 mod real_size;
 mod restore;
 mod rollout;

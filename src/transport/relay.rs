@@ -1,0 +1,107 @@
+//! The program on a node that joins a command's input and output to a socket: socat, or else nc.
+
+use std::{fmt, time::Duration};
+
+use super::quote;
+use crate::model::Socket;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Relay {
+    Socat,
+    /// OpenBSD's netcat.
+    Nc,
+    /// Nmap's, which is `nc` on Red Hat.
+    Ncat,
+}
+
+impl fmt::Display for Relay {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Socat => "socat",
+            Self::Nc => "nc",
+            Self::Ncat => "nc (Ncat)",
+        })
+    }
+}
+
+/// A script that does `then` with the relay that the node has, and needs no other program. With
+/// neither it tries socat, which sudo may yet find, and whose absence is then the error.
+fn choosing(then: impl Fn(Relay) -> String) -> String {
+    let [socat, nc, ncat] = [Relay::Socat, Relay::Nc, Relay::Ncat].map(then);
+    format!(
+        "case $(command -v socat || nc -h 2>&1) in *--unixsock*) {ncat};; *-N*Shutdown*-U*) {nc};; *) {socat};; esac"
+    )
+}
+
+impl Relay {
+    /// A script that prints the choice, for [`Self::named`].
+    pub fn question() -> String {
+        choosing(|relay| format!("echo {}", quote(&relay.to_string())))
+    }
+
+    pub fn named(printed: &str) -> Option<Self> {
+        [Self::Socat, Self::Nc, Self::Ncat].into_iter().find(|relay| relay.to_string() == printed.trim())
+    }
+
+    /// Each closes the socket when its input ends, so that no connection outlives hafleet.
+    fn command(self, socket: &Socket, idle_limit: Option<Duration>) -> String {
+        let limit = |flag: &str| idle_limit.map(|it| format!(" {flag}{}", it.as_secs())).unwrap_or_default();
+        let target = match (self, socket) {
+            // With a bare path socat would create a file there and report success.
+            (Self::Socat, Socket::Unix(path)) => quote(&format!("UNIX-CONNECT:{}", socat_literal(path))),
+            (Self::Socat, tcp) => quote(&format!("TCP:{tcp}")),
+            (_, Socket::Unix(path)) if path.starts_with('-') => format!("-U ./{}", quote(path)),
+            (_, Socket::Unix(path)) => format!("-U {}", quote(path)),
+            // Only with -v does nc say why it could not connect.
+            (_, Socket::Tcp { host, port }) => format!("-v {} {port}", quote(host.as_ref())),
+        };
+        match self {
+            Self::Socat => format!("socat -t0{} STDIO {target}", limit("-T")),
+            Self::Nc => format!("nc -N{} {target}", limit("-w")),
+            Self::Ncat => format!("nc{} {target}", limit("-i")),
+        }
+    }
+}
+
+/// A script that becomes the relay to `socket`. It hangs up after `idle_limit` of silence.
+pub fn script(socket: &Socket, sudo: &str, idle_limit: Option<Duration>) -> String {
+    choosing(|relay| format!("exec {sudo}{}", relay.command(socket, idle_limit)))
+}
+
+/// Whether a relay says in `stderr` that it could not connect, for one of these `causes`.
+pub fn could_not_connect(stderr: &str, causes: &[&str]) -> bool {
+    fn complaint(line: &str) -> Option<&str> {
+        let Some((_, said)) = line.split_once("socat[") else {
+            return line.strip_prefix("nc: ").or(line.strip_prefix("Ncat: "));
+        };
+        let (_pid, error) = said.split_once("] E ")?;
+        ["connect(", "UNIX-CONNECT:", "TCP:"].iter().any(|call| error.starts_with(call)).then_some(error)
+    }
+    let mut errors = stderr.lines().filter_map(complaint).map(|error| error.trim_end().trim_end_matches('.'));
+    errors.any(|error| causes.iter().any(|cause| error.ends_with(cause)))
+}
+
+/// socat reads `,` `:` `!!`, quotes and brackets in an address as syntax.
+fn socat_literal(path: &str) -> String {
+    path.chars().flat_map(|c| ",:!\\'\"()[]{}".contains(c).then_some('\\').into_iter().chain([c])).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_relays_own_word_counts_as_a_refusal() {
+        for (said, refused) in [
+            ("nc: /run/a.sock: No such file or directory", true),
+            ("nc: connect to 127.0.0.1 port 1 (tcp) failed: Connection refused", true),
+            ("Ncat: Connection refused.", true),
+            ("nc: /run/a.sock: Permission denied", false),
+            ("sh: 1: exec: nc: No such file or directory", false),
+            ("ssh: connect to host lb-1 port 22: Connection refused", false),
+        ] {
+            let causes = ["Connection refused", "No such file or directory"];
+            assert_eq!(could_not_connect(said, &causes), refused, "{said}");
+        }
+    }
+}
