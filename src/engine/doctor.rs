@@ -135,15 +135,16 @@ async fn examine_node(remote: Arc<RemoteNode>) -> (Option<Arc<Snapshot>>, Vec<Se
         }
     };
     let route = route(&remote).await;
-    let mut seen = vec![(Fine, Topic::Route, format!("the socket is reached {route}"), "")];
+    let (socket, raise_level) = match remote.node.is_master_only() {
+        true => {
+            ("master socket, which carries every command,", "remove the `level` from HAProxy's -S option")
+        }
+        false => ("socket", "add `level admin` to its `stats socket` line"),
+    };
+    let mut seen = vec![(Fine, Topic::Route, format!("the {socket} is reached {route}"), "")];
     seen.push(match snapshot.admin_level {
         true => (Fine, Topic::Level, "the socket is at admin level".into(), ""),
-        false => (
-            Error,
-            Topic::Level,
-            "the socket is below admin level".into(),
-            "add `level admin` to its `stats socket` line",
-        ),
+        false => (Error, Topic::Level, "the socket is below admin level".into(), raise_level),
     });
     seen.push(match snapshot.release() {
         release if release < (2, 6) => (

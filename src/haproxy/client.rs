@@ -5,7 +5,9 @@ use std::{collections::BTreeMap, fmt::Write, time::Duration};
 
 use jiff::Timestamp;
 
-use super::{Command, ProtocolError, Reader, Reply, Writer, frame::Framed, parse};
+use super::{
+    Command, ProtocolError, Reader, Reply, Writer, frame::Framed, parse, through_master::ThroughMaster,
+};
 use crate::model::{Admin, Oddity, RowId, Snapshot};
 
 /// An open connection keeps a replaced worker alive, and can carry a write that was given up. So
@@ -17,6 +19,7 @@ pub struct Client {
     framed: Framed,
     /// Known once the handshake, which rides along with the first exchange, is answered.
     admin_level: Option<bool>,
+    master: Option<ThroughMaster>,
 }
 
 pub struct Exchange {
@@ -28,10 +31,26 @@ pub struct Exchange {
 
 impl Client {
     pub fn new(reader: Reader, writer: Writer, timeout: Duration) -> Self {
-        Self { framed: Framed::new(reader, writer, timeout).nudging(), admin_level: None }
+        Self { framed: Framed::new(reader, writer, timeout).nudging(), admin_level: None, master: None }
+    }
+
+    /// On a master socket. The master hangs up when it reloads.
+    pub fn through_master(reader: Reader, writer: Writer, timeout: Duration) -> Self {
+        Self { master: Some(ThroughMaster::default()), ..Self::new(reader, writer, timeout) }
+    }
+
+    /// Whether a master has said that its worker came from a reload, and not from a start.
+    pub fn came_from_a_reload(&self) -> bool {
+        self.master.as_ref().is_some_and(|master| master.reloads > 0)
     }
 
     async fn ask(&mut self, lines: &str) -> Result<Vec<String>, ProtocolError> {
+        if let Some(master) = &mut self.master {
+            if self.admin_level.is_none() {
+                self.admin_level = Some(master.greet(&mut self.framed).await?);
+            }
+            return master.ask(&mut self.framed, lines).await;
+        }
         let count = lines.lines().count();
         if self.admin_level.is_some() {
             return self.framed.exchange(lines, count).await;

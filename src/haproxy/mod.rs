@@ -8,6 +8,7 @@ mod master;
 pub mod parse;
 mod process_list;
 pub mod state_file;
+mod through_master;
 
 pub use client::{CLI_TIMEOUT, Client, Exchange};
 pub use command::{Command, Reply};
@@ -25,6 +26,8 @@ pub enum ProtocolError {
     Silent(crate::model::Period),
     #[error("the reply is larger than the limit of 64 MB")]
     TooLarge,
+    #[error("socket = \"master\" needs HAProxy 2.6 or later, and this is {0}; give it an admin socket")]
+    MasterTooOld(String),
     #[error("cannot understand the reply to `{command}`: {why}")]
     Garbled { command: &'static str, why: String },
 }

@@ -47,6 +47,18 @@ impl ProcessList {
         self.haproxy(pid).is_some()
     }
 
+    /// Whether a HAProxy was started with this master socket. /var/run is another name for /run.
+    pub fn has_master_on(&self, socket: &str) -> bool {
+        let names_it = |word: &str| {
+            let address = word.split(',').next().unwrap_or(word);
+            address.ends_with(socket) || (address.starts_with('/') && socket.ends_with(address))
+        };
+        self.0.values().filter(|process| process.could_be_haproxy()).any(|process| {
+            let words = process.arguments.split(' ');
+            words.clone().zip(words.skip(1)).any(|(flag, value)| flag == "-S" && names_it(value))
+        })
+    }
+
     pub fn mentions(&self, word: &str) -> bool {
         self.0.values().any(|process| process.arguments.contains(word))
     }
@@ -88,5 +100,12 @@ mod tests {
         let expected = [Some((Some(10), vec![11])), Some((None, vec![20])), Some((None, vec![])), None, None];
         assert_eq!([12, 21, 30, 8, 13].map(|worker| list.relatives(worker)), expected);
         assert!(ProcessList::parse("ps: bad option\n").is_err());
+    }
+
+    #[test]
+    fn a_master_is_known_by_its_socket_and_a_relay_to_that_is_no_master() {
+        let list = "7 1 Ss haproxy -Ws -f a.cfg -S /var/run/a.sock,mode,600\n8 1 S nc -N -U /run/b.sock\n";
+        let list = ProcessList::parse(list).unwrap();
+        assert_eq!(["/run/a.sock", "/run/b.sock"].map(|socket| list.has_master_on(socket)), [true, false]);
     }
 }

@@ -38,6 +38,23 @@ pub fn read_text(input: impl Read) -> io::Result<String> {
     Ok(text)
 }
 
+/// The value of `socket`.
+#[derive(Debug, Clone, Deserialize)]
+#[serde(from = "Socket")]
+enum AdminSocket {
+    Own(Socket),
+    Master,
+}
+
+impl From<Socket> for AdminSocket {
+    fn from(socket: Socket) -> Self {
+        match socket {
+            Socket::Unix(word) if word.eq_ignore_ascii_case("master") => Self::Master,
+            own => Self::Own(own),
+        }
+    }
+}
+
 /// A `[[nodes]]` entry, or `[defaults]`.
 #[derive(Debug, Clone, Default, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -49,7 +66,7 @@ pub(super) struct NodeKeys {
     port: Option<u16>,
     user: Option<Host>,
     via: Option<Via>,
-    socket: Option<Socket>,
+    socket: Option<AdminSocket>,
     sudo: Option<bool>,
     master_socket: Option<Socket>,
     state_file: Option<String>,
@@ -232,6 +249,13 @@ fn resolve(
         Socket::Unix(path) => Socket::Unix(place(path)),
         tcp => tcp,
     };
+    let socket = match key!(socket) {
+        Some(AdminSocket::Own(socket)) => socket,
+        Some(AdminSocket::Master) => key!(master_socket).ok_or_else(|| {
+            Invalid(format!("the node {name} has socket = \"master\" and no `master_socket`"))
+        })?,
+        None => Socket::Unix(DEFAULT_SOCKET.into()),
+    };
     Ok(Node {
         zone: key!(zone).ok_or_else(|| Invalid(format!("the node {name} has no `zone`")))?,
         role: key!(role).unwrap_or_default(),
@@ -239,7 +263,7 @@ fn resolve(
         host: host.unwrap_or_else(|| Host::from(&name)),
         port: key!(port),
         user: key!(user),
-        socket: place_socket(key!(socket).unwrap_or_else(|| Socket::Unix(DEFAULT_SOCKET.into()))),
+        socket: place_socket(socket),
         sudo: key!(sudo).unwrap_or(false),
         master_socket: key!(master_socket).map(place_socket),
         state_file: key!(state_file).map(|path| place(path.trim().into())),
@@ -293,6 +317,7 @@ mod tests {
             ("[[nodes]]\nname = \"x[1-200000]\"", &[":6:", "limit of 100000"]),
             ("[[nodes]]\nname = \"x;y\"", &[":6:", "not a valid node name"]),
             ("host = \"h[1-3]\"", &[":5:", "3 hosts for 2 names"]),
+            ("socket = \"Master\"", &[":3:", "no `master_socket`"]),
             ("[hooks]\npause_config = \"true\"", &["needs `resume_config`"]),
             ("[guards]\nmax_share_growth = nan", &[":6:", "1 or more"]),
         ] {

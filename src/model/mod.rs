@@ -31,7 +31,7 @@ pub use quantity::{Amount, Period, WaveSizes};
 pub use roll::{Roll, RollKind, RunEnd, Target};
 pub use row::{
     Admin, AdminBits, Agent, AgentWord, Baseline, Check, Frontend, Health, Load, Observation, OddRow, Oddity,
-    Row, RowCondition, Snapshot, Worker,
+    Row, RowCondition, Snapshot, Worker, release_of,
 };
 pub use settings::{RowSettings, RuntimeState};
 pub use step::{Guard, Options, Purpose, Stage, Step, StepKind, StepNo};

@@ -81,6 +81,11 @@ impl Node {
         if self.sudo { "sudo -n " } else { "" }
     }
 
+    /// It has no admin socket, so the master passes every command on to the worker.
+    pub fn is_master_only(&self) -> bool {
+        self.master_socket.as_ref() == Some(&self.socket)
+    }
+
     /// Hooks and pins need a shell on the node, which a bare TCP socket does not give.
     pub fn has_shell(&self) -> bool {
         self.via != Via::Direct || matches!(self.socket, Socket::Unix(_))

@@ -286,9 +286,14 @@ impl Snapshot {
 
     /// Major and minor version.
     pub fn release(&self) -> (u32, u32) {
-        let mut numbers = self.version.split(['.', '-']).map(|part| part.parse().unwrap_or(0));
-        (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0))
+        release_of(&self.version)
     }
+}
+
+/// The major and minor number of HAProxy's `Version`.
+pub fn release_of(version: &str) -> (u32, u32) {
+    let mut numbers = version.split(['.', '-']).map(|part| part.parse().unwrap_or(0));
+    (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0))
 }
 
 /// The result of looking at a node.

@@ -19,6 +19,8 @@ pub enum NodeError {
     Pins(#[from] PinError),
     #[error("only a stopping worker answers on the socket")]
     Stopping,
+    #[error("HAProxy is running, but its master socket does not answer; it may be in a long reload")]
+    MasterAway,
     #[error("the socket is below admin level; give it `level admin`")]
     NotAdmin,
     #[error("the connection was lost while a command ran on the node")]
@@ -48,7 +50,12 @@ impl NodeError {
     pub fn may_pass(&self) -> bool {
         matches!(
             self,
-            Self::Transport(_) | Self::Protocol(_) | Self::Stopping | Self::CutOff | Self::PermitLapsed
+            Self::Transport(_)
+                | Self::Protocol(_)
+                | Self::Stopping
+                | Self::MasterAway
+                | Self::CutOff
+                | Self::PermitLapsed
         )
     }
 

@@ -21,6 +21,8 @@ pub struct History {
     pub last: Option<LastRead>,
     /// The workers that we saw go, newest first, and how each went.
     gone: VecDeque<(Worker, Cause)>,
+    /// When the newest of them went.
+    pub went: Option<Instant>,
 }
 
 impl History {
@@ -29,7 +31,7 @@ impl History {
     }
 
     pub fn goes(&mut self, worker: Worker, cause: Cause) {
-        self.last = None;
+        (self.last, self.went) = (None, Some(Instant::now()));
         self.gone.truncate(MOST_REMEMBERED);
         self.gone.push_front((worker, cause));
     }
@@ -37,6 +39,12 @@ impl History {
     /// No worker followed the last one at once, so that was no reload.
     pub fn found_stopped(&mut self) {
         self.gone.front_mut().into_iter().for_each(|(_, cause)| *cause = Cause::Restart);
+    }
+
+    /// A master hangs up alike for a reload and for a stop, and says afterwards which it was.
+    pub fn found_reloaded(&mut self, successor: Worker) {
+        let replaced = self.gone.front_mut().filter(|(gone, _)| *gone != successor);
+        replaced.into_iter().for_each(|(_, cause)| *cause = Cause::Reload);
     }
 
     /// Only the connection had gone.

@@ -17,11 +17,11 @@ use super::{
     span,
 };
 use crate::{
-    haproxy::{Client, Command, Exchange, ProtocolError, Reply},
+    haproxy::{CLI_TIMEOUT, Client, Command, Exchange, ProcessList, ProtocolError, Reply},
     journal::Permit,
     latest::lock,
     model::{Admin, Cause, Node, Observation, RowId, Snapshot, SocketDoubt, Worker},
-    transport::NodeTransport,
+    transport::{NodeCommand, NodeTransport, Route},
     view::EventSink,
 };
 
@@ -144,8 +144,11 @@ impl WorkerConnection {
         None
     }
 
-    /// Whether ours is the only connection to `worker`'s admin sockets.
+    /// Whether ours is the only connection to `worker`'s admin sockets. A master does not list its own.
     pub async fn is_alone_on(&self, worker: Worker) -> bool {
+        if self.node.is_master_only() {
+            return false;
+        }
         let mut slot = self.slot.lock().await;
         let Some((mut client, connected)) = slot.take() else { return false };
         let Ok(connections) = client.admin_connections().instrument(span(&self.node)).await else {
@@ -236,6 +239,9 @@ impl WorkerConnection {
             }
         };
         let (client, snapshot) = futures::future::join(see_off, self.connect(reloading)).await.1?;
+        if client.came_from_a_reload() {
+            lock(&self.history).found_reloaded(snapshot.worker);
+        }
         lock(&self.history).found_again(snapshot.worker);
         *slot = Some((client, snapshot.worker));
         Ok(Applied { snapshot: snapshot.into(), arrived: false, replies: Vec::new(), found: BTreeMap::new() })
@@ -249,13 +255,44 @@ impl WorkerConnection {
         SocketDoubt { worker: planned.worker, uptime_ms: (age + self.timeout).as_millis() as u64 }
     }
 
+    async fn open(&self) -> Result<(Client, Route), NodeError> {
+        let socket = &self.node.socket;
+        Ok(if self.node.is_master_only() {
+            let (pipe, route) = self.transport.open_with_idle_limit(socket, CLI_TIMEOUT).await?;
+            (Client::through_master(pipe.reader, pipe.writer, self.timeout), route)
+        } else {
+            let (pipe, route) = self.transport.open(socket).await?;
+            (Client::new(pipe.reader, pipe.writer, self.timeout), route)
+        })
+    }
+
+    /// A master's socket refuses while it reloads, and its worker serves all that time. So a refusal
+    /// means a stop only if the process list agrees, where there is one.
+    async fn master_is_away(&self, seen_alive: &mut Option<Instant>) -> Result<bool, NodeError> {
+        if !self.node.is_master_only() {
+            return Ok(false);
+        }
+        if seen_alive.is_some_and(|at| at.elapsed() < SOCKET_GAP) {
+            return Ok(true);
+        }
+        if !self.node.has_shell() {
+            return Ok(false);
+        }
+        let listed = self.transport.run(&NodeCommand::ListProcesses, self.timeout * 2).await?;
+        listed.status().ok_or(NodeError::CutOff)?;
+        let running = ProcessList::parse(&listed.stdout);
+        let alive = running.is_ok_and(|running| running.has_master_on(&self.node.socket.to_string()));
+        *seen_alive = alive.then(Instant::now);
+        Ok(alive)
+    }
+
     /// During `grace` both workers accept on the socket, so it may take several tries.
     async fn connect(&self, reloading: bool) -> Result<(Client, Snapshot), NodeError> {
         let (started, socket) = (Instant::now(), &self.node.socket);
+        let mut seen_alive = lock(&self.history).went;
         loop {
             let attempt = async {
-                let (pipe, route) = self.transport.open(socket).await?;
-                let mut client = Client::new(pipe.reader, pipe.writer, self.timeout);
+                let (mut client, route) = self.open().await?;
                 let read = client
                     .exchange(false, &[], self.sink.clock.now())
                     .await
@@ -268,6 +305,14 @@ impl WorkerConnection {
                 Err(NodeError::Protocol(ProtocolError::Closed)) if started.elapsed() < SOCKET_GAP => {}
                 Err(NodeError::Stopping) if started.elapsed() < self.timeout.max(SOCKET_GAP) => {}
                 Err(error) if error.is_stopped() && reloading && started.elapsed() < SOCKET_GAP => {}
+                Err(NodeError::Protocol(ProtocolError::Io(error)))
+                    if self.node.is_master_only() && is_hang_up(&error) && started.elapsed() < SOCKET_GAP => {
+                }
+                Err(error) if error.is_stopped() && self.master_is_away(&mut seen_alive).await? => {
+                    if started.elapsed() > self.timeout {
+                        return Err(NodeError::MasterAway);
+                    }
+                }
                 Err(error) if error.is_stopped() => {
                     lock(&self.history).found_stopped();
                     return Err(error);
@@ -277,4 +322,9 @@ impl WorkerConnection {
             tokio::time::sleep((started.elapsed() / 8).max(Duration::from_millis(1))).await;
         }
     }
+}
+
+/// A master that starts again drops the connections that it has not answered yet.
+fn is_hang_up(error: &std::io::Error) -> bool {
+    error.kind() == std::io::ErrorKind::ConnectionReset
 }

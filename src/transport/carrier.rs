@@ -91,6 +91,31 @@ impl NodeTransport for Carried {
     }
 
     async fn open(&self, socket: &Socket) -> Result<(Pipe, Route), TransportError> {
+        self.reach(socket, None).await
+    }
+
+    async fn open_with_idle_limit(
+        &self,
+        socket: &Socket,
+        limit: Duration,
+    ) -> Result<(Pipe, Route), TransportError> {
+        self.reach(socket, Some(limit)).await
+    }
+
+    async fn run(&self, command: &NodeCommand, limit: Duration) -> Result<Output, TransportError> {
+        let script = command.script(self.sudo);
+        let pipe = self.spawn(&script.line).await?;
+        let start = if script.awaits_go { Start::OnceRunning(self.timeout * 2) } else { Start::AtOnce };
+        process::finish(pipe, start, script.input.as_bytes(), limit).await
+    }
+}
+
+impl Carried {
+    async fn reach(
+        &self,
+        socket: &Socket,
+        idle_limit: Option<Duration>,
+    ) -> Result<(Pipe, Route), TransportError> {
         let known = self.route(socket);
         if let (Carrier::Ssh(remote, _), Some(_)) = (&self.carrier, known) {
             remote.hurry();
@@ -107,6 +132,8 @@ impl NodeTransport for Carried {
                     _ => return Err(TransportError::connect(socket, error)),
                 },
             },
+            // sshd has no limit for a forwarded socket.
+            Carrier::Ssh(..) if idle_limit.is_some() => {}
             // sshd gives one answer for every reason that forwarding fails. If it has worked
             // before, the socket is the reason; otherwise the relay either works or names the cause.
             Carrier::Ssh(remote, system) => match built_in(system, remote.forward(socket)).await? {
@@ -118,18 +145,9 @@ impl NodeTransport for Carried {
             },
             Carrier::Openssh(_) => {}
         }
-        Ok((self.spawn(&relay::script(socket, self.sudo, None)).await?, Route::Relayed))
+        Ok((self.spawn(&relay::script(socket, self.sudo, idle_limit)).await?, Route::Relayed))
     }
 
-    async fn run(&self, command: &NodeCommand, limit: Duration) -> Result<Output, TransportError> {
-        let script = command.script(self.sudo);
-        let pipe = self.spawn(&script.line).await?;
-        let start = if script.awaits_go { Start::OnceRunning(self.timeout * 2) } else { Start::AtOnce };
-        process::finish(pipe, start, script.input.as_bytes(), limit).await
-    }
-}
-
-impl Carried {
     async fn spawn(&self, script: &str) -> Result<Pipe, TransportError> {
         let line = process::marked(script);
         match &self.carrier {

@@ -31,6 +31,15 @@ keyword!(Route { Direct = "direct", Forwarded = "forwarded", Relayed = "relayed"
 pub trait NodeTransport: Send + Sync {
     /// A stream to a socket on the node. [`TransportError::NotListening`] needs the machine's word.
     async fn open(&self, socket: &Socket) -> Result<(Pipe, Route), TransportError>;
+    /// As `open`, for a socket on which HAProxy lets a silent connection live for ever. The node's
+    /// end hangs up after `limit` instead, so that a write that is stuck on its way cannot land later.
+    async fn open_with_idle_limit(
+        &self,
+        socket: &Socket,
+        _limit: Duration,
+    ) -> Result<(Pipe, Route), TransportError> {
+        self.open(socket).await
+    }
     /// HAProxy has answered on a stream, so its route is the one to take from now on.
     fn answered(&self, _socket: &Socket, _route: Route) {}
     /// The route on which HAProxy last answered.

@@ -45,8 +45,8 @@ fn every_inventory_that_is_shown_or_shipped_loads() {
     let all: Vec<_> = files("inventory", "toml").into_iter().chain(blocks("toml")).collect();
     assert!(all.len() > 5);
     for (path, text) in all {
-        let head =
-            if text.starts_with("name") || text.contains("\nname = \"") { "" } else { "name = \"x\"\n" };
+        let mut top = text.lines().take_while(|line| !line.starts_with('['));
+        let head = if top.any(|line| line.starts_with("name")) { "" } else { "name = \"x\"\n" };
         let tail = if text.contains("[[nodes]]") { "" } else { "\n[[nodes]]\nname = \"x\"\nzone = \"x\"\n" };
         let inventory = Inventory::parse(&path, &format!("{head}{text}{tail}")).unwrap();
         assert!(!path.ends_with("example-77.toml") || inventory.nodes.len() == 77);
