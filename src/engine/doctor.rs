@@ -206,7 +206,9 @@ async fn route(remote: &RemoteNode) -> String {
             let asked = remote.transport.run(&NodeCommand::Inspect(Relay::question()), remote.timeout).await;
             let relay = asked.ok().and_then(|output| Relay::named(&output.stdout));
             let relay = relay.map_or("socat or nc".into(), |relay| relay.to_string());
-            format!("through {}{relay}", if node.sudo { "sudo and " } else { "" })
+            let exec = node.exec.iter().map(|argv| format!("`{}`", argv.program()));
+            let steps = exec.chain(node.sudo.then(|| "sudo".into())).chain([relay]);
+            format!("through {}", text::join(steps, " and "))
         }
         Some(Route::Forwarded) => "forwarded over ssh".into(),
         Some(Route::Direct) | None => "directly".into(),
@@ -233,6 +235,9 @@ fn advice(failure: &NodeError) -> (Topic, &'static str) {
         TransportError::NotListening(_) | TransportError::Command(_) => (Topic::Route, START_IT),
         TransportError::Login { .. } | TransportError::HostKey { .. } => {
             (Topic::Login, "make `ssh NODE` work; for GSSAPI or PKCS#11 set via = \"openssh\"")
+        }
+        TransportError::Exec { .. } => {
+            (Topic::Reachability, "make `echo id | EXEC sh` work, with no terminal (-t) and no question")
         }
         _ => (Topic::Reachability, "check the name, the ssh config and the network"),
     }

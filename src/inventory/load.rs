@@ -12,10 +12,10 @@ use toml::Spanned;
 
 use super::{
     Discovery, Gates, Guards, Hooks, Inventory, Prometheus, Shutdown, SshSettings, StoreSettings,
-    import::Found, range,
+    import::Found, placeholders, range,
 };
 use crate::model::{
-    FleetName, Hook, Host, Invalid, Node, NodeName, Role, RowPattern, Socket, Via, Zone, text,
+    Argv, FleetName, Hook, Host, Invalid, Node, NodeName, Role, RowPattern, Socket, Via, Zone, text,
 };
 
 const DEFAULT_SOCKET: &str = "/run/haproxy/admin.sock";
@@ -66,6 +66,7 @@ pub(super) struct NodeKeys {
     port: Option<u16>,
     user: Option<Host>,
     via: Option<Via>,
+    exec: Option<Argv>,
     socket: Option<AdminSocket>,
     sudo: Option<bool>,
     master_socket: Option<Socket>,
@@ -249,6 +250,22 @@ fn resolve(
         Socket::Unix(path) => Socket::Unix(place(path)),
         tcp => tcp,
     };
+    let host = host.unwrap_or_else(|| Host::from(&name));
+    let exec = match (via, key!(exec)) {
+        (Via::Exec, Some(exec)) => {
+            exec.words().iter().try_for_each(|word| placeholders::check(word))?;
+            let exec = exec.map(|word| placeholders::fill(word, name.as_ref(), host.as_ref()));
+            Some(exec.placed(|program| beside(file, program).to_string_lossy().into_owned()))
+        }
+        (Via::Exec, None) => {
+            return Err(Invalid(format!("the node {name} has via = \"exec\" and no `exec`")));
+        }
+        // The default's `exec` may go unused, but not because `via` was forgotten.
+        (_, Some(_)) if keys.exec.is_some() || keys.via.is_none() && defaults.via.is_none() => {
+            return Err(Invalid(format!("the node {name} has `exec`, which needs via = \"exec\"")));
+        }
+        _ => None,
+    };
     let socket = match key!(socket) {
         Some(AdminSocket::Own(socket)) => socket,
         Some(AdminSocket::Master) => key!(master_socket).ok_or_else(|| {
@@ -260,7 +277,8 @@ fn resolve(
         zone: key!(zone).ok_or_else(|| Invalid(format!("the node {name} has no `zone`")))?,
         role: key!(role).unwrap_or_default(),
         via,
-        host: host.unwrap_or_else(|| Host::from(&name)),
+        exec,
+        host,
         port: key!(port),
         user: key!(user),
         socket: place_socket(socket),
@@ -318,6 +336,11 @@ mod tests {
             ("[[nodes]]\nname = \"x;y\"", &[":6:", "not a valid node name"]),
             ("host = \"h[1-3]\"", &[":5:", "3 hosts for 2 names"]),
             ("socket = \"Master\"", &[":3:", "no `master_socket`"]),
+            ("via = \"exec\"", &[":3:", "no `exec`"]),
+            ("exec = [\"into\"]", &[":3:", "needs via = \"exec\""]),
+            ("exec = \"kubectl exec -i\"", &[":5:", "a shell line, expected a list of words"]),
+            ("exec = []", &[":5:", "names no program"]),
+            ("via = \"exec\"\nexec = [\"into\", \"{Host}\"]", &["did you mean `{host}`?"]),
             ("[hooks]\npause_config = \"true\"", &["needs `resume_config`"]),
             ("[guards]\nmax_share_growth = nan", &[":6:", "1 or more"]),
         ] {

@@ -3,6 +3,7 @@
 mod discover;
 mod import;
 mod load;
+pub mod placeholders;
 pub mod range;
 mod select;
 mod settings;

@@ -1,5 +1,6 @@
 //! Plain data that every other module shares. Nothing here does I/O.
 
+mod argv;
 mod clock;
 mod diagnosis;
 mod event;
@@ -16,6 +17,7 @@ mod step;
 pub mod text;
 mod weight;
 
+pub use argv::Argv;
 pub use clock::Clock;
 pub use diagnosis::{Diagnosis, Severity, Topic};
 pub use event::{

@@ -4,9 +4,9 @@ use std::{fmt, str::FromStr};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Host, Invalid, NodeName, Role, Zone, keyword, serde_as_text};
+use super::{Argv, Host, Invalid, NodeName, Role, Zone, keyword, serde_as_text};
 
-keyword!(Via { Ssh = "ssh", Openssh = "openssh", Direct = "direct" });
+keyword!(Via { Ssh = "ssh", Openssh = "openssh", Direct = "direct", Exec = "exec" });
 
 keyword!(
     /// A command from the inventory's `[hooks]`.
@@ -62,6 +62,9 @@ pub struct Node {
     pub zone: Zone,
     pub role: Role,
     pub via: Via,
+    /// With `via = "exec"`: what runs a command on the node, with its name and host filled in.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub exec: Option<Argv>,
     pub host: Host,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub port: Option<u16>,

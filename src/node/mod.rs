@@ -83,6 +83,8 @@ impl RemoteNode {
             None => Err(NodeError::CutOff),
             // The system's ssh exits so when its connection is lost.
             Some(255) if self.node.via == crate::model::Via::Openssh => Err(NodeError::CutOff),
+            // So does a write whose input was cut short, or killed itself because none came.
+            Some(143 | 255) if self.node.via == crate::model::Via::Exec => Err(NodeError::CutOff),
             Some(_) => Ok(output),
         }
     }

@@ -27,6 +27,7 @@ pub fn node(name: &str, zone: &str, role: &str) -> Node {
         zone: zone.parse().unwrap(),
         role: role.parse().unwrap(),
         via: Via::Direct,
+        exec: None,
         host: name.parse().unwrap(),
         port: None,
         user: None,

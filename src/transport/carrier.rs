@@ -8,11 +8,12 @@ use std::{
 };
 
 use async_trait::async_trait;
+use tokio::sync::Semaphore;
 
 use super::{
     Network, NodeCommand, NodeTransport, Output, Pipe, Route, Settings, TransportError,
     asking::Launcher,
-    openssh,
+    exec, openssh,
     process::{self, Start, Terminal},
     relay, ssh, within,
 };
@@ -22,6 +23,7 @@ use crate::model::{Node, Socket, Via};
 pub struct Transports {
     pool: Arc<ssh::Pool>,
     clients: Arc<openssh::Clients>,
+    exec_starts: Arc<Semaphore>,
     timeout: Duration,
 }
 
@@ -29,7 +31,8 @@ impl Transports {
     pub fn new(settings: Settings) -> Self {
         let launcher = Arc::new(Launcher::new(settings.operator.clone()));
         let clients = Arc::new(openssh::Clients::new(settings.clone(), launcher.clone()));
-        Self { timeout: settings.timeout, pool: ssh::Pool::new(settings, launcher), clients }
+        let exec_starts = Arc::new(Semaphore::new(exec::STARTING_AT_ONCE));
+        Self { timeout: settings.timeout, pool: ssh::Pool::new(settings, launcher), clients, exec_starts }
     }
 }
 
@@ -41,6 +44,11 @@ impl Network for Transports {
             Via::Direct => Carrier::Local,
             Via::Ssh => Carrier::Ssh(self.pool.host(node), system()),
             Via::Openssh => Carrier::Openssh(system()),
+            Via::Exec => Carrier::Exec(node.exec.clone().map(|argv| exec::Client {
+                argv,
+                starts: self.exec_starts.clone(),
+                start_limit: self.timeout * 3,
+            })),
         };
         Arc::new(Carried {
             carrier,
@@ -71,6 +79,8 @@ enum Carrier {
     /// The built-in client, and the system's for what that cannot do.
     Ssh(ssh::Remote, Box<openssh::Client>),
     Openssh(Box<openssh::Client>),
+    /// `None` if a journal has the node without its command.
+    Exec(Option<exec::Client>),
 }
 
 struct Carried {
@@ -104,9 +114,11 @@ impl NodeTransport for Carried {
 
     async fn run(&self, command: &NodeCommand, limit: Duration) -> Result<Output, TransportError> {
         let script = command.script(self.sudo);
-        let pipe = self.spawn(&script.line).await?;
+        let is_exec = matches!(self.carrier, Carrier::Exec(_));
+        let pipe = self.spawn(&if is_exec { exec::with_end_mark(&script.line) } else { script.line }).await?;
         let start = if script.awaits_go { Start::OnceRunning(self.timeout * 2) } else { Start::AtOnce };
-        process::finish(pipe, start, script.input.as_bytes(), limit).await
+        let output = process::finish(pipe, start, script.input.as_bytes(), limit).await?;
+        Ok(if is_exec { exec::by_end_mark(output) } else { output })
     }
 }
 
@@ -143,7 +155,7 @@ impl Carried {
                 }
                 Some(None) | None => {}
             },
-            Carrier::Openssh(_) => {}
+            Carrier::Openssh(_) | Carrier::Exec(_) => {}
         }
         Ok((self.spawn(&relay::script(socket, self.sudo, idle_limit)).await?, Route::Relayed))
     }
@@ -157,6 +169,8 @@ impl Carried {
                 None => system.exec(&line).await,
             },
             Carrier::Openssh(client) => client.exec(&line).await,
+            Carrier::Exec(Some(client)) => client.start(script).await,
+            Carrier::Exec(None) => Err(TransportError::Command("the node has no `exec` command".into())),
         }
     }
 }

@@ -1,9 +1,10 @@
 //! A byte stream to a node's socket, or a command on the node: directly, through pooled russh
-//! connections, or through the system's ssh client.
+//! connections, through the system's ssh client, or through a command of the operator's.
 
 mod asking;
 mod carrier;
 mod command;
+mod exec;
 mod openssh;
 mod process;
 mod relay;
@@ -124,6 +125,8 @@ pub enum TransportError {
     /// The built-in client cannot do what the config or the server asks; the system's may.
     #[error("{host} needs the system's ssh: {cause}")]
     Unsupported { host: String, cause: String },
+    #[error("`{program}` did not reach the node: {cause}")]
+    Exec { program: String, cause: String },
     #[error("through {bastion}: {cause}")]
     Bastion { bastion: String, cause: Box<Self> },
     #[error("{0}")]

@@ -85,7 +85,10 @@ impl Exit {
 
 impl std::fmt::Display for Exit {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let last = self.stderr.lines().rfind(|line| !line.trim().is_empty()).unwrap_or_default();
+        // kubectl adds a line of its own after the command's.
+        let telling =
+            |line: &&str| !line.trim().is_empty() && !line.starts_with("command terminated with exit");
+        let last = self.stderr.lines().rfind(telling).unwrap_or_default();
         // socat begins its lines with a time and a pid, which would keep like errors apart.
         let said = last.split_once("] E ").map_or(last, |(_, cause)| cause);
         if self.socat_missing() {

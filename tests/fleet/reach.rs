@@ -102,3 +102,85 @@ fn a_master_that_does_not_answer_is_not_taken_for_a_stopped_one() {
     node.stop().unwrap();
     rig.run("status").exits(4).says("nothing listens");
 }
+
+fn through_exec(rig: Rig, script: &str) -> Rig {
+    rig.script("into", &format!("cd \"${{0%/*}}/$1\" || exit; shift\n{script}"));
+    rig.edit_inventory(|text| {
+        text.replace("via = \"direct\"", "via = \"exec\"\nexec = [\"./into\", \"{name}\"]")
+    });
+    rig
+}
+
+/// Cuts every stream after two to four seconds, and one a second within its first bytes. It always exits 0.
+const CUTTER: &str = r#"
+random() { echo $(($(od -An -N2 -tu2 /dev/urandom) % $1)); }
+bytes=1000000000
+if mkdir "second-$(date +%s)" 2>/dev/null; then bytes=$((1 + $(random 80) * $(random 80))); fi
+mkfifo "out-$$"; exec 3<&0
+"$@" <&3 >"out-$$" 2>/dev/null &
+timeout "$((2 + $(random 2))).$(random 10)" stdbuf -o0 head -c $bytes <"out-$$"
+if kill -0 $! 2>/dev/null; then echo "$bytes" >>../cuts; fi
+exit 0"#;
+
+#[test]
+fn through_an_exec_command_whose_stream_is_cut_at_random_a_hold_lasts_through_a_reload() {
+    for pins in [false, true] {
+        let shape = Shape { nodes: 2, pins, backends: Some(PAIR.into()), ..Shape::default() };
+        let rig = through_exec(Rig::new(shape), CUTTER);
+        let cuts = || fs::read_to_string(rig.folder.join("cuts")).unwrap_or_default().lines().count();
+        out_held_through_a_reload_and_back(&rig, "--pause-config");
+        assert!(rig.has_no_pins() && rig.nodes_with_file("chef-paused").is_empty());
+
+        rig.ok(&format!("maint a --change D {AT_ONCE}"));
+        let (watcher, before) = (rig.watcher("D", ""), cuts());
+        until("the watcher's streams have been cut", || cuts() >= before + 8);
+        watcher.stop("TERM").never_says("new worker").never_says("REPAIRED");
+    }
+}
+
+#[test]
+fn through_an_exec_command_a_node_is_shut_down_and_doctor_names_what_is_wrong() {
+    let rig = master_only(through_exec(Rig::with(3, PAIR), "exec sh -c \"$*\""));
+    rig.ok("doctor").says("/into` and socat");
+    rig.ok(&format!("shutdown -z b --change S {AT_ONCE}"));
+    assert!(rig.nodes[0].states().is_err());
+    rig.ok(&format!("restore S {AT_ONCE}"));
+    assert_eq!(rig.bits("web/a"), [0; 3]);
+
+    rig.script("into", "shift; exec \"$@\" </dev/null");
+    rig.run("doctor").exits(4).says("does it pass its input on (-i)?");
+    rig.script("into", "echo 'dial tcp: connect: Connection refused' >&2; exit 1");
+    rig.run("doctor").exits(4).says("did not reach the node: dial tcp").never_says("nothing listens");
+    rig.run(&format!("maint a {AT_ONCE}")).exits(3);
+}
+
+/// With the file `catch`, it keeps back the first write, as a frozen link would, and its stream outlives hafleet.
+const FREEZER: &str = r#"
+if [ ! -e catch ]; then exec "$@"; fi
+exec 3<&0
+setsid sh -c '
+while IFS= read -r line; do
+    case $line in *"set server"*)
+        rm catch; touch caught
+        while [ -e caught ]; do sleep 0.1; done
+        (trap "" PIPE; printf "%s\n" "$line"); touch thawed; exit;;
+    esac
+    printf "%s\n" "$line"
+done | "$@"' sh "$@" <&3 &
+wait"#;
+
+#[test]
+fn a_write_that_is_stuck_on_its_way_to_a_master_cannot_land_after_the_run_is_done() {
+    let rig = master_only(through_exec(Rig::with(1, "backend web\n server a {b}\n server b {c}\n"), FREEZER));
+    let node = &rig.nodes[0];
+    sh(&node.folder, "touch catch");
+    let first = rig.spawn(&format!("maint a --change C {AT_ONCE}"));
+    until("its write is on its way", || node.folder.join("caught").exists());
+    first.stop("KILL");
+    rig.ok(&format!("restore C {AT_ONCE}")).says("waiting until an earlier write can no longer land");
+    sh(&node.folder, "rm caught");
+    until("the write has been let go", || node.folder.join("thawed").exists());
+    let relays = format!("pgrep -c -f '^socat .*{}/' || true", node.folder.display());
+    until("no relay is left to carry it", || sh(&rig.folder, &relays).trim() == "0");
+    assert_eq!(rig.bits("web/a"), [0]);
+}

@@ -161,6 +161,13 @@ impl Rig {
         fs::read_to_string(self.folder.join("log")).unwrap_or_default().lines().map(String::from).collect()
     }
 
+    /// Writes a shell script into the lab's folder.
+    pub fn script(&self, name: &str, text: &str) {
+        fs::write(self.folder.join("script"), format!("#!/bin/sh\n{text}\n")).unwrap();
+        // Copied by another process: a file that this one has open for writing cannot be run.
+        sh(&self.folder, &format!("install script {name}"));
+    }
+
     pub fn go(&self) {
         fs::write(self.folder.join("go"), "").unwrap();
     }
