@@ -106,6 +106,15 @@ impl Change {
                 self.members.remove(node);
                 self.steps.iter_mut().for_each(|progress| progress.forget(node));
             }
+            Event::Departed { node } => {
+                self.revision += 1;
+                self.members.remove(node);
+                self.load_before.remove(node);
+                for progress in &mut self.steps {
+                    progress.pending.remove(node);
+                    progress.reached.remove(node);
+                }
+            }
             Event::Reloaded { node, worker, .. } => self.member(node, |member| {
                 member.worker = Some((*worker, at));
                 member.reloads += 1;

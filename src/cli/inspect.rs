@@ -135,11 +135,11 @@ pub async fn verify(
 }
 
 pub async fn answer(shell: &Shell, cx: &Context, question: &Question) -> Ending {
-    let Verified { verdict, standing_by, elsewhere } = engine::verify(cx, question).await?;
+    let Verified { change, verdict, standing_by, elsewhere } = engine::verify(cx, question).await?;
     let inventory = cx.inventory();
     let shown = view::verdict::Answer {
         fleet: &inventory.name,
-        change: question.change.as_deref(),
+        change: change.as_ref(),
         no_traffic: question.no_traffic.iter().map(|(word, _)| &word[..]).collect(),
         verdict: &verdict,
         standing_by: &standing_by,

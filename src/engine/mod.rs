@@ -4,6 +4,7 @@
 //! by stage and wave by wave; a `watch` records only what is new. `verify` gathers the `evidence`
 //! for the one verdict. The views get everything through the [`EventSink`].
 
+mod departures;
 pub mod doctor;
 mod elsewhere;
 mod evidence;

@@ -72,6 +72,23 @@ impl Reconcilers {
         }
     }
 
+    /// Lets the pods go that have ended. Making sure of that takes a while, so newcomers go first.
+    pub async fn follow_departures(&self) {
+        let ChangeSession { cx, ledger, halt, .. } = &*self.session;
+        if !cx.inventory().lists_every_pod {
+            return;
+        }
+        let change = ledger.read(Clone::clone);
+        for node in halt.run_until_cancelled(cx.departures(&change)).await.unwrap_or_default() {
+            let polled = lock(&self.running).remove(&node);
+            if let Some(polled) = polled {
+                polled.stop().await;
+            }
+            cx.fleet.forget(&node);
+            ledger.record(Event::Departed { node });
+        }
+    }
+
     /// Stops them all, records `last_words` and lets the change go.
     pub async fn end(self, last_words: impl FnOnce(&ChangeSession)) -> Result<(), StoreError> {
         self.session.halt.cancel();

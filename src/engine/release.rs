@@ -76,7 +76,8 @@ async fn remove(cx: &Context, ledger: &Ledger, nodes: BTreeMap<NodeName, Pinned>
 /// Closes the change, or lets only the nodes in `gone` go. The verdict has the nodes whose pins remain.
 pub async fn release(cx: &Context, change: &Change, gone: &[NodeName]) -> Result<Verdict, Refusal> {
     let find = async |change: Change| {
-        let members = cx.up_to_date(change.clone(), &Scope::whole()).members.into_values();
+        let members =
+            cx.without_departed(cx.up_to_date(change.clone(), &Scope::whole())).await.members.into_values();
         let leaving = members
             .filter(|member| member.has_rows() && (gone.is_empty() || gone.contains(&member.node.name)));
         find_pins(cx, &change.id, leaving.map(|member| (member.node, member.state_files)), |_, _| true).await

@@ -30,6 +30,8 @@ pub struct Question {
 
 #[derive(Default)]
 pub struct Verified {
+    /// As it was judged: with the nodes that have come, and without the pods that have gone.
+    pub change: Option<Change>,
     pub verdict: Verdict,
     /// Rows that get no requests now, but are not held: idle backups, and servers that are down.
     pub standing_by: BTreeMap<NodeName, Vec<RowId>>,
@@ -40,11 +42,12 @@ pub struct Verified {
 pub async fn verify(cx: &Context, question: &Question) -> Result<Verified, Refusal> {
     let mut verified = Verified::default();
     if let Some(change) = &question.change {
-        let change = cx.up_to_date(Change::clone(change), &Scope::whole());
+        let change = cx.without_departed(cx.up_to_date(Change::clone(change), &Scope::whole())).await;
         let steps =
             change.live_steps().filter(|_| question.no_traffic.is_empty()).map(|it| it.step.number).collect();
         (verified.verdict, verified.elsewhere) =
             elsewhere::look(cx, &change, steps, of_change(cx, &change, question.holding)).await;
+        verified.change = Some(change);
     }
     if !question.no_traffic.is_empty() {
         of_traffic(cx, &question.no_traffic, &mut verified).await?;

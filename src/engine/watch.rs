@@ -197,6 +197,7 @@ async fn attend(session: Arc<ChangeSession>) -> ChangeId {
                 .read(|change| Vec::from_iter(change.members.keys().cloned()))
                 .iter()
                 .for_each(|name| drop(reconcilers.of(name)));
+            reconcilers.follow_departures().await;
         }
         tokio::select! {
             biased;

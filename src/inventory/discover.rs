@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Discovery, Inventory, Mapping,
+    Discovery, Format, Inventory, Mapping,
     import::{Findings, Found, find},
 };
 use crate::model::{Invalid, text};
@@ -41,7 +41,8 @@ pub async fn discover(inventory: Inventory, cache: &Path, keep: bool) -> Result<
     let fresh = ask(&discovery, &folder.unwrap_or(".".into())).await;
     let failure = match fresh.and_then(|found| Ok((inventory.clone().with_discovered(&found.nodes)?, found)))
     {
-        Ok((merged, Findings { nodes, warnings, .. })) => {
+        Ok((mut merged, Findings { nodes, warnings, .. })) => {
+            merged.lists_every_pod = discovery.format == Format::Pods;
             let answer = Answer { at: Timestamp::now(), command: discovery.command, nodes };
             let unsaved = keep.then(|| save(&answer, cache).err()).flatten();
             let trouble = unsaved

@@ -116,7 +116,7 @@ impl Inventory {
 
     /// Adds discovered nodes. One that the file lists too keeps the file's definition.
     pub fn with_discovered(mut self, found: &[Found]) -> Result<Self, Invalid> {
-        for Found { name, zone, role, host, port, user } in found {
+        for Found { name, zone, role, host, port, user, pod } in found {
             let keys = NodeKeys {
                 zone: zone.clone(),
                 role: role.clone(),
@@ -126,7 +126,7 @@ impl Inventory {
             };
             if !self.nodes.contains_key(name) {
                 let node = resolve(name.clone(), host.clone(), &keys, &self.defaults, &self.path)?;
-                self.nodes.insert(name.clone(), node);
+                self.nodes.insert(name.clone(), Node { ephemeral: pod.is_some(), ..node });
             }
         }
         Ok(self)
@@ -185,6 +185,7 @@ fn build(path: &Path, text: &str) -> Result<Inventory, Fault> {
         discovery: file.discovery.map(Spanned::into_inner),
         prometheus: file.prometheus,
         store,
+        lists_every_pod: false,
         defaults: file.defaults,
     })
 }
@@ -285,6 +286,7 @@ fn resolve(
         sudo: key!(sudo).unwrap_or(false),
         master_socket: key!(master_socket).map(place_socket),
         state_file: key!(state_file).map(|path| place(path.trim().into())),
+        ephemeral: false,
         name,
     })
 }

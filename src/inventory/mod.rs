@@ -32,5 +32,7 @@ pub struct Inventory {
     pub discovery: Option<Discovery>,
     pub prometheus: Option<Prometheus>,
     pub store: Option<StoreSettings>,
+    /// Discovery has just listed the pods, so one that is not among the nodes has ended.
+    pub lists_every_pod: bool,
     defaults: load::NodeKeys,
 }

@@ -317,6 +317,10 @@ pub enum Event {
         node: NodeName,
         operator: String,
     },
+    /// A pod has ended. One that comes under the same name is a newcomer.
+    Departed {
+        node: NodeName,
+    },
     /// A new worker has been read, and every hold is in place on it.
     Reloaded {
         node: NodeName,

@@ -76,6 +76,9 @@ pub struct Node {
     pub master_socket: Option<Socket>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub state_file: Option<String>,
+    /// A pod that discovery has found. When it has ended, nothing of it is left to hold or restore.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub ephemeral: bool,
 }
 
 impl Node {

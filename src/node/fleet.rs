@@ -44,6 +44,11 @@ impl Fleet {
         remote
     }
 
+    /// Drops the connections of a node that will not come back.
+    pub fn forget(&self, node: &NodeName) {
+        lock(&self.remotes).remove(node);
+    }
+
     /// Runs `work` on every node, all at once.
     pub async fn each<'a, T, F>(
         &self,

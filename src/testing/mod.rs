@@ -35,6 +35,7 @@ pub fn node(name: &str, zone: &str, role: &str) -> Node {
         sudo: false,
         master_socket: None,
         state_file: None,
+        ephemeral: false,
     }
 }
 

@@ -213,6 +213,7 @@ impl Board {
             | Event::Yielded { .. } => {
                 return;
             }
+            Event::Departed { node } => drop(self.nodes.remove(node)),
             Event::Reloaded { node, .. } => edit(node, &|view| view.reloads += 1),
             Event::Repaired { node, exposure_ms, .. } => edit(node, &|view| {
                 view.repairs += 1;

@@ -116,6 +116,9 @@ pub fn describe(event: &Event) -> Option<(Tone, String)> {
             (Tone::Notable, format!("{}: new node, joins step {step}", node.name))
         }
         Event::Forgotten { node, operator } => (Tone::Notable, format!("{node}: let go by {operator}")),
+        Event::Departed { node } => {
+            (Tone::Notable, format!("{node}: the pod is gone, and leaves the change"))
+        }
         Event::Reloaded { node, cause, worker } => {
             (Tone::Notable, format!("{node}: {cause}, new worker {}", worker.pid))
         }

@@ -188,6 +188,7 @@ pub fn render(replay: &Replay, listing: &Listing) -> String {
                 | E::Newcomer { .. }
                 | E::Redefined { .. }
                 | E::Forgotten { .. }
+                | E::Departed { .. }
         )
     });
     part("Failures", |event| {

@@ -55,6 +55,12 @@ fn each_format_imports_the_same_however_the_file_was_saved() {
         ("aws", "aws.json", 1, &["lb-i-1 us-east-1a main 192.0.2.1", "lb-i-2 us-east-1b default 192.0.2.2"]),
         ("consul", "consul-catalog.json", 0, &["lb-1 b default 192.0.2.1"]),
         ("consul", "consul-health.json", 1, &["lb-1 b main 192.0.2.1"]),
+        (
+            "pods",
+            "pods.json",
+            1,
+            &["edge-7c9f-x2k4q us-east1-b edge edge-7c9f-x2k4q", "ingress-0 us-east1-c ingress ingress-0"],
+        ),
         ("hosts", "hosts.txt", 0, &["lb-01 b main lb-01", "lb-02 b main lb-02", "lb-03 c default lb-03"]),
     ] {
         let clean =

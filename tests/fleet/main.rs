@@ -19,6 +19,7 @@ mod odd_rows;
 mod one_screen;
 mod pin_doctor;
 mod pins;
+mod pods;
 mod query_gate;
 mod reach;
 mod real_size;

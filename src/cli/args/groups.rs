@@ -202,7 +202,7 @@ pub struct RollCommand {
 
 #[derive(Args)]
 pub struct Import {
-    /// knife, ansible, gcloud, aws, consul or hosts
+    /// knife, ansible, gcloud, aws, consul, pods or hosts
     pub format: Format,
     /// [default: standard input]
     pub file: Option<PathBuf>,

@@ -136,6 +136,10 @@ pub async fn prepare(
     let news = cx.news(&change, &scope, true);
     fold(&mut change, &news);
     opening.extend(news);
+    let departed = cx.stop.run_until_cancelled(cx.departures(&change)).await.ok_or(Refusal::Interrupted)?;
+    let departed = Vec::from_iter(departed.into_iter().map(|node| Event::Departed { node }));
+    fold(&mut change, &departed);
+    opening.extend(departed);
 
     let only = new_step.filter(|_| id.is_adhoc() && holder.is_none());
     let options_of = |stage: Stage| match new_step {

@@ -27,6 +27,7 @@ impl Rollout<'_> {
         cx.refresh_inventory().await;
         self.reconcilers.follow_definitions().await;
         ledger.record_all(ledger.read(|change| cx.news(change, scope, true)));
+        self.reconcilers.follow_departures().await;
         let change = ledger.read(Clone::clone);
         let stages: Vec<_> = prepare::stages_left(&change, scope)
             .into_iter()

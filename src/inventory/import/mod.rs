@@ -4,6 +4,7 @@ mod ansible;
 mod field;
 mod hosts;
 mod json;
+mod pods;
 mod sources;
 mod table;
 
@@ -25,6 +26,7 @@ keyword!(Format {
     Aws = "aws",
     Consul = "consul",
     Hosts = "hosts",
+    Pods = "pods",
 });
 
 /// Where to find what is not in a format's usual places.
@@ -44,6 +46,8 @@ pub struct Found {
     pub host: Option<Host>,
     pub port: Option<u16>,
     pub user: Option<Host>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pod: Option<pods::Pod>,
 }
 
 pub struct Findings {
@@ -118,6 +122,7 @@ impl Collector<'_> {
                 port: parsed(usual(source.port))
                     .map_err(|_| Invalid("its port is not a whole number up to 65535".into()))?,
                 user: parsed(usual(source.user))?,
+                pod: source.lists_pods.then(|| pods::Pod::of(&record.data)).transpose()?,
             })
         })()
         .map_err(|Invalid(why)| Invalid(format!("the node {:?}: {why}", record.name)))?;
@@ -177,16 +182,17 @@ pub fn import(
     let mut alike = BTreeMap::<_, Vec<_>>::new();
     for node in &findings.nodes {
         alike
-            .entry((&node.zone, &node.role, &node.host, node.port, &node.user))
+            .entry((&node.zone, &node.role, &node.host, node.port, &node.user, &node.pod))
             .or_default()
             .push(&node.name);
     }
+    let (via, sudo) = if format == Format::Pods { ("exec", "") } else { ("ssh", "sudo = true\n") };
     let mut out = format!(
-        "name = \"{name}\"\n\n[defaults]\nvia = \"ssh\"\nsocket = \"/run/haproxy/admin.sock\"\nsudo = true\n\
+        "name = \"{name}\"\n\n[defaults]\nvia = \"{via}\"\nsocket = \"/run/haproxy/admin.sock\"\n{sudo}\
          # master_socket = \"/run/haproxy-master.sock\"\n"
     );
     // Names hold no quote or backslash, so they need no escaping.
-    for ((zone, role, host, port, user), names) in alike {
+    for ((zone, role, host, port, user, pod), names) in alike {
         let _ = write!(out, "\n[[nodes]]\nname = \"{}\"\n", range::fold(names));
         let texts = [
             ("zone", zone.as_ref().map(AsRef::<str>::as_ref)),
@@ -196,6 +202,7 @@ pub fn import(
         ];
         out.extend(texts.iter().filter_map(|(key, value)| Some(format!("{key} = \"{}\"\n", (*value)?))));
         out.extend(port.map(|port| format!("port = {port}\n")));
+        out.extend(pod.as_ref().map(|pod| format!("exec = {}\n", pod.exec())));
     }
     Ok((out, findings))
 }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::{Map, Value};
 
-use super::{Collector, Format, Record, ansible, field::at, hosts, json::Json};
+use super::{Collector, Format, Record, ansible, field::at, hosts, json::Json, pods};
 use crate::model::Invalid;
 
 pub struct Source {
@@ -15,6 +15,7 @@ pub struct Source {
     pub host: &'static [&'static str],
     pub port: &'static [&'static str],
     pub user: &'static [&'static str],
+    pub lists_pods: bool,
 }
 
 pub fn of(format: Format) -> Source {
@@ -26,6 +27,7 @@ pub fn of(format: Format) -> Source {
         host: &[],
         port: &[],
         user: &[],
+        lists_pods: false,
     };
     match format {
         Format::Hosts => Source { host: &["host"], port: &["port"], user: &["user"], ..plain },
@@ -46,6 +48,7 @@ pub fn of(format: Format) -> Source {
             host: &["ansible_ssh_host", "ansible_host"],
             port: &["ansible_ssh_port", "ansible_port"],
             user: &["ansible_ssh_user", "ansible_user"],
+            ..plain
         },
         Format::Gcloud => Source {
             expected: "the output of `gcloud compute instances list --format=json`",
@@ -60,6 +63,19 @@ pub fn of(format: Format) -> Source {
             zone: &["Placement.AvailabilityZone"],
             role: &["Tags.Role"],
             host: &["PrivateIpAddress"],
+            ..plain
+        },
+        Format::Pods => Source {
+            expected: "the output of `kubectl get pods -o json`",
+            read: pods::read,
+            zone: &[
+                "metadata.labels.topology.kubernetes.io/zone",
+                "metadata.labels.zone",
+                "metadata.annotations.topology.kubernetes.io/zone",
+                "spec.nodeSelector.topology.kubernetes.io/zone",
+            ],
+            role: &["metadata.labels.role", "metadata.labels.app.kubernetes.io/name", "metadata.labels.app"],
+            lists_pods: true,
             ..plain
         },
         Format::Consul => Source {

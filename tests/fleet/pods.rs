@@ -1,0 +1,170 @@
+//! Pods that come and go. A script stands in for kubectl, and each lab node is one pod's container.
+
+use std::fs;
+
+use serde_json::json;
+
+use crate::support::*;
+
+const KUBECTL: &str = r#"cd "${0%/*}"
+if [ "$1" = get ]; then echo >>asked; exec cat pods.json; fi
+cd "pods/$3" 2>/dev/null || { echo "Error from server (NotFound): pods \"$3\" not found" >&2; exit 1; }
+shift 4; exec "$@""#;
+
+const INVENTORY: &str = r#"name = "lab"
+[defaults]
+via = "exec"
+exec = ["./kubectl", "exec", "-i", "{host}", "--"]
+socket = "admin.sock"
+state_file = "./server-state"
+[discovery]
+command = ["./kubectl", "get", "pods", "-o", "json"]
+format = "pods"
+every = "200ms"
+"#;
+
+struct Cluster(Rig);
+
+impl Cluster {
+    /// The first nodes run as these pods.
+    fn new(nodes: usize, pods: &[&str]) -> Self {
+        let cluster = Self(Rig::with(nodes, PAIR));
+        cluster.0.script("kubectl", KUBECTL);
+        cluster.0.edit_inventory(|_| INVENTORY.into());
+        sh(&cluster.0.folder, "mkdir pods; touch pods.json");
+        pods.iter().enumerate().for_each(|(node, pod)| cluster.start(pod, node));
+        cluster.list(pods);
+        cluster
+    }
+
+    fn start(&self, pod: &str, node: usize) {
+        std::os::unix::fs::symlink(&self.0.nodes[node].folder, self.0.folder.join("pods").join(pod)).unwrap();
+    }
+
+    fn delete(&self, pod: &str, node: usize) {
+        fs::remove_file(self.0.folder.join("pods").join(pod)).unwrap();
+        self.0.nodes[node].stop().unwrap();
+    }
+
+    fn list(&self, pods: &[&str]) {
+        let pod = |name| json!({"metadata": {"name": name, "labels": {"zone": "a"}}, "status": {"phase": "Running"}});
+        let list = json!({"items": Vec::from_iter(pods.iter().map(pod))});
+        edit(&self.0.folder.join("pods.json"), |_| list.to_string());
+    }
+
+    /// Waits until a running command has acted on the list as it is now.
+    fn await_answers(&self) {
+        let asked = || fs::read(self.0.folder.join("asked")).unwrap().len();
+        let before = asked();
+        until("the pods have been listed again", || asked() >= before + 5);
+    }
+
+    fn bits(&self, node: usize) -> u8 {
+        self.0.nodes[node].states().unwrap()["web/a"]
+    }
+}
+
+#[test]
+fn a_replaced_pod_joins_a_hold_and_a_deleted_one_leaves_it() {
+    let cluster = Cluster::new(4, &["p-0", "p-1"]);
+    let rig = &cluster.0;
+    rig.ok(&format!("maint a --change C {AT_ONCE}"));
+    let watcher = rig.watcher("C", "");
+    cluster.delete("p-0", 0);
+    cluster.start("p-2", 2);
+    cluster.list(&["p-1", "p-2"]);
+    watcher.wait_for("p-0: the pod is gone").wait_for("p-2: new node");
+    until("the successor is held", || cluster.bits(2) == 1);
+
+    // A StatefulSet's pod comes back under its old name.
+    cluster.start("p-0", 3);
+    cluster.list(&["p-0", "p-1", "p-2"]);
+    until("the namesake is held", || cluster.bits(3) == 1);
+    until("the change verifies", || rig.run("verify C").code == Some(0));
+    rig.ok(&format!("restore C {AT_ONCE}")).says("3 nodes verified");
+    assert_eq!([1, 2, 3].map(|node| cluster.bits(node)), [0; 3]);
+    watcher.finish().exits(0);
+    rig.ok("report C").says("the pod is gone");
+}
+
+#[test]
+fn a_hold_outlives_all_of_its_pods() {
+    let cluster = Cluster::new(3, &["p-0", "other"]);
+    cluster.0.ok(&format!("maint a --node 'p-*' --change C {AT_ONCE}"));
+    let watcher = cluster.0.watcher("C", "");
+    cluster.delete("p-0", 0);
+    cluster.list(&["other"]);
+    cluster.await_answers();
+    cluster.0.run("verify C").exits(4).says("NotFound");
+    cluster.start("p-1", 2);
+    cluster.list(&["other", "p-1"]);
+    watcher.wait_for("p-0: the pod is gone");
+    assert_eq!([1, 2].map(|node| cluster.bits(node)), [0, 1]);
+}
+
+#[test]
+fn with_no_watcher_only_a_pod_that_is_unlisted_and_silent_is_let_go() {
+    let cluster = Cluster::new(3, &["p-0", "p-1", "p-2"]);
+    let rig = &cluster.0;
+    rig.ok(&format!("maint a --change C {AT_ONCE}"));
+    cluster.delete("p-0", 0);
+    rig.run("verify C").exits(4).says("p-0");
+    // p-1 has only lost its label.
+    cluster.list(&["p-2"]);
+    rig.ok("verify C --holding").says("on 2 nodes");
+    edit(&rig.folder.join("pods.json"), |_| "the server is down".into());
+    rig.run("verify C").exits(4).says("using its last good answer").says("p-0");
+    cluster.list(&["p-2"]);
+    rig.ok(&format!("restore C {AT_ONCE}")).says("p-0: the pod is gone");
+    assert_eq!([1, 2].map(|node| cluster.bits(node)), [0, 0]);
+    rig.ok(&format!("reapply C {AT_ONCE}"));
+    assert_eq!([1, 2].map(|node| cluster.bits(node)), [1, 1]);
+}
+
+#[test]
+fn a_rollout_lets_go_of_a_pod_that_is_replaced_after_its_wave_and_holds_the_successor() {
+    let cluster = Cluster::new(4, &["p-0", "p-1", "p-2"]);
+    let gate = "--gate 'test $HAFLEET_WAVE -lt 3 || test -e go'";
+    let rollout = cluster.0.spawn(&format!("maint a --change C {gate} {ONE_BY_ONE}"));
+    rollout.wait_for("p-1: done");
+    cluster.delete("p-0", 0);
+    cluster.start("p-3", 3);
+    cluster.list(&["p-1", "p-2", "p-3"]);
+    cluster.await_answers();
+    cluster.0.go();
+    rollout.finish().exits(0).says("p-0: the pod is gone").says("3 nodes verified");
+    assert_eq!([1, 2, 3].map(|node| cluster.bits(node)), [1; 3]);
+}
+
+#[test]
+fn a_pod_that_is_deleted_before_its_wave_stops_the_run_and_resume_goes_on_without_it() {
+    let cluster = Cluster::new(4, &["p-0", "p-1", "p-2", "p-3"]);
+    let rig = &cluster.0;
+    rig.edit_inventory(|text| text + "[gates]\nbuiltin = false\n");
+    let rollout = rig.spawn(&format!("maint a --change C --timeout 1s {UNTIL_GO}"));
+    rollout.wait_for("p-0: done");
+    cluster.delete("p-0", 0);
+    cluster.delete("p-2", 2);
+    cluster.list(&["p-1", "p-3"]);
+    rig.go();
+    rollout.finish().exits(4).says("p-2: FAILED");
+    rig.ok("resume C --yes").says("2 nodes verified");
+    assert_eq!([1, 3].map(|node| cluster.bits(node)), [1, 1]);
+}
+
+#[test]
+fn an_imported_pod_is_reached_in_its_namespace_and_container() {
+    let home = tempfile::tempdir().unwrap();
+    let import = |text: &str| {
+        fs::write(home.path().join("input"), text).unwrap();
+        Running::start(isolated(HAFLEET, home.path()).args(words("import pods input"))).finish()
+    };
+    let pods = include_str!("../fixtures/import/pods.json");
+    import(pods)
+        .exits(0)
+        .says(r#"exec = ["kubectl", "exec", "-i", "-n", "edge", "-c", "proxy", "{host}", "--"]"#)
+        .says(r#"exec = ["kubectl", "exec", "-i", "-n", "ingress", "{host}", "--"]"#)
+        .never_says("sudo");
+    import(&pods.replace("\"Pod\"", "\"Deployment\"")).exits(2).says("not a pod");
+    import("NAME READY STATUS\n").exits(2).says("kubectl get pods -o json");
+}
