@@ -14,6 +14,7 @@ mod lab;
 mod latest;
 mod model;
 mod node;
+mod outreach;
 mod plan;
 #[cfg(any(test, feature = "sim"))]
 mod sim;

@@ -77,6 +77,7 @@ pub struct Console {
     waiting: Arc<std::sync::atomic::AtomicUsize>,
     state: Mutex<State>,
     pub board: OnceLock<Arc<Mutex<Board>>>,
+    pub neighbours: super::neighbours::Neighbours,
     asking: tokio::sync::Mutex<()>,
     /// The process has been told to end.
     stop: CancellationToken,
@@ -136,6 +137,7 @@ impl Console {
             waiting: Arc::default(),
             state: Mutex::default(),
             board: OnceLock::new(),
+            neighbours: Default::default(),
             asking: ().into(),
             stop: CancellationToken::new(),
         }

@@ -153,7 +153,10 @@ pub async fn doctor(shell: &Shell, select: &Select) -> Ending {
     let cx = shell.wire(SELECTED).await?;
     let inventory = cx.inventory();
     let nodes = inventory.select(&select.filter(&inventory)?);
-    let findings = unless_stopped(shell, engine::doctor::examine(&cx, &nodes)).await?;
+    let mut findings = unless_stopped(shell, engine::doctor::examine(&cx, &nodes)).await?;
+    let environment = super::neighbours::environment();
+    findings.extend(unless_stopped(shell, crate::outreach::examine(&inventory, &environment)).await?);
+    findings.sort_by_key(|finding| finding.severity);
     let ok = findings.iter().all(|finding| finding.severity != Severity::Error);
     shell.console.answer(&json!({"fleet": inventory.name, "ok": ok, "findings": findings}), || {
         view::findings::doctor(&findings)

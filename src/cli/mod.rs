@@ -14,6 +14,7 @@ mod import;
 mod inspect;
 mod lab;
 mod manuals;
+mod neighbours;
 mod old_scripts;
 mod records;
 mod roll;
@@ -115,6 +116,7 @@ async fn run_to_end(shell: Shell, command: Command) -> Exit {
     let (console, signals) = (shell.console.clone(), shell.signals.clone());
     let ending = dispatch(shell, command).await;
     console.close_screen().await;
+    neighbours::finish(&console).await;
     let exit = match ending.as_ref().map_or_else(|error| error.exit, |exit| *exit) {
         Exit::Interrupted => signals.received().unwrap_or(Exit::Interrupted),
         exit => exit,

@@ -14,6 +14,7 @@ use super::{
     console::Console,
     exit::{Error, Exit},
     follow::{self, Follower},
+    neighbours,
     signals::Signals,
 };
 use crate::{
@@ -146,7 +147,11 @@ impl Shell {
         board.stale_after += self.global.poll;
         let board = self.console.board.get_or_init(|| Arc::new(Mutex::new(board))).clone();
         let console = self.console.clone();
-        let sink = Arc::new(EventSink::new(clock.clone(), board, move |notice| console.event(&notice)));
+        let outreach = neighbours::start(self, &inventory);
+        let sink = Arc::new(EventSink::new(clock.clone(), board, move |notice| {
+            console.event(&notice);
+            outreach.hear(&notice);
+        }));
         let network = world.network(&inventory, self.global.timeout, self.console.clone());
         Ok(Arc::new(Context {
             catalog: Catalog::new(self.store(Some(&inventory))?),

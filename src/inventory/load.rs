@@ -11,8 +11,8 @@ use serde::Deserialize;
 use toml::Spanned;
 
 use super::{
-    Discovery, Gates, Guards, Hooks, Inventory, Prometheus, Shutdown, SshSettings, StoreSettings,
-    import::Found, placeholders, range,
+    Discovery, Gates, Guards, Hooks, Inventory, Notify, Prometheus, Shutdown, SshSettings, StoreSettings,
+    import::Found, neighbours, placeholders, range,
 };
 use crate::model::{
     Argv, FleetName, Hook, Host, Invalid, Node, NodeName, Role, RowPattern, Socket, Via, Zone, text,
@@ -93,6 +93,7 @@ struct File {
     discovery: Option<Spanned<Discovery>>,
     prometheus: Option<Prometheus>,
     store: Option<Spanned<StoreSettings>>,
+    notify: Option<Notify>,
     #[serde(default)]
     nodes: Vec<Spanned<NodeKeys>>,
 }
@@ -110,6 +111,7 @@ impl Inventory {
         build(path, &text).map_err(|(span, cause)| {
             let line = text.bytes().take(span.start).filter(|byte| *byte == b'\n').count();
             let excerpt = text.lines().nth(line).unwrap_or_default().chars().take(120).collect();
+            let (excerpt, cause) = neighbours::without_secrets(text.lines().take(line), excerpt, cause);
             LoadError::Invalid { path: path.into(), line: line + 1, excerpt, cause }
         })
     }
@@ -172,6 +174,10 @@ fn build(path: &Path, text: &str) -> Result<Inventory, Fault> {
     for named in store_files.chain([&mut file.ssh.config]).flatten() {
         *named = beside(path, &*named);
     }
+    if let Some(Notify { command, .. }) = &mut file.notify {
+        *command =
+            command.take().map(|it| it.placed(|program| beside(path, program).to_string_lossy().into()));
+    }
     Ok(Inventory {
         path: path.into(),
         name: file.name,
@@ -185,6 +191,7 @@ fn build(path: &Path, text: &str) -> Result<Inventory, Fault> {
         discovery: file.discovery.map(Spanned::into_inner),
         prometheus: file.prometheus,
         store,
+        notify: file.notify,
         lists_every_pod: false,
         defaults: file.defaults,
     })

@@ -3,6 +3,7 @@
 mod discover;
 mod import;
 mod load;
+mod neighbours;
 pub mod placeholders;
 pub mod range;
 mod select;
@@ -13,6 +14,7 @@ use std::{collections::BTreeMap, path::PathBuf};
 pub use discover::{Discovered, discover};
 pub use import::{Field, Format, Mapping, import};
 pub use load::{LoadError, read_text};
+pub use neighbours::{Notify, SecretUrl};
 pub use select::SelectError;
 pub use settings::{Discovery, Gates, Guards, Hooks, Prometheus, Shutdown, SshSettings, StoreSettings};
 
@@ -32,6 +34,7 @@ pub struct Inventory {
     pub discovery: Option<Discovery>,
     pub prometheus: Option<Prometheus>,
     pub store: Option<StoreSettings>,
+    pub notify: Option<Notify>,
     /// Discovery has just listed the pods, so one that is not among the nodes has ended.
     pub lists_every_pod: bool,
     defaults: load::NodeKeys,

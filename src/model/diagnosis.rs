@@ -18,6 +18,7 @@ keyword!(Topic {
     Agents = "agent-managed",
     Backends = "backends",
     Touches = "touches",
+    Notify = "notify",
 });
 
 #[derive(Debug, Clone, Serialize)]

@@ -16,7 +16,7 @@ use async_trait::async_trait;
 pub use carrier::Transports;
 pub use command::{NodeCommand, RunTag};
 use futures::future::BoxFuture;
-pub use process::{Exit, Output, quote};
+pub use process::{Exit, Output, quote, run_program};
 pub use relay::Relay;
 pub use ssh::KnownHosts;
 

@@ -252,6 +252,12 @@ pub fn shell(line: &str) -> Command {
     command
 }
 
+/// Runs a program on this machine, out of Ctrl-C's reach. It is ended with its children if it
+/// takes too long, or is given up.
+pub async fn run_program(command: Command, input: &[u8], limit: Duration) -> Result<Output, TransportError> {
+    finish(spawn(command, false, Terminal::Detached)?, Start::AtOnce, input, limit).await
+}
+
 /// A command that has ended.
 pub struct Output {
     pub stdout: String,

@@ -8,6 +8,7 @@ pub mod event;
 pub mod findings;
 pub mod markdown;
 pub mod metrics;
+pub mod notify;
 pub mod plan;
 mod sink;
 pub mod status;

@@ -15,6 +15,7 @@ mod long_runs;
 mod lost_journals;
 mod manual;
 mod moving_fleet;
+mod notify;
 mod odd_rows;
 mod one_screen;
 mod pin_doctor;
