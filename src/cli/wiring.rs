@@ -147,14 +147,15 @@ impl Shell {
         board.stale_after += self.global.poll;
         let board = self.console.board.get_or_init(|| Arc::new(Mutex::new(board))).clone();
         let console = self.console.clone();
-        let outreach = neighbours::start(self, &inventory);
+        let store = self.store(Some(&inventory))?;
+        let outreach = neighbours::start(self, &inventory, store.clone());
         let sink = Arc::new(EventSink::new(clock.clone(), board, move |notice| {
             console.event(&notice);
             outreach.hear(&notice);
         }));
         let network = world.network(&inventory, self.global.timeout, self.console.clone());
         Ok(Arc::new(Context {
-            catalog: Catalog::new(self.store(Some(&inventory))?),
+            catalog: Catalog::new(store),
             inventory_source: Box::new(Follower {
                 world: world.clone(),
                 cache: self.discovery_cache(&inventory).unwrap_or_default(),

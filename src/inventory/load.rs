@@ -11,8 +11,8 @@ use serde::Deserialize;
 use toml::Spanned;
 
 use super::{
-    Discovery, Gates, Guards, Hooks, Inventory, Notify, Prometheus, Shutdown, SshSettings, StoreSettings,
-    import::Found, neighbours, placeholders, range,
+    Alertmanager, Discovery, Gates, Guards, Hooks, Inventory, Notify, Prometheus, Shutdown, SshSettings,
+    StoreSettings, import::Found, neighbours, placeholders, range,
 };
 use crate::model::{
     Argv, FleetName, Hook, Host, Invalid, Node, NodeName, Role, RowPattern, Socket, Via, Zone, text,
@@ -94,6 +94,7 @@ struct File {
     prometheus: Option<Prometheus>,
     store: Option<Spanned<StoreSettings>>,
     notify: Option<Notify>,
+    alertmanager: Option<Alertmanager>,
     #[serde(default)]
     nodes: Vec<Spanned<NodeKeys>>,
 }
@@ -192,6 +193,7 @@ fn build(path: &Path, text: &str) -> Result<Inventory, Fault> {
         prometheus: file.prometheus,
         store,
         notify: file.notify,
+        alertmanager: file.alertmanager,
         lists_every_pod: false,
         defaults: file.defaults,
     })

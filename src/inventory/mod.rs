@@ -14,7 +14,7 @@ use std::{collections::BTreeMap, path::PathBuf};
 pub use discover::{Discovered, discover};
 pub use import::{Field, Format, Mapping, import};
 pub use load::{LoadError, read_text};
-pub use neighbours::{Notify, SecretUrl};
+pub use neighbours::{Alertmanager, Notify, SecretUrl};
 pub use select::SelectError;
 pub use settings::{Discovery, Gates, Guards, Hooks, Prometheus, Shutdown, SshSettings, StoreSettings};
 
@@ -35,6 +35,7 @@ pub struct Inventory {
     pub prometheus: Option<Prometheus>,
     pub store: Option<StoreSettings>,
     pub notify: Option<Notify>,
+    pub alertmanager: Option<Alertmanager>,
     /// Discovery has just listed the pods, so one that is not among the nodes has ended.
     pub lists_every_pod: bool,
     defaults: load::NodeKeys,

@@ -3,9 +3,10 @@
 use std::{fmt, str::FromStr};
 
 use reqwest::Url;
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer, de::Error};
 
-use crate::model::{Argv, Invalid};
+use super::placeholders;
+use crate::model::{Argv, Invalid, Period};
 
 /// A URL that may hold a secret, so it has no `Display`, and no error repeats it.
 #[derive(Clone, Deserialize)]
@@ -46,13 +47,63 @@ pub struct Notify {
     pub webhook: Option<SecretUrl>,
 }
 
-/// An error's excerpt and cause, without what may be a webhook's URL. `above` are the lines before it.
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Alertmanager {
+    pub url: SecretUrl,
+    #[serde(default = "instance", deserialize_with = "label")]
+    pub node_label: String,
+    /// A regular expression for the label's whole value, with `{name}` or `{host}` in it.
+    #[serde(default, deserialize_with = "pattern")]
+    pub node_pattern: Option<String>,
+    /// How long a silence lasts if nobody renews it.
+    #[serde(default = "five_minutes", deserialize_with = "lease")]
+    pub lease: Period,
+}
+
+fn instance() -> String {
+    "instance".into()
+}
+
+fn five_minutes() -> Period {
+    Period::secs(300)
+}
+
+fn label<'de, D: Deserializer<'de>>(input: D) -> Result<String, D::Error> {
+    let label = String::deserialize(input)?.trim().to_owned();
+    let valid = label.starts_with(|c: char| !c.is_ascii_digit())
+        && label.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
+    valid.then_some(label).ok_or_else(|| D::Error::custom("a label's name has only letters, digits and _"))
+}
+
+fn pattern<'de, D: Deserializer<'de>>(input: D) -> Result<Option<String>, D::Error> {
+    let pattern = String::deserialize(input)?.trim().to_owned();
+    placeholders::check(&pattern).map_err(D::Error::custom)?;
+    let of_one = format!("^(?:{})$", placeholders::fill(&pattern, "one", "one"));
+    let of_one = regex::Regex::new(&of_one).map_err(D::Error::custom)?;
+    if placeholders::fill(&pattern, "", "") == pattern || ["", "another"].iter().any(|it| of_one.is_match(it))
+    {
+        return Err(D::Error::custom(
+            "this would silence other nodes too; it has to match only {name} or {host}",
+        ));
+    }
+    Ok(Some(pattern))
+}
+
+fn lease<'de, D: Deserializer<'de>>(input: D) -> Result<Period, D::Error> {
+    let lease = Some(Period::deserialize(input)?).filter(|lease| *lease >= Period::secs(3));
+    lease.ok_or_else(|| D::Error::custom("a lease is 3s or longer"))
+}
+
+/// An error's excerpt and cause, without what may be a secret URL. `above` are the lines before it.
 pub(super) fn without_secrets<'a>(
     above: impl Iterator<Item = &'a str>,
     excerpt: String,
     cause: String,
 ) -> (String, String) {
-    let telling = |line: &str| ["notify", "webhook"].iter().any(|word| line.to_lowercase().contains(word));
+    let telling = |line: &str| {
+        ["notify", "webhook", "alertmanager"].iter().any(|word| line.to_lowercase().contains(word))
+    };
     let section = above.filter(|line| line.trim_start().starts_with('[')).last();
     if !telling(&excerpt) && !section.is_some_and(telling) {
         return (excerpt, cause);
@@ -69,6 +120,22 @@ pub(super) fn without_secrets<'a>(
 #[cfg(test)]
 mod tests {
     use crate::inventory::Inventory;
+
+    #[test]
+    fn settings_that_would_silence_too_much_or_nothing_are_refused() {
+        for (wrong, expected) in [
+            ("node_pattern = 'lb-.*'", "would silence other nodes"),
+            ("node_pattern = '{name}|.+'", "would silence other nodes"),
+            ("node_pattern = '{nmae}'", "did you mean `{name}`?"),
+            ("node_pattern = '({name}'", "unclosed group"),
+            ("node_label = 'my label'", "only letters, digits and _"),
+            ("lease = '0'", "3s or longer"),
+        ] {
+            let text = format!("name = 't'\n[alertmanager]\nurl = 'http://am.test'\n{wrong}\n");
+            let error = Inventory::parse("t.toml".as_ref(), &text).unwrap_err().to_string();
+            assert!(error.contains(expected) && error.contains(":4:"), "{error}");
+        }
+    }
 
     #[test]
     fn no_mistake_around_a_webhook_prints_its_url() {

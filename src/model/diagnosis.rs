@@ -19,6 +19,7 @@ keyword!(Topic {
     Backends = "backends",
     Touches = "touches",
     Notify = "notify",
+    Alertmanager = "alertmanager",
 });
 
 #[derive(Debug, Clone, Serialize)]

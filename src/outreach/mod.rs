@@ -1,10 +1,12 @@
-//! Tells those around a change: `[notify]`'s receivers.
+//! Tells those around a change: `[notify]`'s receivers, and Alertmanager.
 //!
 //! It only listens to the event stream. Hearing an event queues it, tasks do the I/O, and a
 //! failure is one warning. The engine never waits for any of it; the end of a command does, briefly.
 
+mod alertmanager;
 mod http;
 mod receiver;
+mod silences;
 
 use std::{
     path::PathBuf,
@@ -18,11 +20,12 @@ use std::{
 use tokio::{sync::mpsc, task::JoinHandle, time::Instant};
 use tokio_util::sync::CancellationToken;
 
-use self::{http::Endpoint, receiver::Receiver};
+use self::{alertmanager::Api, http::Endpoint, receiver::Receiver, silences::Silencer};
 use crate::{
     inventory::{Inventory, SecretUrl},
+    journal::Catalog,
     latest::lock,
-    model::{Diagnosis, Notice, Severity, Topic},
+    model::{Clock, Diagnosis, Notice, Severity, Topic},
     view::notify::{Message, Teller},
 };
 
@@ -37,6 +40,7 @@ pub type Warn = Arc<dyn Fn(String) + Send + Sync>;
 /// What comes from the process's environment.
 pub struct Environment {
     pub webhook: Option<String>,
+    pub alertmanager_token: Option<String>,
     pub search_path: Vec<PathBuf>,
 }
 
@@ -85,12 +89,20 @@ pub struct Outreach {
     queues: Mutex<Vec<(mpsc::Sender<Message>, Complaint)>>,
     /// Receivers that cannot be used, which is said when there is something to tell them.
     unusable: Vec<(String, Complaint)>,
+    silencer: Option<Arc<Silencer>>,
     tasks: Mutex<Vec<(JoinHandle<()>, Complaint)>>,
     closing: CancellationToken,
 }
 
 impl Outreach {
-    pub fn start(inventory: &Inventory, environment: &Environment, operator: String, warn: Warn) -> Self {
+    pub fn start(
+        inventory: &Inventory,
+        environment: &Environment,
+        operator: String,
+        catalog: Catalog,
+        clock: Clock,
+        warn: Warn,
+    ) -> Self {
         let closing = CancellationToken::new();
         let complaint = |about| Complaint { about, made: Arc::default(), warn: warn.clone() };
         let (mut queues, mut unusable, mut tasks) = (Vec::new(), Vec::new(), Vec::new());
@@ -106,7 +118,15 @@ impl Outreach {
                 Err(why) => unusable.push((why, complaint("[notify]"))),
             }
         }
+        let silencer = inventory.alertmanager.as_ref().map(|settings| {
+            let api = Api::new(settings.url.clone(), environment.alertmanager_token.clone());
+            let silencer = Arc::new(Silencer::new(inventory, settings, api, catalog, clock));
+            let complaint = complaint("keeping Alertmanager's silences");
+            tasks.push((tokio::spawn(silencer.clone().run(closing.clone(), complaint.clone())), complaint));
+            silencer
+        });
         Self {
+            silencer,
             teller: Teller::new(inventory.name.clone(), operator).into(),
             queues: queues.into(),
             unusable,
@@ -117,6 +137,7 @@ impl Outreach {
 
     /// Never waits.
     pub fn hear(&self, notice: &Notice) {
+        self.silencer.iter().for_each(|silencer| silencer.hear(notice));
         let Some(message) = lock(&self.teller).tell(notice) else { return };
         self.unusable.iter().for_each(|(why, complaint)| complaint.make(why));
         for (queue, complaint) in &*lock(&self.queues) {
@@ -126,8 +147,8 @@ impl Outreach {
         }
     }
 
-    /// Gives what is queued its last chance.
-    pub async fn finish(&self) {
+    /// Gives what is queued its last chance. Returns notes on the silences that outlive the command.
+    pub async fn finish(&self) -> Vec<String> {
         lock(&self.queues).clear();
         self.closing.cancel();
         let (tasks, deadline) = (std::mem::take(&mut *lock(&self.tasks)), Instant::now() + LAST_CALL);
@@ -138,6 +159,7 @@ impl Outreach {
                 let _ = task.await;
             }
         }
+        self.silencer.iter().flat_map(|silencer| silencer.parting_words()).collect()
     }
 }
 
@@ -162,6 +184,17 @@ pub async fn examine(inventory: &Inventory, environment: &Environment) -> Vec<Di
             found,
             "correct [notify] (docs/notify.md); runs go on without it",
         ));
+    }
+    if let Some(settings) = &inventory.alertmanager {
+        let found = match Api::new(settings.url.clone(), environment.alertmanager_token.clone())
+            .silences()
+            .await
+        {
+            Ok(_) => Ok(format!("its silences can be read; nodes are matched by `{}`", settings.node_label)),
+            Err(why) => Err(format!("its silences cannot be read: {why}")),
+        };
+        let fix = "correct `url`, or set HAFLEET_ALERTMANAGER_TOKEN; runs go on without silences";
+        findings.push(diagnosis(Topic::Alertmanager, found, fix));
     }
     findings
 }

@@ -29,6 +29,7 @@ mod rollout;
 mod rolls;
 mod screen;
 mod shutdown;
+mod silences;
 mod ssh;
 mod ssh_setups;
 mod store;
