@@ -115,7 +115,7 @@ fn a_slow_key_raises_a_banner() {
     let agent = Agent::install(&rig, "ed25519");
     let mut terminal = Terminal::open(&rig, &format!("maint a --watch {AT_ONCE}"));
     terminal.shows("2 held");
-    agent.token.lock().unwrap().delay = std::time::Duration::from_secs(2);
+    agent.token.lock().unwrap().delay = std::time::Duration::from_secs(3);
     rig.relay.as_ref().unwrap().cut();
     terminal.shows(">>>  TOUCH YOUR KEY (4 OF ").shows("? 2 unknown").shows("2 held").press("qq").exits(0);
 }
