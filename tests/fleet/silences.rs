@@ -123,3 +123,15 @@ fn an_alertmanager_that_is_down_is_reported_once_and_gets_its_silence_when_it_is
     rig.ok(&format!("restore S {AT_ONCE}")).says("Alertmanager's silences failed");
     assert_eq!(shutdown.finish().exits(0).all.matches("silences failed").count(), 1);
 }
+
+#[test]
+fn a_rolled_node_is_silenced_while_its_command_runs_and_no_longer() {
+    let (rig, port) = fleet("");
+    let alertmanager = Alertmanager::start(&rig, port);
+    let wait = format!("until [ -e {}/go ]; do sleep 0.1; done", rig.folder.display());
+    let roll = rig.spawn(&format!("roll-nodes -z b --change R --run '{wait}' --yes"));
+    until("the node is silenced", || alertmanager.firing() == [false, true, true]);
+    rig.go();
+    roll.finish().exits(0);
+    assert_eq!(alertmanager.firing(), [true; 3]);
+}
