@@ -17,6 +17,8 @@ mod generate;
 mod haproxy;
 mod inject;
 mod inventory;
+#[cfg(test)]
+mod jobs;
 mod judge;
 mod play;
 mod process;

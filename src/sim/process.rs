@@ -43,19 +43,31 @@ impl Process {
 
 /// Runs a command at a desk. With no exit code, it crashed.
 pub async fn run(sim: &Sim, desk: usize, command: &Command) -> (Pid, Option<u8>) {
-    let process = {
+    let pid = {
         let mut state = sim.lock();
         let pid = state.judge.next_pid();
-        let process =
-            Arc::new(Process { pid, desk, interrupt: Default::default(), dead: Default::default() });
-        state.desks[desk].process = Some(process.clone());
         state.advance_all();
         state.note(Happening::Began(pid, command.clone()));
-        process
+        pid
     };
-    let line = format!("-i /sim/sim.toml --state-dir /sim {}", command.line());
+    (
+        pid,
+        run_line(
+            sim,
+            desk,
+            pid,
+            &command.line(),
+            flag!(command, Ponders).map_or(Duration::ZERO, |pause| pause.0),
+        )
+        .await,
+    )
+}
+
+pub async fn run_line(sim: &Sim, desk: usize, pid: Pid, line: &str, ponders: Duration) -> Option<u8> {
+    let process = Arc::new(Process { pid, desk, interrupt: Default::default(), dead: Default::default() });
+    sim.lock().desks[desk].process = Some(process.clone());
+    let line = format!("-i /sim/sim.toml --state-dir /sim {line}");
     let arguments: Vec<_> = line.split_whitespace().map(String::from).collect();
-    let ponders = flag!(command, Ponders).map_or(Duration::ZERO, |pause| pause.0);
     let world = Arc::new(SimWorld { sim: sim.clone(), process: process.clone(), ponders });
     let ended = tokio::select! {
         biased;
@@ -70,7 +82,7 @@ pub async fn run(sim: &Sim, desk: usize, command: &Command) -> (Pid, Option<u8>)
     state.journals.process_ended(process.pid, now);
     state.advance_all();
     state.note(Happening::Ended { run: process.pid, exit, printed: printed.unwrap_or_default() });
-    (process.pid, exit)
+    exit
 }
 
 struct SimWorld {

@@ -48,12 +48,18 @@ pub struct State {
     pub injected_in_runs: u64,
     pub trace: Vec<(Duration, Happening)>,
     pub judge: Judge,
+    /// The judge knows only generated commands. `jobs` has checks of its own.
+    pub judged: bool,
+    /// Each machine or node that a roll's command has run for, and whether it was out of service.
+    pub rolled: Vec<(String, bool)>,
     touches: u32,
 }
 
 impl State {
     pub fn note(&mut self, happening: Happening) {
-        self.judge.see(&happening, self.now, &self.fleet);
+        if self.judged {
+            self.judge.see(&happening, self.now, &self.fleet);
+        }
         self.trace.push((self.now, happening));
     }
 }
@@ -80,6 +86,8 @@ impl Sim {
             injected_in_runs: 0,
             trace: Vec::new(),
             judge: Judge::new(scenario),
+            judged: true,
+            rolled: Vec::new(),
             touches: 0,
         };
         let sim = Self { began: Instant::now(), state: Arc::new(Mutex::new(state)) };

@@ -25,11 +25,25 @@ impl Network for SimNetwork {
         Arc::new(SimTransport { network: self.clone(), node: id, host: node.host.to_string() })
     }
 
-    /// The only command that is run here is the gate.
-    async fn run_here(&self, _: &str, _: &[(&str, String)], _: Duration) -> Result<Output, TransportError> {
+    /// The gate, or a roll's command.
+    async fn run_here(
+        &self,
+        _: &str,
+        environment: &[(&str, String)],
+        _: Duration,
+    ) -> Result<Output, TransportError> {
         tokio::time::sleep(Duration::from_millis(20)).await;
         self.process.alive().await;
         let mut state = self.sim.lock();
+        if let Some((_, server)) = environment.iter().find(|(name, _)| *name == "HAFLEET_SERVER") {
+            state.advance_all();
+            let workers = state.fleet.machines.values().flat_map(|machine| &machine.daemon);
+            let out = workers
+                .flat_map(|daemon| &daemon.current.servers.all)
+                .all(|it| it.line.row.server.as_ref() != server || it.in_maintenance());
+            state.rolled.push((server.clone(), out));
+            return Ok(shell::exits(0, ""));
+        }
         let passed = state.now >= state.gate_fails_until;
         state.note(Happening::Gate { run: self.process.pid, passed });
         Ok(shell::exits(i32::from(!passed), ""))

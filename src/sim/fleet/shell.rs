@@ -155,6 +155,8 @@ impl State {
             Hook::Start => self.start(node, Some(run)),
             // An upgrade.
             Hook::Run => {
+                let out = machine.is_out();
+                self.rolled.push((node.to_string(), out));
                 self.stop(node, Some(run));
                 self.start(node, Some(run));
             }
