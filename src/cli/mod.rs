@@ -30,6 +30,7 @@ use args::Command;
 use clap::Parser;
 use console::Console;
 use exit::{Ending, Exit};
+use futures::future::LocalBoxFuture;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use signals::Signals;
 use wiring::Shell;
@@ -114,7 +115,7 @@ pub async fn run_in(
 
 async fn run_to_end(shell: Shell, command: Command) -> Exit {
     let (console, signals) = (shell.console.clone(), shell.signals.clone());
-    let ending = dispatch(shell, command).await;
+    let ending = dispatch(&shell, command).await;
     console.close_screen().await;
     neighbours::finish(&console).await;
     let exit = match ending.as_ref().map_or_else(|error| error.exit, |exit| *exit) {
@@ -131,10 +132,11 @@ async fn run_to_end(shell: Shell, command: Command) -> Exit {
     exit
 }
 
-async fn dispatch(shell: Shell, command: Command) -> Ending {
-    let rows = |kind, rows: args::Rows, wait, weight| {
+/// Boxed, since one future that could be any command would need the stack of them all.
+fn dispatch(shell: &Shell, command: Command) -> LocalBoxFuture<'_, Ending> {
+    let rows = move |kind, rows: args::Rows, wait, weight| {
         rollout::step(
-            &shell,
+            shell,
             kind,
             rollout::Patterns::Typed(rows.patterns, rows.addresses.at),
             rows.step,
@@ -143,24 +145,32 @@ async fn dispatch(shell: Shell, command: Command) -> Ending {
         )
     };
     match command {
-        Command::Status { patterns, addresses, show_addresses, live, select } => {
-            inspect::status(&shell, &patterns, &addresses.at, &select, live, show_addresses).await
+        Command::Status { patterns, addresses, show_addresses, live, select } => Box::pin(async move {
+            inspect::status(shell, &patterns, &addresses.at, &select, live, show_addresses).await
+        }),
+        Command::Drain { rows: given, wait } => {
+            Box::pin(async move { rows(StepKind::Drain, given, wait, None).await })
         }
-        Command::Drain { rows: given, wait } => rows(StepKind::Drain, given, wait, None).await,
-        Command::Maint { rows: given, drain } => rows(StepKind::Maint, given, drain, None).await,
-        Command::Ready { rows: given } => rows(StepKind::Ready, given, None, None).await,
-        Command::Weight { weight, rows: given } => rows(StepKind::Weight, given, None, Some(weight)).await,
+        Command::Maint { rows: given, drain } => {
+            Box::pin(async move { rows(StepKind::Maint, given, drain, None).await })
+        }
+        Command::Ready { rows: given } => {
+            Box::pin(async move { rows(StepKind::Ready, given, None, None).await })
+        }
+        Command::Weight { weight, rows: given } => {
+            Box::pin(async move { rows(StepKind::Weight, given, None, Some(weight)).await })
+        }
         Command::Roll { command, batch, by, drain, rows } => {
-            roll::machines(&shell, command, batch, by, drain, rows).await
+            Box::pin(async move { roll::machines(shell, command, batch, by, drain, rows).await })
         }
         Command::RollNodes { command, reboot, wait, step } => {
-            roll::nodes(&shell, command, reboot, wait, step).await
+            Box::pin(async move { roll::nodes(shell, command, reboot, wait, step).await })
         }
-        Command::Drill { drain, rows } => drill::run(&shell, rows, drain).await,
-        Command::Shutdown { wait, step } => {
+        Command::Drill { drain, rows } => Box::pin(async move { drill::run(shell, rows, drain).await }),
+        Command::Shutdown { wait, step } => Box::pin(async move {
             let wait = wait.or(Some(Options::SHUTDOWN_WAIT));
             rollout::step(
-                &shell,
+                shell,
                 StepKind::Shutdown,
                 rollout::Patterns::Typed(Vec::new(), Vec::new()),
                 step,
@@ -168,34 +178,40 @@ async fn dispatch(shell: Shell, command: Command) -> Ending {
                 None,
             )
             .await
-        }
+        }),
         Command::Watch { id, forever, lock, holding } => {
-            hold::watch(&shell, id, forever, &lock, &holding).await
+            Box::pin(async move { hold::watch(shell, id, forever, &lock, &holding).await })
         }
         Command::Resume { id, wait, unknown_run, lock, run } => {
-            rollout::resume(&shell, id, &lock, &run, wait, unknown_run).await
+            Box::pin(async move { rollout::resume(shell, id, &lock, &run, wait, unknown_run).await })
         }
         Command::Restore { id, reason, lock, select, run } => {
-            rollout::restore(&shell, id, reason, &lock, &select, &run).await
+            Box::pin(async move { rollout::restore(shell, id, reason, &lock, &select, &run).await })
         }
-        Command::Reapply { id, run } => rollout::reapply(&shell, id, &run).await,
+        Command::Reapply { id, run } => Box::pin(async move { rollout::reapply(shell, id, &run).await }),
         Command::Verify { id, holding, no_traffic, addresses } => {
-            inspect::verify(&shell, id, holding, &no_traffic, &addresses.at).await
+            Box::pin(async move { inspect::verify(shell, id, holding, &no_traffic, &addresses.at).await })
         }
         Command::Release { id, nodes, lock, dry_run } => {
-            records::release(&shell, &id, &nodes, &lock, dry_run).await
+            Box::pin(async move { records::release(shell, &id, &nodes, &lock, dry_run).await })
         }
-        Command::Unpin { id, select, dry_run } => records::unpin(&shell, &id, &select, dry_run).await,
-        Command::Changes => records::changes(&shell).await,
-        Command::Report { id } => records::report(&shell, &id).await,
-        Command::Migrate { id } => records::migrate(&shell, &id).await,
-        Command::Doctor(select) => inspect::doctor(&shell, &select).await,
-        Command::Nodes(select) => inspect::nodes(&shell, &select).await,
-        Command::Import(import) => import::run(&shell, import).await,
-        Command::GetServerState { old, filter } => old_scripts::get(shell, old, filter).await,
-        Command::SetServerState(set) => old_scripts::set(shell, set).await,
-        Command::Demo => demo::run(&shell).await,
-        Command::Lab { nodes, ssh, pins } => lab::run(&shell, nodes.into(), ssh, pins).await,
-        Command::Manuals { folder } => manuals::write(&folder),
+        Command::Unpin { id, select, dry_run } => {
+            Box::pin(async move { records::unpin(shell, &id, &select, dry_run).await })
+        }
+        Command::Changes => Box::pin(async move { records::changes(shell).await }),
+        Command::Report { id } => Box::pin(async move { records::report(shell, &id).await }),
+        Command::Migrate { id } => Box::pin(async move { records::migrate(shell, &id).await }),
+        Command::Doctor(select) => Box::pin(async move { inspect::doctor(shell, &select).await }),
+        Command::Nodes(select) => Box::pin(async move { inspect::nodes(shell, &select).await }),
+        Command::Import(import) => Box::pin(async move { import::run(shell, import).await }),
+        Command::GetServerState { old, filter } => {
+            Box::pin(async move { old_scripts::get(shell.clone(), old, filter).await })
+        }
+        Command::SetServerState(set) => Box::pin(async move { old_scripts::set(shell.clone(), set).await }),
+        Command::Demo => Box::pin(async move { demo::run(shell).await }),
+        Command::Lab { nodes, ssh, pins } => {
+            Box::pin(async move { lab::run(shell, nodes.into(), ssh, pins).await })
+        }
+        Command::Manuals { folder } => Box::pin(async move { manuals::write(&folder) }),
     }
 }

@@ -28,6 +28,7 @@ use crate::{
 };
 
 /// What every command starts from.
+#[derive(Clone)]
 pub struct Shell {
     pub global: Global,
     pub console: Arc<Console>,

@@ -160,7 +160,7 @@ impl NodeReconciler {
     pub async fn converge(&self, freshness: Freshness) -> Result<Pass, Failure> {
         let mut patience = Patience::new(self.remote.timeout);
         loop {
-            let error = match self.reconcile(freshness).await {
+            let error = match Box::pin(self.reconcile(freshness)).await {
                 Err(Failure::Node(error)) => error,
                 result => return result,
             };
