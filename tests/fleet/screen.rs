@@ -82,7 +82,7 @@ fn a_frozen_terminal_stalls_no_repair_and_a_signal_restores_it() {
     }
     terminal.frozen.store(false, Relaxed);
     kill(terminal.pid(), "TERM");
-    terminal.exits(143).shows("no longer being repaired");
+    terminal.exits(143).shows("Only a running watcher repairs");
 }
 
 #[test]
