@@ -22,7 +22,7 @@ lint:
 	shellcheck .ci/run scripts/*
 
 bench:
-	scripts/install-packages $(TEST) pdsh time
+	scripts/install-packages $(TEST) ansible pdsh time
 	cargo bench --locked --bench micro
 	cargo bench --locked --bench fleet
 

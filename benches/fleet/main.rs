@@ -1,17 +1,18 @@
 //! Measures the real binary against real fleets on loopback, and prints Markdown tables.
-//! Name the parts to run as arguments; `soak` and `long-watch` run only when named.
+//! Name the parts to run as arguments; `roll`, `soak` and `long-watch` run only when named.
 
 mod exposure;
 mod footprint;
 mod main_job;
+mod roll;
 mod speed;
-#[expect(dead_code, unused_imports, reason = "the tests use the rest")]
+#[expect(dead_code, reason = "the tests use the rest")]
 #[path = "../../tests/fleet/support/mod.rs"]
 mod support;
 
 fn main() {
     let named: Vec<_> = std::env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
-    let parts: [(&str, bool, fn()); 10] = [
+    let parts: [(&str, bool, fn()); 11] = [
         ("peers", true, speed::peers),
         ("zone", true, speed::zone),
         ("round-trips", true, speed::round_trips),
@@ -20,6 +21,7 @@ fn main() {
         ("idle", true, footprint::idle),
         ("scale", true, footprint::scale),
         ("main-job", true, main_job::run),
+        ("roll", false, roll::run),
         ("soak", false, soak),
         ("long-watch", false, footprint::long_watch),
     ];
