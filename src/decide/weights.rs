@@ -111,6 +111,14 @@ fn wanted(member: &Member, id: &RowId, configured: u32) -> Option<(StepNo, u32, 
     member.ramps.get(id).map(|ramp| (ramp.step, ramp.point.weight(), ramp.read_back)).or_else(own)
 }
 
+/// The weights that have been read back, as the screen shows them.
+pub fn in_place(member: &Member) -> Vec<(RowId, u32)> {
+    let shown = |id: &RowId| {
+        wanted(member, id, 0).filter(|(.., read_back)| *read_back).map(|(_, weight, _)| (id.clone(), weight))
+    };
+    BTreeSet::from_iter(member.weighed()).into_iter().filter_map(shown).collect()
+}
+
 /// Whether the weight was in place and no longer is.
 pub fn has_lapsed(member: &Member, id: &RowId, row: &Row) -> bool {
     wanted(member, id, row.configured_weight)

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use super::Context;
 use crate::{
-    decide::intents,
+    decide::{intents, weights},
     model::{Node, NodeName, Observation},
 };
 
@@ -40,6 +40,12 @@ pub async fn observe(cx: &Context, nodes: &[Node]) {
                                 change.id.clone(),
                                 intents::end_states(change, &node.name, snapshot.as_deref(), false),
                             )
+                        })
+                        .collect();
+                    view.weights = open
+                        .iter()
+                        .filter_map(|change| {
+                            Some((change.id.clone(), weights::in_place(change.members.get(&node.name)?)))
                         })
                         .collect();
                     view.shut_down = open.iter().any(|change| {

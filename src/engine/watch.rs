@@ -228,6 +228,7 @@ async fn attend(session: Arc<ChangeSession>) -> ChangeId {
     if !cx.stop.is_cancelled() {
         cx.sink.board(|board| {
             for view in board.nodes.values_mut() {
+                view.weights.remove(id);
                 view.wanted.remove(id).inspect(|_| view.tally());
             }
             board.nodes.retain(|_, view| !view.wanted.is_empty());

@@ -38,6 +38,10 @@ pub struct NodeView {
     pub rows_wanted: usize,
     /// Wanted rows that the last read showed otherwise.
     pub rows_off: usize,
+    /// The weights that each change has set, a ramp's too.
+    pub weights: BTreeMap<ChangeId, Vec<(RowId, u32)>>,
+    /// Those that the last read showed otherwise.
+    pub weights_off: usize,
     pub sessions: u64,
     /// Requests a second: on the wanted rows, on the rest of their backends, on the whole node.
     pub rates: [u64; 3],
@@ -66,6 +70,10 @@ pub enum Condition {
 }
 
 impl NodeView {
+    pub fn weights_held(&self) -> usize {
+        self.weights.values().map(Vec::len).sum()
+    }
+
     /// Recomputes the counts after `observation` or `wanted` changed, so that drawing stays cheap.
     pub fn tally(&mut self) {
         let wanted: BTreeMap<_, _> = self.wanted.values().flatten().map(|(row, want)| (row, *want)).collect();
@@ -73,7 +81,14 @@ impl NodeView {
         self.rows_held = wanted.values().filter(|want| **want != Admin::Ready).count();
         (self.rows_off, self.sessions, self.rates) = (0, 0, [0; 3]);
         self.empty_backends.clear();
+        self.weights_off = 0;
         let Some(snapshot) = self.observation.as_ref().and_then(Observation::snapshot) else { return };
+        self.weights_off = self
+            .weights
+            .values()
+            .flatten()
+            .filter(|(id, weight)| snapshot.rows.get(id).is_some_and(|row| row.weight != *weight))
+            .count();
         let is_empty = |name: &&ProxyName| !snapshot.backend(name).any(|(_, row)| row.usable());
         self.empty_backends.extend(snapshot.backends_with_servers().filter(is_empty).cloned());
         let backends: std::collections::BTreeSet<_> = wanted.keys().map(|row| &row.backend).collect();
@@ -118,6 +133,8 @@ pub struct RunView {
     pub until: Option<Timestamp>,
     pub gate: GateState,
     pub paused: bool,
+    /// A roll's batches that are done, and how many there are.
+    pub batches: Option<(usize, usize)>,
 }
 
 #[derive(Debug, Clone)]
@@ -165,6 +182,8 @@ impl Board {
             rows_held: 0,
             rows_wanted: 0,
             rows_off: 0,
+            weights: BTreeMap::new(),
+            weights_off: 0,
             sessions: 0,
             rates: [0; 3],
             empty_backends: Vec::new(),
@@ -191,9 +210,9 @@ impl Board {
             (Activity::Working(_), _) => Condition::Working,
             (Activity::Waiting, _) => Condition::Waiting,
             (_, Some(Observation::Stopped(_))) => Condition::Stopped,
-            _ if view.rows_off > 0 || view.shut_down => Condition::Unheld,
+            _ if view.rows_off + view.weights_off > 0 || view.shut_down => Condition::Unheld,
             (Activity::Done, _) => Condition::Done,
-            _ if view.rows_held > 0 => Condition::Held,
+            _ if view.rows_held + view.weights_held() > 0 => Condition::Held,
             _ if !view.empty_backends.is_empty() => Condition::NoServer,
             _ => Condition::Serving,
         }
@@ -213,6 +232,8 @@ impl Board {
             | Event::Yielded { .. } => {
                 return;
             }
+            Event::Roll { roll } => self.run.batches = Some((0, roll.batches.len())),
+            Event::BatchDone { number, of } => self.run.batches = Some((*number, *of)),
             Event::Departed { node } => drop(self.nodes.remove(node)),
             Event::Reloaded { node, .. } => edit(node, &|view| view.reloads += 1),
             Event::Repaired { node, exposure_ms, .. } => edit(node, &|view| {

@@ -8,7 +8,7 @@ use prometheus_client::{
     registry::Registry,
 };
 
-use crate::view::{Activity, Board, Condition, NodeView};
+use crate::view::{Activity, Board, Condition, GateState, NodeView};
 
 type Labels = Vec<(&'static str, String)>;
 
@@ -70,6 +70,33 @@ pub fn render(board: &Board, now: Timestamp) -> String {
         "1 if the node has failed, cannot be seen or is not held",
         per_node(&trouble),
     );
+    add(
+        "hafleet_weights_held",
+        Gauge,
+        "Rows whose weight a change has set, a ramp too",
+        per_node(&|view| view.weights_held() as f64),
+    );
+    add(
+        "hafleet_weights_drifted",
+        Gauge,
+        "Those of them just seen with another weight",
+        per_node(&|view| view.weights_off as f64),
+    );
+    add(
+        "hafleet_gate_failing",
+        Gauge,
+        "1 while a gate fails",
+        vec![(vec![fleet()], flag(matches!(board.run.gate, GateState::Failing(_))))],
+    );
+    if let Some((done, of)) = board.run.batches {
+        add("hafleet_roll_batches", Gauge, "Batches in the roll", vec![(vec![fleet()], of as f64)]);
+        add(
+            "hafleet_roll_batches_done",
+            Gauge,
+            "Those that are back in service",
+            vec![(vec![fleet()], done as f64)],
+        );
+    }
     add("hafleet_reloads", Counter, "New workers seen", per_node(&|view| view.reloads as f64));
     add("hafleet_repairs", Counter, "Times that holds were put back", per_node(&|view| view.repairs as f64));
     add(

@@ -185,3 +185,24 @@ fn a_reboot_is_over_only_when_the_boot_id_is_new_and_a_failed_command_leaves_its
         .says("exit status 1: no");
     assert_eq!(rig.nodes_with_file("out-of-rotation").len(), 1);
 }
+
+#[test]
+fn the_screen_and_the_metrics_follow_a_roll_and_its_ramp() {
+    let rig = Rig::with(1, "backend web\n server a {b} weight 10\n server b {c} weight 10\n");
+    let port = rig.ports.take().unwrap();
+    let gate = "--ramp 50% --ramp-interval 0 --gate 'test ! -e log || test -e go'";
+    let mut roll =
+        Terminal::open(&rig, &format!("roll '*' --run '{LOG}' {gate} --metrics 127.0.0.1:{port} --yes"));
+    roll.shows("batch 1 of 2").shows("ramping").shows("GATE:");
+    let metrics = response(send(port, "/metrics", ""));
+    for sample in [
+        "roll_batches{fleet=\"lab\"} 2",
+        "roll_batches_done{fleet=\"lab\"} 0",
+        "gate_failing{fleet=\"lab\"} 1",
+        "weights_held{fleet=\"lab\",node=\"haproxy-main-01\",zone=\"us-east1-b\"} 1",
+    ] {
+        assert!(metrics.contains(sample), "no {sample} in {metrics}");
+    }
+    rig.go();
+    roll.exits(0).shows("everything is back");
+}

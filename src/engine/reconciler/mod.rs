@@ -24,7 +24,7 @@ use self::{reloads::MasterSignal, state::ReconcileState};
 use super::{Failure, session::ChangeSession};
 use crate::{
     change::Member,
-    decide::{intents, verdict::Problem},
+    decide::{intents, verdict::Problem, weights},
     latest::Latest,
     model::{
         Event, Intent, Load, Node, NodeName, Observation, ProxyName, RampPoint, RowId, Snapshot, Stage,
@@ -110,9 +110,10 @@ impl NodeReconciler {
         let wanted = session.ledger.read(|change| {
             intents::end_states(change, self.name(), snapshot.as_deref(), session.is_rollout())
         });
-        let outage = self.member(|member| member.outage.is_some());
+        let (outage, weights) = self.member(|member| (member.outage.is_some(), weights::in_place(member)));
         session.cx.sink.view(self.node(), |view| {
             view.wanted.insert(session.key.id.clone(), wanted);
+            view.weights.insert(session.key.id.clone(), weights);
             view.shut_down = outage;
             view.tally();
         });

@@ -100,6 +100,7 @@ pub async fn go_on(
         // Somebody has restored or released it.
         let Some(progress) = &change.roll else { return Ok(Outcome::Incomplete) };
         let (options, next) = (flags(progress.roll.options.clone()), roll::next(&change));
+        cx.sink.board(|board| board.run.batches = Some((progress.done, progress.roll.batches.len())));
         if cx.stop.is_cancelled() {
             return Ok(Outcome::Interrupted);
         }

@@ -25,7 +25,8 @@ fn clock(length: std::time::Duration) -> Period {
 
 fn progress(run: &RunView, scene: &Scene) -> Line<'static> {
     let until = |time| text::between(scene.now, time);
-    let mut parts = Vec::new();
+    let mut parts =
+        Vec::from_iter(run.batches.map(|(done, of)| format!("batch {} of {of}", of.min(done + 1)).bold()));
     if let Some((begun, of)) = run.wave {
         parts.push(
             if begun == 0 { format!("wave 1 of {of} is next") } else { format!("wave {begun} of {of}") }
@@ -40,8 +41,7 @@ fn progress(run: &RunView, scene: &Scene) -> Line<'static> {
         Some((begun, of)) if begun > 0 && begun < of && !run.paused => {
             Some(run.interval * (of - begun - 1) as u32 + run.next_wave.map_or(run.interval, until))
         }
-        Some(_) => None,
-        None => run.until.map(until),
+        _ => run.until.map(until),
     };
     parts.extend(left.map(|left| format!("~{} left", clock(left)).into()));
     parts.extend(match run.gate {
@@ -88,7 +88,7 @@ pub fn banners(app: &App, scene: &Scene) -> Vec<Line<'static>> {
     } else if run.paused && run.wave.is_some() {
         all.push(banner(" PAUSED: holds are still repaired. n starts one wave, p continues.", Color::Cyan));
     }
-    if let (GateState::Failing(why), Some(_)) = (&run.gate, run.wave) {
+    if let GateState::Failing(why) = &run.gate {
         all.push(banner(&format!(" GATE: {why}"), Color::Red));
     }
     all.extend(board.store_error.iter().map(|error| banner(&format!(" STORE: {error}"), Color::Red)));
