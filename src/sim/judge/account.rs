@@ -114,6 +114,8 @@ pub struct Account {
     /// A step has followed an unfinished restore, so some baselines were taken afresh.
     pub went_back_out: bool,
     pub ever_released: bool,
+    /// When a `reapply` began on the closed change. A row that the restore had left has a new baseline then.
+    pub reopened: Vec<Duration>,
     /// When each row was first written or pinned.
     pub touched: BTreeMap<(NodeId, RowId), Duration>,
     pub holds: BTreeMap<(NodeId, RowId), Hold>,
@@ -140,6 +142,7 @@ impl Account {
         if !self.is_open() {
             (self.opened, self.went_back_out) = (self.asks.len(), false);
             self.touched.clear();
+            self.reopened.clear();
         }
         self.went_back_out |= self.phase == Phase::Restoring;
         self.phase = Phase::Open;

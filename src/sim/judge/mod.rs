@@ -235,6 +235,7 @@ impl Judge {
         match mark {
             // It is `reapply`, or a run that goes on with one.
             Mark::Step if !run.command.verb.is_step() => {
+                account.reopened.extend((!account.is_open()).then_some(run.began));
                 account.rearrange();
                 account.undone.append(&mut account.holds);
             }

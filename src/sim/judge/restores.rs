@@ -98,6 +98,8 @@ impl Judge {
             }
             last = value();
         }
+        let found = |at: &Duration| self.nodes[&node.id].since(row, *at).first()?.sample;
+        values.extend(account.reopened.iter().filter_map(found).map(|it| field(it.own)));
         values
     }
 
