@@ -159,6 +159,8 @@ pub enum Obstacle {
     StopUnconfirmed(StillThere),
     #[error("HAProxy stopped, and something started it again")]
     Restarted,
+    #[error("left running: a new worker has started since the node was found idle")]
+    Replaced,
     #[error("left out of rotation: {0}")]
     Unfit(Unfit),
     #[error("HAProxy cannot enable {} again; its log has the cause", text::join(.0, ", "))]

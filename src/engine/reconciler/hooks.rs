@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::NodeReconciler;
 use crate::{
+    decide::goal::Obstacle,
     engine::Failure,
     inventory::Hooks,
     model::{Event, Hook},
@@ -52,8 +53,14 @@ impl NodeReconciler {
         let record =
             |status, output| ledger.record(Event::Hook { node: self.name().clone(), hook, status, output });
         let mut patience = Patience::new(self.remote.timeout);
+        let worker = || self.remote.worker.last().map(|snapshot| snapshot.worker);
+        let drained = worker();
         loop {
             self.await_earlier_commands().await?;
+            // A worker that has come up during the wait may have let clients in.
+            if hook == Hook::Stop && worker().is_some_and(|now| Some(now) != drained) {
+                return Err(Obstacle::Replaced.into());
+            }
             self.working(format!("hook {hook}"));
             let permit = ledger.permit().await?;
             let ran = self.remote.run_hook(
