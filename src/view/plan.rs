@@ -272,7 +272,7 @@ fn traffic(plan: &Plan, folded: bool) -> Vec<String> {
         ));
     }
     if plan.traffic.iter().any(|shift| shift.uncertain) {
-        lines.push("* with `option allbackups`; without it the first backup takes all".into());
+        lines.push("* with `option allbackups`; without it the first backup takes all, and the runtime API cannot tell".into());
     }
     lines
 }
