@@ -47,7 +47,7 @@ pub async fn turn_back(cx: &Arc<Context>, plan: &Plan) -> Result<Summary, Refusa
         interval: pace.interval,
         rate: pace.rate,
         parallel_zones: pace.parallel_zones,
-        max_failures: usize::MAX,
+        max_failures: change.members.len(),
         allow: &base.allow | &pace.allow,
         wait: None,
         cut_sessions: false,
@@ -64,7 +64,7 @@ pub async fn end_drill(cx: &Arc<Context>, id: &ChangeId) -> Result<Summary, Refu
         wait: None,
         cut_sessions: false,
         pause_config: false,
-        max_failures: usize::MAX,
+        max_failures: change.members.len(),
         purpose: Some(Purpose::Drill),
         ..out
     };
