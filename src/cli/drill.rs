@@ -72,7 +72,6 @@ pub async fn run(shell: &Shell, rows: Rows, drain: Option<Period>) -> Ending {
     }
     let exit = match (out, back.map(|summary| summary.outcome)) {
         (Outcome::Done, Ok(back)) => back.into(),
-        (Outcome::Interrupted, Ok(Outcome::Done)) => Exit::Interrupted,
         _ => Exit::Incomplete,
     };
     shell.console.close_screen().await;

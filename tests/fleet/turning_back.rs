@@ -114,7 +114,7 @@ fn a_drill_ends_at_the_baseline_however_it_goes() {
         .says("the drill passed; out in");
     rig.ok("report PASS").says("**Drill:** passed");
     at_baseline();
-    out("TERM").stop("TERM").exits(143).says("the drill FAILED (interrupted)");
+    out("TERM").stop("TERM").exits(4).says("the drill FAILED (interrupted)");
     at_baseline();
     out("KILL").stop("KILL");
     rig.ok("changes").says("OVERDUE");
