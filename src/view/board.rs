@@ -223,15 +223,8 @@ impl Board {
             self.nodes.get_mut(node).map(edit);
         };
         match &notice.record.event {
-            // Bookkeeping that would crowd out what people need to see.
-            Event::Opened { .. }
-            | Event::Weighing { .. }
-            | Event::Weighed { .. }
-            | Event::Intent { .. }
-            | Event::Settled { .. }
-            | Event::Yielded { .. } => {
-                return;
-            }
+            // It would crowd out what people need to see.
+            event if super::event::describe(event).is_none() => return,
             Event::Roll { roll } => self.run.batches = Some((0, roll.batches.len())),
             Event::BatchDone { number, of } => self.run.batches = Some((*number, *of)),
             Event::Departed { node } => drop(self.nodes.remove(node)),
