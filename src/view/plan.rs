@@ -9,7 +9,7 @@ use super::{ONE_SCREEN, shorten};
 use crate::{
     inventory::range::{by_text, fold},
     model::{
-        Options, Roll, RollKind, Stage,
+        Guard, Options, Roll, RollKind, Stage,
         text::{self, count},
     },
     plan::{Plan, StagePlan},
@@ -114,6 +114,8 @@ pub fn refusals(plan: &Plan, full: bool) -> String {
         let mut lines = Vec::from_iter(alike.iter().map(ToString::to_string));
         shorten(&mut lines, if full { usize::MAX } else { 5 });
         out += &format!("\n{0} (override with --allow {0}):", alike[0].guard);
+        let advice = "to spare such a server, take it out in the same step, or bring the others back with it";
+        lines.extend((alike[0].guard == Guard::Concentration).then(|| advice.into()));
         out.extend(lines.iter().map(|line| format!("\n  {}", text::clean(line))));
     }
     out
