@@ -12,7 +12,7 @@ fn draining_only_the_zone_is_refused_and_with_the_canary_it_never_takes_a_burst(
     rig.origins.take_log();
     rig.run(&format!("drain *-us-east1-b* -z b {AT_ONCE}"))
         .exits(3)
-        .says("web/gke-cny-web would go from 5% to 100%")
+        .says("api/gke-cny-api would go from 5% to 100%")
         .says("--allow concentration")
         .says("take it out in the same step")
         .says("haproxy-main-01");
