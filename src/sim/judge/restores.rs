@@ -37,7 +37,10 @@ impl Judge {
                 !history.down_ever_since(since),
                 "{pid} exited 0 with {node} down"
             );
-            let admins = self.baselines(change, spec, row, *touched, |state| state.admin);
+            let mut admins = self.baselines(change, spec, row, *touched, |state| state.admin);
+            // A restore leaves a row that the config has disabled, and a later step finds it so.
+            let disabled = fleet.machines[node].config.lines().any(|line| line.row == *row && line.disabled);
+            admins.extend((disabled && account.went_back_out).then_some(Admin::Maint));
             let agents = self.baselines(change, spec, row, *touched, |state| state.agent_muted);
             let back = history.has_been(row, since, |it| {
                 admins.contains(&it.own.admin) && (!it.own.agent_muted || agents.contains(&true))

@@ -219,7 +219,12 @@ impl Judge {
             // Whoever else took it out of MAINT has not waited for a check.
             let samples = history.since(row, since + Duration::from_millis(1));
             let samples = &samples[..samples.partition_point(|entry| entry.at <= sent)];
-            let last_held = samples.iter().rposition(|entry| entry.sample.is_some_and(held));
+            // HAProxy has no compare-and-set, so a write may pass a colleague's that came after its read.
+            let raced = |at: &usize| {
+                samples[*at].by == Author::Colleague && sent - samples[*at].at < Duration::from_secs(1)
+            };
+            let last_held =
+                samples.iter().rposition(|entry| entry.sample.is_some_and(held)).filter(|at| !raced(at));
             if last_held
                 .is_some_and(|at| samples[at + 1..].iter().all(|entry| matches!(entry.by, Author::Run(_))))
             {
