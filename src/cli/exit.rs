@@ -56,6 +56,7 @@ impl From<Refusal> for Error {
             | Refusal::Busy { .. }
             | Refusal::Overtaken(_)
             | Refusal::Store(StoreError::Busy(_) | StoreError::Replaced) => Exit::Held,
+            Refusal::Unrecorded(_) => Exit::Incomplete,
             Refusal::Interrupted => Exit::Interrupted,
             _ => Exit::Refused,
         };

@@ -39,6 +39,9 @@ pub enum Refusal {
     Preflight { nodes: BTreeMap<NodeName, String>, advice: &'static str },
     #[error("{0}")]
     Impossible(String),
+    /// No refusal in truth, since pins have gone.
+    #[error("the pins were removed, but that is not recorded, so a watcher writes them again: {0}")]
+    Unrecorded(StoreError),
     #[error("interrupted")]
     Interrupted,
 }

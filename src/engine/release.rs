@@ -117,7 +117,8 @@ pub async fn release(cx: &Context, change: &Change, gone: &[NodeName]) -> Result
         _ => Event::Yielded { operator: operator() },
     });
     match ledger.close().await {
-        Err(error) if verdict.0.is_empty() || !gone.is_empty() => return Err(error.into()),
+        Err(error) if verdict.0.is_empty() => return Err(error.into()),
+        Err(error) if !gone.is_empty() => return Err(Refusal::Unrecorded(error)),
         // Pins have gone, so this is no refusal.
         Err(error) => verdict.0.values_mut().for_each(|problems| {
             problems.push(Problem::Failed(format!(
