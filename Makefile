@@ -26,10 +26,9 @@ bench:
 	cargo bench --locked --bench micro
 	cargo bench --locked --bench fleet
 
-# Only this crate gets other settings, so the dependencies are those that the tests were built with.
 sim:
-	cargo run --locked --quiet --features sim --example sim \
-		--config profile.dev.package.hafleet.opt-level=1 -- $(SIM)
+	cargo run --locked --quiet --release --features sim --example sim \
+		--config profile.release.package.hafleet.overflow-checks=true -- $(SIM)
 
 soak:
 	scripts/install-packages $(LAB)

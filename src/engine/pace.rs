@@ -1,9 +1,8 @@
 //! When waves start and nodes are released. It knows nothing of what a visit does.
 
-use std::time::Duration;
+use std::{cell::Cell, time::Duration};
 
 use futures::{StreamExt, future::join_all, stream::FuturesUnordered};
-use governor::{Quota, RateLimiter, clock::Clock, nanos::Nanos};
 use tokio::{sync::Notify, time::Instant};
 use tokio_util::sync::CancellationToken;
 
@@ -17,6 +16,7 @@ use crate::{
 
 /// How long a live screen waits for `retry` before failures end the run.
 const CHANCE_TO_RETRY: Duration = Duration::from_secs(15);
+const TIMER_SLACK: Duration = Duration::from_millis(2);
 
 #[derive(Clone, Copy, Default)]
 struct Pause {
@@ -129,8 +129,7 @@ impl<W: Work> Pacer<'_, W> {
 
     async fn lane(&self, stage: &StagePlan, waves: &[Wave], mut moved: bool) -> Result<(), Halt> {
         let options = &stage.options;
-        let quota = Quota::per_second(options.rate).allow_burst(std::num::NonZeroU32::MIN);
-        let limiter = RateLimiter::direct_with_clock(quota, TokioClock(Instant::now()));
+        let (gap, next_release) = (Duration::from_secs(1) / options.rate.get(), Cell::new(Instant::now()));
         for wave in waves {
             self.unblocked(options).await?;
             let calls = self.steering.pause.get().calls;
@@ -152,9 +151,12 @@ impl<W: Work> Pacer<'_, W> {
             self.unblocked(options).await?;
             self.work.begin(stage, wave);
             let released = futures::stream::iter(&wave.nodes).then(async |node| {
-                while let Err(wait) = limiter.check() {
-                    tokio::time::sleep(wait.wait_time_from(limiter.clock().now())).await;
+                if Instant::now() < next_release.get() {
+                    tokio::time::sleep_until(next_release.get()).await;
                 }
+                // The timer's rounding is made up for, and any longer delay is not.
+                let late = next_release.get().elapsed();
+                next_release.set(next_release.get() + gap + late * u32::from(late > TIMER_SLACK));
                 node
             });
             let mut released = std::pin::pin!(released.take_until(self.stop.cancelled()).fuse());
@@ -217,17 +219,6 @@ impl<W: Work> Pacer<'_, W> {
                 _ => return Err(reason),
             }
         }
-    }
-}
-
-/// governor's own clock would ignore tokio's, and with it a paused one.
-struct TokioClock(Instant);
-
-impl Clock for TokioClock {
-    type Instant = Nanos;
-
-    fn now(&self) -> Nanos {
-        self.0.elapsed().into()
     }
 }
 

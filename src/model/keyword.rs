@@ -22,21 +22,15 @@ macro_rules! serde_as_text {
 macro_rules! keyword {
     ($(#[$meta:meta])* $name:ident { $($(#[$inner:meta])* $variant:ident = $word:literal),+ $(,)? }) => {
         $(#[$meta])*
-        #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
-        pub enum $name { $($(#[$inner])* $variant),+ }
+        #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, strum::Display, strum::EnumString)]
+        #[strum(ascii_case_insensitive, parse_err_ty = $crate::model::Invalid, parse_err_fn = $name::unknown)]
+        pub enum $name { $($(#[$inner])* #[strum(serialize = $word)] $variant),+ }
 
-        impl std::fmt::Display for $name {
-            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-                f.pad(match self { $(Self::$variant => $word),+ })
-            }
-        }
-        impl std::str::FromStr for $name {
-            type Err = $crate::model::Invalid;
-            fn from_str(text: &str) -> Result<Self, Self::Err> {
-                $(if text.eq_ignore_ascii_case($word) { return Ok(Self::$variant); })+
+        impl $name {
+            fn unknown(text: &str) -> $crate::model::Invalid {
                 let words = [$($word),+];
                 let hint = $crate::model::text::did_you_mean(text, words);
-                Err($crate::model::Invalid(format!("{text:?} is not one of {}{hint}", words.join(", "))))
+                $crate::model::Invalid(format!("{text:?} is not one of {}{hint}", words.join(", ")))
             }
         }
         $crate::model::serde_as_text!($name);

@@ -9,7 +9,6 @@ use tokio::{
     process::Command,
     sync::mpsc,
 };
-use tokio_stream::wrappers::ReceiverStream;
 use tokio_util::io::StreamReader;
 
 use super::{Pipe, TransportError, relay, within};
@@ -147,10 +146,10 @@ pub struct Pump {
 
 impl Pump {
     pub fn new(marked: bool) -> (Self, Reader) {
-        let (out, output) = mpsc::channel(4);
+        let (out, mut output) = mpsc::channel(4);
         let preamble = || Preamble(marked.then(Vec::new));
         let pump = Self { out, before_stdout: preamble(), before_stderr: preamble(), stderr: Vec::new() };
-        (pump, Box::new(StreamReader::new(ReceiverStream::new(output))))
+        (pump, Box::new(StreamReader::new(futures::stream::poll_fn(move |cx| output.poll_recv(cx)))))
     }
 
     pub async fn stdout(&mut self, data: Bytes) {

@@ -1,27 +1,19 @@
 //! The program on a node that joins a command's input and output to a socket: socat, or else nc.
 
-use std::{fmt, time::Duration};
+use std::time::Duration;
 
 use super::quote;
 use crate::model::Socket;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, strum::Display, strum::EnumString)]
+#[strum(serialize_all = "lowercase")]
 pub enum Relay {
     Socat,
     /// OpenBSD's netcat.
     Nc,
     /// Nmap's, which is `nc` on Red Hat.
+    #[strum(serialize = "nc (Ncat)")]
     Ncat,
-}
-
-impl fmt::Display for Relay {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Socat => "socat",
-            Self::Nc => "nc",
-            Self::Ncat => "nc (Ncat)",
-        })
-    }
 }
 
 /// A script that does `then` with the relay that the node has, and needs no other program. With
@@ -40,7 +32,7 @@ impl Relay {
     }
 
     pub fn named(printed: &str) -> Option<Self> {
-        [Self::Socat, Self::Nc, Self::Ncat].into_iter().find(|relay| relay.to_string() == printed.trim())
+        printed.trim().parse().ok()
     }
 
     /// Each closes the socket when its input ends, so that no connection outlives hafleet.

@@ -14,7 +14,6 @@ use tokio::{
     io::AsyncWrite,
     sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel},
 };
-use tokio_stream::wrappers::UnboundedReceiverStream;
 use tokio_util::{io::StreamReader, sync::CancellationToken};
 
 use super::link::Wire;
@@ -49,12 +48,13 @@ pub async fn open(wire: Arc<Wire>, process: Arc<Process>, to_master: bool) -> Op
         return None;
     };
     let ((sent, incoming), (replies, outgoing)) = (unbounded_channel(), unbounded_channel());
-    let (delivered, received) = unbounded_channel();
+    let (delivered, mut received) = unbounded_channel();
     tokio::spawn(end.serve(incoming, replies));
     tokio::spawn(deliver(wire.clone(), outgoing, delivered));
     let writer = Box::new(Sender { wire: wire.clone(), process, sent });
     wire.cross().await;
-    Some(Pipe { reader: Box::new(StreamReader::new(UnboundedReceiverStream::new(received))), writer })
+    let received = futures::stream::poll_fn(move |cx| received.poll_recv(cx));
+    Some(Pipe { reader: Box::new(StreamReader::new(received)), writer })
 }
 
 struct Sender {

@@ -11,6 +11,7 @@ use std::{
 use russh::keys::{
     Algorithm, HashAlg, PrivateKey, PublicKey,
     agent::client::AgentClient,
+    key::safe_rng,
     signature,
     ssh_key::{self, Signature, SigningKey, certificate::Builder, public::KeyData},
 };
@@ -96,9 +97,9 @@ fn certify(
     lifetime: Duration,
 ) -> Result<Offer, ssh_key::Error> {
     let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
-    let key = PrivateKey::random(&mut rand::rng(), Algorithm::Ed25519)?;
+    let key = PrivateKey::random(&mut safe_rng(), Algorithm::Ed25519)?;
     let (from, until) = (now.saturating_sub(BACKDATE).as_secs(), (now + lifetime).as_secs() + 1);
-    let mut builder = Builder::new_with_random_nonce(&mut rand::rng(), key.public_key(), from, until)?;
+    let mut builder = Builder::new_with_random_nonce(&mut safe_rng(), key.public_key(), from, until)?;
     builder.key_id(key_id)?.extension("permit-port-forwarding", "")?;
     for user in users {
         builder.valid_principal(user)?;

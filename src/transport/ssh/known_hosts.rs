@@ -14,7 +14,8 @@ use base64::{Engine, engine::general_purpose::STANDARD};
 use hmac::{KeyInit, Mac};
 use russh::keys::{
     Algorithm, Certificate, HashAlg, PublicKey, PublicKeyOrCertificate,
-    ssh_key::{certificate::CertType, public::KeyData},
+    key::safe_rng,
+    ssh_key::{certificate::CertType, public::KeyData, rand_core::Rng},
 };
 
 use super::config::{Strictness, Target, key_name};
@@ -212,7 +213,8 @@ fn remember(path: &Path, target: &Target, key: &KeyData) -> io::Result<()> {
     }
     let mut name = target.key_name.clone();
     if target.hash_known_hosts {
-        let salt: [u8; 20] = rand::random();
+        let mut salt = [0; 20];
+        safe_rng().fill_bytes(&mut salt);
         let mac = hmac::Hmac::<sha1::Sha1>::new_from_slice(&salt).map_err(io::Error::other)?;
         let hash = mac.chain_update(&name).finalize().into_bytes();
         name = format!("|1|{}|{}", STANDARD.encode(salt), STANDARD.encode(hash));
