@@ -1,15 +1,14 @@
-//! What the user's ssh config says about a host. `ssh -G` does the reading, so that Include,
-//! Match and everything else mean exactly what they mean to ssh.
+//! What the user's ssh config says about a host, from the output of `ssh -G`.
 
-use std::{path::PathBuf, process::Stdio, sync::LazyLock, time::Duration};
+use std::{path::PathBuf, sync::LazyLock, time::Duration};
 
 use regex::Regex;
 use russh::MethodKind;
 
-use super::algorithms::Algorithms;
+use super::{algorithms::Algorithms, resolve::Dump};
 use crate::{
     model::{Node, text},
-    transport::{Settings, TransportError, quote, within},
+    transport::{Settings, TransportError, quote},
 };
 
 /// The arguments that name a node to `ssh`.
@@ -80,6 +79,11 @@ pub struct Target {
 }
 
 impl Target {
+    pub fn of(dump: &Dump, arguments: &[String], settings: &Settings) -> Result<Self, TransportError> {
+        let host = arguments.last().cloned().unwrap_or_default();
+        parse(&dump.text, arguments, settings).map_err(|cause| TransportError::Unsupported { host, cause })
+    }
+
     /// The arguments that name the last bastion, with the way to it.
     pub fn jump(&self) -> Option<Vec<String>> {
         let chain = self.proxy_jump.as_deref()?;
@@ -95,23 +99,6 @@ impl Target {
         let options = options.into_iter().filter_map(|(flag, value)| Some(format!("{flag}{}", value?)));
         Some(options.chain(["--".into(), host.trim_matches(['[', ']']).into()]).collect())
     }
-}
-
-pub async fn resolve(settings: &Settings, arguments: &[String]) -> Result<Target, TransportError> {
-    let named = arguments.last().map_or("", String::as_str);
-    let unusable = |cause: String| TransportError::Config { host: named.into(), cause };
-    let mut command = tokio::process::Command::new("ssh");
-    if let Some(config) = &settings.ssh_config {
-        command.arg("-F").arg(config);
-    }
-    command.args(["-G", "-T"]).args(arguments).stdin(Stdio::null()).kill_on_drop(true);
-    let output = within(Duration::from_secs(30), "`ssh -G`", command.output()).await?;
-    let output = output.map_err(|error| unusable(format!("cannot run `ssh -G`: {error}")))?;
-    if !output.status.success() {
-        return Err(unusable(String::from_utf8_lossy(&output.stderr).trim().into()));
-    }
-    parse(&String::from_utf8_lossy(&output.stdout), arguments, settings)
-        .map_err(|cause| TransportError::Unsupported { host: named.into(), cause })
 }
 
 /// Settings that narrow trust or choose the way to the host, and that only ssh can follow.

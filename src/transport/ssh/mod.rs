@@ -9,7 +9,9 @@ mod dialogue;
 mod identity;
 mod known_hosts;
 mod login;
+mod resolve;
 mod signer;
+mod stamps;
 
 use std::{
     collections::HashMap,
@@ -61,8 +63,7 @@ pub struct Pool {
     /// By whether the host serves as a bastion, and its `ssh` arguments.
     hops: Shared<(bool, Vec<String>), Hop>,
     hosts: AtomicUsize,
-    /// Limits `ssh -G` processes, so that the first nodes can log in while the rest resolve.
-    resolvers: Semaphore,
+    resolver: resolve::Resolver,
     /// Unauthenticated connections to each sshd, kept under its MaxStartups.
     startups: Shared<(String, u16), Semaphore>,
     keyring: identity::Keyring,
@@ -80,9 +81,7 @@ impl Pool {
             launcher,
             hops: Shared::default(),
             hosts: AtomicUsize::new(0),
-            resolvers: Semaphore::new(
-                std::thread::available_parallelism().map_or(4, |cores| cores.get() * 2),
-            ),
+            resolver: resolve::Resolver::default(),
             startups: Shared::default(),
             keyring: identity::Keyring::default(),
             queue: signer::Queue::new(settings.operator.clone()),
@@ -152,12 +151,13 @@ impl Remote {
         {
             return Ok(target.clone());
         }
-        // A bastion goes ahead of the nodes that are waiting for it.
-        let _turn = match self.path.len() {
-            1 => self.pool.resolvers.acquire().await.ok(),
-            _ => None,
+        let (settings, arguments) = (&self.pool.settings, &self.path[self.path.len() - 1]);
+        let dump = match self.path.len() {
+            1 => self.pool.resolver.resolve(settings, arguments).await?,
+            // A bastion goes ahead of the nodes that are waiting for it.
+            _ => resolve::ask_ssh(settings, arguments).await?,
         };
-        let target = Arc::new(config::resolve(&self.pool.settings, &self.path[self.path.len() - 1]).await?);
+        let target = Arc::new(config::Target::of(&dump, arguments, settings)?);
         self.pool.certificates.expect_user(&target.user);
         state.resolved = Some((Instant::now(), target.clone()));
         Ok(target)

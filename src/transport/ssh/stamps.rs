@@ -1,0 +1,25 @@
+//! Tells whether files have changed, without reading them.
+
+use std::{os::unix::fs::MetadataExt, path::PathBuf};
+
+/// Inode, length and the time of the last change; `None` for a file that is not there.
+type Stamp = Option<(u64, u64, i64, i64)>;
+
+#[derive(Debug, Clone, Default)]
+pub struct Stamps(Vec<(PathBuf, Stamp)>);
+
+fn stamp(path: &PathBuf) -> Stamp {
+    std::fs::metadata(path).ok().map(|file| (file.ino(), file.len(), file.ctime(), file.ctime_nsec()))
+}
+
+impl Stamps {
+    /// These and `paths`, as they are now.
+    pub fn and<'a>(mut self, paths: impl IntoIterator<Item = &'a PathBuf>) -> Self {
+        self.0.extend(paths.into_iter().map(|path| (path.clone(), stamp(path))));
+        self
+    }
+
+    pub fn are_current(&self) -> bool {
+        self.0.iter().all(|(path, before)| stamp(path) == *before)
+    }
+}
