@@ -92,6 +92,13 @@ struct Carried {
 
 #[async_trait]
 impl NodeTransport for Carried {
+    async fn log_in(&self) -> Result<(), TransportError> {
+        match &self.carrier {
+            Carrier::Ssh(remote, _) => remote.log_in().await,
+            Carrier::Local | Carrier::Openssh(_) | Carrier::Exec(_) => Ok(()),
+        }
+    }
+
     fn route(&self, socket: &Socket) -> Option<Route> {
         self.routes.lock().unwrap_or_else(PoisonError::into_inner).get(socket).copied()
     }

@@ -5,7 +5,7 @@ use std::{path::PathBuf, sync::LazyLock, time::Duration};
 use regex::Regex;
 use russh::MethodKind;
 
-use super::{algorithms::Algorithms, resolve::Dump};
+use super::{algorithms::Algorithms, resolve::Dump, stamps::Stamps};
 use crate::{
     model::{Node, text},
     transport::{Settings, TransportError, quote},
@@ -76,12 +76,20 @@ pub struct Target {
     pub interactive: bool,
     pub connect_timeout: Duration,
     pub keepalive: Duration,
+    /// The config files that said all this.
+    pub sources: Stamps,
 }
 
 impl Target {
     pub fn of(dump: &Dump, arguments: &[String], settings: &Settings) -> Result<Self, TransportError> {
         let host = arguments.last().cloned().unwrap_or_default();
-        parse(&dump.text, arguments, settings).map_err(|cause| TransportError::Unsupported { host, cause })
+        parse(dump, arguments, settings).map_err(|cause| TransportError::Unsupported { host, cause })
+    }
+
+    /// Whether both are the same user on the same host, by the same way.
+    pub fn is_same_login(&self, other: &Self) -> bool {
+        (&self.user, &self.hostname, self.port) == (&other.user, &other.hostname, other.port)
+            && (&self.proxy_jump, &self.proxy_command) == (&other.proxy_jump, &other.proxy_command)
     }
 
     /// The arguments that name the last bastion, with the way to it.
@@ -106,9 +114,9 @@ const ONLY_FOR_SSH: [&str; 5] =
     ["RevokedHostKeys", "KnownHostsCommand", "ProxyUseFdpass", "BindAddress", "BindInterface"];
 
 /// The error says what only ssh understands.
-fn parse(dump: &str, arguments: &[String], settings: &Settings) -> Result<Target, String> {
+fn parse(dump: &Dump, arguments: &[String], settings: &Settings) -> Result<Target, String> {
     let all = |wanted: &'static str| {
-        let pairs = dump.lines().filter_map(|line| line.split_once(' '));
+        let pairs = dump.text.lines().filter_map(|line| line.split_once(' '));
         pairs.filter(move |(key, _)| key.eq_ignore_ascii_case(wanted)).map(|(_, value)| value)
     };
     let one = |key| all(key).next();
@@ -214,6 +222,7 @@ fn parse(dump: &str, arguments: &[String], settings: &Settings) -> Result<Target
         interactive: !on("batchmode"),
         connect_timeout: seconds("connecttimeout").unwrap_or(settings.timeout * 3),
         keepalive: seconds("serveraliveinterval").unwrap_or(Duration::MAX).min(settings.timeout),
+        sources: dump.sources.clone(),
     })
 }
 

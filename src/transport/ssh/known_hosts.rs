@@ -162,13 +162,20 @@ impl OnFile {
         }
     }
 
+    /// Whether a key that was admitted earlier is still good. Nothing is recorded.
+    pub fn accepts(&self, target: &Target, presented: &HostKey) -> bool {
+        let (key, certificate) = (&presented.key, presented.certificate.as_ref());
+        match self.judge(target, key, certificate) {
+            Verdict::Known => true,
+            Verdict::Unknown | Verdict::Changed => target.strictness == Strictness::Off,
+            Verdict::Revoked => false,
+        }
+    }
+
     /// Whether the host may be told secrets (it may not if its key has changed and the user's
     /// config lets that pass), or what is wrong with its key.
-    pub fn admit(&mut self, target: &Target, presented: &PublicKeyOrCertificate) -> Result<bool, String> {
-        let (key, certificate) = match presented {
-            PublicKeyOrCertificate::PublicKey { key, .. } => (key.key_data(), None),
-            PublicKeyOrCertificate::Certificate(certificate) => (certificate.public_key(), Some(certificate)),
-        };
+    pub fn admit(&mut self, target: &Target, presented: &HostKey) -> Result<bool, String> {
+        let (key, certificate) = (&presented.key, presented.certificate.as_ref());
         if !target.algorithms.is_long_enough(key) {
             return Err("is shorter than RequiredRSASize".into());
         }
@@ -201,6 +208,26 @@ impl OnFile {
                 // ssh, too, goes on when the file cannot be written.
                 let _ = remember(file, target, key);
                 Ok(true)
+            }
+        }
+    }
+}
+
+/// What a host has shown to prove who it is.
+#[derive(Clone)]
+pub struct HostKey {
+    key: KeyData,
+    certificate: Option<Certificate>,
+}
+
+impl From<&PublicKeyOrCertificate> for HostKey {
+    fn from(presented: &PublicKeyOrCertificate) -> Self {
+        match presented {
+            PublicKeyOrCertificate::PublicKey { key, .. } => {
+                Self { key: key.key_data().clone(), certificate: None }
+            }
+            PublicKeyOrCertificate::Certificate(it) => {
+                Self { key: it.public_key().clone(), certificate: Some(Certificate::clone(it)) }
             }
         }
     }

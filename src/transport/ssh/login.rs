@@ -3,10 +3,7 @@
 use std::{
     ffi::OsString,
     net::IpAddr,
-    sync::{
-        Arc, PoisonError,
-        atomic::{AtomicBool, Ordering},
-    },
+    sync::{Arc, OnceLock, PoisonError},
     time::Duration,
 };
 
@@ -20,7 +17,8 @@ use super::{
     Remote, Session,
     auth::{Attempt, Setback},
     config::Target,
-    known_hosts::OnFile,
+    known_hosts::{HostKey, OnFile},
+    trust::Connection,
 };
 use crate::transport::{Pipe, TransportError, asking::Program, within};
 
@@ -35,7 +33,8 @@ pub struct Handler {
     known: OnFile,
     /// Known if no proxy is between.
     address: Option<IpAddr>,
-    trusted: Arc<AtomicBool>,
+    /// The host's key, and whether the host may be told secrets.
+    admitted: Arc<OnceLock<(HostKey, bool)>>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -58,12 +57,13 @@ impl client::Handler for Handler {
         {
             return Err(HandshakeError::Unsupported("CheckHostIP finds another key for the address".into()));
         }
+        let key = HostKey::from(key);
         let trusted =
-            self.known.admit(&self.target, key).map_err(|problem| match self.target.other_trust {
+            self.known.admit(&self.target, &key).map_err(|problem| match self.target.other_trust {
                 Some(setting) => HandshakeError::Unsupported(format!("{setting} is set")),
                 None => HandshakeError::HostKey(problem),
             })?;
-        self.trusted.store(trusted, Ordering::Relaxed);
+        self.admitted.get_or_init(|| (key, trusted));
         Ok(true)
     }
 }
@@ -79,15 +79,16 @@ pub async fn log_in(remote: &Remote, target: &Target) -> Result<Session, Transpo
     loop {
         // The bastion's login needs a place in the queue too, so it comes before ours is taken.
         if let Some(bastion) = &bastion {
+            bastion.log_in().await.map_err(|cause| through(bastion, cause))?;
             bastion.session(remote.hop.shard).await.map_err(|cause| through(bastion, cause))?;
         }
         let offers = attempt.offers(pool, target).await.map_err(failed)?;
         let place = pool.queue.admit(offers.iter().any(|offer| offer.uses_agent())).await;
         let startup = startups.acquire().await;
-        let trusted = Arc::new(AtomicBool::new(false));
+        let (admitted, grounds, mut carrier) = (Arc::new(OnceLock::new()), target.grounds(), None);
         let greet = |pipe, address| {
             let known = OnFile::read(target);
-            handshake(pipe, Handler { target: target.clone(), known, address, trusted: trusted.clone() })
+            handshake(pipe, Handler { target: target.clone(), known, address, admitted: admitted.clone() })
         };
         let greeted = match &target.proxy_command {
             Some(line) => {
@@ -97,16 +98,31 @@ pub async fn log_in(remote: &Remote, target: &Target) -> Result<Session, Transpo
                 pool.launcher.start(program, |pipe| greet(pipe, None)).await?
             }
             None => {
-                let (pipe, address) = dial(target, bastion.as_ref(), remote.hop.shard).await?;
+                if let Some(bastion) = &bastion {
+                    let session = bastion.session(remote.hop.shard).await;
+                    carrier = Some((bastion.clone(), session.map_err(|cause| through(bastion, cause))?));
+                }
+                let (pipe, address) = dial(target, carrier.as_ref()).await?;
                 within(target.connect_timeout, "the ssh handshake", greet(pipe, address)).await?
             }
         };
         let setback = match greeted {
             Ok(mut handle) => {
-                let may_ask = target.interactive && trusted.load(Ordering::Relaxed);
+                let (host_key, trusted) =
+                    admitted.get().cloned().ok_or_else(|| failed("it showed no host key".into()))?;
+                let may_ask = target.interactive && trusted;
                 let deadline = Instant::now() + LONGEST_WAIT;
                 match attempt.authenticate(pool, target, &mut handle, offers, may_ask, deadline).await {
-                    Ok(()) => return Ok(Arc::new(handle)),
+                    Ok(()) => {
+                        let (target, grounds) = (target.clone(), Some(grounds).into());
+                        return Ok(Arc::new(Connection {
+                            handle,
+                            target,
+                            host_key,
+                            through: carrier,
+                            grounds,
+                        }));
+                    }
                     Err(setback) => setback,
                 }
             }
@@ -149,12 +165,10 @@ fn proxy_shell() -> OsString {
 
 async fn dial(
     target: &Target,
-    bastion: Option<&Remote>,
-    shard: usize,
+    carrier: Option<&(Remote, Session)>,
 ) -> Result<(Pipe, Option<IpAddr>), TransportError> {
     let address = format!("{}:{}", target.hostname, target.port);
-    if let Some(bastion) = bastion {
-        let session = bastion.session(shard).await.map_err(|cause| through(bastion, cause))?;
+    if let Some((bastion, session)) = carrier {
         let tunnel = session.channel_open_direct_tcpip(&target.hostname, target.port.into(), "127.0.0.1", 0);
         return match within(target.connect_timeout, format!("connecting to {address}"), tunnel).await? {
             Ok(channel) => Ok((Pipe::of(channel.into_stream()), None)),
@@ -165,7 +179,7 @@ async fn dial(
                 Err(TransportError::connect(address, "the bastion cannot reach it"))
             }
             Err(error) => {
-                bastion.discard(&session).await;
+                bastion.discard(session).await;
                 Err(through(bastion, TransportError::connect(address, error)))
             }
         };

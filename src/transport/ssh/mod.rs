@@ -12,6 +12,7 @@ mod login;
 mod resolve;
 mod signer;
 mod stamps;
+mod trust;
 
 use std::{
     collections::HashMap,
@@ -39,7 +40,7 @@ const CONFIG_KEPT_WITHOUT_BASTION: Duration = Duration::from_secs(30);
 /// With tokens in ProxyJump, a circle need not name any host twice.
 const MOST_JUMPS: usize = 16;
 
-type Session = Arc<russh::client::Handle<login::Handler>>;
+type Session = Arc<trust::Connection>;
 
 /// A map whose values are made on first use and then shared.
 struct Shared<K, V>(Mutex<HashMap<K, Arc<V>>>);
@@ -130,6 +131,7 @@ struct HopState {
 }
 
 /// One host in the pool.
+#[derive(Clone)]
 pub struct Remote {
     pool: Arc<Pool>,
     hop: Arc<Hop>,
@@ -151,16 +153,26 @@ impl Remote {
         {
             return Ok(target.clone());
         }
+        let target = Arc::new(self.resolve().await?);
+        self.pool.certificates.expect_user(&target.user);
+        state.resolved = Some((Instant::now(), target.clone()));
+        Ok(target)
+    }
+
+    async fn resolve(&self) -> Result<config::Target, TransportError> {
         let (settings, arguments) = (&self.pool.settings, &self.path[self.path.len() - 1]);
         let dump = match self.path.len() {
             1 => self.pool.resolver.resolve(settings, arguments).await?,
             // A bastion goes ahead of the nodes that are waiting for it.
             _ => resolve::ask_ssh(settings, arguments).await?,
         };
-        let target = Arc::new(config::Target::of(&dump, arguments, settings)?);
-        self.pool.certificates.expect_user(&target.user);
-        state.resolved = Some((Instant::now(), target.clone()));
-        Ok(target)
+        config::Target::of(&dump, arguments, settings)
+    }
+
+    /// Makes sure of a connection that is as good as a new one.
+    pub async fn log_in(&self) -> Result<(), TransportError> {
+        self.drop_distrusted().await;
+        self.session(0).await.map(drop)
     }
 
     fn bastion(&self, target: &config::Target) -> Result<Option<Self>, TransportError> {
