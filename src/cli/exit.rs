@@ -7,7 +7,7 @@ use crate::{
     model::{Invalid, Outcome},
 };
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, strum::FromRepr)]
 pub enum Exit {
     Done = 0,
     Internal = 1,
@@ -23,6 +23,11 @@ impl Exit {
     /// For commands that only look, and promise nothing about holds.
     pub fn done_if(complete: bool) -> Self {
         if complete { Self::Done } else { Self::Incomplete }
+    }
+
+    /// How another hafleet has ended.
+    pub fn of(code: Option<i32>) -> Self {
+        code.and_then(|code| Self::from_repr(code.try_into().ok()?)).unwrap_or(Self::Internal)
     }
 
     pub fn because(self, message: impl ToString) -> Error {

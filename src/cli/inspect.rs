@@ -37,7 +37,7 @@ pub fn resolve(
     Ok(places.chain(names).collect())
 }
 
-async fn unless_stopped<T>(shell: &Shell, work: impl Future<Output = T>) -> Result<T, Error> {
+pub async fn unless_stopped<T>(shell: &Shell, work: impl Future<Output = T>) -> Result<T, Error> {
     Ok(shell.signals.stop.run_until_cancelled(work).await.ok_or(Refusal::Interrupted)?)
 }
 
@@ -156,6 +156,7 @@ pub async fn doctor(shell: &Shell, select: &Select) -> Ending {
     let mut findings = unless_stopped(shell, engine::doctor::examine(&cx, &nodes)).await?;
     let environment = super::neighbours::environment();
     findings.extend(unless_stopped(shell, crate::outreach::examine(&inventory, &environment)).await?);
+    findings.extend(unless_stopped(shell, super::pool::examine(shell, &inventory, &nodes)).await?);
     findings.sort_by_key(|finding| finding.severity);
     let ok = findings.iter().all(|finding| finding.severity != Severity::Error);
     shell.console.answer(&json!({"fleet": inventory.name, "ok": ok, "findings": findings}), || {

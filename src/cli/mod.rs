@@ -5,6 +5,7 @@ mod args;
 mod confirm;
 mod console;
 mod demo;
+mod detach;
 mod diagnostics;
 mod drill;
 mod exit;
@@ -16,6 +17,7 @@ mod lab;
 mod manuals;
 mod neighbours;
 mod old_scripts;
+mod pool;
 mod records;
 mod roll;
 mod rollout;
@@ -201,6 +203,7 @@ fn dispatch(shell: &Shell, command: Command) -> LocalBoxFuture<'_, Ending> {
         Command::Changes => Box::pin(async move { records::changes(shell).await }),
         Command::Report { id } => Box::pin(async move { records::report(shell, &id).await }),
         Command::Migrate { id } => Box::pin(async move { records::migrate(shell, &id).await }),
+        Command::Pool(pool) => Box::pin(async move { pool::run(shell, &pool).await }),
         Command::Doctor(select) => Box::pin(async move { inspect::doctor(shell, &select).await }),
         Command::Nodes(select) => Box::pin(async move { inspect::nodes(shell, &select).await }),
         Command::Import(import) => Box::pin(async move { import::run(shell, import).await }),

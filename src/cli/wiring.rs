@@ -24,6 +24,10 @@ use crate::{
     latest::Latest,
     model::{Control, NodeFilter, text},
     node::Fleet,
+    transport::{
+        Network,
+        pool::{Borrower, PoolSocket},
+    },
     view::{Board, EventSink},
 };
 
@@ -154,7 +158,7 @@ impl Shell {
             console.event(&notice);
             outreach.hear(&notice);
         }));
-        let network = world.network(&inventory, self.global.timeout, self.console.clone());
+        let network = self.network(&inventory);
         Ok(Arc::new(Context {
             catalog: Catalog::new(store),
             inventory_source: Box::new(Follower {
@@ -177,6 +181,20 @@ impl Shell {
             poll: self.global.poll,
             prometheus_token: std::env::var("HAFLEET_PROMETHEUS_TOKEN").ok(),
         }))
+    }
+
+    pub fn pool_socket(&self, inventory: &Inventory) -> Result<Arc<dyn PoolSocket>, Error> {
+        Ok(self.world.pool_socket(&self.state_folder()?, &inventory.name))
+    }
+
+    /// It borrows from the pool, if one is running.
+    pub fn network(&self, inventory: &Inventory) -> Arc<dyn Network> {
+        let (timeout, console) = (self.global.timeout, self.console.clone());
+        let own = self.world.network(inventory, timeout, console.clone());
+        match self.pool_socket(inventory) {
+            Ok(socket) => Arc::new(Borrower::new(own, socket, ssh_config(inventory), timeout, console)),
+            Err(_) => own,
+        }
     }
 
     pub async fn open_screen(&self, cx: &Arc<Context>, read_only: bool) {
@@ -222,6 +240,11 @@ impl Select {
     pub fn is_everything(&self) -> bool {
         self.zones.is_empty() && self.roles.is_empty() && self.names.is_empty()
     }
+}
+
+/// The same from every working folder.
+pub fn ssh_config(inventory: &Inventory) -> Option<PathBuf> {
+    inventory.ssh.config.as_ref().map(|path| path.canonicalize().unwrap_or_else(|_| path.clone()))
 }
 
 fn locate(named: &Path) -> Result<PathBuf, Error> {

@@ -13,8 +13,11 @@ use super::console::Console;
 use crate::{
     inventory::{Inventory, StoreSettings, read_text},
     journal::{Etcd, Files, Store, StoreError},
-    model::Clock,
-    transport::{Network, Operator, Settings, Transports},
+    model::{Clock, FleetName},
+    transport::{
+        Network, Operator, Settings, Transports,
+        pool::{PoolSocket, UnixPoolSocket},
+    },
 };
 
 /// Where a command keeps its changes.
@@ -32,6 +35,7 @@ pub trait World: Send + Sync {
         timeout: Duration,
         operator: Arc<dyn Operator>,
     ) -> Arc<dyn Network>;
+    fn pool_socket(&self, state_folder: &Path, fleet: &FleetName) -> Arc<dyn PoolSocket>;
     fn store(&self, place: StorePlace) -> Result<Arc<dyn Store>, StoreError>;
     fn read_inventory(&self, path: &Path) -> io::Result<String>;
     /// The name that is recorded.
@@ -73,6 +77,10 @@ impl World for RealWorld {
             timeout,
             operator,
         }))
+    }
+
+    fn pool_socket(&self, state_folder: &Path, fleet: &FleetName) -> Arc<dyn PoolSocket> {
+        Arc::new(UnixPoolSocket::new(state_folder, fleet))
     }
 
     fn store(&self, place: StorePlace) -> Result<Arc<dyn Store>, StoreError> {

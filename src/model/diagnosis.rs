@@ -17,6 +17,7 @@ keyword!(Topic {
     Pins = "pins",
     Agents = "agent-managed",
     Backends = "backends",
+    Pool = "pool",
     Touches = "touches",
     Notify = "notify",
     Alertmanager = "alertmanager",

@@ -13,7 +13,7 @@ pub enum Control {
 }
 
 /// A signature that the agent has not given yet.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Touch {
     pub number: usize,
     pub of: usize,

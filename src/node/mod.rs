@@ -114,6 +114,7 @@ impl RemoteNode {
         limit: Duration,
     ) -> Result<Output, WriteError> {
         let by = RunTag::new(permit.holder(), &self.node.name);
+        let variables = variables.into_iter().map(|(name, value)| (name.into(), value)).collect();
         let ran = self.run(&NodeCommand::Hook { hook, script, variables, by }, limit).await;
         ran.map_err(|error| WriteError { error, may_land: MayLand::AsCommand })
     }

@@ -13,6 +13,7 @@ use super::{
     EPOCH,
     command::{Command, flag},
     fleet::SimNetwork,
+    pool::SimPoolSocket,
     state::Sim,
     store::SimStore,
     trace::{Happening, Pid},
@@ -21,8 +22,8 @@ use crate::{
     cli::{self, StorePlace, World},
     inventory::Inventory,
     journal::{Store, StoreError},
-    model::Clock,
-    transport::{Network, Operator},
+    model::{Clock, FleetName},
+    transport::{Network, Operator, pool::PoolSocket},
 };
 
 pub struct Process {
@@ -105,6 +106,10 @@ impl World for SimWorld {
 
     fn network(&self, _: &Inventory, timeout: Duration, _: Arc<dyn Operator>) -> Arc<dyn Network> {
         Arc::new(SimNetwork { sim: self.sim.clone(), process: self.process.clone(), timeout })
+    }
+
+    fn pool_socket(&self, _: &Path, _: &FleetName) -> Arc<dyn PoolSocket> {
+        Arc::new(SimPoolSocket(self.sim.clone()))
     }
 
     fn store(&self, _: StorePlace) -> Result<Arc<dyn Store>, StoreError> {

@@ -52,6 +52,8 @@ pub struct State {
     pub judged: bool,
     /// Each machine or node that a roll's command has run for, and whether it was out of service.
     pub rolled: Vec<(String, bool)>,
+    /// Where a pool that is running takes its borrowers.
+    pub pool: Option<futures::channel::mpsc::UnboundedSender<crate::transport::Pipe>>,
     touches: u32,
 }
 
@@ -88,6 +90,7 @@ impl Sim {
             judge: Judge::new(scenario),
             judged: true,
             rolled: Vec::new(),
+            pool: None,
             touches: 0,
         };
         let sim = Self { began: Instant::now(), state: Arc::new(Mutex::new(state)) };

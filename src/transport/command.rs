@@ -4,11 +4,13 @@
 
 use std::fmt;
 
+use serde::{Deserialize, Serialize};
+
 use super::quote;
 use crate::model::{Holder, Hook, NodeName};
 
 /// Names one run on one node in the process list, for as long as a command of it can still act.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RunTag(String);
 
 impl RunTag {
@@ -23,7 +25,7 @@ impl fmt::Display for RunTag {
     }
 }
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum NodeCommand {
     /// Prints a line with the file's checksum, then the file, then a dot. Fails as `cat` does.
     ReadFile { path: String },
@@ -31,7 +33,7 @@ pub enum NodeCommand {
     /// owner and mode. Either way it prints the file as `ReadFile` does.
     SwapFile { path: String, checksum: String, text: String, by: RunTag },
     /// Prints what the hook prints, and exits as it does.
-    Hook { hook: Hook, script: String, variables: Vec<(&'static str, String)>, by: RunTag },
+    Hook { hook: Hook, script: String, variables: Vec<(String, String)>, by: RunTag },
     /// Prints `PID PPID STATE ARGUMENTS` of every process.
     ListProcesses,
     /// Prints the seconds since the machine booted, as its first word.

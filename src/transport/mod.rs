@@ -1,11 +1,12 @@
-//! A byte stream to a node's socket, or a command on the node: directly, through pooled russh
-//! connections, through the system's ssh client, or through a command of the operator's.
+//! A byte stream to a node's socket, or a command on the node: directly, through russh
+//! connections of this process or of a pool, through the system's ssh client, or through a command of the operator's.
 
 mod asking;
 mod carrier;
 mod command;
 mod exec;
 mod openssh;
+pub mod pool;
 mod process;
 mod relay;
 mod ssh;

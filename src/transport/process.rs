@@ -4,6 +4,7 @@
 use std::{io, process::Stdio, time::Duration};
 
 use bytes::Bytes;
+use serde::{Deserialize, Serialize};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     process::Command,
@@ -55,7 +56,7 @@ pub struct NotStarted {
     pub said: String,
 }
 
-#[derive(Debug, thiserror::Error)]
+#[derive(Debug, Serialize, Deserialize, thiserror::Error)]
 pub struct Exit {
     pub status: Option<i32>,
     /// What the command itself wrote, without the login's noise.
@@ -258,6 +259,7 @@ pub async fn run_program(command: Command, input: &[u8], limit: Duration) -> Res
 }
 
 /// A command that has ended.
+#[derive(Serialize, Deserialize)]
 pub struct Output {
     pub stdout: String,
     pub failure: Option<Exit>,

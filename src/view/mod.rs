@@ -10,6 +10,7 @@ pub mod markdown;
 pub mod metrics;
 pub mod notify;
 pub mod plan;
+pub mod pool;
 mod sink;
 pub mod status;
 pub mod tui;

@@ -24,6 +24,24 @@ pub struct Select {
 }
 
 #[derive(Args)]
+pub struct Pool {
+    /// How long to keep the connections
+    #[arg(long = "for", default_value = "8h", value_name = "TIME", value_parser = super::between::<1000, 604_800_000>)]
+    pub length: std::time::Duration,
+    /// Return once the connections are up, and keep them in the background
+    #[arg(long)]
+    pub detach: bool,
+    /// End the pool that is running
+    #[arg(long, conflicts_with_all = ["length", "detach", "zones", "roles", "names"])]
+    pub stop: bool,
+    /// This is the process that --detach has started
+    #[arg(long, hide = true, env = crate::cli::detach::MARK)]
+    pub detached: bool,
+    #[command(flatten)]
+    pub select: Select,
+}
+
+#[derive(Args)]
 pub struct Lock {
     /// Take the change from a holder that hangs; that one writes nothing more
     #[arg(long, requires = "id")]

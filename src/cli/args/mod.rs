@@ -270,6 +270,9 @@ pub enum Command {
     /// Move a change from the state folder into the inventory's etcd
     #[command(after_help = example!("hafleet -i prod migrate CR-1"))]
     Migrate { id: ChangeId },
+    /// Log in once, and keep the connections for later commands
+    #[command(after_help = example!("hafleet -i prod pool --for 8h --detach", "hafleet -i prod pool --stop"))]
+    Pool(Pool),
     /// Check that every node can be reached and controlled (read only)
     #[command(after_help = example!("hafleet -i prod doctor -z b"))]
     Doctor(Select),

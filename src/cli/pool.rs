@@ -1,0 +1,167 @@
+//! `pool`: logs in, and lends the connections to later commands.
+
+use std::{collections::BTreeMap, io, pin::pin, sync::Arc};
+
+use futures::future::{Either, join_all, select};
+
+use super::{
+    args::Pool,
+    detach,
+    exit::{Ending, Error, Exit},
+    inspect::unless_stopped,
+    wiring::{Nodes, Shell, ssh_config},
+};
+use crate::{
+    inventory::{Inventory, range},
+    model::{Diagnosis, Node, NodeName, Severity, Topic, Via, text},
+    transport::{
+        Network,
+        pool::{self, Lender, PoolOperator, Terms},
+    },
+    view,
+};
+
+pub async fn run(shell: &Shell, args: &Pool) -> Ending {
+    match (args.stop, args.detach && !args.detached) {
+        (true, _) => stop(shell).await,
+        (false, true) => start_detached(shell).await,
+        (false, false) => keep(shell, args).await,
+    }
+}
+
+async fn stop(shell: &Shell) -> Ending {
+    let inventory = shell.load()?.0;
+    let socket = shell.pool_socket(&inventory)?;
+    let stopped = unless_stopped(shell, pool::stop(&*socket, shell.global.timeout)).await?;
+    let stopped = stopped.map_err(|error| Exit::Incomplete.because(format!("{error}; end its process")))?;
+    let document = serde_json::json!({"fleet": inventory.name, "stopped": stopped.is_some()});
+    shell.console.answer(&document, || view::pool::stopped(&inventory.name, stopped.as_ref()));
+    Ok(Exit::Done)
+}
+
+async fn start_detached(shell: &Shell) -> Ending {
+    let socket = shell.pool_socket(&shell.load()?.0)?;
+    let failed = |error: io::Error| Exit::Internal.because(format!("cannot start the pool: {error}"));
+    let mut child = detach::start_again(shell).await.map_err(failed)?;
+    match unless_stopped(shell, pool::describe(&*socket, shell.global.timeout)).await? {
+        Ok(Some(terms)) if Some(terms.pid) == child.id() => Ok(Exit::done_if(terms.missed.is_empty())),
+        Err(error) if error.pid == child.id() => Err(Exit::Incomplete.because(error)),
+        // It has said why.
+        _ => Ok(Exit::of(child.wait().await.map_err(failed)?.code())),
+    }
+}
+
+async fn keep(shell: &Shell, args: &Pool) -> Ending {
+    let inventory = shell.inventory(Nodes::Selected { dry_run: true }).await?;
+    let mut nodes = inventory.select(&args.select.filter(&inventory)?);
+    nodes.retain(|node| node.via == Via::Ssh);
+    if nodes.is_empty() {
+        return Err(Exit::Refused.because("a pool keeps nodes with `via = \"ssh\"`, and none is selected"));
+    }
+    let socket = shell.pool_socket(&inventory)?;
+    let borrowers = socket.listen().map_err(|error| match error.kind() {
+        io::ErrorKind::AddrInUse => Exit::Held.because(format!(
+            "a pool for {} is running already; `{} pool --stop` ends it",
+            inventory.name,
+            shell.invocation()
+        )),
+        _ => Exit::Refused.because(format!("cannot make the pool's socket: {error}")),
+    })?;
+    let (clock, operator) = (shell.world.clock(), PoolOperator::new(shell.console.clone()));
+    let network = shell.world.network(&inventory, shell.global.timeout, operator.clone());
+    let terms = Terms {
+        pid: shell.world.pid(),
+        until: clock.now() + args.length,
+        ssh_config: ssh_config(&inventory),
+        nodes,
+        missed: Vec::new(),
+    };
+    let lender = Lender::new(terms, network.clone(), operator.clone(), clock);
+    let start = async {
+        let missed = log_in(&network, &lender.terms().nodes).await;
+        operator.leave();
+        announce(shell, &inventory, &lender, missed)?;
+        if args.detach {
+            shell.console.flush().await;
+            detach::leave_terminal().map_err(|error| Exit::Internal.because(error))?;
+        }
+        shell.signals.stop.cancelled().await;
+        Ok::<_, Error>(())
+    };
+    let (start, serving) = (unless_stopped(shell, start), lender.serve(borrowers));
+    match select(pin!(start), pin!(serving)).await {
+        Either::Left((started, serving)) => {
+            lender.stop();
+            serving.await;
+            started?.map(|()| Exit::Interrupted)
+        }
+        Either::Right(((), _)) if operator.has_left() => Ok(Exit::Done),
+        Either::Right(((), _)) => Err(Exit::Incomplete.because("the pool ended before it had logged in")),
+    }
+}
+
+/// Returns the nodes that could not be logged in to, and why.
+async fn log_in(network: &Arc<dyn Network>, nodes: &[Node]) -> BTreeMap<NodeName, String> {
+    let log_in = async |node: &Node| {
+        let transport = network.transport(node);
+        Some((node.name.clone(), transport.log_in().await.err()?.to_string()))
+    };
+    join_all(nodes.iter().map(log_in)).await.into_iter().flatten().collect()
+}
+
+fn announce(
+    shell: &Shell,
+    inventory: &Inventory,
+    lender: &Lender,
+    missed: BTreeMap<NodeName, String>,
+) -> Result<(), Error> {
+    lender.has_missed(missed.keys().cloned().collect());
+    let terms = lender.terms();
+    if missed.len() == terms.nodes.len() {
+        let causes = view::pool::causes(&missed);
+        return Err(Exit::Refused.because(format!("no pool was started: no login worked\n{causes}")));
+    }
+    let document = serde_json::json!({
+        "fleet": inventory.name,
+        "pid": terms.pid,
+        "until": terms.until,
+        "connected": terms.nodes.len() - missed.len(),
+        "problems": missed,
+    });
+    shell.console.answer(&document, || view::pool::started(&terms, &missed, &shell.invocation()));
+    Ok(())
+}
+
+/// For `doctor`. With no pool there is nothing to say.
+pub async fn examine(shell: &Shell, inventory: &Inventory, nodes: &[Node]) -> Vec<Diagnosis> {
+    let Ok(socket) = shell.pool_socket(inventory) else { return Vec::new() };
+    let found =
+        |severity, finding, fix, nodes| Diagnosis { severity, topic: Topic::Pool, finding, fix, nodes };
+    let terms = match pool::describe(&*socket, shell.global.timeout).await {
+        Ok(Some(terms)) => terms,
+        Ok(None) => return Vec::new(),
+        Err(error) => {
+            let fix = Some("end its process; until then every command waits for it first");
+            return vec![found(Severity::Warning, error.to_string(), fix, Vec::new())];
+        }
+    };
+    let pooled = BTreeMap::from_iter(terms.nodes.iter().map(|node| (&node.name, node)));
+    let same_config = terms.ssh_config == ssh_config(inventory);
+    let (mut lent, mut changed) = (Vec::new(), Vec::new());
+    for node in nodes {
+        match pooled.get(&node.name) {
+            Some(theirs) if same_config && *theirs == node => lent.push(node.name.clone()),
+            Some(_) => changed.push(node.name.clone()),
+            None => {}
+        }
+    }
+    let mut running = format!("running as pid {} until {}", terms.pid, text::utc(terms.until));
+    if !terms.missed.is_empty() {
+        running += &format!("; at its start it could not log in to {}", range::fold(&terms.missed));
+    }
+    let stale = (!changed.is_empty()).then(|| {
+        let finding = "not lent, since the inventory has changed".into();
+        found(Severity::Warning, finding, Some("`hafleet pool --stop`, and start it again"), changed)
+    });
+    [found(Severity::Ok, running, None, lent)].into_iter().chain(stale).collect()
+}

@@ -1,0 +1,196 @@
+//! A command's side of the pool: each node through the pool for as long as that works, and by a
+//! login of the command's own from then on.
+
+use std::{
+    collections::HashSet,
+    path::PathBuf,
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use async_trait::async_trait;
+
+use super::{
+    PoolSocket,
+    wire::{Declined, PROTOCOL, Reply, Request, Wire},
+};
+use crate::{
+    latest::lock,
+    model::{Node, Socket, Touch, Via},
+    transport::{Exit, Network, NodeCommand, NodeTransport, Operator, Output, Pipe, Route, TransportError},
+};
+
+pub struct Borrower {
+    own: Arc<dyn Network>,
+    pool: Arc<PoolClient>,
+}
+
+struct PoolClient {
+    socket: Arc<dyn PoolSocket>,
+    ssh_config: Option<PathBuf>,
+    timeout: Duration,
+    operator: Arc<dyn Operator>,
+    /// What the operator has been told.
+    told: Mutex<HashSet<Declined>>,
+    touch: Mutex<Option<Touch>>,
+}
+
+impl Borrower {
+    pub fn new(
+        own: Arc<dyn Network>,
+        socket: Arc<dyn PoolSocket>,
+        ssh_config: Option<PathBuf>,
+        timeout: Duration,
+        operator: Arc<dyn Operator>,
+    ) -> Self {
+        let (told, touch) = Default::default();
+        Self { own, pool: Arc::new(PoolClient { socket, ssh_config, timeout, operator, told, touch }) }
+    }
+}
+
+#[async_trait]
+impl Network for Borrower {
+    fn transport(&self, node: &Node) -> Arc<dyn NodeTransport> {
+        let own = self.own.transport(node);
+        if node.via != Via::Ssh {
+            return own;
+        }
+        let (was_lent, on_its_own) = Default::default();
+        Arc::new(Borrowed { node: node.clone(), pool: self.pool.clone(), own, was_lent, on_its_own })
+    }
+
+    async fn run_here(
+        &self,
+        line: &str,
+        environment: &[(&str, String)],
+        limit: Duration,
+    ) -> Result<Output, TransportError> {
+        self.own.run_here(line, environment, limit).await
+    }
+
+    fn signatures(&self) -> usize {
+        self.own.signatures()
+    }
+}
+
+impl PoolClient {
+    async fn ask(&self, wire: &mut Wire, request: &Request) -> Option<Reply> {
+        let waited = AtomicBool::new(false);
+        let show = |touch: Option<Touch>| {
+            waited.fetch_or(touch.is_some(), Relaxed);
+            if std::mem::replace(&mut *lock(&self.touch), touch) != touch {
+                self.operator.touch(touch);
+            }
+        };
+        let reply = wire.ask(request, self.timeout, &show).await;
+        if waited.load(Relaxed) {
+            show(None);
+        }
+        reply.ok()
+    }
+}
+
+struct Borrowed {
+    node: Node,
+    pool: Arc<PoolClient>,
+    /// It also remembers the routes.
+    own: Arc<dyn NodeTransport>,
+    was_lent: AtomicBool,
+    on_its_own: AtomicBool,
+}
+
+impl Borrowed {
+    async fn borrow(&self) -> Option<Wire> {
+        if self.on_its_own.load(Relaxed) {
+            return None;
+        }
+        let mut wire = match self.pool.socket.connect().await {
+            Ok(Some(pipe)) => Wire::new(pipe),
+            Ok(None) if !self.was_lent.load(Relaxed) => return self.give_up(Declined::NotPooled),
+            Ok(None) | Err(_) => return self.give_up(Declined::Gone),
+        };
+        let (node, ssh_config) = (self.node.clone().into(), self.pool.ssh_config.clone());
+        match self.pool.ask(&mut wire, &Request::Borrow { protocol: PROTOCOL, node, ssh_config }).await {
+            Some(Reply::Lent) => self.was_lent.store(true, Relaxed),
+            Some(Reply::Declined(why)) => return self.give_up(why),
+            _ => return self.give_up(Declined::Gone),
+        }
+        Some(wire)
+    }
+
+    fn give_up<T>(&self, why: Declined) -> Option<T> {
+        self.on_its_own.store(true, Relaxed);
+        if why != Declined::NotPooled && lock(&self.pool.told).insert(why) {
+            self.pool.operator.note(format!(
+                "logging in to {}, and any node like it, without the pool: {why}",
+                self.node.name
+            ));
+        }
+        None
+    }
+
+    /// `None` if the command has to try by itself.
+    async fn open_pooled(
+        &self,
+        socket: &Socket,
+        idle_limit: Option<Duration>,
+    ) -> Option<Result<(Pipe, Route), TransportError>> {
+        let mut wire = self.borrow().await?;
+        let request = Request::Open { socket: socket.clone(), known: self.route(socket), idle_limit };
+        match self.pool.ask(&mut wire, &request).await {
+            Some(Reply::Opened(route)) => Some(Ok((wire.into_stream(), route))),
+            Some(Reply::NotListening) => Some(Err(TransportError::NotListening(socket.to_string()))),
+            // Its connection may have died unnoticed, while this machine slept.
+            Some(_) => self.give_up(Declined::NoLogin),
+            None => self.give_up(Declined::Gone),
+        }
+    }
+}
+
+#[async_trait]
+impl NodeTransport for Borrowed {
+    async fn open(&self, socket: &Socket) -> Result<(Pipe, Route), TransportError> {
+        match self.open_pooled(socket, None).await {
+            Some(opened) => opened,
+            None => self.own.open(socket).await,
+        }
+    }
+
+    async fn open_with_idle_limit(
+        &self,
+        socket: &Socket,
+        limit: Duration,
+    ) -> Result<(Pipe, Route), TransportError> {
+        match self.open_pooled(socket, Some(limit)).await {
+            Some(opened) => opened,
+            None => self.own.open_with_idle_limit(socket, limit).await,
+        }
+    }
+
+    fn answered(&self, socket: &Socket, route: Route) {
+        self.own.answered(socket, route);
+    }
+
+    fn route(&self, socket: &Socket) -> Option<Route> {
+        self.own.route(socket)
+    }
+
+    async fn run(&self, command: &NodeCommand, limit: Duration) -> Result<Output, TransportError> {
+        let Some(mut wire) = self.borrow().await else { return self.own.run(command, limit).await };
+        let (why, stderr) =
+            match self.pool.ask(&mut wire, &Request::Run { command: command.clone(), limit }).await {
+                Some(Reply::Ran(output)) => return Ok(output),
+                Some(Reply::TimedOut { what, after }) => {
+                    return Err(TransportError::TimedOut { what, after });
+                }
+                Some(Reply::Failed(cause)) => (Declined::NoLogin, cause),
+                _ => (Declined::Gone, String::new()),
+            };
+        // It may have run, so only the engine can decide to run it again.
+        self.give_up::<()>(why);
+        Ok(Output { stdout: String::new(), failure: Some(Exit { status: None, stderr }) })
+    }
+}

@@ -1,0 +1,241 @@
+//! The pool's side: it answers each borrower from the connections that it keeps.
+
+use std::{
+    collections::{HashMap, HashSet},
+    io,
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use futures::{
+    FutureExt, StreamExt,
+    future::BoxFuture,
+    stream::{BoxStream, FuturesUnordered},
+};
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    Terms,
+    wire::{Declined, HEARTBEAT, PROTOCOL, Reply, Request, Wire},
+};
+use crate::{
+    latest::lock,
+    model::{Clock, Node, NodeName, Socket, Touch},
+    transport::{Network, NodeTransport, Operator, Pipe, Route, TransportError},
+};
+
+/// The person who starts the pool. Once it is up nobody is there to ask, and a touch is for the
+/// borrowers to show.
+pub struct PoolOperator {
+    starter: Arc<dyn Operator>,
+    has_left: AtomicBool,
+    touch: Mutex<Option<Touch>>,
+}
+
+impl PoolOperator {
+    pub fn new(starter: Arc<dyn Operator>) -> Arc<Self> {
+        Arc::new(Self { starter, has_left: false.into(), touch: Mutex::default() })
+    }
+
+    pub fn has_left(&self) -> bool {
+        self.has_left.load(Relaxed)
+    }
+
+    pub fn leave(&self) {
+        self.has_left.store(true, Relaxed);
+    }
+}
+
+impl Operator for PoolOperator {
+    fn touch(&self, touch: Option<Touch>) {
+        *lock(&self.touch) = touch;
+        self.starter.touch(touch);
+    }
+
+    fn ask(&self, question: String) -> BoxFuture<'_, Option<String>> {
+        if self.has_left() { async { None }.boxed() } else { self.starter.ask(question) }
+    }
+
+    fn note(&self, text: String) {
+        self.starter.note(text);
+    }
+
+    fn lend_terminal(&self) -> bool {
+        !self.has_left() && self.starter.lend_terminal()
+    }
+}
+
+pub struct Lender {
+    terms: Mutex<Terms>,
+    network: Arc<dyn Network>,
+    operator: Arc<PoolOperator>,
+    clock: Clock,
+    nodes: HashMap<NodeName, Node>,
+    /// Sockets that answered only through a relay, so that no borrower tries forwarding first.
+    relayed: Mutex<HashSet<(NodeName, Socket)>>,
+    asked_to_stop: CancellationToken,
+    /// Cancelled once the socket has been given up.
+    closed: CancellationToken,
+}
+
+impl Lender {
+    pub fn new(terms: Terms, network: Arc<dyn Network>, operator: Arc<PoolOperator>, clock: Clock) -> Self {
+        let (relayed, asked_to_stop, closed) = Default::default();
+        Self {
+            nodes: terms.nodes.iter().map(|node| (node.name.clone(), node.clone())).collect(),
+            terms: Mutex::new(terms),
+            network,
+            operator,
+            clock,
+            relayed,
+            asked_to_stop,
+            closed,
+        }
+    }
+
+    pub fn terms(&self) -> Terms {
+        lock(&self.terms).clone()
+    }
+
+    pub fn has_missed(&self, nodes: Vec<NodeName>) {
+        lock(&self.terms).missed = nodes;
+    }
+
+    /// By the wall clock, which goes on while the machine sleeps.
+    fn is_in_time(&self) -> bool {
+        self.clock.now() < lock(&self.terms).until
+    }
+
+    pub fn stop(&self) {
+        self.asked_to_stop.cancel();
+    }
+
+    /// Lends until it expires or is stopped. Streams are then cut, and commands on nodes may end.
+    pub async fn serve(&self, mut borrowers: BoxStream<'static, Pipe>) {
+        let expiry = async {
+            while self.is_in_time() {
+                tokio::time::sleep(Duration::from_secs(1)).await;
+            }
+        };
+        let (mut expiry, mut serving) = (std::pin::pin!(expiry), FuturesUnordered::new());
+        loop {
+            tokio::select! {
+                biased;
+                () = self.asked_to_stop.cancelled() => break,
+                () = &mut expiry => break,
+                Some(pipe) = borrowers.next() => match self.is_in_time() {
+                    true => serving.push(Box::pin(self.answer(Wire::new(pipe)))),
+                    false => break,
+                },
+                Some(_) = serving.next() => {}
+            }
+        }
+        drop(borrowers);
+        self.closed.cancel();
+        while serving.next().await.is_some() {}
+    }
+
+    async fn unless_closed<T>(&self, work: impl Future<Output = io::Result<T>>) -> io::Result<T> {
+        self.closed.run_until_cancelled(work).await.ok_or(io::ErrorKind::Interrupted)?
+    }
+
+    async fn answer(&self, mut wire: Wire) -> io::Result<()> {
+        let node = match self.unless_closed(wire.incoming.receive()).await {
+            Ok(Request::Describe) => return wire.outgoing.send(&Reply::Terms(self.terms())).await,
+            Ok(Request::Stop) => {
+                self.stop();
+                self.closed.cancelled().await;
+                return wire.outgoing.send(&Reply::Terms(self.terms())).await;
+            }
+            Ok(Request::Borrow { protocol: PROTOCOL, node, ssh_config }) => {
+                match self.nodes.get(&node.name) {
+                    Some(ours) if *ours == *node && ssh_config == lock(&self.terms).ssh_config => Ok(ours),
+                    Some(_) => Err(Declined::EntryChanged),
+                    None => Err(Declined::NotPooled),
+                }
+            }
+            Err(error) if error.kind() != io::ErrorKind::InvalidData => return Err(error),
+            Ok(_) | Err(_) => Err(Declined::OtherVersion),
+        };
+        match node {
+            Ok(node) => self.lend(node, wire).await,
+            Err(why) => wire.outgoing.send(&Reply::Declined(why)).await,
+        }
+    }
+
+    async fn lend(&self, node: &Node, mut wire: Wire) -> io::Result<()> {
+        // A new one each time, since what one borrower has learnt of routes may be hours old for the next.
+        let transport = self.network.transport(node);
+        if let Err(error) = self.unless_closed(self.work(&mut wire, transport.log_in())).await? {
+            tracing::debug!("{}: {error}", node.name);
+            return wire.outgoing.send(&Reply::Declined(Declined::NoLogin)).await;
+        }
+        wire.outgoing.send(&Reply::Lent).await?;
+        match self.unless_closed(wire.incoming.receive()).await? {
+            Request::Open { socket, known, idle_limit } => {
+                self.unless_closed(self.open(node, &*transport, socket, known, idle_limit, wire)).await
+            }
+            Request::Run { command, limit } => {
+                let ran = self.work(&mut wire, transport.run(&command, limit)).await?;
+                wire.outgoing.send(&ran.map_or_else(failure, Reply::Ran)).await
+            }
+            Request::Describe | Request::Stop | Request::Borrow { .. } => Ok(()),
+        }
+    }
+
+    async fn open(
+        &self,
+        node: &Node,
+        transport: &dyn NodeTransport,
+        socket: Socket,
+        known: Option<Route>,
+        idle_limit: Option<Duration>,
+        mut wire: Wire,
+    ) -> io::Result<()> {
+        let place = (node.name.clone(), socket.clone());
+        // The hint stays only if HAProxy answers again.
+        let hint = lock(&self.relayed).remove(&place).then_some(Route::Relayed);
+        known.or(hint).into_iter().for_each(|route| transport.answered(&socket, route));
+        let opening = match idle_limit {
+            Some(limit) => transport.open_with_idle_limit(&socket, limit),
+            None => transport.open(&socket),
+        };
+        let (far, route) = match self.work(&mut wire, opening).await? {
+            Ok(opened) => opened,
+            Err(error) => return wire.outgoing.send(&failure(error)).await,
+        };
+        wire.outgoing.send(&Reply::Opened(route)).await?;
+        let mut hint = (route == Route::Relayed).then_some(place);
+        wire.carry(far, || lock(&self.relayed).extend(hint.take())).await
+    }
+
+    /// Does `work` for as long as the borrower waits for it. That is looked at first, so that a pool
+    /// that was frozen starts nothing that has been given up meanwhile.
+    async fn work<T>(&self, wire: &mut Wire, work: impl Future<Output = T>) -> io::Result<T> {
+        let Wire { incoming, outgoing } = wire;
+        let heartbeat = async {
+            loop {
+                tokio::time::sleep(HEARTBEAT).await;
+                let touch = *lock(&self.operator.touch);
+                outgoing.send(&Reply::Working(touch)).await?;
+            }
+        };
+        tokio::select! {
+            biased;
+            () = incoming.closed() => Err(io::ErrorKind::BrokenPipe.into()),
+            done = work => Ok(done),
+            failed = heartbeat => failed,
+        }
+    }
+}
+
+fn failure(error: TransportError) -> Reply {
+    match error {
+        TransportError::NotListening(_) => Reply::NotListening,
+        TransportError::TimedOut { what, after } => Reply::TimedOut { what, after },
+        other => Reply::Failed(other.to_string()),
+    }
+}

@@ -1,0 +1,192 @@
+//! What a command and the pool say to each other. Each stream or command has a connection of its own.
+//!
+//! Frames have a length and hold JSON. Once a socket is `Opened`, the command sends plain bytes, and
+//! the pool sends frames of data, then an empty one, then how the stream ended.
+
+use std::{io, path::PathBuf, time::Duration};
+
+use bytes::{Bytes, BytesMut};
+use futures::{SinkExt, StreamExt};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use tokio::io::AsyncReadExt;
+use tokio_util::{
+    codec::{FramedRead, FramedWrite, LengthDelimitedCodec},
+    io::StreamReader,
+};
+
+use super::Terms;
+use crate::{
+    haproxy::{Reader, Writer},
+    model::{Node, Period, Socket, Touch},
+    transport::{Exit, NodeCommand, Output, Pipe, Route},
+};
+
+/// A pool outlives an upgrade. Raise this when a message, or a script that one stands for, changes.
+pub const PROTOCOL: u32 = 1;
+/// How often a pool that is at work says so.
+pub const HEARTBEAT: Duration = Duration::from_millis(500);
+
+#[derive(Serialize, Deserialize)]
+pub enum Request {
+    Describe,
+    Stop,
+    /// Nothing that acts is sent before this has been answered, so a pool that hangs holds no write.
+    Borrow {
+        protocol: u32,
+        node: Box<Node>,
+        ssh_config: Option<PathBuf>,
+    },
+    /// `known` is the route on which HAProxy has answered this command.
+    Open {
+        socket: Socket,
+        known: Option<Route>,
+        idle_limit: Option<Duration>,
+    },
+    Run {
+        command: NodeCommand,
+        limit: Duration,
+    },
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Reply {
+    Terms(Terms),
+    Working(Option<Touch>),
+    Lent,
+    Declined(Declined),
+    Opened(Route),
+    Ran(Output),
+    NotListening,
+    TimedOut { what: String, after: Period },
+    Failed(String),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize, thiserror::Error)]
+pub enum Declined {
+    #[error("it was not started for the node")]
+    NotPooled,
+    #[error("it was started by another version of hafleet")]
+    OtherVersion,
+    #[error("the inventory has changed since it was started")]
+    EntryChanged,
+    #[error("it has no connection, and cannot log in")]
+    NoLogin,
+    #[error("it has ended, or does not answer")]
+    Gone,
+}
+
+/// Why a stream ended, in as much detail as a reader looks at.
+#[derive(Serialize, Deserialize)]
+enum StreamEnd {
+    Closed,
+    Reset,
+    Exited(Exit),
+    Failed(String),
+}
+
+pub struct Wire {
+    pub incoming: Incoming,
+    pub outgoing: Outgoing,
+}
+
+pub struct Incoming(FramedRead<Reader, LengthDelimitedCodec>);
+pub struct Outgoing(FramedWrite<Writer, LengthDelimitedCodec>);
+
+impl Wire {
+    pub fn new(pipe: Pipe) -> Self {
+        let mut frames = LengthDelimitedCodec::builder();
+        frames.max_frame_length(1 << 30);
+        Self {
+            incoming: Incoming(frames.new_read(pipe.reader)),
+            outgoing: Outgoing(frames.new_write(pipe.writer)),
+        }
+    }
+
+    /// Waits for as long as the pool shows that it is at work.
+    pub async fn ask(
+        &mut self,
+        request: &Request,
+        timeout: Duration,
+        touch: impl Fn(Option<Touch>),
+    ) -> io::Result<Reply> {
+        let silence = timeout.max(HEARTBEAT * 4);
+        tokio::time::timeout(silence, self.outgoing.send(request)).await??;
+        loop {
+            match tokio::time::timeout(silence, self.incoming.receive()).await?? {
+                Reply::Working(awaited) => touch(awaited),
+                reply => return Ok(reply),
+            }
+        }
+    }
+
+    /// The command's end of an opened stream.
+    pub fn into_stream(self) -> Pipe {
+        let data =
+            futures::stream::try_unfold(self.incoming, async |mut incoming| match incoming.frame().await? {
+                data if !data.is_empty() => Ok(Some((data, incoming))),
+                _ => match incoming.receive().await? {
+                    StreamEnd::Closed => Ok(None),
+                    StreamEnd::Reset => Err(io::ErrorKind::ConnectionReset.into()),
+                    StreamEnd::Exited(exit) => Err(io::Error::other(exit)),
+                    StreamEnd::Failed(cause) => Err(io::Error::other(cause)),
+                },
+            });
+        Pipe {
+            reader: Box::new(StreamReader::new(data.fuse().boxed())),
+            writer: self.outgoing.0.into_inner(),
+        }
+    }
+
+    /// The pool's end: joins the command to `far` until either side ends. `heard` is called for
+    /// whatever comes from there.
+    pub async fn carry(self, mut far: Pipe, mut heard: impl FnMut()) -> io::Result<()> {
+        let (mut from_command, mut outgoing) = (self.incoming.0.into_inner(), self.outgoing);
+        let up = async {
+            // A failed write ends in a failed read, which knows the cause.
+            if tokio::io::copy(&mut from_command, &mut far.writer).await.is_err() {
+                let _ = tokio::io::copy(&mut from_command, &mut tokio::io::sink()).await;
+            }
+        };
+        let down = async {
+            let end = loop {
+                let mut data = BytesMut::with_capacity(16 << 10);
+                match far.reader.read_buf(&mut data).await {
+                    Ok(0) => break StreamEnd::Closed,
+                    Ok(_) => outgoing.0.send(data.freeze()).await?,
+                    Err(error) if error.kind() == io::ErrorKind::ConnectionReset => break StreamEnd::Reset,
+                    Err(error) => {
+                        let exit = error.downcast();
+                        break exit
+                            .map_or_else(|other| StreamEnd::Failed(other.to_string()), StreamEnd::Exited);
+                    }
+                }
+                heard();
+            };
+            outgoing.0.send(Bytes::new()).await?;
+            outgoing.send(&end).await
+        };
+        tokio::select! { biased; () = up => Ok(()), ended = down => ended }
+    }
+}
+
+impl Incoming {
+    async fn frame(&mut self) -> io::Result<BytesMut> {
+        let gone = || io::Error::other("the connection to the pool was lost");
+        self.0.next().await.ok_or_else(gone)?
+    }
+
+    pub async fn receive<T: DeserializeOwned>(&mut self) -> io::Result<T> {
+        Ok(serde_json::from_slice(&self.frame().await?)?)
+    }
+
+    /// Resolves when the other side, which has nothing more to say, has gone.
+    pub async fn closed(&mut self) {
+        self.0.next().await;
+    }
+}
+
+impl Outgoing {
+    pub async fn send(&mut self, message: &(impl Serialize + Sync)) -> io::Result<()> {
+        self.0.send(Bytes::from(serde_json::to_vec(message)?)).await
+    }
+}
