@@ -86,8 +86,9 @@ impl WorkerConnection {
         lock(&self.history).goes(worker, cause);
     }
 
-    pub async fn recent(&self) -> Result<Arc<Snapshot>, NodeError> {
-        match self.last_read().filter(|read| read.answered.elapsed() < RECENT) {
+    /// The last read if it has only just been answered, and was asked for after `since`; or a new one.
+    pub async fn recent(&self, since: Option<Instant>) -> Result<Arc<Snapshot>, NodeError> {
+        match self.last_read().filter(|read| read.answered.elapsed() < RECENT && Some(read.asked) >= since) {
             Some(read) => Ok(read.snapshot),
             None => self.read().await,
         }
@@ -111,12 +112,10 @@ impl WorkerConnection {
         self.exchange(Some(Write { planned, commands, look_first })).await
     }
 
-    /// Reads the node, unless a read that was asked for after `since` answers first.
-    pub async fn refresh(&self, since: Instant) {
+    /// As `recent`, but a read that is under way may answer first.
+    pub async fn refresh(&self, since: Option<Instant>) {
         drop(self.slot.lock().await);
-        if self.last_read().is_none_or(|read| read.asked < since) {
-            let _ = self.read().await;
-        }
+        let _ = self.recent(since).await;
     }
 
     /// The cheap look: a time at which `worker` was still the current one. If none, read the node.

@@ -162,8 +162,8 @@ impl<'a> Gates<'a> {
         }
     }
 
-    /// Returns when the last gate began to look, once all have passed.
-    pub async fn pass(&self, options: &Options, occasion: Occasion<'_>) -> Result<Instant, Halt> {
+    /// Returns when the last gate began to look, once all have passed; `None` if there is no gate.
+    pub async fn pass(&self, options: &Options, occasion: Occasion<'_>) -> Result<Option<Instant>, Halt> {
         self.hold_for(Period::secs(0), options, occasion).await
     }
 
@@ -173,11 +173,11 @@ impl<'a> Gates<'a> {
         length: Period,
         options: &Options,
         occasion: Occasion<'_>,
-    ) -> Result<Instant, Halt> {
+    ) -> Result<Option<Instant>, Halt> {
         let began = Instant::now();
         if !self.follows_traffic().await && options.gates.is_empty() && options.gate_queries.is_empty() {
             tokio::time::sleep(length.0).await;
-            return Ok(Instant::now());
+            return Ok(None);
         }
         self.cx.sink.board(|board| board.run.gate = GateState::Checking);
         loop {
@@ -187,7 +187,7 @@ impl<'a> Gates<'a> {
                 (self.tell)(Event::Gate { passed: true, detail: occasion.when.clone() });
             }
             if is_last {
-                return Ok(since);
+                return Ok(Some(since));
             }
             // Closely at first, when a bad move shows.
             let pause = (began.elapsed() / 4).clamp(Duration::from_millis(250), RETRY_EVERY);

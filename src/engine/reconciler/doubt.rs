@@ -84,7 +84,11 @@ impl NodeReconciler {
     ) -> Result<Arc<Snapshot>, NodeError> {
         let (cx, worker, ledger) = (&self.session.cx, &self.remote.worker, &self.session.ledger);
         let recorded = self.member(|member| member.doubt.clone());
-        let read = if freshness == Freshness::Recent { worker.recent().await } else { worker.read().await };
+        let read = match freshness {
+            Freshness::Fresh => worker.read().await,
+            Freshness::Recent => worker.recent(None).await,
+            Freshness::Since(since) => worker.recent(Some(since)).await,
+        };
         let seen = observation(&read);
         if (recorded.is_none() && state.suspicion.is_none()) || matches!(seen, Observation::Unknown(_)) {
             return read;

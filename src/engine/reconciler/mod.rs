@@ -40,6 +40,8 @@ const CHECK_POLL: Duration = Duration::from_millis(100);
 pub enum Freshness {
     Fresh,
     Recent,
+    /// Recent, and asked for after this time.
+    Since(Instant),
 }
 
 /// A node that needs no more commands for now.

@@ -63,8 +63,9 @@ impl Rollout<'_> {
             };
             join_all(sound().map(wait_again)).await;
         }
+        let freshness = self.last_gate_looked.get().map_or(Freshness::Fresh, Freshness::Since);
         let settle = async |reconciler: Arc<NodeReconciler>| {
-            (reconciler.name().clone(), last_pass(&reconciler, rolled.is_ok()).await)
+            (reconciler.name().clone(), last_pass(&reconciler, rolled.is_ok(), freshness).await)
         };
         let passes: BTreeMap<_, _> = join_all(sound().map(settle)).await.into_iter().collect();
 
@@ -172,7 +173,11 @@ impl Rollout<'_> {
 
 /// The node once nothing is under way on it: no reload, no return, no doubt, no new row. After a
 /// run that has stopped, none of that is waited for.
-async fn last_pass(reconciler: &NodeReconciler, thorough: bool) -> Result<Observation, Failure> {
+async fn last_pass(
+    reconciler: &NodeReconciler,
+    thorough: bool,
+    mut freshness: Freshness,
+) -> Result<Observation, Failure> {
     let settled = async {
         if !thorough {
             return reconciler.observe().await;
@@ -180,7 +185,8 @@ async fn last_pass(reconciler: &NodeReconciler, thorough: bool) -> Result<Observ
         let began = Instant::now();
         loop {
             drop(reconciler.unless_halted(reconciler.in_transit.lock()).await?);
-            let snapshot = reconciler.settle(Freshness::Fresh).await?.snapshot;
+            let snapshot =
+                reconciler.settle(std::mem::replace(&mut freshness, Freshness::Fresh)).await?.snapshot;
             let busy = reconciler.reloading_for().is_some()
                 || stage::follow_up(reconciler, &snapshot).await?
                 || reconciler.in_transit.try_lock().is_err();

@@ -45,6 +45,8 @@ struct Rollout<'a> {
     rows_changed: Cell<usize>,
     failed: RefCell<BTreeMap<NodeName, (Stage, Failure)>>,
     gates: Gates<'a>,
+    /// Its reads came after every write, so they can serve the verdict too.
+    last_gate_looked: Cell<Option<Instant>>,
 }
 
 pub async fn execute(cx: &Arc<Context>, prepared: Prepared) -> Result<Summary, Refusal> {
@@ -135,6 +137,7 @@ impl<'a> Rollout<'a> {
             waves_begun: Cell::new(0),
             rows_changed: Cell::new(0),
             failed: RefCell::default(),
+            last_gate_looked: Cell::new(None),
             gates: Gates::new(&session.cx, &prepared.change, &prepared.observations, |event| {
                 session.ledger.record(event)
             }),
@@ -165,7 +168,8 @@ impl<'a> Rollout<'a> {
             let Some(plan) = self.unless_halted(self.replan()).await?? else { break };
             self.roll_round(&plan).await?;
         }
-        self.unless_halted(self.last_gate()).await?
+        self.last_gate_looked.set(self.unless_halted(self.last_gate()).await??);
+        Ok(())
     }
 
     async fn unless_halted<T>(&self, work: impl Future<Output = T>) -> Result<T, Halt> {

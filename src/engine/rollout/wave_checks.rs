@@ -21,7 +21,7 @@ impl Round<'_> {
         let (rollout, (number, of)) = (self.rollout, self.place_of(wave));
         let remotes =
             Vec::from_iter(wave.nodes.iter().map(|name| rollout.reconcilers.of(name).remote.clone()));
-        let meanwhile = |since| drop(refresh(&remotes, since));
+        let meanwhile = |since| drop(refresh(&remotes, Some(since)));
         let mut occasion = Occasion {
             meanwhile: &meanwhile,
             ..Occasion::new(&rollout.session.key.id, format!("before wave {number}"))
@@ -44,7 +44,8 @@ impl Round<'_> {
 
 impl Rollout<'_> {
     /// The last wave's traffic is judged too. A restore is not closed before that has passed.
-    pub(super) async fn last_gate(&self) -> Result<(), Halt> {
+    /// Returns when the last gate began to look, if there was one.
+    pub(super) async fn last_gate(&self) -> Result<Option<Instant>, Halt> {
         let restoring = self.ledger().read(|change| change.restore_options().cloned());
         let rolled = self
             .prepared
@@ -52,7 +53,7 @@ impl Rollout<'_> {
             .stages
             .last()
             .filter(|stage| self.waves_begun.get() > 0 || stage.options.soak.is_some());
-        let Some(options) = restoring.or(rolled.map(|stage| stage.options.clone())) else { return Ok(()) };
+        let Some(options) = restoring.or(rolled.map(|stage| stage.options.clone())) else { return Ok(None) };
         let change = &self.session.key.id;
         match options.soak {
             Some(soak) => {
@@ -66,7 +67,6 @@ impl Rollout<'_> {
                 self.gates.pass(&options.without_gates(), Occasion::new(change, "after the last wave")).await
             }
         }
-        .map(drop)
     }
 
     async fn shutdown_guards(&self, stage: Stage) -> Result<Findings, Halt> {
@@ -94,7 +94,7 @@ impl Rollout<'_> {
         &self,
         StagePlan { stage, options, .. }: &StagePlan,
         remotes: &[Arc<RemoteNode>],
-        since: Instant,
+        since: Option<Instant>,
     ) -> Findings {
         let _ = tokio::time::timeout(STRAGGLER, futures::future::join_all(refresh(remotes, since))).await;
         let (mut findings, limits) = (Findings::default(), &self.cx().inventory().guards);
@@ -108,8 +108,8 @@ impl Rollout<'_> {
     }
 }
 
-/// Starts reading the nodes, unless they have been read after `since`.
-fn refresh(remotes: &[Arc<RemoteNode>], since: Instant) -> Vec<JoinHandle<()>> {
+/// Starts reading the nodes, unless they have been read after `since`, or with no such time just now.
+fn refresh(remotes: &[Arc<RemoteNode>], since: Option<Instant>) -> Vec<JoinHandle<()>> {
     remotes
         .iter()
         .cloned()
