@@ -8,6 +8,7 @@ pub mod idle;
 pub mod intents;
 pub mod outage;
 pub mod pins;
+pub mod reads;
 pub mod roll;
 pub mod rows;
 pub mod verdict;

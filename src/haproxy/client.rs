@@ -61,8 +61,11 @@ impl Client {
         Ok(replies.split_off(3))
     }
 
-    pub async fn info(&mut self) -> Result<parse::Info, ProtocolError> {
-        parse::info(&self.ask("show info float\n").await?[0])
+    /// The replies to `lines`, which only look, and then what the worker says of itself.
+    pub async fn info_after(&mut self, lines: &str) -> Result<(Vec<String>, parse::Info), ProtocolError> {
+        let mut replies = self.ask(&format!("{lines}show info float\n")).await?;
+        let info = parse::info(&replies.pop().unwrap_or_default())?;
+        Ok((replies, info))
     }
 
     /// Whether a stopping worker still accepts clients, which it does only during `grace`.

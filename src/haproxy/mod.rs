@@ -5,6 +5,7 @@ mod command;
 pub mod config;
 mod frame;
 mod master;
+pub mod narrow;
 pub mod parse;
 mod process_list;
 pub mod state_file;

@@ -263,6 +263,19 @@ fn with_state(row: Row, fields: [&str; 8]) -> Option<Row> {
     })
 }
 
+/// How many rows `show servers state` lists, if it has each just as `snapshot` does.
+pub fn rows_as_in(snapshot: &Snapshot, reply: &str) -> Option<usize> {
+    let mut same = 0;
+    for (id, fields) in state_lines(reply, STATE_COLUMNS).ok()? {
+        match snapshot.rows.get(&id) {
+            Some(row) if with_state(row.clone(), fields).as_ref() == Some(row) => same += 1,
+            None if snapshot.odd_rows.iter().any(|odd| odd.is(&id)) => {}
+            _ => return None,
+        }
+    }
+    Some(same)
+}
+
 /// Joins `show servers state` and `show stat`. A server that is not in both is an odd row.
 pub fn snapshot(
     at: Timestamp,
@@ -287,7 +300,18 @@ pub fn snapshot(
     }
     unjoined.keys().for_each(|id| set_aside(id, Oddity::Disputed));
     let Info { worker, uptime, version, .. } = info;
-    Ok(Snapshot { at, worker, uptime, version, admin_level, rows, odd_rows, backends, frontends })
+    Ok(Snapshot {
+        at,
+        worker,
+        uptime,
+        version,
+        admin_level,
+        rows,
+        odd_rows,
+        backends,
+        frontends,
+        is_partly_old: false,
+    })
 }
 
 pub fn processes(reply: &str) -> Result<Processes, ProtocolError> {

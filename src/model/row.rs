@@ -234,6 +234,10 @@ pub struct OddRow {
 }
 
 impl OddRow {
+    pub fn is(&self, id: &RowId) -> bool {
+        self.backend == id.backend.as_ref() && self.server == id.server.as_ref()
+    }
+
     pub fn may_serve(&self) -> bool {
         self.why != Oddity::DisabledBackend
     }
@@ -258,13 +262,14 @@ pub struct Snapshot {
     pub odd_rows: Vec<OddRow>,
     pub backends: BTreeMap<ProxyName, Load>,
     pub frontends: BTreeMap<ProxyName, Frontend>,
+    /// Only some backends were read at that time, and the rest earlier. No plan or verdict rests on it.
+    pub is_partly_old: bool,
 }
 
 impl Snapshot {
     /// The odd row that stands where `id` should, and may be serving.
     pub fn odd(&self, id: &RowId) -> Option<&OddRow> {
-        let named = |odd: &&OddRow| odd.backend == id.backend.as_ref() && odd.server == id.server.as_ref();
-        self.odd_rows.iter().filter(|odd| odd.may_serve()).find(named)
+        self.odd_rows.iter().find(|odd| odd.may_serve() && odd.is(id))
     }
 
     /// The servers of one backend.

@@ -13,6 +13,8 @@ pub struct LastRead {
     pub snapshot: Arc<Snapshot>,
     pub asked: Instant,
     pub answered: Instant,
+    /// When the whole node was last asked for. Any later read had only some backends.
+    pub whole_asked: Instant,
 }
 
 #[derive(Default)]
@@ -23,6 +25,8 @@ pub struct History {
     gone: VecDeque<(Worker, Cause)>,
     /// When the newest of them went.
     pub went: Option<Instant>,
+    /// A worker whose backends could not be read one by one.
+    pub only_whole: Option<Worker>,
 }
 
 impl History {

@@ -66,6 +66,7 @@ pub fn row(weight: u32) -> Row {
 
 pub fn snapshot(rows: impl IntoIterator<Item = (&'static str, Row)>) -> Snapshot {
     Snapshot {
+        is_partly_old: false,
         at: Timestamp::UNIX_EPOCH,
         worker: Worker { pid: 1, started_us: 1 },
         uptime: Duration::ZERO,

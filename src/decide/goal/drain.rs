@@ -81,6 +81,8 @@ impl Drained {
 }
 
 impl Goal for Drained {
+    const ONLY_ABOUT_ITS_ROWS: bool = true;
+
     fn next(&mut self, facts: &Facts) -> Result<Action, Blocked> {
         let cut_already = match self.phase {
             Phase::Over => return Ok(Action::Done),

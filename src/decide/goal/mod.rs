@@ -26,6 +26,9 @@ use crate::{
 };
 
 pub trait Goal: Send {
+    /// Whether the backends that the change touches are all that it needs to see.
+    const ONLY_ABOUT_ITS_ROWS: bool = false;
+
     fn next(&mut self, facts: &Facts) -> Result<Action, Blocked>;
 }
 

@@ -18,6 +18,10 @@ impl Alarms {
         Self { raised: BTreeSet::new(), reminded: Instant::now() }
     }
 
+    pub fn is_silent(&self) -> bool {
+        self.raised.is_empty()
+    }
+
     /// `troubles` are all that the node has now.
     pub fn raise(&mut self, reconciler: &NodeReconciler, troubles: Vec<String>) {
         let (session, remind) = (&reconciler.session, self.reminded.elapsed() > REMIND_EVERY);

@@ -2,7 +2,10 @@
 
 mod alarms;
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
 
 use jiff::Timestamp;
 use tokio::time::Instant;
@@ -15,13 +18,14 @@ use super::{
     stage,
 };
 use crate::{
-    decide::verdict::{self, Observed, Problem, Scope},
-    model::{Event, Observation, text},
+    decide::{
+        reads::{self, DRIFT_EVERY},
+        verdict::{self, Observed, Problem, Scope},
+    },
+    model::{Event, Observation, Snapshot, text},
     view::Activity,
 };
 
-/// Drift with no reload shows only in a full read.
-const FULL_READ_EVERY: Duration = Duration::from_secs(2);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(5);
 /// A new node's guards read its whole role.
 const RETRY_NEW_NODE_AFTER: Duration = Duration::from_secs(30);
@@ -32,6 +36,8 @@ struct PollState<'a> {
     seen: Timestamp,
     lost: Option<Instant>,
     next_full: Instant,
+    /// A read after which nothing was left to do, and until when a glance that agrees with it is enough.
+    at_rest: Option<(Arc<Snapshot>, Instant)>,
     /// Why a new node is not shut down, and when that was tried.
     refused: Option<(Instant, String)>,
     alarms: Alarms,
@@ -44,6 +50,7 @@ pub async fn run(reconciler: Arc<NodeReconciler>) {
         seen: reconciler.session.cx.clock.now(),
         lost: None,
         next_full: Instant::now(),
+        at_rest: None,
         refused: None,
         alarms: Alarms::new(),
     };
@@ -61,7 +68,7 @@ impl PollState<'_> {
             let pause = self.round(std::mem::replace(&mut freshness, Freshness::Fresh)).await?;
             let pause = match reconciler
                 .reloading_for()
-                .filter(|_| self.lost.is_none_or(|since| since.elapsed() < FULL_READ_EVERY))
+                .filter(|_| self.lost.is_none_or(|since| since.elapsed() < DRIFT_EVERY))
             {
                 Some(reloading) => (reloading / 16).clamp(
                     Duration::from_millis(1),
@@ -78,9 +85,8 @@ impl PollState<'_> {
     async fn round(&mut self, freshness: Freshness) -> Result<Duration, Failure> {
         let (reconciler, cx) = (self.reconciler, &self.reconciler.session.cx);
         let asked = cx.clock.now();
-        let cheap = Instant::now() < self.next_full
-            && self.lost.is_none()
-            && reconciler.unless_halted(reconciler.unchanged()).await?;
+        let cheap = self.lost.is_none() && reconciler.unless_halted(self.nothing_is_new()).await?;
+        self.at_rest.take_if(|_| !cheap);
         let result = if cheap { Ok(None) } else { reconciler.reconcile(freshness).await.map(Some) };
         match result {
             Err(failure @ (Failure::Interrupted | Failure::Store(_))) => return Err(failure),
@@ -110,7 +116,7 @@ impl PollState<'_> {
             }
             Err(failure) => {
                 self.saw(asked);
-                self.next_full = Instant::now() + FULL_READ_EVERY;
+                self.next_full = Instant::now() + DRIFT_EVERY;
                 reconciler.in_order.set(false);
                 self.alarms.raise(reconciler, vec![failure.to_string()]);
             }
@@ -127,10 +133,26 @@ impl PollState<'_> {
         Ok(cx.poll.saturating_sub(Duration::from_micros(into_period as u64)))
     }
 
+    async fn nothing_is_new(&mut self) -> bool {
+        let (reconciler, now) = (self.reconciler, Instant::now());
+        if now < self.next_full {
+            return reconciler.unchanged().await;
+        }
+        // A live screen shows the traffic, and a doubt is ended only by a pass.
+        let needs_all = reconciler.session.cx.steering.attended.load(Relaxed)
+            || reconciler.member(|member| member.doubt.is_some() || member.outage.is_some());
+        let Some((passed, _)) = self.at_rest.as_ref().filter(|(_, until)| now < *until && !needs_all) else {
+            return false;
+        };
+        let same = reconciler.still_as_in(passed).await;
+        self.next_full = now + DRIFT_EVERY * u32::from(same);
+        same
+    }
+
     async fn follow_up(&mut self, pass: Pass) -> Result<(), Failure> {
         let reconciler = self.reconciler;
-        self.next_full =
-            Instant::now() + if pass.waiting.is_empty() { FULL_READ_EVERY } else { Duration::ZERO };
+        let now = Instant::now();
+        self.next_full = now + if pass.waiting.is_empty() { DRIFT_EVERY } else { Duration::ZERO };
         let mut troubles = Vec::from_iter(
             pass.contested.iter().map(|row| format!("{row} is NOT held: something keeps changing it")),
         );
@@ -157,7 +179,9 @@ impl PollState<'_> {
         }
         troubles.extend(self.refused.iter().map(|(_, why)| why.clone()));
         if pass.waiting.is_empty() {
-            self.judge(Observation::Up(pass.snapshot), troubles);
+            self.judge(Observation::Up(pass.snapshot.clone()), troubles);
+            let until = now + reads::whole_every(&pass.snapshot);
+            self.at_rest = (!pass.in_doubt && self.alarms.is_silent()).then_some((pass.snapshot, until));
         }
         Ok(())
     }

@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use super::{Freshness, NodeReconciler, state::ReconcileState};
 use crate::{
     change::{Change, Member, OutageState},
-    decide::doubt::SOCKET_LIMIT,
+    decide::{doubt::SOCKET_LIMIT, reads},
     engine::{Failure, evidence},
     journal::Ledger,
     model::{Admin, Doubt, Event, Holder, NodeName, Observation, RowId, Snapshot, SocketDoubt},
@@ -86,6 +86,7 @@ impl NodeReconciler {
         let recorded = self.member(|member| member.doubt.clone());
         let read = match freshness {
             Freshness::Fresh => worker.read().await,
+            Freshness::Touched => worker.read_some(|last| self.member(|it| reads::touched(it, last))).await,
             Freshness::Recent => worker.recent(None).await,
             Freshness::Since(since) => worker.recent(Some(since)).await,
         };

@@ -42,6 +42,8 @@ pub enum Freshness {
     Recent,
     /// Recent, and asked for after this time.
     Since(Instant),
+    /// Fresh for the backends that the change touches, which is enough in a wait.
+    Touched,
 }
 
 /// A node that needs no more commands for now.
@@ -185,14 +187,21 @@ impl NodeReconciler {
                 self.working(format!("checking {}", text::count(pass.waiting.len(), "row")));
                 self.sleep(CHECK_POLL).await?;
             }
-            pass = self.converge(Freshness::Fresh).await?;
+            pass = self.converge(if pass.in_doubt { Freshness::Fresh } else { Freshness::Touched }).await?;
+            if pass.snapshot.is_partly_old && pass.waiting.is_empty() {
+                pass = self.converge(Freshness::Fresh).await?;
+            }
         }
         Ok(pass)
     }
 
     /// The node once it has converged, with no answer as one more thing that can be seen.
     pub async fn observe(&self) -> Result<Observation, Failure> {
-        match self.converge(Freshness::Fresh).await {
+        self.observe_as(Freshness::Fresh).await
+    }
+
+    async fn observe_as(&self, freshness: Freshness) -> Result<Observation, Failure> {
+        match self.converge(freshness).await {
             Ok(pass) => Ok(Observation::Up(pass.snapshot)),
             Err(Failure::Node(error)) if error.may_pass() => Ok(error.observation()),
             Err(failure) => Err(failure),

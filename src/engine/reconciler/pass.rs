@@ -13,7 +13,7 @@ use crate::{
     change::{Change, Member, Outage, RowRecord},
     decide::{
         intents::{self, Overtaken},
-        outage, pins,
+        outage, pins, reads,
         rows::{Moves, Situation},
         weights,
     },
@@ -66,6 +66,19 @@ impl NodeReconciler {
         let Some(worker) = state.worker else { return false };
         let Some(at) = self.remote.worker.current_at(worker).await else { return false };
         state.current_at = state.current_at.max(at);
+        true
+    }
+
+    /// The look for drift on a large node: whether the servers that matter are as a pass left them.
+    pub async fn still_as_in(&self, passed: &Snapshot) -> bool {
+        let mut state = self.state.lock().await;
+        let backends = self.session.ledger.read(|change| {
+            // A machine that is held by its address may turn up in any backend.
+            let anywhere = change.live_steps().any(|it| it.step.rows.is_by_address());
+            reads::touched(&change.members[self.name()], passed).filter(|_| !anywhere)
+        });
+        let Some(at) = self.remote.worker.unchanged_at(passed, backends.as_ref()).await else { return false };
+        (state.current_at, state.read_at) = (state.current_at.max(at), state.read_at.max(at));
         true
     }
 

@@ -21,7 +21,8 @@ const SAY_EVERY: Duration = Duration::from_secs(5);
 
 impl NodeReconciler {
     /// Goes on until the goal is reached. Its milestones are recorded under `step`.
-    pub async fn pursue(&self, step: StepNo, mut goal: impl Goal) -> Result<(), Failure> {
+    pub async fn pursue<G: Goal>(&self, step: StepNo, mut goal: G) -> Result<(), Failure> {
+        let freshness = if G::ONLY_ABOUT_ITS_ROWS { Freshness::Touched } else { Freshness::Fresh };
         let (began, mut seen, mut said) = (Instant::now(), Seen::default(), None);
         let mut ask = |seen: &Seen| {
             let inventory = self.session.cx.inventory();
@@ -51,7 +52,7 @@ impl NodeReconciler {
             match next {
                 Err(Blocked::Failed(obstacle)) => return Err(obstacle.into()),
                 Err(Blocked::Needs(probe)) => {
-                    self.probe(probe, &mut seen).await?;
+                    self.probe(probe, freshness, &mut seen).await?;
                     continue;
                 }
                 Ok(Action::Done) => return Ok(()),
@@ -71,10 +72,10 @@ impl NodeReconciler {
         self.publish();
     }
 
-    async fn probe(&self, probe: Probe, seen: &mut Seen) -> Result<(), Failure> {
+    async fn probe(&self, probe: Probe, freshness: Freshness, seen: &mut Seen) -> Result<(), Failure> {
         let remote = &self.remote;
         match probe {
-            Probe::Worker => seen.worker = Some(self.observe().await?),
+            Probe::Worker => seen.worker = Some(self.observe_as(freshness).await?),
             Probe::WorkerInPassing => {
                 seen.worker = Some(observation(&self.unless_halted(remote.worker.read()).await?));
                 remote.worker.rest().await;

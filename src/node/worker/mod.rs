@@ -1,13 +1,14 @@
 //! The connection to one node's current worker. It lets go of a worker as soon as that one is
 //! told to stop, and finds the next.
 
+mod cheap;
+
 use std::{
     collections::BTreeMap,
     sync::{Arc, Mutex},
     time::Duration,
 };
 
-use jiff::Timestamp;
 use tokio::time::Instant;
 use tracing::Instrument;
 
@@ -29,7 +30,6 @@ use crate::{
 const RECENT: Duration = Duration::from_millis(250);
 /// Reloads replace the socket, and it may refuse for a moment.
 const SOCKET_GAP: Duration = Duration::from_millis(250);
-const JUST_READ: Duration = Duration::from_millis(20);
 
 type Slot = Option<(Client, Worker)>;
 
@@ -88,7 +88,8 @@ impl WorkerConnection {
 
     /// The last read if it has only just been answered, and was asked for after `since`; or a new one.
     pub async fn recent(&self, since: Option<Instant>) -> Result<Arc<Snapshot>, NodeError> {
-        match self.last_read().filter(|read| read.answered.elapsed() < RECENT && Some(read.asked) >= since) {
+        let will_do = |read: &LastRead| !read.snapshot.is_partly_old && read.answered.elapsed() < RECENT;
+        match self.last_read().filter(|read| will_do(read) && Some(read.asked) >= since) {
             Some(read) => Ok(read.snapshot),
             None => self.read().await,
         }
@@ -116,31 +117,6 @@ impl WorkerConnection {
     pub async fn refresh(&self, since: Option<Instant>) {
         drop(self.slot.lock().await);
         let _ = self.recent(since).await;
-    }
-
-    /// The cheap look: a time at which `worker` was still the current one. If none, read the node.
-    pub async fn current_at(&self, worker: Worker) -> Option<Timestamp> {
-        let mut slot = self.slot.lock().await;
-        // Right after somebody's read a poll learns nothing, and would delay the write that follows.
-        if let Some(read) = self.last_read().filter(|read| read.answered.elapsed() < JUST_READ) {
-            return (read.snapshot.worker == worker).then_some(read.snapshot.at);
-        }
-        let (mut client, connected) = slot.take()?;
-        let asked = self.sink.clock.now();
-        match client.info().instrument(span(&self.node)).await {
-            Ok(info) if !info.stopping => {
-                *slot = Some((client, connected));
-                self.sink.view(&self.node, |view| view.seen = Some(asked));
-                return (info.worker == worker).then_some(asked);
-            }
-            Ok(_) => {
-                *slot = Some((client, connected));
-                self.goes(connected, Cause::Reload);
-            }
-            Err(ProtocolError::Silent(_)) => self.goes(connected, Cause::Unseen),
-            Err(_) => self.goes(connected, Cause::Restart),
-        }
-        None
     }
 
     /// Whether ours is the only connection to `worker`'s admin sockets. A master does not list its own.
@@ -174,10 +150,16 @@ impl WorkerConnection {
             Ok(applied) => Observation::Up(applied.snapshot.clone()),
             Err(failed) => failed.error.observation(),
         };
+        self.remember(observation, asked, asked);
+        result
+    }
+
+    fn remember(&self, observation: Observation, asked: Instant, whole_asked: Instant) {
         lock(&self.history).last = observation.snapshot().map(|snapshot| LastRead {
             snapshot: snapshot.clone(),
             asked,
             answered: Instant::now(),
+            whole_asked,
         });
         self.sink.view(&self.node, |view| {
             view.seen = match view.observation.insert(observation) {
@@ -187,7 +169,6 @@ impl WorkerConnection {
             };
             view.tally();
         });
-        result
     }
 
     async fn exchange_on(&self, slot: &mut Slot, write: Option<Write<'_>>) -> Result<Applied, WriteError> {
