@@ -15,21 +15,28 @@ pub struct Processes {
     pub old_workers: Vec<u32>,
 }
 
-pub struct Master(Framed);
+pub struct Master {
+    framed: Framed,
+    /// Every use begins with the list, so it is asked for along with the prompt.
+    first_list: Option<String>,
+}
 
 impl Master {
     pub async fn open(reader: Reader, writer: Writer, timeout: Duration) -> Result<Self, ProtocolError> {
-        let mut master = Self(Framed::new(reader, writer, timeout));
-        master.ask("prompt").await?;
-        Ok(master)
+        let mut framed = Framed::new(reader, writer, timeout);
+        let first_list = framed.exchange("prompt\nshow proc\n", 2).await?.pop();
+        Ok(Self { framed, first_list })
     }
 
     async fn ask(&mut self, command: &str) -> Result<String, ProtocolError> {
-        Ok(self.0.exchange(&format!("{command}\n"), 1).await?.concat())
+        Ok(self.framed.exchange(&format!("{command}\n"), 1).await?.concat())
     }
 
     pub async fn processes(&mut self) -> Result<Processes, ProtocolError> {
-        parse::processes(&self.ask("show proc").await?)
+        match self.first_list.take() {
+            Some(list) => parse::processes(&list),
+            None => parse::processes(&self.ask("show proc").await?),
+        }
     }
 
     /// The statistics of every old worker that is still running. After a failed reload HAProxy
@@ -67,7 +74,7 @@ impl Master {
 
     /// Resolves when the master re-executes itself, which it does first in every reload.
     pub async fn closed(&mut self) {
-        self.0.closed().await;
+        self.framed.closed().await;
     }
 }
 
