@@ -1,4 +1,5 @@
-//! Rolls, weights, ramps and drills, each killed at every journal record and then resumed.
+//! Rolls, weights, ramps and drills, each killed at every journal record and then resumed; and a pool
+//! that is killed under them.
 
 use std::time::Duration;
 
@@ -105,10 +106,43 @@ async fn kill_at(record: usize, job: &Job) -> bool {
     was_killed
 }
 
+fn runtime() -> tokio::runtime::Runtime {
+    tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap()
+}
+
 fn kill_at_every_record(job: Job) {
-    let runtime =
-        || tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
     assert!((1..).take_while(|record| runtime().block_on(kill_at(*record, &job))).count() > 10);
+}
+
+/// The pool dies `after` the change has begun. Returns whether that was before the change's end.
+async fn kill_the_pool(after: Duration) -> bool {
+    let sim = Sim::new(&fleet());
+    sim.lock().judged = false;
+    let pool = process::run_line(&sim, 1, Pid(1), "pool --for 1h", Duration::ZERO);
+    let change = async {
+        tokio::time::sleep(Duration::from_secs(2)).await;
+        sim.later(after, |state| state.desks[1].process.iter().for_each(|pool| pool.dead.cancel()));
+        for (line, s1) in [("maint s1 --change C --drain 2s", Admin::Maint), ("restore C", Admin::Ready)] {
+            assert_eq!(run(&sim, line).await, Some(0), "`{line}` with the pool killed after {after:?}");
+            for machine in sim.lock().fleet.machines.values() {
+                assert_eq!(machine.pins().len(), if s1 == Admin::Maint { 2 } else { 0 }, "{after:?}");
+                for server in &machine.daemon.as_ref().unwrap().current.servers.all {
+                    let wanted = if server.line.row.server.as_ref() == "s1" { s1 } else { Admin::Ready };
+                    assert_eq!(server.state().admin, wanted, "{after:?}");
+                }
+            }
+        }
+        sim.lock().desks[1].process.is_none()
+    };
+    let (exit, was_killed) = futures::future::join(pool, change).await;
+    assert_eq!(exit, None);
+    was_killed
+}
+
+#[test]
+fn a_change_goes_on_whenever_its_pool_is_killed() {
+    let kill = |step: &u32| runtime().block_on(kill_the_pool(Duration::from_millis(37) * *step));
+    assert!((0..).take_while(kill).count() > 50);
 }
 
 #[test]
