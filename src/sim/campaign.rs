@@ -37,6 +37,8 @@ enum Task {
     },
     /// Prints the smallest scenario that fails as this one does
     Shrink { seed_or_file: String },
+    /// Times a whole change on this many nodes, with no faults
+    Scale { nodes: u16 },
 }
 
 #[derive(Args)]
@@ -77,11 +79,22 @@ pub fn main() -> ExitCode {
             println!("{}", smallest(&scenario, &violation));
             Ok(true)
         }),
+        Task::Scale { nodes } => scale(nodes),
     };
     passed.inspect_err(|error| eprintln!("sim: {error}")).map_or(2, |passed| u8::from(!passed)).into()
 }
 
 type Failure = Box<dyn std::error::Error>;
+
+fn scale(nodes: u16) -> Result<bool, Failure> {
+    let times = super::scale::out_and_back(nodes)?;
+    let times = times.iter().map(|(verb, took)| format!("{verb} {:.1} s", took.as_secs_f64()));
+    let status = std::fs::read_to_string("/proc/self/status")?;
+    let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.split_whitespace().next());
+    let peak: u64 = peak.ok_or("the peak memory is unknown")?.parse()?;
+    println!("{nodes} nodes: {}; at most {} MB", crate::model::text::join(times, ", "), peak / 1024);
+    Ok(true)
+}
 
 fn load(seed_or_file: &str) -> Result<Scenario, Failure> {
     let Ok(seed) = seed_or_file.parse() else {

@@ -23,6 +23,7 @@ mod judge;
 mod play;
 mod pool;
 mod process;
+mod scale;
 mod scenario;
 mod shrink;
 mod state;
