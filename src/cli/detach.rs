@@ -8,8 +8,11 @@ use tokio::{io::AsyncReadExt, process::Child};
 
 use super::wiring::Shell;
 
-/// Set for the process that is to stay.
-pub const MARK: &str = "HAFLEET_DETACHED";
+const MARK: &str = "HAFLEET_DETACHED";
+
+pub fn is_the_one_to_stay() -> bool {
+    std::env::var_os(MARK).is_some()
+}
 
 /// Returns the other process once it has let go of the terminal, or has ended.
 pub async fn start_again(shell: &Shell) -> io::Result<Child> {

@@ -22,7 +22,7 @@ use crate::{
 };
 
 pub async fn run(shell: &Shell, args: &Pool) -> Ending {
-    match (args.stop, args.detach && !args.detached) {
+    match (args.stop, args.detach && !detach::is_the_one_to_stay()) {
         (true, _) => stop(shell).await,
         (false, true) => start_detached(shell).await,
         (false, false) => keep(shell, args).await,

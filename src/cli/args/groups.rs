@@ -34,9 +34,6 @@ pub struct Pool {
     /// End the pool that is running
     #[arg(long, conflicts_with_all = ["length", "detach", "zones", "roles", "names"])]
     pub stop: bool,
-    /// This is the process that --detach has started
-    #[arg(long, hide = true, env = crate::cli::detach::MARK)]
-    pub detached: bool,
     #[command(flatten)]
     pub select: Select,
 }
