@@ -48,6 +48,24 @@ pub fn idle() {
     );
 }
 
+/// Ten rows held on one node of 10,000 servers, over SSH.
+pub fn large_node() {
+    let backends = |count: usize| -> String {
+        (0..count).map(|at| format!("backend b{at}\n server-template s {} {{b}}\n", 10_000 / count)).collect()
+    };
+    for (layout, count, rows) in [("100 backends", 100, "'b?/s1'"), ("one backend", 1, "'s1?'")] {
+        let rig =
+            Rig::new(Shape { nodes: 1, ssh: true, backends: Some(backends(count)), ..Shape::default() });
+        rig.ok(&format!("maint {rows} --change C {AT_ONCE}"));
+        assert_eq!(rig.nodes[0].states().unwrap().values().filter(|bits| **bits == 1).count(), 10);
+        let watcher = rig.watcher("C", "");
+        let (pid, cpu) = (watcher.child.id(), cpu_seconds(watcher.child.id()));
+        std::thread::sleep(Duration::from_secs(62));
+        let share = (cpu_seconds(pid) - cpu) / 62.0 * 100.0;
+        println!("{layout}: {share:.1}% of a core, at most {:.0} MB", megabytes(pid, "VmHWM"));
+    }
+}
+
 pub fn scale() {
     println!("| Nodes | Rows changed | Store | Time | Peak memory |\n|---|---|---|---|---|");
     for nodes in [77, 770] {

@@ -2,8 +2,10 @@
 //! Name the parts to run as arguments; `roll`, `soak` and `long-watch` run only when named.
 
 mod exposure;
+mod floor;
 mod footprint;
 mod main_job;
+mod peers;
 mod roll;
 mod speed;
 #[expect(dead_code, reason = "the tests use the rest")]
@@ -12,13 +14,14 @@ mod support;
 
 fn main() {
     let named: Vec<_> = std::env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
-    let parts: [(&str, bool, fn()); 11] = [
-        ("peers", true, speed::peers),
+    let parts: [(&str, bool, fn()); 12] = [
+        ("peers", true, peers::run),
         ("zone", true, speed::zone),
         ("round-trips", true, speed::round_trips),
         ("store", true, speed::store),
         ("exposure", true, exposure::run),
         ("idle", true, footprint::idle),
+        ("large-node", true, footprint::large_node),
         ("scale", true, footprint::scale),
         ("main-job", true, main_job::run),
         ("roll", false, roll::run),

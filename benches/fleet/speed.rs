@@ -7,14 +7,14 @@ use crate::{
     support::{servers::Etcd, *},
 };
 
-const ROUND_TRIP: Duration = Duration::from_millis(80);
+pub const ROUND_TRIP: Duration = Duration::from_millis(80);
 pub const ROWS: &str = "@canary *-us-east1-b* --wave 100% --parallel-zones --yes";
 
 fn selected(row: &str) -> bool {
     row.contains("-cny-") || row.contains("-us-east1-b")
 }
 
-fn commands(node: &LabNode, state: &str) -> String {
+pub fn commands(node: &LabNode, state: &str) -> String {
     let rows = node.states().unwrap().into_keys().filter(|row| selected(row));
     rows.map(|row| format!("set server {row} state {state}")).collect::<Vec<_>>().join(";")
 }
@@ -24,7 +24,7 @@ pub fn timed(rig: &Rig, rows: usize, work: impl FnOnce()) -> f64 {
     let took = seconds(work);
     assert_eq!(rig.states().values().flatten().filter(|(_, bits)| **bits == 1).count(), rows);
     rig.nodes.iter().for_each(|node| drop(node.ask(&commands(node, "ready")).unwrap()));
-    let _ = fs::remove_dir_all(rig.state_folder());
+    let _ = fs::remove_dir_all(rig.state_folder().join("changes"));
     took
 }
 
@@ -32,47 +32,8 @@ pub fn rows_on<'a>(nodes: impl IntoIterator<Item = &'a LabNode>) -> usize {
     nodes.into_iter().map(|node| commands(node, "").split(';').count()).sum()
 }
 
-fn distant(sshd: &str) -> Rig {
+pub fn distant(sshd: &str) -> Rig {
     Rig::new(Shape { nodes: 77, ssh: true, delay: ROUND_TRIP, sshd: sshd.into(), ..Shape::default() })
-}
-
-/// pdsh writes blind, to all nodes at once, through one shared bastion connection.
-fn pdsh(rig: &Rig, key_exchange: &str) {
-    let names = rig.nodes.iter().map(|node| node.name.as_str()).collect::<Vec<_>>().join(",");
-    let (folder, ssh) = (rig.folder.display(), format!("ssh -F shared_config {key_exchange}"));
-    sh(
-        &rig.folder,
-        &format!(
-            "{ssh} -MNf bastion; pdsh -S -R exec -f 100 -w {names} {ssh} %h 'socat - UNIX-CONNECT:{folder}/%h/admin.sock < {folder}/%h/commands'; {ssh} -O exit bastion"
-        ),
-    );
-}
-
-pub fn peers() {
-    println!("| Route | Tool | Median of 3 | Against hafleet |\n|---|---|---|---|");
-    for (route, sshd) in [("socket forwarded", ""), ("socat on the node", "AllowStreamLocalForwarding no")] {
-        let rig = distant(sshd);
-        let config = fs::read_to_string(rig.folder.join("ssh_config")).unwrap();
-        fs::write(
-            rig.folder.join("shared_config"),
-            format!("Host bastion\n ControlPath {}/control\n{config}", rig.folder.display()),
-        )
-        .unwrap();
-        rig.nodes.iter().for_each(|node| {
-            fs::write(node.folder.join("commands"), commands(node, "maint") + "\n").unwrap()
-        });
-        let rows = rows_on(&rig.nodes);
-        let tools: [(&str, &dyn Fn()); 3] = [
-            ("hafleet", &|| drop(rig.ok(&format!("maint {ROWS}")))),
-            ("pdsh + socat", &|| pdsh(&rig, "")),
-            ("pdsh + socat, cheapest key exchange", &|| pdsh(&rig, "-oKexAlgorithms=curve25519-sha256")),
-        ];
-        let runs: Vec<_> = (0..3).map(|_| tools.map(|(_, tool)| timed(&rig, rows, tool))).collect();
-        let of = |tool: usize| median(runs.iter().map(|run| run[tool]).collect());
-        for (at, (name, _)) in tools.iter().enumerate() {
-            println!("| {route}, {rows} rows | {name} | {:.2} s | {:.1} times |", of(at), of(at) / of(0));
-        }
-    }
 }
 
 pub fn zone() {
