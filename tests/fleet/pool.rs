@@ -96,6 +96,8 @@ fn a_pool_logs_in_again_after_a_cut() {
 #[test]
 fn a_connection_is_not_lent_once_its_entry_or_its_way_has_changed() {
     let (rig, _agent) = small(3, "");
+    fs::create_dir(rig.folder.join("more")).unwrap();
+    rig.prefer_in_ssh_config(&format!("Include {}/more/*", rig.folder.display()));
     let (_pool, [first, second, third]) = (pool(&rig, ""), &rig.nodes[..]) else { panic!() };
     let logins = |node: &LabNode| sh(&node.folder, "grep -c Accepted sshd.log").trim().to_owned();
     rig.edit_inventory(|text| {
@@ -106,7 +108,8 @@ fn a_connection_is_not_lent_once_its_entry_or_its_way_has_changed() {
     assert_eq!([first, second, third].map(logins), ["2", "1", "1"]);
     rig.ok("doctor").says("not lent, since the inventory has changed");
 
-    rig.prefer_in_ssh_config(&format!("Host {}\n Port {}", second.name, third.ssh_port));
+    fs::write(rig.folder.join("more/moved"), format!("Host {}\n Port {}", second.name, third.ssh_port))
+        .unwrap();
     for _ in 0..2 {
         rig.ok(&format!("status --node {} --node {}", second.name, third.name));
         assert_eq!([second, third].map(logins), ["1", "2"]);

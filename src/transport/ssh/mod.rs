@@ -5,6 +5,7 @@ mod auth;
 mod certificate;
 mod channel;
 mod config;
+mod config_text;
 mod dialogue;
 mod identity;
 mod known_hosts;

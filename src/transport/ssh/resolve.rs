@@ -10,13 +10,16 @@ use tokio::{
     sync::{Mutex, Semaphore},
     time::Instant,
 };
-use wildmatch::WildMatch;
 
-use super::{Shared, stamps::Stamps};
+use super::{
+    Shared,
+    config_text::{HostLine, host_lines, include_places},
+    stamps::Stamps,
+};
 use crate::transport::{Settings, TransportError, within};
 
-/// An Include may gain a file that no stamp covers.
-const SHARED_FOR: Duration = Duration::from_secs(5);
+/// How long an answer counts that a `Match exec` or the like has had a say in.
+const UNSTEADY_FOR: Duration = Duration::from_secs(5);
 /// A `Match exec` may hang, and one host's must not hold up the others.
 const FIRST_ANSWER: Duration = Duration::from_millis(250);
 
@@ -36,7 +39,6 @@ pub struct Resolver {
 
 /// The config, as far as it tells hosts apart.
 struct Layout {
-    read: Instant,
     sources: Stamps,
     /// `None` if it does so by more than `Host` lines.
     host_lines: Option<Vec<HostLine>>,
@@ -51,9 +53,6 @@ struct Sample {
     name: String,
     dump: Dump,
 }
-
-/// Its patterns, each with whether it is negated.
-struct HostLine(Vec<(bool, WildMatch)>);
 
 impl Default for Resolver {
     fn default() -> Self {
@@ -71,7 +70,7 @@ impl Resolver {
         let Ok(mut known) = tokio::time::timeout(FIRST_ANSWER, self.layout.lock()).await else {
             return in_turn().await;
         };
-        let (layout, own) = match known.clone().filter(|layout| layout.is_current()) {
+        let (layout, own) = match known.clone().filter(|layout| layout.sources.are_current()) {
             Some(layout) => (layout, None),
             None => {
                 let dump = in_turn().await?;
@@ -106,17 +105,12 @@ impl Layout {
         let lines = |file| host_lines(&std::fs::read_to_string(file).ok()?);
         let host_lines = dump.files.iter().map(lines).collect::<Option<Vec<_>>>();
         Self {
-            read: Instant::now(),
             sources: dump.sources.clone(),
             host_lines: host_lines
                 .filter(|files| !files.is_empty())
                 .map(|files| files.into_iter().flatten().collect()),
             samples: Shared::default(),
         }
-    }
-
-    fn is_current(&self) -> bool {
-        (self.host_lines.is_none() || self.read.elapsed() < SHARED_FOR) && self.sources.are_current()
     }
 
     fn samples_for<'a>(&self, arguments: &'a [String]) -> Option<(&'a str, Arc<Mutex<Vec<Sample>>>)> {
@@ -130,34 +124,6 @@ impl Layout {
         let matching = lines.filter(|(_, line)| line.matches(name)).map(|(at, _)| at).collect();
         Some((name, self.samples.get((flags.into(), matching), Mutex::default)))
     }
-}
-
-impl HostLine {
-    fn matches(&self, name: &str) -> bool {
-        let mut matching = self.0.iter().filter(|(_, pattern)| pattern.matches(name)).peekable();
-        matching.peek().is_some() && matching.all(|(negated, _)| !negated)
-    }
-}
-
-/// `None` if anything else in the file could tell one host from another, or a line is unusual.
-fn host_lines(config: &str) -> Option<Vec<HostLine>> {
-    let mut found = Vec::new();
-    for line in config.lines().map(str::trim).filter(|line| !line.starts_with('#')) {
-        let (keyword, rest) = line.split_once([' ', '\t', '=']).unwrap_or((line, ""));
-        let rest = rest.trim_start_matches([' ', '\t', '=']);
-        let is_usual = |c: char| c.is_ascii_alphanumeric() || " \t._-:*?!".contains(c);
-        let pattern = |word: &str| (word.starts_with('!'), WildMatch::new(word.trim_start_matches('!')));
-        match &keyword.to_lowercase()[..] {
-            "host" if rest.chars().all(is_usual) => {
-                found.push(HostLine(rest.split_whitespace().map(pattern).collect()))
-            }
-            "host" | "match" | "canonicalizehostname" => return None,
-            "include" if rest.contains('%') => return None,
-            other if other.contains('"') => return None,
-            _ => {}
-        }
-    }
-    Some(found)
 }
 
 /// The answer for `name`, if the two differ only by their names. ControlPath often has a hash
@@ -194,7 +160,12 @@ pub async fn ask_ssh(settings: &Settings, arguments: &[String]) -> Result<Dump, 
     let read = said.lines().filter_map(|line| line.strip_prefix("debug1: Reading configuration data "));
     let files = Vec::from_iter(read.map(PathBuf::from));
     let not_yet_made = settings.ssh_config.is_none().then(|| settings.home.join(".ssh/config"));
-    let sources = Stamps::default().and(files.iter().chain(&not_yet_made));
+    let places = |file| include_places(&std::fs::read_to_string(file).ok()?, &settings.home);
+    let sources = match files.iter().map(places).collect::<Option<Vec<_>>>() {
+        Some(places) => Stamps::default().and(places.iter().flatten()),
+        None => Stamps::until(Instant::now() + UNSTEADY_FOR),
+    };
+    let sources = sources.and(files.iter().chain(&not_yet_made));
     Ok(Dump { text: String::from_utf8_lossy(&output.stdout).into(), sources, files })
 }
 
