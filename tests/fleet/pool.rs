@@ -161,3 +161,31 @@ fn a_run_and_its_watch_go_on_when_the_pool_is_killed_or_freezes() {
         assert!(rig.states() == baseline && rig.has_no_pins(), "{signal}");
     }
 }
+
+#[test]
+fn a_watch_whose_own_login_may_not_forward_goes_on_after_the_pool() {
+    let (rig, _agent) = small(1, "");
+    let pool = pool(&rig, "");
+    rig.ok(&format!("maint a --change C {AT_ONCE}"));
+    let watcher = rig.watcher("C", "");
+    reconfigure_sshd(&rig.nodes[0], "AllowStreamLocalForwarding no");
+    pool.stop("KILL");
+    rig.nodes[0].ask("set server web/a state ready").unwrap();
+    watcher.wait_for("REPAIRED");
+}
+
+#[test]
+fn a_watch_that_cannot_log_in_by_itself_gets_a_node_back_through_the_pool() {
+    let (rig, agent) = small(1, "");
+    agent.certify(&rig, "");
+    let _pool = pool(&rig, "--timeout 1s");
+    agent.token.lock().unwrap().refuse_next = usize::MAX;
+    rig.ok(&format!("maint a --change C {AT_ONCE}"));
+    let (watcher, node) = (rig.watcher("C", ""), &rig.nodes[0]);
+    sh(&node.folder, "kill -STOP $(cat sshd.pid)");
+    rig.relay.as_ref().unwrap().cut();
+    watcher.wait_for("without the pool");
+    sh(&node.folder, "kill -CONT $(cat sshd.pid)");
+    node.ask("set server web/a state ready").unwrap();
+    watcher.wait_for("REPAIRED");
+}

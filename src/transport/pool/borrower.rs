@@ -2,7 +2,7 @@
 //! login of the command's own from then on.
 
 use std::{
-    collections::HashSet,
+    collections::{HashMap, HashSet},
     path::PathBuf,
     sync::{
         Arc, Mutex,
@@ -58,8 +58,8 @@ impl Network for Borrower {
         if node.via != Via::Ssh {
             return own;
         }
-        let (was_lent, on_its_own) = Default::default();
-        Arc::new(Borrowed { node: node.clone(), pool: self.pool.clone(), own, was_lent, on_its_own })
+        let (was_lent, on_its_own, routes) = Default::default();
+        Arc::new(Borrowed { node: node.clone(), pool: self.pool.clone(), own, was_lent, on_its_own, routes })
     }
 
     async fn run_here(
@@ -96,15 +96,31 @@ impl PoolClient {
 struct Borrowed {
     node: Node,
     pool: Arc<PoolClient>,
-    /// It also remembers the routes.
     own: Arc<dyn NodeTransport>,
     was_lent: AtomicBool,
-    on_its_own: AtomicBool,
+    on_its_own: Mutex<Option<Declined>>,
+    /// Those through the pool. That its login may forward a socket says nothing of another login.
+    routes: Mutex<HashMap<Socket, Route>>,
 }
 
 impl Borrowed {
+    fn is_on_its_own(&self) -> bool {
+        lock(&self.on_its_own).is_some()
+    }
+
+    /// A node that neither could log in to may only be rebooting, so the pool is asked first again.
+    async fn by_itself<T>(
+        &self,
+        work: impl Future<Output = Result<T, TransportError>>,
+    ) -> Result<T, TransportError> {
+        work.await.inspect_err(|error| {
+            let failed = !matches!(error, TransportError::NotListening(_));
+            lock(&self.on_its_own).take_if(|why| failed && *why == Declined::NoLogin);
+        })
+    }
+
     async fn borrow(&self) -> Option<Wire> {
-        if self.on_its_own.load(Relaxed) {
+        if self.is_on_its_own() {
             return None;
         }
         let mut wire = match self.pool.socket.connect().await {
@@ -122,7 +138,7 @@ impl Borrowed {
     }
 
     fn give_up<T>(&self, why: Declined) -> Option<T> {
-        self.on_its_own.store(true, Relaxed);
+        *lock(&self.on_its_own) = Some(why);
         if why != Declined::NotPooled && lock(&self.pool.told).insert(why) {
             self.pool.operator.note(format!(
                 "logging in to {}, and any node like it, without the pool: {why}",
@@ -155,7 +171,7 @@ impl NodeTransport for Borrowed {
     async fn open(&self, socket: &Socket) -> Result<(Pipe, Route), TransportError> {
         match self.open_pooled(socket, None).await {
             Some(opened) => opened,
-            None => self.own.open(socket).await,
+            None => self.by_itself(self.own.open(socket)).await,
         }
     }
 
@@ -166,20 +182,25 @@ impl NodeTransport for Borrowed {
     ) -> Result<(Pipe, Route), TransportError> {
         match self.open_pooled(socket, Some(limit)).await {
             Some(opened) => opened,
-            None => self.own.open_with_idle_limit(socket, limit).await,
+            None => self.by_itself(self.own.open_with_idle_limit(socket, limit)).await,
         }
     }
 
     fn answered(&self, socket: &Socket, route: Route) {
-        self.own.answered(socket, route);
+        match self.is_on_its_own() {
+            true => self.own.answered(socket, route),
+            false => lock(&self.routes).extend([(socket.clone(), route)]),
+        }
     }
 
     fn route(&self, socket: &Socket) -> Option<Route> {
-        self.own.route(socket)
+        if self.is_on_its_own() { self.own.route(socket) } else { lock(&self.routes).get(socket).copied() }
     }
 
     async fn run(&self, command: &NodeCommand, limit: Duration) -> Result<Output, TransportError> {
-        let Some(mut wire) = self.borrow().await else { return self.own.run(command, limit).await };
+        let Some(mut wire) = self.borrow().await else {
+            return self.by_itself(self.own.run(command, limit)).await;
+        };
         let (why, stderr) =
             match self.pool.ask(&mut wire, &Request::Run { command: command.clone(), limit }).await {
                 Some(Reply::Ran(output)) => return Ok(output),
