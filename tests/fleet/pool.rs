@@ -189,3 +189,15 @@ fn a_watch_that_cannot_log_in_by_itself_gets_a_node_back_through_the_pool() {
     node.ask("set server web/a state ready").unwrap();
     watcher.wait_for("REPAIRED");
 }
+
+#[test]
+fn a_command_that_ends_while_its_socket_opens_leaves_no_connection_behind() {
+    let delay = std::time::Duration::from_millis(600);
+    let rig = Rig::new(Shape { nodes: 1, ssh: true, delay, backends: Some(PAIR.into()), ..Shape::default() });
+    let _pool = pool(&rig, "");
+    let others = || rig.nodes[0].ask("show sess").unwrap().matches("fe=GLOBAL").count() - 1;
+    let status = rig.spawn("status");
+    until("sshd has connected", || others() == 1);
+    status.stop("KILL");
+    until("all have gone", || others() == 0);
+}

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use futures::TryFutureExt;
 use russh::{Channel, ChannelMsg, client::Msg};
 
 use super::{Remote, Session};
@@ -12,6 +13,18 @@ use crate::{
 
 const MOST_CONNECTIONS: usize = 4;
 
+/// A channel that was opened for somebody who has stopped waiting. russh would leave it open for as
+/// long as the connection, where it takes one of sshd's sessions or of a master's ten connections.
+struct Unclaimed(Option<Channel<Msg>>);
+
+impl Drop for Unclaimed {
+    fn drop(&mut self) {
+        if let Some((channel, runtime)) = self.0.take().zip(tokio::runtime::Handle::try_current().ok()) {
+            runtime.spawn(async move { channel.close().await });
+        }
+    }
+}
+
 impl Remote {
     /// `None` if the server refuses the channel. A connection that has died unnoticed is
     /// replaced once.
@@ -21,13 +34,15 @@ impl Remote {
         open: impl Fn(Session) -> F,
     ) -> Result<Option<Channel<Msg>>, TransportError>
     where
-        F: Future<Output = Result<Channel<Msg>, russh::Error>>,
+        F: Future<Output = Result<Channel<Msg>, russh::Error>> + Send + 'static,
     {
         let mut replaced = false;
         loop {
             let session = self.session(index).await?;
-            match within(self.pool.settings.timeout, "opening an ssh channel", open(session.clone())).await? {
-                Ok(channel) => return Ok(Some(channel)),
+            let opening = tokio::spawn(open(session.clone()).map_ok(|channel| Unclaimed(Some(channel))));
+            let opened = within(self.pool.settings.timeout, "opening an ssh channel", opening).await?;
+            match opened.unwrap_or(Err(russh::Error::Disconnect)) {
+                Ok(mut channel) => return Ok(channel.0.take()),
                 Err(russh::Error::ChannelOpenFailure(_)) => return Ok(None),
                 Err(error) => {
                     self.discard(&session).await;
@@ -55,14 +70,7 @@ impl Remote {
     }
 
     pub async fn forward(&self, socket: &Socket) -> Result<Option<Pipe>, TransportError> {
-        let channel = self.open(0, |session| async move {
-            match socket {
-                Socket::Unix(path) => session.channel_open_direct_streamlocal(path).await,
-                Socket::Tcp { host, port } => {
-                    session.channel_open_direct_tcpip(host.as_ref(), (*port).into(), "127.0.0.1", 0).await
-                }
-            }
-        });
+        let channel = self.open(0, |session| forward(session, socket.clone()));
         Ok(channel.await?.map(|channel| Pipe::of(channel.into_stream())))
     }
 
@@ -108,5 +116,14 @@ impl Remote {
             pump.end(status).await;
         });
         Ok(Pipe { reader, writer })
+    }
+}
+
+async fn forward(session: Session, socket: Socket) -> Result<Channel<Msg>, russh::Error> {
+    match socket {
+        Socket::Unix(path) => session.channel_open_direct_streamlocal(path).await,
+        Socket::Tcp { host, port } => {
+            session.channel_open_direct_tcpip(host.as_ref(), port.into(), "127.0.0.1", 0).await
+        }
     }
 }

@@ -51,6 +51,15 @@ impl Drop for Expected<'_> {
     }
 }
 
+/// Takes the reminder to touch away, also when the login is given up.
+struct Reminder<'a>(&'a dyn Operator);
+
+impl Drop for Reminder<'_> {
+    fn drop(&mut self) {
+        self.0.touch(None);
+    }
+}
+
 impl Queue {
     pub fn new(operator: Arc<dyn Operator>) -> Self {
         Self {
@@ -101,6 +110,7 @@ impl Queue {
     {
         let mut stalled =
             tokio::time::timeout_at(deadline, self.stalled.lock()).await.map_err(|_| Unsigned::Late)?;
+        let _reminder = Reminder(&*self.operator);
         for missed in 0..TRIES {
             if stalled.is_some() || Instant::now() > deadline {
                 break;
@@ -120,14 +130,12 @@ impl Queue {
                 signed = request() => signed.ok(),
             };
             if let Some(signature) = signed {
-                self.operator.touch(None);
                 self.set_fast(missed == 0 && started.elapsed() < SOFTWARE);
                 self.given.fetch_add(1, Relaxed);
                 return Ok(signature);
             }
             tokio::time::sleep_until(started + NOTICEABLE).await;
         }
-        self.operator.touch(None);
         self.set_fast(false);
         stalled.get_or_insert_with(Instant::now);
         Err(Unsigned::Stalled)
