@@ -36,7 +36,7 @@ struct PollState<'a> {
     seen: Timestamp,
     lost: Option<Instant>,
     next_full: Instant,
-    /// A read after which nothing was left to do, and until when a glance that agrees with it is enough.
+    /// A read after which nothing was left to do, and when. For a while a glance that agrees with it is enough.
     at_rest: Option<(Arc<Snapshot>, Instant)>,
     /// Why a new node is not shut down, and when that was tried.
     refused: Option<(Instant, String)>,
@@ -141,10 +141,11 @@ impl PollState<'_> {
         // A live screen shows the traffic, and a doubt is ended only by a pass.
         let needs_all = reconciler.session.cx.steering.attended.load(Relaxed)
             || reconciler.member(|member| member.doubt.is_some() || member.outage.is_some());
-        let Some((passed, _)) = self.at_rest.as_ref().filter(|(_, until)| now < *until && !needs_all) else {
+        let is_young = |(passed, then): &&(Arc<Snapshot>, Instant)| now < *then + reads::whole_every(passed);
+        let Some((passed, then)) = self.at_rest.as_ref().filter(is_young).filter(|_| !needs_all) else {
             return false;
         };
-        let same = reconciler.still_as_in(passed).await;
+        let same = reconciler.still_as_in(passed, *then).await;
         self.next_full = now + DRIFT_EVERY * u32::from(same);
         same
     }
@@ -180,8 +181,7 @@ impl PollState<'_> {
         troubles.extend(self.refused.iter().map(|(_, why)| why.clone()));
         if pass.waiting.is_empty() {
             self.judge(Observation::Up(pass.snapshot.clone()), troubles);
-            let until = now + reads::whole_every(&pass.snapshot);
-            self.at_rest = (!pass.in_doubt && self.alarms.is_silent()).then_some((pass.snapshot, until));
+            self.at_rest = (!pass.in_doubt && self.alarms.is_silent()).then_some((pass.snapshot, now));
         }
         Ok(())
     }

@@ -69,9 +69,13 @@ impl NodeReconciler {
         true
     }
 
-    /// The look for drift on a large node: whether the servers that matter are as a pass left them.
-    pub async fn still_as_in(&self, passed: &Snapshot) -> bool {
+    /// The look for drift on a large node: whether the servers that matter are as a pass left them
+    /// `then`, with no write of ours since.
+    pub async fn still_as_in(&self, passed: &Snapshot, then: Instant) -> bool {
         let mut state = self.state.lock().await;
+        if state.wrote >= Some(then) {
+            return false;
+        }
         let backends = self.session.ledger.read(|change| {
             // A machine that is held by its address may turn up in any backend.
             let anywhere = change.live_steps().any(|it| it.step.rows.is_by_address());
@@ -215,6 +219,7 @@ impl NodeReconciler {
             self.member(|member| commands.iter().filter_map(|command| under_way(command, member)).collect());
         moving.retain(|_| state.put_back.is_empty());
         let permit = self.session.ledger.permit().await?;
+        state.wrote = Some(Instant::now());
         let applied = self
             .remote
             .worker

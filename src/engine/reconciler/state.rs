@@ -27,6 +27,8 @@ pub struct ReconcileState {
     pub current_at: Timestamp,
     /// When the holds were last read on it.
     pub read_at: Timestamp,
+    /// When commands were last sent.
+    pub wrote: Option<Instant>,
     /// Rows found unheld since then; kept if a pass fails, so that the next accounts for them.
     pub lapsed: BTreeSet<RowId>,
     pub pinned: Option<Pinned>,
