@@ -194,6 +194,10 @@ fn a_watch_that_cannot_log_in_by_itself_gets_a_node_back_through_the_pool() {
 fn a_command_that_ends_while_its_socket_opens_leaves_no_connection_behind() {
     let delay = std::time::Duration::from_millis(600);
     let rig = Rig::new(Shape { nodes: 1, ssh: true, delay, backends: Some(PAIR.into()), ..Shape::default() });
+    edit(&rig.nodes[0].folder.join("haproxy.cfg"), |text| {
+        text.replace("stats timeout 30s", "stats timeout 1h")
+    });
+    rig.nodes[0].reload().unwrap();
     let _pool = pool(&rig, "");
     let others = || rig.nodes[0].ask("show sess").unwrap().matches("fe=GLOBAL").count() - 1;
     let status = rig.spawn("status");

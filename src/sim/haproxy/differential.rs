@@ -228,7 +228,9 @@ impl Pair {
 
     /// Every cell that the model prints must come to be the real one.
     fn compare(&mut self) {
-        for (line, between, names) in [("show servers state", ' ', [1, 3]), ("show stat", ',', [0, 1])] {
+        let states = ["show servers state", "show servers state web"].map(|line| (line, ' ', [1, 3]));
+        let stats = ["show stat", "show stat web 6 -1"].map(|line| (line, ',', [0, 1]));
+        for (line, between, names) in states.into_iter().chain(stats) {
             let mut model = table(&self.ask_model(line), between, names);
             model.retain(|cell, _| {
                 !cell.contains("/BACKEND ") || cell.ends_with("status") || cell.ends_with("scur")
