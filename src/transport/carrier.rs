@@ -93,10 +93,11 @@ struct Carried {
 #[async_trait]
 impl NodeTransport for Carried {
     async fn log_in(&self) -> Result<(), TransportError> {
-        match &self.carrier {
-            Carrier::Ssh(remote, _) => remote.log_in().await,
-            Carrier::Local | Carrier::Openssh(_) | Carrier::Exec(_) => Ok(()),
+        if let Carrier::Ssh(remote, _) = &self.carrier {
+            remote.log_in().await?;
+            remote.prime().await;
         }
+        Ok(())
     }
 
     fn route(&self, socket: &Socket) -> Option<Route> {

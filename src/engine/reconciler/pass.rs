@@ -25,6 +25,8 @@ use crate::{
 
 /// How often one command may be sent to one worker in a pass. New commands are progress, and free.
 const MOST_REPEATS: usize = 6;
+const JUST_READ: Duration = Duration::from_millis(20);
+const LONGEST_SKIP: Duration = Duration::from_millis(100);
 const MOST_WORKERS: usize = 8;
 const LONGEST_RELOAD_STORM: Duration = Duration::from_secs(60);
 
@@ -64,7 +66,10 @@ impl NodeReconciler {
     pub async fn unchanged(&self) -> bool {
         let mut state = self.state.lock().await;
         let Some(worker) = state.worker else { return false };
-        let Some(at) = self.remote.worker.current_at(worker).await else { return false };
+        // Right after a rollout's read a poll learns little, and would delay the exchange that follows.
+        let is_busy = self.session.is_rollout() && self.reloading_for().is_none();
+        let lately = if is_busy { self.session.cx.poll.min(LONGEST_SKIP) } else { JUST_READ };
+        let Some(at) = self.remote.worker.current_at(worker, lately).await else { return false };
         state.current_at = state.current_at.max(at);
         true
     }

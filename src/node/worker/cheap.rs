@@ -19,8 +19,6 @@ use crate::{
     node::{NodeError, span},
 };
 
-const JUST_READ: Duration = Duration::from_millis(20);
-
 struct Peek {
     at: Timestamp,
     replies: Vec<String>,
@@ -48,11 +46,10 @@ impl WorkerConnection {
         None
     }
 
-    /// A time at which `worker` was still the current one.
-    pub async fn current_at(&self, worker: Worker) -> Option<Timestamp> {
+    /// A time at which `worker` was still the current one. A read answered `lately` will do.
+    pub async fn current_at(&self, worker: Worker, lately: Duration) -> Option<Timestamp> {
         let mut slot = self.slot.lock().await;
-        // Right after somebody's read a poll learns nothing, and would delay the write that follows.
-        if let Some(read) = self.last_read().filter(|read| read.answered.elapsed() < JUST_READ) {
+        if let Some(read) = self.last_read().filter(|read| read.answered.elapsed() < lately) {
             return (read.snapshot.worker == worker).then_some(read.snapshot.at);
         }
         Some(self.peek(&mut slot, worker, "").await?.at)

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use futures::TryFutureExt;
+use futures::{FutureExt, TryFutureExt};
 use russh::{Channel, ChannelMsg, client::Msg};
 
 use super::{Remote, Session};
@@ -67,6 +67,25 @@ impl Remote {
                 let _ = session.send_keepalive(false).await;
             }
         });
+    }
+
+    /// Runs `true` once on the host and on each bastion, where that is allowed. sshd holds small replies
+    /// back (Nagle) until a connection has run a command, which can double every round trip.
+    pub async fn prime(&self) {
+        let first = self.hop.state.lock().await.sessions.first().cloned();
+        let way = std::iter::successors(first, |session| Some(session.through.as_ref()?.1.clone()));
+        let prime = async |session: Session| {
+            let run = async {
+                let mut opened = Unclaimed(session.channel_open_session().await.ok());
+                let channel = opened.0.as_mut()?;
+                channel.exec(true, "true").await.ok()?;
+                while let ChannelMsg::WindowAdjusted { .. } = channel.wait().await? {}
+                Some(())
+            };
+            let limit = self.pool.settings.timeout;
+            session.primed.get_or_init(|| tokio::time::timeout(limit, run).map(drop)).await;
+        };
+        futures::future::join_all(way.map(prime)).await;
     }
 
     pub async fn forward(&self, socket: &Socket) -> Result<Option<Pipe>, TransportError> {

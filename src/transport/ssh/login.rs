@@ -121,6 +121,7 @@ pub async fn log_in(remote: &Remote, target: &Target) -> Result<Session, Transpo
                             host_key,
                             through: carrier,
                             grounds,
+                            primed: Default::default(),
                         }));
                     }
                     Err(setback) => setback,

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use futures::{FutureExt, future::BoxFuture};
 use russh::client::Handle;
-use tokio::sync::Mutex;
+use tokio::sync::{Mutex, OnceCell};
 
 use super::{
     Remote, Session,
@@ -22,6 +22,8 @@ pub struct Connection {
     pub through: Option<(Remote, Session)>,
     /// The ssh config and known_hosts as they last vouched for it; `None` once they no longer do.
     pub grounds: Mutex<Option<Stamps>>,
+    /// Set once `true` has been tried on it.
+    pub primed: OnceCell<()>,
 }
 
 impl std::ops::Deref for Connection {
