@@ -232,20 +232,22 @@ impl Change {
 
     /// Nodes on which a restore that was given up has undone rows that no step holds again.
     pub fn undone(&self) -> impl Iterator<Item = (&NodeName, StepNo)> {
+        self.members.keys().filter_map(|name| Some((name, self.undone_on(name)?)))
+    }
+
+    pub fn undone_on(&self, name: &NodeName) -> Option<StepNo> {
         let going_back = self.roll.is_some() || self.restore_options().is_some() || self.closed.is_some();
-        self.members.iter().filter(move |_| !going_back).filter_map(|(name, member)| {
-            let undone = |(id, record): &(&RowId, &RowRecord)| {
-                let decider = self.decider(name, id, record.before.address);
-                record.lifecycle == RowLifecycle::Restored
-                    && decider.is_none()
-                    && !self.step(record.last_step).turned_back
-            };
-            let unweighed = |record: &&WeightRecord| {
-                record.lifecycle == RowLifecycle::Restored && !self.step(record.last_step).turned_back
-            };
-            let state = member.rows.iter().find(undone).map(|(_, record)| record.admin.owner);
-            Some((name, state.or(member.weights.values().find(unweighed).map(|record| record.weight.owner))?))
-        })
+        let member = self.members.get(name).filter(|_| !going_back)?;
+        let undone = |(id, record): &(&RowId, &RowRecord)| {
+            record.lifecycle == RowLifecycle::Restored
+                && self.decider(name, id, record.before.address).is_none()
+                && !self.step(record.last_step).turned_back
+        };
+        let unweighed = |record: &&WeightRecord| {
+            record.lifecycle == RowLifecycle::Restored && !self.step(record.last_step).turned_back
+        };
+        let state = member.rows.iter().find(undone).map(|(_, record)| record.admin.owner);
+        state.or(member.weights.values().find(unweighed).map(|record| record.weight.owner))
     }
 
     /// The deadline of the latest step that set one.

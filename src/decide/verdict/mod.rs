@@ -127,9 +127,7 @@ pub fn problems(change: &Change, scope: &Scope, member: &Member, found: &Observe
 /// What `verify --holding` adds: a change that is as it wants to be, but holds less than its steps asked for.
 pub fn short_of_holding(change: &Change, node: &NodeName) -> Option<Problem> {
     match change.phase() {
-        Phase::Holding => {
-            change.undone().find(|(undone, _)| *undone == node).map(|(_, step)| Problem::Undone(step))
-        }
+        Phase::Holding => change.undone_on(node).map(Problem::Undone),
         phase => Some(Problem::NotHolding(phase)),
     }
 }

@@ -24,6 +24,8 @@ pub(super) struct Round<'a> {
     pub rollout: &'a Rollout<'a>,
     plan: &'a Plan,
     waves_before: usize,
+    /// The last stage that has a wave for each node.
+    last_stages: BTreeMap<&'a NodeName, Stage>,
     /// Nodes that wait for the next round.
     deferred: RefCell<BTreeSet<NodeName>>,
     /// Nodes whose servers are on a ramp, with how many rows have changed.
@@ -34,7 +36,10 @@ pub(super) struct Round<'a> {
 
 impl<'a> Round<'a> {
     pub fn new(rollout: &'a Rollout<'a>, plan: &'a Plan) -> Self {
+        let nodes_of =
+            |it: &'a StagePlan| it.waves.iter().flat_map(|wave| &wave.nodes).map(|node| (node, it.stage));
         Self {
+            last_stages: plan.stages.iter().flat_map(nodes_of).collect(),
             rollout,
             plan,
             waves_before: rollout.waves_begun.get(),
@@ -61,13 +66,9 @@ impl<'a> Round<'a> {
         let sessions = mark.as_ref().map_or(0, |snapshot| taken_out.usage(snapshot).open);
         rollout.ledger().record(Event::Done { stage, node: node.clone(), changed, sessions });
         rollout.rows_changed.set(rollout.rows_changed.get() + changed);
-        let mut later =
-            self.plan.stages.iter().skip_while(|it| it.stage != stage).skip(1).flat_map(|it| &it.waves);
-        reconciler.show(if later.any(|wave| wave.nodes.contains(node)) {
-            Activity::Waiting
-        } else {
-            Activity::Done
-        });
+        let mut later = self.plan.stages.iter().skip_while(|it| it.stage != stage).skip(1);
+        let has_more = later.any(|it| self.last_stages.get(node) == Some(&it.stage));
+        reconciler.show(if has_more { Activity::Waiting } else { Activity::Done });
         self.follow_traffic(stage, reconciler, changed).await;
     }
 
