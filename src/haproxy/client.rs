@@ -31,12 +31,17 @@ pub struct Exchange {
 
 impl Client {
     pub fn new(reader: Reader, writer: Writer, timeout: Duration) -> Self {
-        Self { framed: Framed::new(reader, writer, timeout).nudging(), admin_level: None, master: None }
+        Self { framed: Framed::new(reader, writer, timeout), admin_level: None, master: None }
     }
 
     /// On a master socket. The master hangs up when it reloads.
     pub fn through_master(reader: Reader, writer: Writer, timeout: Duration) -> Self {
         Self { master: Some(ThroughMaster::default()), ..Self::new(reader, writer, timeout) }
+    }
+
+    /// For a stream that comes through an sshd which holds small replies back.
+    pub fn nudge(&mut self) {
+        self.framed.nudge();
     }
 
     /// Whether a master has said that its worker came from a reload, and not from a start.

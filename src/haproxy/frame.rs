@@ -31,8 +31,8 @@ impl Framed {
     /// sshd holds the rest of a reply back until its first part is acknowledged (Nagle), and a
     /// silent receiver delays that by 40 ms. So a partial reply is answered with a space, which
     /// carries the acknowledgement and only indents the next command.
-    pub fn nudging(self) -> Self {
-        Self { nudges: 8, ..self }
+    pub fn nudge(&mut self) {
+        self.nudges = 8;
     }
 
     /// Sends `count` lines and returns their replies. HAProxy stops reading while its replies
@@ -72,7 +72,7 @@ impl Framed {
                 }
             }
             replies.compact();
-            replies.buffer.shrink_to(4096);
+            replies.buffer.shrink_to_fit();
             Ok(answered)
         };
         tokio::select! {
@@ -84,7 +84,7 @@ impl Framed {
 
     /// Resolves when the other side closes the connection.
     pub async fn closed(&mut self) {
-        let _ = tokio::io::copy(&mut self.reader, &mut tokio::io::sink()).await;
+        while self.reader.read_u8().await.is_ok() {}
     }
 }
 

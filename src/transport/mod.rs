@@ -53,6 +53,10 @@ pub trait NodeTransport: Send + Sync {
     fn route(&self, _socket: &Socket) -> Option<Route> {
         None
     }
+    /// Whether an sshd on the way may hold a small reply back until the one before is acknowledged.
+    fn delays_replies(&self) -> bool {
+        true
+    }
     /// An error, or an output with no status, leaves open whether the command ran.
     async fn run(&self, command: &NodeCommand, limit: Duration) -> Result<Output, TransportError>;
 }

@@ -237,13 +237,17 @@ impl WorkerConnection {
 
     async fn open(&self) -> Result<(Client, Route), NodeError> {
         let socket = &self.node.socket;
-        Ok(if self.node.is_master_only() {
+        let (mut client, route) = if self.node.is_master_only() {
             let (pipe, route) = self.transport.open_with_idle_limit(socket, CLI_TIMEOUT).await?;
             (Client::through_master(pipe.reader, pipe.writer, self.timeout), route)
         } else {
             let (pipe, route) = self.transport.open(socket).await?;
             (Client::new(pipe.reader, pipe.writer, self.timeout), route)
-        })
+        };
+        if self.transport.delays_replies() {
+            client.nudge();
+        }
+        Ok((client, route))
     }
 
     /// A master's socket refuses while it reloads, and its worker serves all that time. So a refusal

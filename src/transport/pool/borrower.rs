@@ -186,6 +186,10 @@ impl NodeTransport for Borrowed {
         }
     }
 
+    fn delays_replies(&self) -> bool {
+        self.is_on_its_own()
+    }
+
     fn answered(&self, socket: &Socket, route: Route) {
         match self.is_on_its_own() {
             true => self.own.answered(socket, route),

@@ -61,6 +61,9 @@ impl Remote {
         else {
             return;
         };
+        if session.primed.initialized() {
+            return;
+        }
         tokio::spawn(async move {
             for pause in [1, 1, 2, 2, 3, 3, 4, 4] {
                 tokio::time::sleep(Duration::from_millis(pause)).await;
