@@ -76,9 +76,9 @@ pub fn unaccounted(
 pub async fn gather(cx: &Context, id: &ChangeId, member: &Member, mut observation: Observation) -> Observed {
     let (remote, mut in_doubt) = (cx.fleet.remote(&member.node), false);
     if let Some((doubt, since)) = &member.doubt {
-        in_doubt = !is_ruled_out(cx, &remote, doubt, *since, &observation).await;
+        in_doubt = !Box::pin(is_ruled_out(cx, &remote, doubt, *since, &observation)).await;
         if !in_doubt {
-            observation = remote.look().await;
+            observation = Box::pin(remote.look()).await;
         }
     }
     let pins = async {

@@ -40,8 +40,7 @@ pub fn out_and_back(nodes: u16) -> Result<Vec<(&'static str, Duration)>, String>
             let (began, pid) = (Instant::now(), Pid(times.len() as u32 + 1));
             let exit = process::run_line(&sim, 0, pid, &format!("{verb} {rest}"), Duration::ZERO).await;
             times.push((verb, began.elapsed()));
-            let mut state = sim.lock();
-            state.trace.clear();
+            let state = sim.lock();
             let as_asked = state.fleet.machines.values().filter(|machine| {
                 let mut servers = machine.daemon.iter().flat_map(|daemon| &daemon.current.servers.all);
                 let wanted = |name: &str| if name == "s1" { s1 } else { Admin::Ready };

@@ -48,7 +48,8 @@ pub struct State {
     pub injected_in_runs: u64,
     pub trace: Vec<(Duration, Happening)>,
     pub judge: Judge,
-    /// The judge knows only generated commands. `jobs` has checks of its own.
+    /// The judge knows only generated commands. `jobs` and `scale` have checks of their own, and keep only
+    /// the ends of runs in the trace.
     pub judged: bool,
     /// Each machine or node that a roll's command has run for, and whether it was out of service.
     pub rolled: Vec<(String, bool)>,
@@ -62,7 +63,9 @@ impl State {
         if self.judged {
             self.judge.see(&happening, self.now, &self.fleet);
         }
-        self.trace.push((self.now, happening));
+        if self.judged || matches!(happening, Happening::Ended { .. }) {
+            self.trace.push((self.now, happening));
+        }
     }
 }
 

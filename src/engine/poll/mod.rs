@@ -87,7 +87,7 @@ impl PollState<'_> {
         let asked = cx.clock.now();
         let cheap = self.lost.is_none() && reconciler.unless_halted(self.nothing_is_new()).await?;
         self.at_rest.take_if(|_| !cheap);
-        let result = if cheap { Ok(None) } else { reconciler.reconcile(freshness).await.map(Some) };
+        let result = if cheap { Ok(None) } else { Box::pin(reconciler.reconcile(freshness)).await.map(Some) };
         match result {
             Err(failure @ (Failure::Interrupted | Failure::Store(_))) => return Err(failure),
             Err(Failure::Node(error))

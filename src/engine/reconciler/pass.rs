@@ -297,7 +297,7 @@ impl NodeReconciler {
         let reloaded = state.is_new(snapshot.worker);
         let leaked = self.account(state, &snapshot).await;
         if reloaded {
-            self.check_pins_after_reload(state, &pins, leaked).await?;
+            Box::pin(self.check_pins_after_reload(state, &pins, leaked)).await?;
         }
         let unpinned = self.pin(state, pins).await?;
         if let Some(cause) = unpinned.clone().filter(|_| !moves.freeing.is_empty()) {

@@ -125,7 +125,7 @@ impl Rollout<'_> {
                 (Some(why), _) => return Err(why.clone()),
                 (None, Some(Ok(observation))) => observation.clone(),
                 (None, Some(Err(failure))) => return Err(failure.to_string()),
-                (None, None) => cx.fleet.remote(&member.node).look().await,
+                (None, None) => Box::pin(cx.fleet.remote(&member.node).look()).await,
             };
             let mut observed = evidence::gather(cx, &change.id, member, observation).await;
             let sessions = self.sessions(member, &observed.observation, self.taking_out()).await;
@@ -139,7 +139,7 @@ impl Rollout<'_> {
             }
             Ok((observed, sessions))
         };
-        let (observed, sessions) = match (self.unless_halted(gather).await, &failure) {
+        let (observed, sessions) = match (self.unless_halted(Box::pin(gather)).await, &failure) {
             (Ok(Ok(gathered)), _) => gathered,
             (Ok(Err(why)), _) => return (name.clone(), vec![Problem::Failed(why)], None),
             (Err(_), Some(why)) => return (name.clone(), vec![Problem::Failed(why.clone())], None),

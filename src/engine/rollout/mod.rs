@@ -27,7 +27,7 @@ use crate::{
     change::Change,
     decide::verdict::Problem,
     journal::Ledger,
-    model::{Closure, Event, HolderRole, NodeName, Outcome, Record, Stage, Summary},
+    model::{Closure, Event, HolderRole, NodeName, Observation, Outcome, Record, Stage, Summary},
     plan::{self, Plan},
     view::Activity,
 };
@@ -54,7 +54,7 @@ pub async fn execute(cx: &Arc<Context>, prepared: Prepared) -> Result<Summary, R
     Box::pin(run(cx, prepared)).await
 }
 
-async fn run(cx: &Arc<Context>, prepared: Prepared) -> Result<Summary, Refusal> {
+async fn run(cx: &Arc<Context>, mut prepared: Prepared) -> Result<Summary, Refusal> {
     let started = Instant::now();
     let Prepared { plan, change, .. } = &prepared;
     let ledger = cx
@@ -79,7 +79,9 @@ async fn run(cx: &Arc<Context>, prepared: Prepared) -> Result<Summary, Refusal> 
     let reconcilers = Reconcilers::new(session.clone());
     prepared.nodes.iter().for_each(|node| drop(reconcilers.of(node)));
 
-    let rollout = Rollout::new(&reconcilers, &prepared, has_rivals);
+    let observations = std::mem::take(&mut prepared.observations);
+    let change = &prepared.change;
+    let rollout = Rollout::new(&reconcilers, &prepared, observations, has_rivals);
     let run = async {
         let rolled = Box::pin(rollout.roll()).await;
         Box::pin(rollout.judge(rolled)).await
@@ -127,7 +129,12 @@ fn end_of_restore(change: &Change, operator: &str) -> Vec<Event> {
 }
 
 impl<'a> Rollout<'a> {
-    fn new(reconcilers: &'a Reconcilers, prepared: &'a Prepared, has_rivals: bool) -> Self {
+    fn new(
+        reconcilers: &'a Reconcilers,
+        prepared: &'a Prepared,
+        observations: BTreeMap<NodeName, Observation>,
+        has_rivals: bool,
+    ) -> Self {
         let session = &reconcilers.session;
         Self {
             session,
@@ -138,7 +145,7 @@ impl<'a> Rollout<'a> {
             rows_changed: Cell::new(0),
             failed: RefCell::default(),
             last_gate_looked: Cell::new(None),
-            gates: Gates::new(&session.cx, &prepared.change, &prepared.observations, |event| {
+            gates: Gates::new(&session.cx, &prepared.change, &observations, |event| {
                 session.ledger.record(event)
             }),
         }

@@ -16,21 +16,23 @@ use crate::{
     plan::guards::Findings,
 };
 
-/// Returns whether there was anything to do.
+/// Returns whether there was anything to do. Every node's poll has room for this future, so what is rare is boxed.
 pub async fn follow_up(reconciler: &NodeReconciler, snapshot: &Snapshot) -> Result<bool, Failure> {
     let released = release_vacated(reconciler, snapshot);
-    let mut acted = match adopt_new_rows(reconciler, snapshot).await {
+    let mut acted = match Box::pin(adopt_new_rows(reconciler, snapshot)).await {
         // The guards may allow it once the old slot is back.
         Err(Failure::Undone { .. }) if released => return Ok(true),
         adopted => adopted?,
     };
-    while acted && adopt_new_rows(reconciler, &reconciler.converge(Freshness::Recent).await?.snapshot).await?
-    {
+    let mut more = acted;
+    while more {
+        let snapshot = reconciler.converge(Freshness::Recent).await?.snapshot;
+        more = Box::pin(adopt_new_rows(reconciler, &snapshot)).await?;
     }
     if let Some(step) = to_be_stopped(reconciler)
         && let Ok(_turn) = reconciler.in_transit.try_lock()
     {
-        stop(reconciler, step).await?;
+        Box::pin(stop(reconciler, step)).await?;
         acted = true;
     }
     Ok(acted || released)
@@ -48,7 +50,7 @@ pub async fn confirm_stop(reconciler: &NodeReconciler) -> Result<(), Failure> {
     let _turn = reconciler.unless_halted(reconciler.in_transit.lock()).await?;
     let Some(step) = unconfirmed() else { return Ok(()) };
     let options = reconciler.session.ledger.read(|change| change.step(step).step.options.clone());
-    shut_down(reconciler, step, &options).await
+    Box::pin(shut_down(reconciler, step, &options)).await
 }
 
 fn to_be_stopped(reconciler: &NodeReconciler) -> Option<StepNo> {
