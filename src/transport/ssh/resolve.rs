@@ -132,10 +132,13 @@ fn infer(first: &Sample, second: &Sample, name: &str) -> Option<Dump> {
     let [ours, theirs] = [first, second].map(|sample| {
         Vec::from_iter(sample.dump.text.lines().filter(|line| !line.starts_with("controlpath ")))
     });
+    let renamed = |line: &str, name: &str| {
+        line.split_once(' ').map(|(key, value)| format!("{key} {}", value.replace(&first.name, name)))
+    };
     let line = |(ours, theirs): (&&str, &&str)| match ours == theirs {
         true => Some(format!("{ours}\n")),
-        false => (ours.replace(&first.name, &second.name) == *theirs)
-            .then(|| ours.replace(&first.name, name) + "\n"),
+        false if renamed(ours, &second.name)? == *theirs => Some(renamed(ours, name)? + "\n"),
+        false => None,
     };
     let text = ours.iter().zip(&theirs).map(line).collect::<Option<_>>()?;
     (ours.len() == theirs.len()).then(|| Dump { text, ..first.dump.clone() })
