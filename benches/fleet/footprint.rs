@@ -51,7 +51,8 @@ pub fn idle() {
 /// Ten rows held on one node of 10,000 servers, over SSH.
 pub fn large_node() {
     let backends = |count: usize| -> String {
-        (0..count).map(|at| format!("backend b{at}\n server-template s {} {{b}}\n", 10_000 / count)).collect()
+        let backend = |at| format!("backend b{at}\n server-template s {} {{b}}\n", 10_000 / count);
+        String::from_iter((0..count).map(backend)) + "backend web\n"
     };
     for (layout, count, rows) in [("100 backends", 100, "'b?/s1'"), ("one backend", 1, "'s1?'")] {
         let rig =
