@@ -304,12 +304,12 @@ impl NodeReconciler {
             return Err(cause.into());
         }
         let (ledger, node) = (&self.session.ledger, || self.name().clone());
-        for (row, found) in moves.left {
+        for (row, found) in moves.left.iter().cloned() {
             ledger.record(Event::Left { node: node(), row, found });
         }
         if !moves.settled.is_empty() {
             let freed = || moves.settled.iter().filter(|id| moves.freeing.contains(*id));
-            self.remember_freed(state, freed());
+            self.remember_freed(state, &moves);
             let down = |id: &&RowId| {
                 snapshot.rows.get(*id).is_some_and(|row| {
                     row.bits.effective() == Admin::Ready

@@ -7,7 +7,7 @@ use tokio::time::Instant;
 use super::{NodeReconciler, doubt::given_up, state::ReconcileState};
 use crate::{
     change::{RowLifecycle, RowRecord},
-    decide::intents,
+    decide::{intents, rows::Moves},
     engine::Failure,
     haproxy::state_file::Pins,
     journal::Ledger,
@@ -96,17 +96,16 @@ impl NodeReconciler {
         Ok(())
     }
 
-    pub(super) fn remember_freed<'a>(
-        &self,
-        state: &mut ReconcileState,
-        rows: impl Iterator<Item = &'a RowId>,
-    ) {
+    /// Of the rows that settle now, those whose pins have gone, or have gone from MAINT to DRAIN.
+    pub(super) fn remember_freed(&self, state: &mut ReconcileState, moves: &Moves) {
         state.freed.retain(|_, (at, _)| at.elapsed() < FREED_FOR);
         self.member(|member| {
-            let held = rows
-                .filter_map(|id| member.rows.get_key_value(id))
-                .filter(|(_, record)| record.is_held() && member.may_have_pins());
-            state.freed.extend(held.map(|(id, record)| (id.clone(), (Instant::now(), record.clone()))));
+            let settled = moves.settled.iter().filter_map(|id| member.rows.get_key_value(id));
+            let freed = settled.filter(|(id, record)| {
+                let loosened = moves.freeing.contains(*id) || record.strictest() > record.admin.want;
+                loosened && record.is_held() && member.may_have_pins()
+            });
+            state.freed.extend(freed.map(|(id, record)| (id.clone(), (Instant::now(), record.clone()))));
         });
     }
 

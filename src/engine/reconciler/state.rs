@@ -33,7 +33,7 @@ pub struct ReconcileState {
     pub lapsed: BTreeSet<RowId>,
     pub pinned: Option<Pinned>,
     pub pin_failure_told: bool,
-    /// Rows that have been let go, as they were held. A reload that was under way brings them back.
+    /// Rows that have been let go or loosened, as they were held. A reload that was under way brings them back.
     pub freed: BTreeMap<RowId, (Instant, RowRecord)>,
     /// How many rows were waiting for checks, and since when no fewer.
     pub returning: Option<(usize, Instant)>,
