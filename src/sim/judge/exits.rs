@@ -77,6 +77,23 @@ impl Judge {
             && !(run.command.verb.target().is_some()
                 && fleet.machines.keys().any(|node| self.nodes[node].down.is_some()))
             && sessions_can_be_counted()
+            && !self.missed_a_reload(pid, fleet)
+    }
+
+    /// Without the master socket, a drain cannot see a reload that is under way as it ends. That may
+    /// load the MAINT pin of an earlier step, which a later run cannot tell from a colleague's MAINT.
+    fn missed_a_reload(&self, pid: Pid, fleet: &Fleet) -> bool {
+        let earlier = &self.runs[..pid.0 as usize - 1];
+        let after_maint = earlier.iter().skip_while(|run| run.command.verb != Verb::Maint);
+        let blind = |machine: &&Machine| {
+            machine.spec.has(NodeTrait::Pins) && !machine.spec.has(NodeTrait::MasterSocket)
+        };
+        after_maint.filter(|run| run.command.verb == Verb::Drain).any(|run| {
+            let mut loads =
+                fleet.machines.values().filter(blind).flat_map(|it| &self.nodes[&it.spec.id].loads);
+            loads
+                .any(|(read, came_up)| Some(*read) <= run.waves_ended && run.advanced <= *came_up + RECORDING)
+        })
     }
 
     fn done(&mut self, pid: Pid, fleet: &Fleet) -> Judged {

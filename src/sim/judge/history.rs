@@ -43,6 +43,8 @@ pub struct History {
     pub came_up: Duration,
     /// When a worker last came or went by no act of hafleet's.
     pub replaced: Duration,
+    /// When each worker read its files, and when it came up.
+    pub loads: Vec<(Duration, Duration)>,
     /// When the state file last lost its pins by no act of hafleet's.
     pub wiped: Duration,
     pub inventory_edited: Duration,

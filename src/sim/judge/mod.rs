@@ -188,6 +188,7 @@ impl Judge {
                 let history = self.history(node);
                 history.came_up = history.down.take().map_or(history.came_up, |_| now);
                 history.replaced = by.map_or(now, |_| history.replaced);
+                history.loads.push((read_its_files, now));
                 history.worker_changed(worker(fleet, node), now);
                 return self.pins_held(node, read_its_files);
             }
