@@ -152,6 +152,27 @@ fn twelve_nodes_are_restarted_with_no_failed_request_and_another_changes_holds_i
 }
 
 #[test]
+fn a_roll_of_nodes_that_dies_at_a_sample_of_records_resumes_to_the_end() {
+    let rig = Rig::with(2, PAIR);
+    rig.ok(&format!("maint a --change HOLD {AT_ONCE}"));
+    let (held, names) = (rig.states(), Vec::from_iter(rig.nodes.iter().map(|node| node.name.clone())));
+    let run = "test -e $HAFLEET_NODE/out-of-rotation && echo $HAFLEET_NODE >> log";
+    let line =
+        |id: &str| format!("roll-nodes --interval 0 --allow min-nodes --change {id} --run '{run}' --yes");
+    rig.ok(&line("R00"));
+    for (at, limit) in
+        crate::journal::middles(&rig.journal("R00"), 0).into_iter().enumerate().skip(4).step_by(5)
+    {
+        let id = format!("R{at:02}");
+        std::fs::remove_file(rig.folder.join("log")).unwrap();
+        assert_ne!(crate::journal::with_file_limit(&rig, &line(&id), limit, false).code, Some(0));
+        rig.ok(&format!("resume {id} --yes --unknown-run done"));
+        assert_eq!((rig.logged(), rig.states()), (names.clone(), held.clone()), "record {at}");
+        assert!(rig.nodes_with_file("out-of-rotation").is_empty(), "record {at}");
+    }
+}
+
+#[test]
 fn a_reboot_is_over_only_when_the_boot_id_is_new_and_a_failed_command_leaves_its_node_out() {
     let rig = Rig::with(3, PAIR);
     // Stands in for the kernel, whose boot id cannot be changed here.
