@@ -1,5 +1,6 @@
 //! Deploys rolled over machines, and upgrades over HAProxy nodes.
 
+use crate::journal::{middles, with_file_limit};
 use crate::support::{machines::Machines, terminal::Terminal, *};
 
 const THREE: &str = "backend web\n server a 127.0.1.1:80\n server b 127.0.1.2:80\n server c 127.0.1.3:80\nbackend api\n server a 127.0.1.1:81\n server b 127.0.1.2:81\n";
@@ -74,22 +75,30 @@ fn a_command_whose_end_is_unknown_is_asked_about() {
     assert_eq!((rig.logged(), rig.bits("web/b")), (["a", "a", "b"].map(String::from).into(), vec![0]));
 }
 
+/// Runs `roll` whole, then dies in every `stride`th record after its step, resumes, and calls `check` with the record's number.
+fn die_and_resume(rig: &Rig, roll: &str, stride: usize, check: impl Fn(usize)) {
+    let line = |id: &str| format!("{roll} --change {id} --yes");
+    rig.ok(&line("R00"));
+    for (at, limit) in middles(&rig.journal("R00"), 0).into_iter().enumerate().skip(4).step_by(stride) {
+        let id = format!("R{at:02}");
+        std::fs::remove_file(rig.folder.join("log")).unwrap();
+        assert_ne!(with_file_limit(rig, &line(&id), limit, false).code, Some(0));
+        rig.ok(&format!("resume {id} --yes --unknown-run done"));
+        check(at);
+    }
+}
+
 #[test]
 fn a_roll_that_dies_at_any_record_resumes_to_the_end() {
     let rig = Rig::with(1, THREE);
-    let (baseline, line) = (rig.states(), |id: &str| format!("roll a b --change {id} --run '{LOG}' --yes"));
-    rig.ok(&line("R00"));
-    for (at, limit) in crate::journal::middles(&rig.journal("R00"), 0).into_iter().enumerate().skip(4) {
-        let id = format!("R{at:02}");
-        std::fs::remove_file(rig.folder.join("log")).unwrap();
-        assert_ne!(crate::journal::with_file_limit(&rig, &line(&id), limit, false).code, Some(0));
-        rig.ok(&format!("resume {id} --yes --unknown-run done"));
+    let baseline = rig.states();
+    die_and_resume(&rig, &format!("roll a b --run '{LOG}'"), 1, |at| {
         assert_eq!(
             (rig.logged(), rig.states()),
             (vec!["a".into(), "b".into()], baseline.clone()),
             "record {at}"
         );
-    }
+    });
 }
 
 #[test]
@@ -157,19 +166,10 @@ fn a_roll_of_nodes_that_dies_at_a_sample_of_records_resumes_to_the_end() {
     rig.ok(&format!("maint a --change HOLD {AT_ONCE}"));
     let (held, names) = (rig.states(), Vec::from_iter(rig.nodes.iter().map(|node| node.name.clone())));
     let run = "test -e $HAFLEET_NODE/out-of-rotation && echo $HAFLEET_NODE >> log";
-    let line =
-        |id: &str| format!("roll-nodes --interval 0 --allow min-nodes --change {id} --run '{run}' --yes");
-    rig.ok(&line("R00"));
-    for (at, limit) in
-        crate::journal::middles(&rig.journal("R00"), 0).into_iter().enumerate().skip(4).step_by(5)
-    {
-        let id = format!("R{at:02}");
-        std::fs::remove_file(rig.folder.join("log")).unwrap();
-        assert_ne!(crate::journal::with_file_limit(&rig, &line(&id), limit, false).code, Some(0));
-        rig.ok(&format!("resume {id} --yes --unknown-run done"));
+    die_and_resume(&rig, &format!("roll-nodes --interval 0 --allow min-nodes --run '{run}'"), 5, |at| {
         assert_eq!((rig.logged(), rig.states()), (names.clone(), held.clone()), "record {at}");
         assert!(rig.nodes_with_file("out-of-rotation").is_empty(), "record {at}");
-    }
+    });
 }
 
 #[test]
