@@ -60,7 +60,7 @@ fn benches(criterion: &mut Criterion) {
             let mut change = Change::new(ChangeId::adhoc(), inventory.name.clone());
             change.apply(&Record { at: Timestamp::now(), event: Event::Step { step: step.clone().into() } });
             let inputs = Inputs {
-                inventory: &inventory,
+                site: inventory.site(),
                 change: &change,
                 others: &[],
                 observations: &observations,

@@ -4,8 +4,8 @@
 use std::{collections::BTreeSet, path::Path, sync::LazyLock};
 
 use hafleet::unstable::{
-    Format, Inventory, Key, KnownHosts, Mapping, ProcessList, StateLoading, format, import, model::*, parse,
-    query_claims, range, state_file,
+    Format, Inventory, Key, KnownHosts, Mapping, StateLoading, format, import, model::*, parse, query_claims,
+    state_file,
 };
 
 const STATE: &str = include_str!("../../tests/fixtures/replies/2.8.0/show-servers-state.txt");
@@ -42,7 +42,7 @@ fn replies(text: &str) {
 }
 
 fn pins(text: &str) {
-    let held = [state_file::Pin {
+    let held = [Pin {
         row: "b/up".parse().unwrap(),
         state: Admin::Maint,
         port: 80,
@@ -50,7 +50,7 @@ fn pins(text: &str) {
         weight: None,
     }];
     let ready = ["b/down".parse().unwrap()].into();
-    let pins = state_file::Pins { held: held.into(), ready, ..Default::default() };
+    let pins = Pins { held: held.into(), ready, ..Default::default() };
     let rewrite = |file: &str| state_file::rewrite(file, &ChangeId::adhoc(), &pins);
     if let Ok(once) = rewrite(text) {
         assert_eq!(rewrite(&once).unwrap(), once);

@@ -5,10 +5,7 @@ use std::{collections::BTreeSet, fmt, net::SocketAddr};
 use jiff::Timestamp;
 
 use super::{Change, Member, RowRecord};
-use crate::{
-    inventory::range,
-    model::{ChangeId, Node, NodeName, RowId, StepKind, text},
-};
+use crate::model::{ChangeId, Node, NodeName, RowId, StepKind, range, text};
 
 impl Change {
     /// Whether the row is in the change's charge, held or not.

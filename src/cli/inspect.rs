@@ -11,8 +11,8 @@ use super::{
 };
 use crate::{
     engine::{self, Context, Question, Refusal, Verified},
-    inventory::{Inventory, range},
-    model::{AddressFilter, ChangeId, Node, NodeName, Observation, RowFilter, RowPattern, Severity},
+    inventory::Inventory,
+    model::{AddressFilter, ChangeId, Node, NodeName, Observation, RowFilter, RowPattern, Severity, range},
     view::{self, status::Status},
 };
 

@@ -8,8 +8,7 @@ use super::{
     wiring::{Nodes, Shell},
 };
 use crate::{
-    inventory::range,
-    model::{Period, RowFilter, RowPattern, WaveSizes},
+    model::{Period, RowFilter, RowPattern, WaveSizes, range},
     view::status::{self, Status},
 };
 

@@ -12,8 +12,8 @@ use super::{
     wiring::{Nodes, Shell, ssh_config},
 };
 use crate::{
-    inventory::{Inventory, range},
-    model::{Diagnosis, Node, NodeName, Severity, Topic, Via, text},
+    inventory::Inventory,
+    model::{Diagnosis, Node, NodeName, Severity, Topic, Via, range, text},
     transport::{
         Network,
         pool::{self, Lender, PoolOperator, Terms},

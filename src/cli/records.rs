@@ -12,9 +12,9 @@ use super::{
 use crate::{
     decide::verdict::{Problem, Verdict},
     engine,
-    inventory::{SelectError, range},
+    inventory::SelectError,
     journal::{Catalog, Files, Known},
-    model::{ChangeId, NodeName, text},
+    model::{ChangeId, NodeName, range, text},
     view::{self, changes::Overview},
 };
 

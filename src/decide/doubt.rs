@@ -2,10 +2,7 @@
 
 use std::time::Duration;
 
-use crate::{
-    haproxy::CLI_TIMEOUT,
-    model::{Observation, SocketDoubt},
-};
+use crate::model::{CLI_TIMEOUT, Observation, SocketDoubt};
 
 /// The longest that commands can wait in a connection, by the worker's own clock.
 pub const SOCKET_LIMIT: Duration = CLI_TIMEOUT.saturating_add(Duration::from_secs(1));

@@ -4,8 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use crate::{
     change::RowRecord,
-    haproxy::Command,
-    model::{Admin, Agent, AgentWord, Row, RowId, Snapshot},
+    model::{Admin, Agent, AgentWord, Command, Row, RowId, Snapshot},
 };
 
 /// A row this many times lighter than its neighbour cannot take that neighbour's traffic.

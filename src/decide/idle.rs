@@ -2,10 +2,7 @@
 
 use std::{collections::BTreeSet, fmt, sync::Arc, time::Duration};
 
-use crate::{
-    haproxy::parse::Stat,
-    model::{Frontend, Glob, ProxyName, Row, RowId, Snapshot, Worker, text},
-};
+use crate::model::{Frontend, Glob, ProxyName, Row, RowId, Snapshot, Stat, Worker, text};
 
 /// The workers that a reload has left behind.
 #[derive(Debug, Clone)]

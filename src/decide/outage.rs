@@ -5,8 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use crate::{
     change::{Change, Member, OutageState},
-    haproxy::{Command, Reply},
-    model::{Admin, Agent, ProxyName, Row, RowId, RowSettings, RuntimeState, Snapshot},
+    model::{Admin, Agent, Command, ProxyName, Reply, Row, RowId, RowSettings, RuntimeState, Snapshot},
 };
 
 /// What one worker has been told of its frontends. Their status is not enough: a `listen` with no

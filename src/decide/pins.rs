@@ -4,8 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use crate::{
     change::{RowLifecycle, RowRecord},
-    haproxy::state_file::{Pin, Pins},
-    model::{Admin, RowId, Snapshot},
+    model::{Admin, Pin, Pins, RowId, Snapshot},
 };
 
 /// A DRAIN line raises a warning, which `zero-warning` makes fatal, before HAProxy 2.8 and on a

@@ -13,8 +13,7 @@ use super::{
 };
 use crate::{
     change::{RowLifecycle, RowRecord},
-    haproxy::Command,
-    model::{Admin, Agent, ProxyName, Row, RowId, Snapshot},
+    model::{Admin, Agent, Command, ProxyName, Row, RowId, Snapshot},
 };
 
 pub struct Situation<'a> {

@@ -4,12 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use crate::{
     change::{Change, Member, RowLifecycle},
-    haproxy::{
-        Command,
-        state_file::{Pin, Pins},
-    },
     model::{
-        Admin, Intent, NodeName, Ramp, RampPoint, Row, RowId, Snapshot, Stage, StepKind, StepNo, Weighing,
+        Admin, Command, Intent, NodeName, Pin, Pins, Ramp, RampPoint, Row, RowId, Snapshot, Stage, StepKind,
+        StepNo, Weighing,
     },
 };
 

@@ -8,8 +8,7 @@ use super::Context;
 use crate::{
     change::Change,
     decide::verdict::traffic,
-    inventory::range,
-    model::{Node, StepKind, StepNo, text},
+    model::{Node, StepKind, StepNo, range, text},
 };
 
 /// Each node costs a login. Of more than this, one for each zone and role is read.

@@ -5,9 +5,8 @@ use std::time::Duration;
 use crate::{
     change::claims::Conflict,
     decide::{goal::Obstacle, verdict::Problem},
-    haproxy::{Command, Reply},
     journal::StoreError,
-    model::{Hook, RowId, text},
+    model::{Command, Hook, Reply, RowId, text},
     node::{NodeError, PinError},
     plan::guards::Objection,
 };

@@ -300,7 +300,7 @@ mod tests {
         let mut change = Change::new(ChangeId::adhoc(), inventory.name.clone());
         change.apply(&Record { at: Timestamp::MIN, event: Event::Step { step: step.into() } });
         let inputs = Inputs {
-            inventory: &inventory,
+            site: inventory.site(),
             change: &change,
             others: &[],
             observations: &observations,

@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 
 use crate::{
     change::{Change, claims::Conflict},
-    inventory::{SelectError, range},
+    inventory::SelectError,
     journal::StoreError,
-    model::{ChangeId, FleetName, Holder, NodeName, text},
+    model::{ChangeId, FleetName, Holder, NodeName, range, text},
     plan::guards::Objection,
 };
 

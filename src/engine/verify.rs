@@ -12,8 +12,7 @@ use super::{Context, Refusal, elsewhere, every_word_matches, evidence};
 use crate::{
     change::{Change, Member},
     decide::verdict::{self, Problem, Scope, Verdict, traffic},
-    inventory::range,
-    model::{FailedVerify, Node, NodeName, Observation, Outcome, RowFilter, RowId, text},
+    model::{FailedVerify, Node, NodeName, Observation, Outcome, RowFilter, RowId, range, text},
 };
 
 const SECOND_LOOK_AFTER: Duration = Duration::from_secs(2);

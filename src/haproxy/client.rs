@@ -5,14 +5,9 @@ use std::{collections::BTreeMap, fmt::Write, time::Duration};
 
 use jiff::Timestamp;
 
-use super::{
-    Command, ProtocolError, Reader, Reply, Writer, frame::Framed, parse, through_master::ThroughMaster,
-};
-use crate::model::{Admin, Oddity, RowId, Snapshot};
+use super::{ProtocolError, Reader, Writer, frame::Framed, parse, through_master::ThroughMaster};
+use crate::model::{Admin, CLI_TIMEOUT, Command, Oddity, Reply, RowId, Snapshot};
 
-/// An open connection keeps a replaced worker alive, and can carry a write that was given up. So
-/// HAProxy is told to close one that stays silent this long. Polls come more often than this.
-pub const CLI_TIMEOUT: Duration = Duration::from_secs(30);
 const READ: &str = "show servers state\nshow stat\nshow info float\n";
 
 pub struct Client {

@@ -3,17 +3,7 @@
 use std::time::Duration;
 
 use super::{ProtocolError, Reader, Writer, frame::Framed, parse};
-use crate::model::RowId;
-
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct Processes {
-    pub master: u32,
-    pub reloads: u32,
-    /// The last reload failed.
-    pub failed: bool,
-    pub workers: Vec<u32>,
-    pub old_workers: Vec<u32>,
-}
+use crate::model::{Processes, RowId, Stat};
 
 pub struct Master {
     framed: Framed,
@@ -41,7 +31,7 @@ impl Master {
 
     /// The statistics of every old worker that is still running. After a failed reload HAProxy
     /// 3.4 lists the `current` one among them.
-    pub async fn old_workers(&mut self, current: Option<u32>) -> Result<Vec<parse::Stat>, ProtocolError> {
+    pub async fn old_workers(&mut self, current: Option<u32>) -> Result<Vec<Stat>, ProtocolError> {
         let mut stats = Vec::new();
         for pid in self.processes().await?.old_workers.into_iter().filter(|pid| Some(*pid) != current) {
             // A worker that is exiting stops answering a moment before it leaves the list.

@@ -1,21 +1,20 @@
 //! HAProxy's runtime protocol and state-file format, over any byte stream.
 
 mod client;
-mod command;
+
 pub mod config;
 mod frame;
 mod master;
 pub mod narrow;
 pub mod parse;
-mod process_list;
+
 pub mod state_file;
 mod through_master;
 
-pub use client::{CLI_TIMEOUT, Client, Exchange};
-pub use command::{Command, Reply};
+pub use client::{Client, Exchange};
+
 pub use frame::{Reader, Writer};
-pub use master::{Master, Processes};
-pub use process_list::ProcessList;
+pub use master::Master;
 
 #[derive(Debug, thiserror::Error)]
 pub enum ProtocolError {

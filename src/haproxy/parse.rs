@@ -9,10 +9,10 @@ use std::{
 
 use jiff::Timestamp;
 
-use super::{Processes, ProtocolError};
+use super::ProtocolError;
 use crate::model::{
-    Admin, AdminBits, Agent, AgentWord, Check, Frontend, Health, Load, OddRow, Oddity, ProxyName, Row, RowId,
-    Snapshot, Worker,
+    Admin, AdminBits, Agent, AgentWord, Check, Frontend, Health, Load, OddRow, Oddity, Processes, ProxyName,
+    Row, RowId, Snapshot, Stat, Worker,
 };
 
 fn garbled(command: &'static str, why: impl AsRef<str>) -> ProtocolError {
@@ -68,15 +68,6 @@ fn columns<const N: usize>(
         *place = found.ok_or_else(|| garbled(command, format!("it has no column {name}")))?;
     }
     Ok(places)
-}
-
-/// `show stat`. Its rows lack what only `show servers state` knows.
-#[derive(Debug, Default)]
-pub struct Stat {
-    pub rows: BTreeMap<RowId, Row>,
-    pub odd_rows: Vec<OddRow>,
-    pub backends: BTreeMap<ProxyName, Load>,
-    pub frontends: BTreeMap<ProxyName, Frontend>,
 }
 
 pub fn stat(reply: &str) -> Result<Stat, ProtocolError> {

@@ -11,11 +11,12 @@ use serde::Deserialize;
 use toml::Spanned;
 
 use super::{
-    Alertmanager, Discovery, Gates, Guards, Hooks, Inventory, Notify, Prometheus, Shutdown, SshSettings,
-    StoreSettings, import::Found, neighbours, placeholders, range,
+    Alertmanager, Discovery, Inventory, Notify, Prometheus, SshSettings, StoreSettings, import::Found,
+    neighbours, placeholders,
 };
 use crate::model::{
-    Argv, FleetName, Hook, Host, Invalid, Node, NodeName, Role, RowPattern, Socket, Via, Zone, text,
+    Argv, FleetName, Gates, Guards, Hook, Hooks, Host, Invalid, Node, NodeName, Role, RowPattern, Shutdown,
+    Socket, Via, Zone, range, text,
 };
 
 const DEFAULT_SOCKET: &str = "/run/haproxy/admin.sock";

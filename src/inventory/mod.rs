@@ -5,20 +5,23 @@ mod import;
 mod load;
 mod neighbours;
 pub mod placeholders;
-pub mod range;
+
 mod select;
 mod settings;
 
 use std::{collections::BTreeMap, path::PathBuf};
+
+use crate::{
+    model::{FleetName, Gates, Guards, Hooks, Node, NodeName, RowPattern, Shutdown},
+    plan::Site,
+};
 
 pub use discover::{Discovered, discover};
 pub use import::{Field, Format, Mapping, import};
 pub use load::{LoadError, read_text};
 pub use neighbours::{Alertmanager, Notify, SecretUrl};
 pub use select::SelectError;
-pub use settings::{Discovery, Gates, Guards, Hooks, Prometheus, Shutdown, SshSettings, StoreSettings};
-
-use crate::model::{FleetName, Node, NodeName, RowPattern};
+pub use settings::{Discovery, Prometheus, SshSettings, StoreSettings};
 
 #[derive(Debug, Clone)]
 pub struct Inventory {
@@ -39,4 +42,10 @@ pub struct Inventory {
     /// Discovery has just listed the pods, so one that is not among the nodes has ended.
     pub lists_every_pod: bool,
     defaults: load::NodeKeys,
+}
+
+impl Inventory {
+    pub fn site(&self) -> Site<'_> {
+        Site { nodes: &self.nodes, guards: &self.guards, hooks: &self.hooks }
+    }
 }

@@ -3,8 +3,8 @@
 
 use std::collections::BTreeSet;
 
-use super::{Inventory, range};
-use crate::model::{Glob, Invalid, Node, NodeFilter, RowFilter, RowPattern, text};
+use super::Inventory;
+use crate::model::{Glob, Invalid, Node, NodeFilter, RowFilter, RowPattern, range, text};
 
 #[derive(Debug, thiserror::Error)]
 pub enum SelectError {

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use serde::Deserialize;
 
 use super::{Field, Format};
-use crate::model::{Amount, Glob, Hook, Period};
+use crate::model::Period;
 
 #[derive(Debug, Clone, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -18,127 +18,6 @@ pub struct SshSettings {
 impl Default for SshSettings {
     fn default() -> Self {
         Self { config: None, session_certificate: false, certificate_lifetime: Period::secs(8 * 3600) }
-    }
-}
-
-#[derive(Debug, Clone, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct Guards {
-    pub may_empty: Vec<Glob>,
-    #[serde(deserialize_with = "growth")]
-    pub max_share_growth: f64,
-    pub min_nodes_up: Amount,
-    pub min_servers_up: Amount,
-}
-
-impl Default for Guards {
-    fn default() -> Self {
-        Self {
-            may_empty: Vec::new(),
-            max_share_growth: 4.0,
-            min_nodes_up: Amount::Percent(60.0),
-            min_servers_up: Amount::Percent(50.0),
-        }
-    }
-}
-
-fn growth<'de, D: serde::Deserializer<'de>>(input: D) -> Result<f64, D::Error> {
-    let factor = Some(f64::deserialize(input)?).filter(|factor| *factor >= 1.0);
-    factor.ok_or_else(|| serde::de::Error::custom("max_share_growth is a factor of 1 or more"))
-}
-
-/// Thresholds of the built-in gate.
-#[derive(Debug, Clone, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct Gates {
-    pub builtin: bool,
-    /// Percentage points by which a backend's share of 5xx responses may rise.
-    #[serde(deserialize_with = "points")]
-    pub max_error_rise: f64,
-    /// Fewer 5xx responses than this never fail the gate.
-    pub min_errors: u64,
-    /// Requests by which a backend's queue on one node may grow.
-    pub max_queue_rise: u64,
-    /// The shortest stretch of traffic that is judged.
-    pub window: Period,
-}
-
-impl Default for Gates {
-    fn default() -> Self {
-        Self {
-            builtin: true,
-            max_error_rise: 5.0,
-            min_errors: 3,
-            max_queue_rise: 20,
-            window: Period::secs(1),
-        }
-    }
-}
-
-fn points<'de, D: serde::Deserializer<'de>>(input: D) -> Result<f64, D::Error> {
-    match Amount::deserialize(input)? {
-        Amount::Percent(points) => Ok(points),
-        Amount::Count(_) => Err(serde::de::Error::custom("expected a share such as \"5%\"")),
-    }
-}
-
-#[derive(Debug, Clone, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct Hooks {
-    config_is_paused: Option<String>,
-    pause_config: Option<String>,
-    resume_config: Option<String>,
-    leave_rotation: Option<String>,
-    join_rotation: Option<String>,
-    stop: String,
-    start: String,
-    pub timeout: Period,
-}
-
-impl Default for Hooks {
-    fn default() -> Self {
-        Self {
-            config_is_paused: None,
-            pause_config: None,
-            resume_config: None,
-            leave_rotation: None,
-            join_rotation: None,
-            stop: "systemctl stop haproxy".into(),
-            start: "systemctl start haproxy".into(),
-            timeout: Period::secs(120),
-        }
-    }
-}
-
-impl Hooks {
-    pub fn script(&self, hook: Hook) -> Option<&str> {
-        match hook {
-            Hook::ConfigIsPaused => self.config_is_paused.as_deref(),
-            Hook::PauseConfig => self.pause_config.as_deref(),
-            Hook::ResumeConfig => self.resume_config.as_deref(),
-            Hook::LeaveRotation => self.leave_rotation.as_deref(),
-            Hook::JoinRotation => self.join_rotation.as_deref(),
-            Hook::Stop => Some(&self.stop),
-            Hook::Start => Some(&self.start),
-            Hook::Run => None,
-        }
-    }
-
-    pub fn has(&self, hook: Hook) -> bool {
-        self.script(hook).is_some()
-    }
-}
-
-#[derive(Debug, Clone, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct Shutdown {
-    pub ignore_frontends: Vec<Glob>,
-    pub quiet_for: Period,
-}
-
-impl Default for Shutdown {
-    fn default() -> Self {
-        Self { ignore_frontends: Vec::new(), quiet_for: Period::secs(10) }
     }
 }
 

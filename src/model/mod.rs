@@ -2,6 +2,7 @@
 
 mod argv;
 mod clock;
+mod command;
 mod diagnosis;
 mod event;
 mod filter;
@@ -9,7 +10,11 @@ mod keyword;
 mod name;
 mod node;
 mod operator;
+mod pin;
+mod policy;
+mod processes;
 mod quantity;
+pub mod range;
 mod roll;
 mod row;
 mod settings;
@@ -19,6 +24,7 @@ mod weight;
 
 pub use argv::Argv;
 pub use clock::Clock;
+pub use command::{CLI_TIMEOUT, Command, Reply};
 pub use diagnosis::{Diagnosis, Severity, Topic};
 pub use event::{
     Cause, Closure, Doubt, Event, FailedVerify, Holder, HolderRole, Intent, Milestone, Notice, Outcome, Part,
@@ -29,11 +35,14 @@ pub(crate) use keyword::{keyword, serde_as_text};
 pub use name::{ChangeId, FleetName, Host, NodeName, ProxyName, Role, RowId, ServerName, Zone};
 pub use node::{Hook, Node, Socket, Via};
 pub use operator::{Control, Touch};
+pub use pin::{Pin, Pins};
+pub use policy::{Gates, Guards, Hooks, Shutdown};
+pub use processes::{ProcessList, Processes};
 pub use quantity::{Amount, Period, WaveSizes};
 pub use roll::{Roll, RollKind, RunEnd, Target};
 pub use row::{
     Admin, AdminBits, Agent, AgentWord, Baseline, Check, Frontend, Health, Load, Observation, OddRow, Oddity,
-    Row, RowCondition, Snapshot, Worker, release_of,
+    Row, RowCondition, Snapshot, Stat, Worker, release_of,
 };
 pub use settings::{RowSettings, RuntimeState};
 pub use step::{Guard, Options, Purpose, Stage, Step, StepKind, StepNo};

@@ -249,6 +249,15 @@ impl std::fmt::Display for OddRow {
     }
 }
 
+/// `show stat`. Its rows lack what only `show servers state` knows.
+#[derive(Debug, Default)]
+pub struct Stat {
+    pub rows: BTreeMap<RowId, Row>,
+    pub odd_rows: Vec<OddRow>,
+    pub backends: BTreeMap<ProxyName, Load>,
+    pub frontends: BTreeMap<ProxyName, Frontend>,
+}
+
 /// One complete read of a node, all from one worker.
 #[derive(Debug, Clone)]
 pub struct Snapshot {

@@ -5,9 +5,9 @@ use tracing::Instrument;
 use super::{NodeError, RemoteNode, retry, span};
 use crate::{
     decide::idle::OldWorkers,
-    haproxy::{Master, Processes, parse::Stat},
+    haproxy::Master,
     journal::Permit,
-    model::RowId,
+    model::{Processes, RowId, Stat},
 };
 
 impl RemoteNode {

@@ -11,18 +11,17 @@ mod worker;
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
+use crate::{
+    journal::Permit,
+    model::{Hook, Node, Observation, ProcessList, SocketDoubt},
+    transport::{NodeCommand, NodeTransport, Output, RunTag},
+    view::EventSink,
+};
+
 pub use error::{NodeError, observation};
 pub use fleet::Fleet;
 pub use state_file::PinError;
 pub use worker::{Applied, WorkerConnection};
-
-use crate::{
-    haproxy::ProcessList,
-    journal::Permit,
-    model::{Hook, Node, Observation, SocketDoubt},
-    transport::{NodeCommand, NodeTransport, Output, RunTag},
-    view::EventSink,
-};
 
 pub struct RemoteNode {
     pub node: Node,

@@ -5,9 +5,9 @@
 
 use super::{MayLand, NodeError, RemoteNode, WriteError, retry};
 use crate::{
-    haproxy::state_file::{self, Pins},
+    haproxy::state_file,
     journal::Permit,
-    model::{ChangeId, Invalid, RowId},
+    model::{ChangeId, Invalid, Pins, RowId},
     transport::{NodeCommand, RunTag, TransportError},
 };
 

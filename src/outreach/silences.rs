@@ -20,10 +20,10 @@ use super::{
 };
 use crate::{
     change::Change,
-    inventory::{Alertmanager, Inventory, placeholders, range},
+    inventory::{Alertmanager, Inventory, placeholders},
     journal::Catalog,
     latest::lock,
-    model::{ChangeId, Clock, Event, FleetName, Host, Milestone, Node, Notice, text},
+    model::{ChangeId, Clock, Event, FleetName, Host, Milestone, Node, Notice, range, text},
 };
 
 const RETRY_AFTER: Duration = Duration::from_secs(5);

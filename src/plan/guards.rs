@@ -5,13 +5,15 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::Serialize;
 
 use super::{
-    Proposal,
+    Proposal, Site,
     traffic::{self, percent},
 };
 use crate::{
     change::Change,
-    inventory::{Guards, Inventory, range},
-    model::{Admin, Agent, Glob, Guard, Node, NodeName, Observation, Role, RowId, Stage, Weighing, text},
+    model::{
+        Admin, Agent, Glob, Guard, Guards, Node, NodeName, Observation, Role, RowId, Stage, Weighing, range,
+        text,
+    },
 };
 
 /// One objection, with all the nodes that it holds for.
@@ -167,7 +169,7 @@ impl Findings {
     /// The guards on a shutdown of `leaving`. Returns how much more load the other nodes take.
     pub fn check_shutdown(
         &mut self,
-        inventory: &Inventory,
+        site: Site,
         leaving: &[&Node],
         changes: &[&Change],
         observations: &BTreeMap<NodeName, Observation>,
@@ -183,12 +185,12 @@ impl Findings {
         };
         let mut load = Vec::new();
         for role in leaving.iter().map(|node| &node.role).collect::<BTreeSet<&Role>>() {
-            let all: Vec<_> = inventory.nodes.values().filter(|node| node.role == *role).collect();
+            let all: Vec<_> = site.nodes.values().filter(|node| node.role == *role).collect();
             let going: Vec<_> = leaving.iter().copied().filter(|node| node.role == *role).collect();
             let left =
                 all.iter().copied().filter(serving).filter(|node| !gone.contains_key(&node.name)).count();
             let now = left + going.iter().copied().filter(serving).count();
-            let (total, needed) = (all.len(), inventory.guards.min_nodes_up.of(all.len()));
+            let (total, needed) = (all.len(), site.guards.min_nodes_up.of(all.len()));
             load.push(match left {
                 0 => format!("{role}: no node is left serving"),
                 _ => format!(
@@ -252,9 +254,7 @@ mod tests {
             ),
             (with_bits(5, &main), main.clone(), Admin::Ready, Some(Guard::ConfigDisabled)),
         ];
-        let limits = Inventory::parse("f.toml".as_ref(), "name = 'f'\n[[nodes]]\nname = 'lb'\nzone = 'z'\n")
-            .unwrap()
-            .guards;
+        let limits = Guards::default();
         for (at, (a, b, to, expected)) in cases.into_iter().enumerate() {
             let intent = Intent {
                 row: "w/a".parse().unwrap(),

@@ -15,20 +15,20 @@ use std::{
 };
 
 use guards::{Finding, Findings};
-pub use proposal::Proposal;
-pub use ramps::RampShift;
 use serde::Serialize;
-pub use waves::Wave;
 
 use crate::{
     change::Change,
     decide::intents,
-    inventory::Inventory,
     model::{
-        Admin, ChangeId, FleetName, Node, NodeName, Observation, Options, Period, RowId, Stage, StepKind,
-        StepNo,
+        Admin, ChangeId, FleetName, Guards, Hooks, Node, NodeName, Observation, Options, Period, RowId,
+        Stage, StepKind, StepNo,
     },
 };
+
+pub use proposal::Proposal;
+pub use ramps::RampShift;
+pub use waves::Wave;
 
 #[derive(Debug, Clone, Serialize)]
 pub struct RowMove {
@@ -87,8 +87,16 @@ pub struct Plan {
     pub expected: Period,
 }
 
+/// What a plan needs of the inventory.
+#[derive(Clone, Copy)]
+pub struct Site<'a> {
+    pub nodes: &'a BTreeMap<NodeName, Node>,
+    pub guards: &'a Guards,
+    pub hooks: &'a Hooks,
+}
+
 pub struct Inputs<'a> {
-    pub inventory: &'a Inventory,
+    pub site: Site<'a>,
     /// With the step or restore already applied.
     pub change: &'a Change,
     pub others: &'a [Arc<Change>],
@@ -243,12 +251,12 @@ impl Plan {
                 proposal.intents.splice(..0, earlier.intents);
                 proposal.weighings.splice(..0, earlier.weighings);
             }
-            findings.check(&inputs.inventory.guards, &proposal);
+            findings.check(inputs.site.guards, &proposal);
             so_far.insert(&node.name, proposal);
         }
         if step.kind == StepKind::Shutdown && stage == Stage::Do(step.number) {
             let changes: Vec<_> = inputs.others.iter().map(AsRef::as_ref).chain([change]).collect();
-            self.load = findings.check_shutdown(inputs.inventory, &nodes, &changes, inputs.observations);
+            self.load = findings.check_shutdown(inputs.site, &nodes, &changes, inputs.observations);
         }
         let (allowed, refused): (Vec<_>, Vec<_>) =
             findings.into_vec().into_iter().partition(|it| options.allow.contains(&it.guard));

@@ -8,8 +8,7 @@ use super::{Proposal, traffic};
 use crate::{
     change::Change,
     decide::weights,
-    inventory::range,
-    model::{Admin, NodeName, Ramp, RampPoint, RowId, text},
+    model::{Admin, NodeName, Ramp, RampPoint, RowId, range, text},
 };
 
 #[derive(Debug, Clone, Serialize)]

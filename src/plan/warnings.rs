@@ -6,13 +6,12 @@ use super::{Inputs, nodes_of};
 use crate::{
     change::Change,
     decide::intents,
-    inventory::range,
-    model::{Admin, Hook, NodeName, Observation, Options, Stage, StepKind, text},
+    model::{Admin, Hook, NodeName, Observation, Options, Stage, StepKind, range, text},
 };
 
 pub fn of(inputs: &Inputs, stages: &[(Stage, Options)]) -> Vec<String> {
-    let Inputs { inventory, change, observations, .. } = inputs;
-    let hooks = &inventory.hooks;
+    let Inputs { site, change, observations, .. } = inputs;
+    let hooks = site.hooks;
     let mut found = BTreeMap::<String, Vec<&NodeName>>::new();
     let mut warn = |applies: bool, node, text: &str| {
         if applies {

@@ -2,12 +2,9 @@
 
 use std::time::Duration;
 
-use crate::{
-    inventory::range,
-    model::{
-        Cause, Event, Hook, Milestone, NodeName, Outcome, RunEnd, Summary,
-        text::{self, count, some_of},
-    },
+use crate::model::{
+    Cause, Event, Hook, Milestone, NodeName, Outcome, RunEnd, Summary, range,
+    text::{self, count, some_of},
 };
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

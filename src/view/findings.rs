@@ -1,12 +1,9 @@
 //! The short answers of `doctor` and `nodes`.
 
 use super::table;
-use crate::{
-    inventory::range,
-    model::{
-        Diagnosis, Node, Via,
-        text::{self, count},
-    },
+use crate::model::{
+    Diagnosis, Node, Via, range,
+    text::{self, count},
 };
 
 pub fn doctor(diagnoses: &[Diagnosis]) -> String {

@@ -5,10 +5,10 @@ use std::collections::BTreeMap;
 use super::event::{describe, details, exposure};
 use crate::{
     change::{Change, Member, RowLifecycle, RowRecord},
-    inventory::range::{by_text, fold},
     journal::{Listing, format::Replay},
     model::{
         Admin, Event, Record, RunEnd,
+        range::{by_text, fold},
         text::{self, utc},
     },
 };

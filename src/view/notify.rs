@@ -6,12 +6,9 @@ use jiff::Timestamp;
 use serde::Serialize;
 
 use super::event::{details, exposure};
-use crate::{
-    inventory::range,
-    model::{
-        Cause, ChangeId, Closure, Event, FleetName, NodeName, Notice, Outcome, Part, Summary, keyword,
-        text::{self, count},
-    },
+use crate::model::{
+    Cause, ChangeId, Closure, Event, FleetName, NodeName, Notice, Outcome, Part, Summary, keyword, range,
+    text::{self, count},
 };
 
 const LONGEST_QUOTE: usize = 300;

@@ -7,9 +7,9 @@ use std::{
 
 use super::{ONE_SCREEN, shorten};
 use crate::{
-    inventory::range::{by_text, fold},
     model::{
         Guard, Options, Roll, RollKind, Stage,
+        range::{by_text, fold},
         text::{self, count},
     },
     plan::{Plan, StagePlan},

@@ -3,8 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::{
-    inventory::range,
-    model::{FleetName, NodeName, text},
+    model::{FleetName, NodeName, range, text},
     transport::pool::Terms,
 };
 

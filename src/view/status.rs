@@ -7,10 +7,10 @@ use serde::Serialize;
 use super::{ONE_SCREEN, table};
 use crate::{
     decide::weights,
-    inventory::range,
     journal::Known,
     model::{
         Admin, ChangeId, FleetName, Health, Holder, Node, NodeName, Observation, Row, RowFilter, RowId,
+        range,
         text::{self, count},
     },
 };

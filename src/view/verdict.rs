@@ -7,9 +7,8 @@ use serde_json::{Value, json};
 use crate::{
     change::{Change, Phase},
     decide::verdict::{Problem, Verdict},
-    inventory::range,
     model::{
-        FleetName, NodeName, Outcome, RowId,
+        FleetName, NodeName, Outcome, RowId, range,
         text::{self, count},
     },
 };

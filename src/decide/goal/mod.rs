@@ -12,18 +12,18 @@ mod tests;
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
+use super::idle::{OldWorkers, Sessions};
+use crate::{
+    change::{Change, Member},
+    model::{
+        Hook, Hooks, Milestone, Observation, Period, ProcessList, Processes, ProxyName, RowId, Snapshot, text,
+    },
+};
+
 pub use drain::Drained;
 pub use pause::{ConfigPaused, ConfigResumed};
 pub use serve::{Serving, Unfit};
 pub use stop::{StillThere, Stopped};
-
-use super::idle::{OldWorkers, Sessions};
-use crate::{
-    change::{Change, Member},
-    haproxy::{ProcessList, Processes},
-    inventory::Inventory,
-    model::{Hook, Milestone, Observation, Period, ProxyName, RowId, Snapshot, text},
-};
 
 pub trait Goal: Send {
     /// Whether the backends that the change touches are all that it needs to see.
@@ -82,7 +82,7 @@ pub struct Seen {
 
 pub struct Facts<'a> {
     pub member: &'a Member,
-    pub inventory: &'a Inventory,
+    pub hooks: &'a Hooks,
     pub seen: &'a Seen,
     /// The time since the goal was taken up.
     pub now: Duration,
@@ -108,7 +108,7 @@ impl Facts<'_> {
 
     /// A hook that undoes what another did must still be there.
     fn require(&self, hook: Hook) -> Result<(), Blocked> {
-        if self.inventory.hooks.has(hook) { Ok(()) } else { Err(Obstacle::HookGone(hook).into()) }
+        if self.hooks.has(hook) { Ok(()) } else { Err(Obstacle::HookGone(hook).into()) }
     }
 }
 

@@ -17,7 +17,7 @@ pub struct ConfigPaused {
 
 impl Goal for ConfigPaused {
     fn next(&mut self, facts: &Facts) -> Result<Action, Blocked> {
-        let hooks = &facts.inventory.hooks;
+        let hooks = facts.hooks;
         if self.finished || !hooks.has(Hook::PauseConfig) {
             return Ok(Action::Done);
         }

@@ -10,8 +10,7 @@ use super::{
 use crate::{
     change::{OutageState, RowRecord},
     decide::{idle::Subject, outage},
-    inventory::Inventory,
-    model::{Hook, Milestone, Observation, Options, RowId, Snapshot, Worker},
+    model::{Hook, Milestone, Observation, Options, RowId, Shutdown, Snapshot, Worker},
 };
 
 /// A service manager that restarts HAProxy does so within this time.
@@ -52,13 +51,10 @@ pub struct Stopped {
 }
 
 impl Stopped {
-    pub fn new(options: &Options, inventory: &Inventory) -> Self {
-        let clients = Subject::FrontendsBut(inventory.shutdown.ignore_frontends.clone());
-        let wait = IdleWait::new(
-            clients,
-            options.wait.unwrap_or(Options::SHUTDOWN_WAIT),
-            inventory.shutdown.quiet_for.0,
-        );
+    pub fn new(options: &Options, shutdown: &Shutdown) -> Self {
+        let clients = Subject::FrontendsBut(shutdown.ignore_frontends.clone());
+        let wait =
+            IdleWait::new(clients, options.wait.unwrap_or(Options::SHUTDOWN_WAIT), shutdown.quiet_for.0);
         Self { wait, cut: options.cut_sessions, idle: None, leaves_running: false, phase: Phase::Departing }
     }
 
@@ -142,7 +138,7 @@ impl Goal for Stopped {
                 let waiting = |down_since| Phase::Confirming { began: Some(began), down_since };
                 match (objection, down_since) {
                     (Some(StillThere::Answers), Some(_)) => Err(Obstacle::Restarted.into()),
-                    (Some(why), _) if facts.now - began > facts.inventory.hooks.timeout.0 => {
+                    (Some(why), _) if facts.now - began > facts.hooks.timeout.0 => {
                         Err(Obstacle::StopUnconfirmed(why).into())
                     }
                     (Some(_), _) => self.then(waiting(None), Action::Wait(Awaited::Stop)),
@@ -172,7 +168,7 @@ fn runtime_states(
 }
 
 fn departure(facts: &Facts) -> Result<Milestone, Blocked> {
-    let by_hook = facts.inventory.hooks.has(Hook::LeaveRotation);
+    let by_hook = facts.hooks.has(Hook::LeaveRotation);
     let snapshot = match (facts.worker()?, &facts.member.outage) {
         // A node that turns back on its way in keeps the record of how it first left.
         (_, Some(outage)) => {

@@ -2,6 +2,7 @@
 
 use super::*;
 use crate::{
+    inventory::Inventory,
     model::{Event, Options, StepKind, StepNo},
     testing::story::{Happened, Story},
 };
@@ -63,7 +64,8 @@ impl Machine {
         let (inventory, mut seen, mut now, mut log) =
             (inventory(), Seen::default(), Duration::ZERO, Vec::new());
         loop {
-            match goal.next(&Facts { member: self.story.member(), inventory: &inventory, seen: &seen, now }) {
+            match goal.next(&Facts { member: self.story.member(), hooks: &inventory.hooks, seen: &seen, now })
+            {
                 Err(Blocked::Needs(probe)) => {
                     self.look(probe, &mut seen);
                     continue;
@@ -100,7 +102,10 @@ fn inventory() -> Inventory {
 }
 
 fn stopped(cut_sessions: bool) -> Stopped {
-    Stopped::new(&Options { wait: Some(Period::secs(20)), cut_sessions, ..Options::default() }, &inventory())
+    Stopped::new(
+        &Options { wait: Some(Period::secs(20)), cut_sessions, ..Options::default() },
+        &inventory().shutdown,
+    )
 }
 
 #[test]

@@ -10,10 +10,7 @@ use std::{
 use jiff::Timestamp;
 
 use super::GateFailure;
-use crate::{
-    inventory::Gates,
-    model::{Load, Node, NodeName, Observation, ProxyName, Snapshot, text},
-};
+use crate::model::{Gates, Load, Node, NodeName, Observation, ProxyName, Snapshot, text};
 
 /// After a failure, a backend is cleared only by this many responses (or as many as failed it).
 const EVIDENCE: u64 = 20;

@@ -16,10 +16,10 @@ use crate::{
         weights,
     },
     engine::Refusal,
-    inventory::{Inventory, SelectError, range},
+    inventory::{Inventory, SelectError},
     model::{
         AddressFilter, Admin, ChangeId, Hook, Intent, Invalid, Node, NodeName, Observation, Options, Row,
-        RowFilter, RowId, Stage, StepKind, Weighing,
+        RowFilter, RowId, Stage, StepKind, Weighing, range,
     },
     node::NodeError,
     plan::{self, is_shutdown},

@@ -200,7 +200,7 @@ pub async fn prepare(
         every_word_matches(&request.words, selected.keys().map(|name| &observations[*name]))?;
     }
     let inputs = Inputs {
-        inventory: &inventory,
+        site: inventory.site(),
         change: &change,
         others: &others,
         observations: &observations,

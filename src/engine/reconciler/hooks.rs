@@ -6,8 +6,7 @@ use super::NodeReconciler;
 use crate::{
     decide::goal::Obstacle,
     engine::Failure,
-    inventory::Hooks,
-    model::{Event, Hook},
+    model::{Event, Hook, Hooks},
     node::{NodeError, retry::Patience},
     transport::{Output, TransportError},
 };

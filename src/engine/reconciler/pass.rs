@@ -18,8 +18,7 @@ use crate::{
         weights,
     },
     engine::Failure,
-    haproxy::{Command, Reply, state_file::Pins},
-    model::{Admin, Event, Intent, RampPoint, RowId, Snapshot, Stage, Worker, text},
+    model::{Admin, Command, Event, Intent, Pins, RampPoint, Reply, RowId, Snapshot, Stage, Worker, text},
     node::Applied,
 };
 

@@ -9,9 +9,8 @@ use crate::{
     change::{RowLifecycle, RowRecord},
     decide::{intents, rows::Moves},
     engine::Failure,
-    haproxy::state_file::Pins,
     journal::Ledger,
-    model::{Event, Intent, RowId, Snapshot, Stage},
+    model::{Event, Intent, Pins, RowId, Snapshot, Stage},
     node::{NodeError, PinError, RemoteNode},
 };
 

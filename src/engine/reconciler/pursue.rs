@@ -11,8 +11,7 @@ use crate::{
         idle::OldWorkers,
     },
     engine::Failure,
-    haproxy::Command,
-    model::{Event, Hook, Milestone, RowId, StepNo},
+    model::{Command, Event, Hook, Milestone, RowId, StepNo},
     node::{observation, retry},
 };
 
@@ -27,7 +26,7 @@ impl NodeReconciler {
         let mut ask = |seen: &Seen| {
             let inventory = self.session.cx.inventory();
             self.member(|member| {
-                goal.next(&Facts { member, inventory: &inventory, seen, now: began.elapsed() })
+                goal.next(&Facts { member, hooks: &inventory.hooks, seen, now: began.elapsed() })
             })
         };
         loop {

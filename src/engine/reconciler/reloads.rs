@@ -5,7 +5,7 @@ use std::{convert::Infallible, time::Duration};
 use tokio::time::Instant;
 
 use super::NodeReconciler;
-use crate::{haproxy::Processes, model::Event};
+use crate::model::{Event, Processes};
 
 /// How long a reload may take before we stop hurrying.
 pub const LONGEST_RELOAD: Duration = Duration::from_secs(30);

@@ -12,8 +12,7 @@ use super::{doubt::Suspicion, pins::Pinned};
 use crate::{
     change::{Change, Member, RowRecord},
     decide::{fitness::Evidence, outage::Frontends},
-    haproxy::Command,
-    model::{RowId, Worker},
+    model::{Command, RowId, Worker},
 };
 
 const MOST_STRIKES: usize = 5;

@@ -25,7 +25,7 @@ pub async fn admit(cx: &Context, ledger: &Ledger, prepared: &Prepared) -> Result
         let mut findings = Findings::default();
         let changes: Vec<_> = others.iter().map(AsRef::as_ref).chain([change]).collect();
         findings.check_shutdown(
-            &cx.inventory(),
+            cx.inventory().site(),
             &plan::nodes_of(change, stage.stage),
             &changes,
             observations,

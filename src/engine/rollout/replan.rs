@@ -57,7 +57,7 @@ impl Rollout<'_> {
         }
         let (inventory, holds_everything) = (cx.inventory(), self.session.only.is_none());
         let inputs = Inputs {
-            inventory: &inventory,
+            site: inventory.site(),
             change: &change,
             others: &others,
             observations: &observations,

@@ -78,7 +78,7 @@ impl Rollout<'_> {
         let others = self.session.others().await.map_err(Halt::because)?;
         let changes: Vec<_> = others.iter().map(AsRef::as_ref).chain([&change]).collect();
         let mut findings = Findings::default();
-        findings.check_shutdown(&cx.inventory(), &leaving, &changes, &observations);
+        findings.check_shutdown(cx.inventory().site(), &leaving, &changes, &observations);
         // What a shutdown moves is the load on the nodes that stay.
         for node in peers.iter().filter(|node| self.reconcilers.get(&node.name).is_none()) {
             cx.fleet.remote(node).worker.rest().await;

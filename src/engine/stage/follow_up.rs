@@ -84,7 +84,7 @@ async fn stop(reconciler: &NodeReconciler, step: StepNo) -> Result<(), Failure> 
         Wanted { rows: Vec::new(), nodes: vec![node.name.clone()] }.check(others(), Against::Claims)?;
         let mut findings = Findings::default();
         findings.check_shutdown(
-            &session.cx.inventory(),
+            session.cx.inventory().site(),
             &[node],
             &Vec::from_iter(others().chain([&change])),
             &observations,

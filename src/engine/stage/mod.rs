@@ -93,7 +93,8 @@ async fn shut_down(reconciler: &NodeReconciler, step: StepNo, options: &Options)
     reconciler
         .pursue(
             step,
-            Stopped::new(options, &reconciler.session.cx.inventory()).leaving_it_running(leaves_running),
+            Stopped::new(options, &reconciler.session.cx.inventory().shutdown)
+                .leaving_it_running(leaves_running),
         )
         .await
 }
@@ -104,7 +105,9 @@ async fn bring_back(reconciler: &NodeReconciler, step: StepNo, options: &Options
         // Some listeners cannot be enabled again, and only a new process has them open.
         Err(Failure::Goal(Obstacle::CannotReopen(frontends))) => {
             reconciler.record(step, Milestone::CannotReopen { frontends });
-            reconciler.pursue(step, Stopped::new(options, &reconciler.session.cx.inventory())).await?;
+            reconciler
+                .pursue(step, Stopped::new(options, &reconciler.session.cx.inventory().shutdown))
+                .await?;
             reconciler.pursue(step, serving()).await
         }
         result => result,

@@ -6,10 +6,7 @@ use super::{
     Collector, Record,
     table::{self, Line, Row, SEPARATORS, Separator, on_line},
 };
-use crate::{
-    inventory::range,
-    model::{Invalid, NodeName, text},
-};
+use crate::model::{Invalid, NodeName, range, text};
 
 const MOST_TITLE_LINES: usize = 10;
 const LINES_TO_JUDGE_BY: usize = 100;

@@ -8,7 +8,7 @@ use serde_json::{Value, value::RawValue};
 use crate::model::Invalid;
 
 /// Ten for each node of the largest fleet: a list may hold dead nodes, or a node once a service.
-const MOST_ENTRIES: usize = 10 * crate::inventory::range::MOST_NODES;
+const MOST_ENTRIES: usize = 10 * crate::model::range::MOST_NODES;
 const LARGEST_RECORD: usize = 8 << 20;
 /// In one record's tree. A large Chef node takes a few megabytes.
 const MOST_MEMORY: usize = 64 << 20;

@@ -13,11 +13,11 @@ use std::{
     fmt::Write,
 };
 
-pub use field::Field;
 use serde::{Deserialize, Serialize};
 
-use super::range;
-use crate::model::{FleetName, Host, Invalid, NodeName, Role, Zone, keyword, text};
+use crate::model::{FleetName, Host, Invalid, NodeName, Role, Zone, keyword, range, text};
+
+pub use field::Field;
 
 keyword!(Format {
     Knife = "knife",

@@ -18,10 +18,13 @@ use super::{
     span,
 };
 use crate::{
-    haproxy::{CLI_TIMEOUT, Client, Command, Exchange, ProcessList, ProtocolError, Reply},
+    haproxy::{Client, Exchange, ProtocolError},
     journal::Permit,
     latest::lock,
-    model::{Admin, Cause, Node, Observation, RowId, Snapshot, SocketDoubt, Worker},
+    model::{
+        Admin, CLI_TIMEOUT, Cause, Command, Node, Observation, ProcessList, Reply, RowId, Snapshot,
+        SocketDoubt, Worker,
+    },
     transport::{NodeCommand, NodeTransport, Route},
     view::EventSink,
 };

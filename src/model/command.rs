@@ -1,8 +1,12 @@
 //! The commands that change a worker. They are built from validated names only.
 
-use std::{fmt, net::SocketAddr};
+use std::{fmt, net::SocketAddr, time::Duration};
 
 use crate::model::{Admin, ProxyName, RowId};
+
+/// An open connection keeps a replaced worker alive, and can carry a write that was given up. So
+/// HAProxy is told to close one that stays silent this long. Polls come more often than this.
+pub const CLI_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Command {

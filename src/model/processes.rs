@@ -1,8 +1,20 @@
-//! HAProxy as `ps` shows it. The binary may have any name, so it is known by its pid and arguments.
+//! HAProxy's processes, as its master and `ps` show them. The binary may have any name, so it is
+//! known by its pid and arguments.
 
 use std::collections::BTreeMap;
 
 use crate::model::Invalid;
+
+/// What the master says of its workers.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Processes {
+    pub master: u32,
+    pub reloads: u32,
+    /// The last reload failed.
+    pub failed: bool,
+    pub workers: Vec<u32>,
+    pub old_workers: Vec<u32>,
+}
 
 #[derive(Debug, Clone)]
 struct Process {
