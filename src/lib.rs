@@ -7,6 +7,7 @@ mod change;
 mod cli;
 mod decide;
 mod engine;
+mod events;
 mod haproxy;
 mod inventory;
 mod journal;

@@ -13,13 +13,15 @@ use serde::Serialize;
 use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
 
-use super::{args::Global, exit::Exit};
+use super::{args::Global, exit::Exit, listener::Listener};
 use crate::{
     model::{Control, Event, Notice, Record, Touch, text},
     transport::Operator,
-    view::Board,
-    view::event::{describe, details},
-    view::tui,
+    view::{
+        Board,
+        event::{describe, details},
+        tui,
+    },
 };
 
 /// Events beyond this, waiting for a reader that does not read, are dropped and counted.
@@ -76,7 +78,7 @@ pub struct Console {
     outlet: Box<dyn Fn(Job) + Send + Sync>,
     waiting: Arc<std::sync::atomic::AtomicUsize>,
     state: Mutex<State>,
-    pub board: OnceLock<Arc<Mutex<Board>>>,
+    pub listener: OnceLock<Listener>,
     pub neighbours: super::neighbours::Neighbours,
     asking: tokio::sync::Mutex<()>,
     /// The process has been told to end.
@@ -136,7 +138,7 @@ impl Console {
             outlet: Box::new(outlet),
             waiting: Arc::default(),
             state: Mutex::default(),
-            board: OnceLock::new(),
+            listener: OnceLock::new(),
             neighbours: Default::default(),
             asking: ().into(),
             stop: CancellationToken::new(),
@@ -151,12 +153,24 @@ impl Console {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    fn catch_up(&self) {
+        self.listener.get().inspect(|listener| listener.catch_up(self));
+    }
+
+    /// With all that the engine has published so far. `None` before the engine is wired.
+    pub fn board(&self) -> Option<&Arc<Mutex<Board>>> {
+        self.catch_up();
+        self.listener.get().map(|listener| &listener.board)
+    }
+
     pub fn out(&self, text: String) {
+        self.catch_up();
         self.send(Job::Out(text));
     }
 
     /// Lines for the operator beside the output. They are cleaned here.
     pub fn remark(&self, text: &str) {
+        self.catch_up();
         self.send(Job::Err(text.lines().map(|line| text::clean(line) + "\n").collect()));
     }
 
@@ -175,6 +189,7 @@ impl Console {
     }
 
     pub async fn flush(&self) {
+        self.catch_up();
         let dropped = std::mem::take(&mut self.state().dropped);
         if dropped > 0 {
             self.remark(&format!(
@@ -194,7 +209,7 @@ impl Console {
         }
         let event = &notice.record.event;
         if self.json && self.streams {
-            return self.out(json_line(notice));
+            return self.send(Job::Out(json_line(notice)));
         }
         let Some((_, line)) = describe(event) else { return };
         let mut lines = format!("{} {line}\n", notice.record.at.strftime("%H:%M:%S"));
@@ -203,8 +218,8 @@ impl Console {
         }
         match &mut state.screen {
             Some(screen) => screen.kept.extend(matches!(event, Event::Ended(_)).then_some(lines)),
-            None if self.streams => self.out(lines),
-            None => self.remark(&line),
+            None if self.streams => self.send(Job::Out(lines)),
+            None => self.send(Job::Err(line + "\n")),
         }
     }
 
@@ -215,7 +230,7 @@ impl Console {
 
     /// Starts the live screen, if there is a terminal for it. Returns whether there is.
     pub async fn open_screen(&self, read_only: bool, steer: impl Fn(Control) + Send + 'static) -> bool {
-        let Some(board) = self.board.get().filter(|_| self.has_screen()).cloned() else { return false };
+        let Some(board) = self.board().filter(|_| self.has_screen()).cloned() else { return false };
         self.flush().await;
         let ((questions, asked), (done, closed)) = (mpsc::channel(), oneshot::channel());
         let app = tui::App::new(std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty()), read_only);
@@ -231,6 +246,7 @@ impl Console {
     }
 
     pub async fn close_screen(&self) {
+        self.catch_up();
         let Some(Screen { questions, closed, kept }) = self.state().screen.take() else { return };
         drop(questions);
         self.unless_stuck(closed).await;
@@ -258,7 +274,7 @@ pub fn json_error(exit: Exit, message: &str) -> String {
 
 impl Operator for Console {
     fn touch(&self, touch: Option<Touch>) {
-        if let Some(board) = self.board.get() {
+        if let Some(board) = self.board() {
             board.lock().unwrap_or_else(PoisonError::into_inner).touch = touch;
         }
         if let Some(touch) = touch {
@@ -267,6 +283,7 @@ impl Operator for Console {
     }
 
     fn note(&self, text: String) {
+        self.catch_up();
         let event = Event::Progress { node: None, text };
         self.event(&Notice { change: None, record: Record { at: jiff::Timestamp::now(), event } });
     }

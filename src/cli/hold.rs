@@ -12,6 +12,8 @@ use super::{
 };
 use crate::{
     engine::{self, Context, Question, Watched},
+    events::RunNews,
+    latest::lock,
     model::{ChangeId, Period, text},
     view,
 };
@@ -28,7 +30,7 @@ pub async fn watch(
         shell.take_over(&cx, id, lock, false).await?;
     }
     shell.warn_of_local_changes(&cx.inventory()).await?;
-    let _metrics = serve_metrics(&cx, holding.metrics).await?;
+    let _metrics = serve_metrics(shell, holding.metrics).await?;
     shell.open_screen(&cx, false).await;
     keep(shell, &cx, id.as_ref(), forever, holding.length, Exit::Done).await
 }
@@ -42,7 +44,7 @@ pub async fn keep(
     length: Option<Period>,
     so_far: Exit,
 ) -> Ending {
-    cx.sink.board(|board| board.run.until = length.map(|length| cx.clock.now() + length.0));
+    cx.sink.run(RunNews::Until(length.map(|length| cx.clock.now() + length.0)));
     let time_up = async {
         tokio::time::sleep(length.map_or(std::time::Duration::MAX, |length| length.0)).await;
         cx.stop.cancel();
@@ -59,8 +61,8 @@ pub async fn keep(
         return Err(shell.signals.received().unwrap_or(Exit::Incomplete).because(trouble));
     }
     shell.console.close_screen().await;
-    let (reloads, repairs) = cx.sink.board(|board| {
-        board.nodes.values().fold((0, 0), |sum, view| (sum.0 + view.reloads, sum.1 + view.repairs))
+    let (reloads, repairs) = shell.console.board().map_or((0, 0), |board| {
+        lock(board).nodes.values().fold((0, 0), |sum, view| (sum.0 + view.reloads, sum.1 + view.repairs))
     });
     if !open.is_empty() {
         cx.sink.progress(
@@ -90,16 +92,16 @@ pub async fn keep(
 }
 
 pub async fn serve_metrics(
-    cx: &Arc<Context>,
+    shell: &Shell,
     address: Option<SocketAddr>,
 ) -> Result<Option<AbortOnDropHandle<()>>, Error> {
-    let Some(address) = address else { return Ok(None) };
+    let Some((address, board)) = address.zip(shell.console.board().cloned()) else { return Ok(None) };
     let listener = tokio::net::TcpListener::bind(address).await;
     let listener = listener
         .map_err(|error| Exit::Usage.because(format!("cannot serve metrics at {address}: {error}")))?;
-    let sink = cx.sink.clone();
+    let clock = shell.world.clock();
     let page = async move || {
-        let body = sink.board(|board| view::metrics::render(board, sink.clock.now()));
+        let body = view::metrics::render(&lock(&board), clock.now());
         ([("content-type", "application/openmetrics-text; version=1.0.0; charset=utf-8")], body)
     };
     let routes = axum::Router::new().route("/metrics", axum::routing::get(page));

@@ -11,6 +11,7 @@ use super::{
 };
 use crate::{
     engine::{self, Context, Question, Refusal, Verified},
+    events::RunNews,
     inventory::Inventory,
     model::{AddressFilter, ChangeId, Node, NodeName, Observation, RowFilter, RowPattern, Severity, range},
     view::{self, status::Status},
@@ -91,7 +92,7 @@ pub async fn status(
     loop {
         let (observations, exit) = survey(shell, &cx, &nodes, &words).await?;
         if std::mem::take(&mut on_screen) {
-            cx.sink.board(|board| board.run.title = "status".into());
+            cx.sink.run(RunNews::Title("status".into()));
             shell.open_screen(&cx, true).await;
             engine::observe(&cx, &nodes).await;
             shell.console.close_screen().await;

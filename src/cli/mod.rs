@@ -14,6 +14,7 @@ mod hold;
 mod import;
 mod inspect;
 mod lab;
+mod listener;
 mod manuals;
 mod neighbours;
 mod old_scripts;

@@ -34,7 +34,7 @@ pub fn start(shell: &Shell, inventory: &Inventory, store: Arc<dyn Store>) -> Arc
     // On stderr, since a JSON stream ends with the run's own last event.
     let warn = move |text: String| {
         let Some(console) = console.upgrade() else { return };
-        let Some(board) = console.board.get().filter(|_| console.has_screen()) else {
+        let Some(board) = console.board().filter(|_| console.has_screen()) else {
             return console.remark(&format!("warning: {text}"));
         };
         let event = Event::Alarm { node: None, text: text.clone() };

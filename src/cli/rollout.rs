@@ -15,10 +15,11 @@ use super::{
 };
 use crate::{
     engine::{self, Context, Request, StepRequest, roll::UnknownRun},
+    events::GateState,
     inventory::Inventory,
     model::{AddressFilter, ChangeId, Options, Part, Period, RowFilter, StepKind, Weight},
     plan::Plan,
-    view::{self, GateState},
+    view,
 };
 
 pub enum Patterns {
@@ -181,7 +182,10 @@ async fn roll(
         if turned_back.get() && !gates.is_terminated() {
             gates.await;
         }
-        let gate_fails = cx.sink.board(|board| matches!(board.run.gate, GateState::Failing(_)));
+        let gate_fails = shell
+            .console
+            .board()
+            .is_some_and(|board| matches!(crate::latest::lock(board).run.gate, GateState::Failing(_)));
         return ending.map(|exit| {
             if exit == Exit::Done && (turned_back.get() || (gate_fails && gated.is_some())) {
                 Exit::Incomplete
@@ -206,7 +210,7 @@ pub async fn begin(
     run: &Run,
 ) -> Result<Option<AbortOnDropHandle<()>>, Error> {
     shell.warn_of_local_changes(&cx.inventory()).await?;
-    hold::serve_metrics(cx, run.holding.metrics.filter(|_| !run.dry_run)).await
+    hold::serve_metrics(shell, run.holding.metrics.filter(|_| !run.dry_run)).await
 }
 
 /// Prints the plan, or fails with what the guards say.

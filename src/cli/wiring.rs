@@ -2,7 +2,7 @@
 
 use std::{
     path::{Path, PathBuf},
-    sync::{Arc, Mutex},
+    sync::Arc,
 };
 
 use etcetera::BaseStrategy;
@@ -14,21 +14,23 @@ use super::{
     console::Console,
     exit::{Error, Exit},
     follow::{self, Follower},
+    listener::Listener,
     neighbours,
     signals::Signals,
 };
 use crate::{
     engine::{Context, Steering},
+    events::EventSink,
     inventory::{Discovered, Inventory, discover},
     journal::{Catalog, Store},
-    latest::Latest,
+    latest::{Latest, lock},
     model::{Control, NodeFilter, text},
     node::Fleet,
     transport::{
         Network,
         pool::{Borrower, PoolSocket},
     },
-    view::{Board, EventSink},
+    view::Board,
 };
 
 /// What every command starts from.
@@ -150,14 +152,16 @@ impl Shell {
         let (world, clock) = (&self.world, self.world.clock());
         let mut board = Board::new(inventory.name.clone(), clock.now());
         board.stale_after += self.global.poll;
-        let board = self.console.board.get_or_init(|| Arc::new(Mutex::new(board))).clone();
-        let console = self.console.clone();
         let store = self.store(Some(&inventory))?;
-        let outreach = neighbours::start(self, &inventory, store.clone());
-        let sink = Arc::new(EventSink::new(clock.clone(), board, move |notice| {
-            console.event(&notice);
-            outreach.hear(&notice);
-        }));
+        let sink = earlier.map_or_else(
+            || {
+                let (sink, updates) = EventSink::new(clock.clone());
+                let outreach = neighbours::start(self, &inventory, store.clone());
+                Listener::start(&self.console, updates, board, outreach);
+                Arc::new(sink)
+            },
+            |earlier| earlier.sink.clone(),
+        );
         let network = self.network(&inventory);
         Ok(Arc::new(Context {
             catalog: Catalog::new(store),
@@ -206,7 +210,7 @@ impl Shell {
             Control::TerminalLost if steered.steering.is_paused() => steered.stop.cancel(),
             _ => steered.steering.steer(control, &steered.sink),
         };
-        cx.sink.board(|board| board.started = cx.clock.now());
+        self.console.board().inspect(|board| lock(board).started = cx.clock.now());
         let shown = self.console.open_screen(read_only, steer).await;
         cx.steering.attended.store(shown, std::sync::atomic::Ordering::Relaxed);
     }

@@ -8,6 +8,7 @@ use super::Context;
 use crate::{
     change::Change,
     decide::verdict::traffic,
+    events::NodeNews,
     model::{Node, StepKind, StepNo, range, text},
 };
 
@@ -68,7 +69,7 @@ pub async fn look<T>(
             Either::Right(((), work)) => work.await,
         }
     };
-    cx.sink.board(|board| outside.iter().for_each(|node| drop(board.nodes.remove(&node.name))));
+    outside.iter().for_each(|node| cx.sink.node(node, NodeNews::NotInvolved));
     let sampled = if outside.len() < all { " (one node of each zone and role was read)" } else { "" };
     let found = (!nodes.is_empty()).then(|| {
         format!(

@@ -15,6 +15,7 @@ mod observe;
 mod pace;
 mod poll;
 mod prepare;
+mod rate;
 mod reconciler;
 mod reconcilers;
 mod refusal;
@@ -30,6 +31,19 @@ pub mod way_back;
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use failure::Failure;
+use tokio_util::sync::CancellationToken;
+
+use crate::{
+    change::{Change, Member},
+    decide::verdict::Scope,
+    events::EventSink,
+    inventory::Inventory,
+    journal::{Catalog, Key, Known},
+    latest::Latest,
+    model::{ChangeId, Clock, Event, Holder, HolderRole, Node, Record, text},
+    node::Fleet,
+};
+
 pub use gates::{claims as query_claims, keep_checking};
 pub use migrate::migrate;
 pub use observe::observe;
@@ -38,20 +52,8 @@ pub use prepare::{Prepared, Request, StepRequest, every_word_matches, prepare};
 pub use refusal::Refusal;
 pub use release::{orphans, release, unpin};
 pub use rollout::execute;
-use tokio_util::sync::CancellationToken;
 pub use verify::{Question, Verified, verify};
 pub use watch::{Watched, watch};
-
-use crate::{
-    change::{Change, Member},
-    decide::verdict::Scope,
-    inventory::Inventory,
-    journal::{Catalog, Key, Known},
-    latest::Latest,
-    model::{ChangeId, Clock, Event, Holder, HolderRole, Node, Record, text},
-    node::Fleet,
-    view::EventSink,
-};
 
 /// Where the inventory comes from while a run lasts: its file, and the discovery command.
 #[async_trait::async_trait]

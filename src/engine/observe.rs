@@ -4,11 +4,24 @@ use std::{collections::BTreeMap, time::Duration};
 
 use super::Context;
 use crate::{
+    change::Change,
     decide::{intents, weights},
-    model::{Node, NodeName, Observation},
+    events::{NodeNews, RunNews, Wanted},
+    model::{Node, NodeName, Snapshot},
 };
 
-/// Keeps the board current until the process is told to stop, showing the open changes' holds.
+/// What the change wants of one of its nodes. While `rolling`, that includes what is yet to move.
+pub(super) fn wanted(change: &Change, node: &NodeName, seen: Option<&Snapshot>, rolling: bool) -> NodeNews {
+    let member = &change.members[node];
+    let wanted = Wanted {
+        states: intents::end_states(change, node, seen, rolling),
+        weights: weights::in_place(member),
+        shut_down: member.outage.is_some(),
+    };
+    NodeNews::Wanted(change.id.clone(), wanted)
+}
+
+/// Keeps the views current until the process is told to stop, showing the open changes' holds.
 pub async fn observe(cx: &Context, nodes: &[Node]) {
     let every = cx.poll.max(Duration::from_secs(1));
     let poll = cx.fleet.each(nodes, |remote| async move {
@@ -20,39 +33,24 @@ pub async fn observe(cx: &Context, nodes: &[Node]) {
     let holds = async {
         loop {
             let known = cx.catalog.current(|key| key.fleet == cx.inventory().name).await;
-            cx.sink.board(|board| board.store_error = known.as_ref().err().map(ToString::to_string));
-            let open: Vec<_> = known
+            cx.sink.run(RunNews::StoreError(known.as_ref().err().map(ToString::to_string)));
+            let mut open: Vec<_> = known
                 .into_iter()
                 .flatten()
                 .filter_map(|known| known.change.ok())
                 .filter(|change| change.is_open())
                 .collect();
-            cx.sink.board(|board| {
-                board.changes = open.iter().map(|change| (change.id.clone(), change.expires())).collect()
-            });
+            cx.sink.run(RunNews::OpenChanges(open.iter().map(|it| (it.id.clone(), it.expires())).collect()));
             for node in nodes {
-                cx.sink.view(node, |view| {
-                    let snapshot = view.observation.as_ref().and_then(Observation::snapshot).cloned();
-                    view.wanted = open
-                        .iter()
-                        .map(|change| {
-                            (
-                                change.id.clone(),
-                                intents::end_states(change, &node.name, snapshot.as_deref(), false),
-                            )
-                        })
-                        .collect();
-                    view.weights = open
-                        .iter()
-                        .filter_map(|change| {
-                            Some((change.id.clone(), weights::in_place(change.members.get(&node.name)?)))
-                        })
-                        .collect();
-                    view.shut_down = open.iter().any(|change| {
-                        change.members.get(&node.name).is_some_and(|member| member.outage.is_some())
-                    });
-                    view.tally();
+                let snapshot = cx.fleet.remote(node).worker.last();
+                cx.sink.node(node, NodeNews::NothingWanted);
+                // The last word on whether the node is shut down counts.
+                open.sort_by_key(|it| {
+                    it.members.get(&node.name).is_some_and(|member| member.outage.is_some())
                 });
+                for change in open.iter().filter(|change| change.members.contains_key(&node.name)) {
+                    cx.sink.node(node, wanted(change, &node.name, snapshot.as_deref(), false));
+                }
             }
             tokio::time::sleep(every).await;
         }

@@ -1,22 +1,22 @@
 //! When waves start and nodes are released. It knows nothing of what a visit does.
 
-use std::{cell::Cell, time::Duration};
+use std::time::Duration;
 
 use futures::{StreamExt, future::join_all, stream::FuturesUnordered};
-use tokio::{sync::Notify, time::Instant};
+use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
+use super::rate::Rate;
 use crate::{
     engine::stage::Turn,
+    events::{EventSink, RunNews},
     latest::Latest,
     model::{Control, NodeName, Options, Period},
     plan::{StagePlan, Wave},
-    view::EventSink,
 };
 
 /// How long a live screen waits for `retry` before failures end the run.
 const CHANCE_TO_RETRY: Duration = Duration::from_secs(15);
-const TIMER_SLACK: Duration = Duration::from_millis(2);
 
 #[derive(Clone, Copy, Default)]
 struct Pause {
@@ -58,7 +58,7 @@ impl Steering {
             Control::TerminalLost => self.attended.store(false, std::sync::atomic::Ordering::Relaxed),
             Control::Quit | Control::Interrupt => {}
         }
-        sink.board(|board| board.run.paused = self.pause.get().on);
+        sink.run(RunNews::Paused(self.is_paused()));
     }
 
     pub(super) async fn unpaused(&self) {
@@ -129,7 +129,7 @@ impl<W: Work> Pacer<'_, W> {
 
     async fn lane(&self, stage: &StagePlan, waves: &[Wave], mut moved: bool) -> Result<(), Halt> {
         let options = &stage.options;
-        let (gap, next_release) = (Duration::from_secs(1) / options.rate.get(), Cell::new(Instant::now()));
+        let rate = Rate::new(options.rate);
         for wave in waves {
             self.unblocked(options).await?;
             let calls = self.steering.pause.get().calls;
@@ -150,13 +150,8 @@ impl<W: Work> Pacer<'_, W> {
             }
             self.unblocked(options).await?;
             self.work.begin(stage, wave);
-            let released = futures::stream::iter(&wave.nodes).then(async |node| {
-                if Instant::now() < next_release.get() {
-                    tokio::time::sleep_until(next_release.get()).await;
-                }
-                // The timer's rounding is made up for, and any longer delay is not.
-                let late = next_release.get().elapsed();
-                next_release.set(next_release.get() + gap + late * u32::from(late > TIMER_SLACK));
+            let released = tokio_stream::iter(&wave.nodes).then(async |node| {
+                rate.next_turn().await;
                 node
             });
             let mut released = std::pin::pin!(released.take_until(self.stop.cancelled()).fuse());
@@ -178,9 +173,9 @@ impl<W: Work> Pacer<'_, W> {
         if !interval.0.is_zero() {
             self.sink.progress(None, format!("next wave in {interval}"));
         }
-        self.sink.board(|board| board.run.next_wave = Some(self.sink.clock.now() + interval.0));
+        self.sink.run(RunNews::NextWaveAt(Some(self.sink.clock.now() + interval.0)));
         let rested = self.attend(tokio::time::timeout(interval.0, self.steering.next.notified())).await;
-        self.sink.board(|board| board.run.next_wave = None);
+        self.sink.run(RunNews::NextWaveAt(None));
         rested
     }
 
@@ -208,12 +203,12 @@ impl<W: Work> Pacer<'_, W> {
             {
                 return Err(reason);
             }
-            self.sink.board(|board| board.run.giving_up = Some(self.sink.clock.now() + CHANCE_TO_RETRY));
+            self.sink.run(RunNews::GivingUpAt(Some(self.sink.clock.now() + CHANCE_TO_RETRY)));
             let asked = self
                 .stop
                 .run_until_cancelled(tokio::time::timeout(CHANCE_TO_RETRY, self.steering.retry_asked()))
                 .await;
-            self.sink.board(|board| board.run.giving_up = None);
+            self.sink.run(RunNews::GivingUpAt(None));
             match asked {
                 Some(Ok(())) => self.work.retry().await,
                 _ => return Err(reason),
@@ -224,13 +219,10 @@ impl<W: Work> Pacer<'_, W> {
 
 #[cfg(test)]
 mod tests {
-    use std::{
-        cell::RefCell,
-        collections::BTreeMap,
-        sync::{Arc, Mutex},
-    };
+    use std::{cell::RefCell, collections::BTreeMap};
 
     use jiff::Timestamp;
+    use tokio::time::Instant;
 
     use super::*;
     use crate::{
@@ -239,7 +231,6 @@ mod tests {
         model::{ChangeId, Event, Observation, Record, Stage, Step, StepKind, StepNo},
         plan::{Inputs, Plan},
         testing::{row, snapshot},
-        view::Board,
     };
 
     /// Notes when each node is visited; a visit takes 100 ms.
@@ -321,11 +312,7 @@ mod tests {
             visits: RefCell::default(),
             blocked_after,
         };
-        let sink = EventSink::new(
-            crate::model::Clock::new(Timestamp::default),
-            Arc::new(Mutex::new(Board::new(plan.fleet.clone(), Timestamp::now()))),
-            drop,
-        );
+        let (sink, _) = EventSink::new(crate::model::Clock::new(Timestamp::default));
         let (steering, stop) = (Steering::default(), CancellationToken::new());
         let pacer = Pacer { work: &log, steering: &steering, stop: &stop, sink: &sink };
         let (rolled, ()) = tokio::join!(pacer.roll(&plan.stages, false), operator(&steering, &sink));
@@ -392,7 +379,7 @@ mod tests {
             {
                 tokio::time::sleep(Duration::from_secs(after)).await;
                 steering.steer(control, sink);
-                assert_eq!(sink.board(|board| board.run.paused), paused);
+                assert_eq!(steering.is_paused(), paused);
             }
         };
         let (log, _) = roll(&plan(&["b"], Options::default()), usize::MAX, operator).await;

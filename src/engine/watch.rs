@@ -14,9 +14,9 @@ use super::{Context, Refusal, reconcilers::Reconcilers, session::ChangeSession, 
 use crate::{
     change::{Change, Phase},
     decide::verdict::Scope,
+    events::RunNews,
     journal::{Known, StoreError},
     model::{ChangeId, Event, HolderRole},
-    view::Activity,
 };
 
 const DRILL_GRACE: Duration = Duration::from_secs(5);
@@ -51,10 +51,7 @@ pub async fn watch(cx: &Arc<Context>, only: Option<&ChangeId>, forever: bool) ->
     if let Some(id) = only.filter(|_| may_refuse) {
         cx.find(id).await?.change?;
     }
-    cx.sink.board(|board| {
-        board.run.title = "watch".into();
-        board.nodes.values_mut().for_each(|view| view.activity = Activity::Watched);
-    });
+    cx.sink.run(RunNews::Watching);
     let fleet = cx.inventory().name.clone();
     let mut watcher = Watcher {
         cx,
@@ -77,7 +74,7 @@ pub async fn watch(cx: &Arc<Context>, only: Option<&ChangeId>, forever: bool) ->
             return Err(error.into());
         }
         may_refuse = false;
-        cx.sink.board(|board| board.store_error = trouble.as_ref().map(ToString::to_string));
+        cx.sink.run(RunNews::StoreError(trouble.as_ref().map(ToString::to_string)));
         trouble.iter().for_each(|error| watcher.said.alarm(cx, error.to_string()));
         if nothing_to_do && was_listed {
             trouble.is_none().then(|| cx.sink.progress(None, "nothing is held"));
@@ -109,9 +106,7 @@ impl Watcher<'_> {
         let mut trouble = gone.or_else(|| known.iter().find_map(|known| known.change.clone().err()));
         known.retain(wants_watching);
         self.open = known.iter().filter_map(|known| known.change.clone().ok()).collect();
-        cx.sink.board(|board| {
-            board.changes = self.open.iter().map(|change| (change.id.clone(), change.expires())).collect()
-        });
+        cx.sink.run(RunNews::OpenChanges(self.open.iter().map(|it| (it.id.clone(), it.expires())).collect()));
         known.retain(|known| !self.attended.contains(&known.key.id));
         self.abandoned
             .retain(|id, _| known.iter().any(|known| known.key.id == *id && known.listing.holder.is_none()));
@@ -226,13 +221,7 @@ async fn attend(session: Arc<ChangeSession>) -> ChangeId {
     }
     let _ = reconcilers.end(|_| ledger.record(Event::Yielded { operator: cx.operator.clone() })).await;
     if !cx.stop.is_cancelled() {
-        cx.sink.board(|board| {
-            for view in board.nodes.values_mut() {
-                view.weights.remove(id);
-                view.wanted.remove(id).inspect(|_| view.tally());
-            }
-            board.nodes.retain(|_, view| !view.wanted.is_empty());
-        });
+        cx.sink.run(RunNews::StoppedWatching(id.clone()));
         // Whatever ended this session may end the next one as quickly.
         if !matches!(lost, None | Some(StoreError::Replaced)) {
             cx.stop.run_until_cancelled(tokio::time::sleep(Duration::from_secs(2))).await;

@@ -11,10 +11,10 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::RemoteNode;
 use crate::{
+    events::EventSink,
     latest::lock,
     model::{Node, NodeName, Observation},
     transport::Network,
-    view::EventSink,
 };
 
 pub struct Fleet {

@@ -12,10 +12,10 @@ mod worker;
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use crate::{
+    events::EventSink,
     journal::Permit,
     model::{Hook, Node, Observation, ProcessList, SocketDoubt},
     transport::{NodeCommand, NodeTransport, Output, RunTag},
-    view::EventSink,
 };
 
 pub use error::{NodeError, observation};

@@ -4,23 +4,15 @@ use std::collections::{BTreeMap, VecDeque};
 
 use jiff::Timestamp;
 
-use crate::model::{
-    Admin, ChangeId, Event, FleetName, Node, NodeName, Notice, Observation, ProxyName, Role, RowId, Touch,
-    Zone, text,
+use crate::{
+    events::{Activity, GateState, NodeNews, RunNews, Update},
+    model::{
+        Admin, ChangeId, Event, FleetName, Node, NodeName, Notice, Observation, ProxyName, Role, RowId,
+        Touch, Zone, text,
+    },
 };
 
 const LOG_LENGTH: usize = 2000;
-
-/// What the run is doing with a node.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Activity {
-    /// Not part of a rollout: only held or looked at.
-    Watched,
-    Waiting,
-    Working(String),
-    Done,
-    Failed(String),
-}
 
 #[derive(Debug, Clone)]
 pub struct NodeView {
@@ -74,6 +66,32 @@ impl NodeView {
         self.weights.values().map(Vec::len).sum()
     }
 
+    fn hear(&mut self, news: NodeNews) {
+        match news {
+            NodeNews::Doing(activity) => self.activity = activity,
+            NodeNews::Answered(at) => self.seen = Some(at),
+            NodeNews::Observed(observation, at) => {
+                self.seen = match self.observation.insert(observation) {
+                    Observation::Up(snapshot) => Some(snapshot.at),
+                    Observation::Stopped(_) => Some(at),
+                    Observation::Unknown(_) => self.seen,
+                };
+                self.tally();
+            }
+            NodeNews::Wanted(change, wanted) => {
+                self.wanted.insert(change.clone(), wanted.states);
+                self.weights.insert(change, wanted.weights);
+                self.shut_down = wanted.shut_down;
+                self.tally();
+            }
+            NodeNews::NothingWanted | NodeNews::NotInvolved => {
+                (self.wanted, self.weights, self.shut_down) = Default::default();
+                self.tally();
+            }
+            NodeNews::Alarm(alarm) => self.alarm = alarm,
+        }
+    }
+
     /// Recomputes the counts after `observation` or `wanted` changed, so that drawing stays cheap.
     pub fn tally(&mut self) {
         let wanted: BTreeMap<_, _> = self.wanted.values().flatten().map(|(row, want)| (row, *want)).collect();
@@ -109,15 +127,6 @@ impl NodeView {
             self.sessions = snapshot.rows.values().map(|row| row.sessions).sum();
         }
     }
-}
-
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub enum GateState {
-    #[default]
-    Idle,
-    Checking,
-    Passed,
-    Failing(String),
 }
 
 /// The header's facts.
@@ -171,9 +180,13 @@ impl Board {
     }
 
     pub fn view(&mut self, node: &Node) -> &mut NodeView {
-        self.nodes.entry(node.name.clone()).or_insert_with(|| NodeView {
-            zone: node.zone.clone(),
-            role: node.role.clone(),
+        self.entry(node.name.clone(), node.zone.clone(), node.role.clone())
+    }
+
+    fn entry(&mut self, name: NodeName, zone: Zone, role: Role) -> &mut NodeView {
+        self.nodes.entry(name).or_insert_with(|| NodeView {
+            zone,
+            role,
             activity: Activity::Watched,
             observation: None,
             seen: None,
@@ -215,6 +228,44 @@ impl Board {
             _ if view.rows_held + view.weights_held() > 0 => Condition::Held,
             _ if !view.empty_backends.is_empty() => Condition::NoServer,
             _ => Condition::Serving,
+        }
+    }
+
+    pub fn fold(&mut self, update: Update) {
+        match update {
+            Update::Notice(notice) => self.apply(&notice),
+            Update::Node { name, news: NodeNews::NotInvolved, .. } => drop(self.nodes.remove(&name)),
+            Update::Node { name, zone, role, news } => self.entry(name, zone, role).hear(news),
+            Update::Run(news) => self.hear(news),
+        }
+    }
+
+    fn hear(&mut self, news: RunNews) {
+        match news {
+            RunNews::Title(title) => self.run.title = title,
+            RunNews::Took { change, expires, nodes } => {
+                self.changes.insert(change, expires);
+                self.nodes.retain(|name, _| nodes.contains(name));
+            }
+            RunNews::Wave(wave) => self.run.wave = wave,
+            RunNews::Interval(interval) => self.run.interval = interval,
+            RunNews::NextWaveAt(at) => self.run.next_wave = at,
+            RunNews::GivingUpAt(at) => self.run.giving_up = at,
+            RunNews::Until(at) => self.run.until = at,
+            RunNews::Gate(state) => self.run.gate = state,
+            RunNews::Paused(paused) => self.run.paused = paused,
+            RunNews::Batches(done, of) => self.run.batches = Some((done, of)),
+            RunNews::Watching => {
+                self.run.title = "watch".into();
+                self.nodes.values_mut().for_each(|view| view.activity = Activity::Watched);
+            }
+            RunNews::OpenChanges(changes) => self.changes = changes,
+            RunNews::StoppedWatching(id) => self.nodes.retain(|_, view| {
+                view.weights.remove(&id);
+                view.wanted.remove(&id).inspect(|_| view.tally());
+                !view.wanted.is_empty()
+            }),
+            RunNews::StoreError(error) => self.store_error = error,
         }
     }
 

@@ -8,7 +8,10 @@ use prometheus_client::{
     registry::Registry,
 };
 
-use crate::view::{Activity, Board, Condition, GateState, NodeView};
+use crate::{
+    events::{Activity, GateState},
+    view::{Board, Condition, NodeView},
+};
 
 type Labels = Vec<(&'static str, String)>;
 

@@ -11,13 +11,12 @@ pub mod metrics;
 pub mod notify;
 pub mod plan;
 pub mod pool;
-mod sink;
+
 pub mod status;
 pub mod tui;
 pub mod verdict;
 
-pub use board::{Activity, Board, Condition, GateState, NodeView, RunView};
-pub use sink::EventSink;
+pub use board::{Board, Condition, NodeView, RunView};
 
 use crate::model::text;
 

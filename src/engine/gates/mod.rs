@@ -8,13 +8,14 @@ use std::{collections::BTreeMap, time::Duration};
 use tokio::{sync::Mutex, time::Instant};
 
 use self::built_in::ErrorGate;
-pub use self::query::claims;
 use super::{Context, pace::Halt};
 use crate::{
     change::Change,
+    events::{GateState, RunNews},
     model::{ChangeId, Event, NodeName, Observation, Options, Period},
-    view::GateState,
 };
+
+pub use self::query::claims;
 
 const LONGEST_TRY: Duration = Duration::from_secs(60);
 const RETRY_EVERY: Duration = Duration::from_secs(5);
@@ -128,7 +129,7 @@ impl<'a> Gates<'a> {
 
     /// Tries until they pass, or it is time to give up or to turn back. Also returns whether one failed at first.
     async fn retry(&self, options: &Options, occasion: &Occasion<'_>) -> Result<(Instant, bool), Halt> {
-        let show = |state| self.cx.sink.board(|board| board.run.gate = state);
+        let show = |state| self.cx.sink.run(RunNews::Gate(state));
         let (started, mut failing) = (Instant::now(), false);
         loop {
             let failure = match self.check(options, occasion).await {
@@ -179,7 +180,7 @@ impl<'a> Gates<'a> {
             tokio::time::sleep(length.0).await;
             return Ok(None);
         }
-        self.cx.sink.board(|board| board.run.gate = GateState::Checking);
+        self.cx.sink.run(RunNews::Gate(GateState::Checking));
         loop {
             let is_last = began.elapsed() >= length.0;
             let (since, had_failed) = self.retry(options, &occasion).await?;

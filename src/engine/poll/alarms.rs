@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, time::Duration};
 
 use tokio::time::Instant;
 
-use crate::{engine::reconciler::NodeReconciler, model::Event};
+use crate::{engine::reconciler::NodeReconciler, events::NodeNews, model::Event};
 
 const REMIND_EVERY: Duration = Duration::from_secs(30);
 
@@ -38,7 +38,7 @@ impl Alarms {
             self.reminded = Instant::now();
         }
         if !(troubles.is_empty() && self.raised.is_empty()) {
-            session.cx.sink.view(reconciler.node(), |view| view.alarm = troubles.first().cloned());
+            session.cx.sink.node(reconciler.node(), NodeNews::Alarm(troubles.first().cloned()));
         }
         self.raised = troubles.into_iter().collect();
     }

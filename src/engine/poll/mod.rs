@@ -22,8 +22,8 @@ use crate::{
         reads::{self, DRIFT_EVERY},
         verdict::{self, Observed, Problem, Scope},
     },
+    events::Activity,
     model::{Event, Observation, Snapshot, text},
-    view::Activity,
 };
 
 const LONGEST_BACKOFF: Duration = Duration::from_secs(5);

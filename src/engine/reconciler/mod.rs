@@ -16,23 +16,24 @@ mod state;
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-pub use pins::remove_pins;
 use tokio::{sync::Mutex, time::Instant};
 use tokio_util::sync::CancellationToken;
 
 use self::{reloads::MasterSignal, state::ReconcileState};
-use super::{Failure, session::ChangeSession};
+use super::{Failure, observe, session::ChangeSession};
 use crate::{
     change::Member,
-    decide::{intents, verdict::Problem, weights},
+    decide::verdict::Problem,
+    events::{Activity, NodeNews},
     latest::Latest,
     model::{
         Event, Intent, Load, Node, NodeName, Observation, ProxyName, RampPoint, RowId, Snapshot, Stage,
         StepNo, Weighing, text,
     },
     node::{PinError, RemoteNode, retry::Patience},
-    view::Activity,
 };
+
+pub use pins::remove_pins;
 
 const CHECK_POLL: Duration = Duration::from_millis(100);
 
@@ -101,26 +102,20 @@ impl NodeReconciler {
     }
 
     pub fn show(&self, activity: Activity) {
-        self.session.cx.sink.view(self.node(), |view| view.activity = activity);
+        self.session.cx.sink.node(self.node(), NodeNews::Doing(activity));
     }
 
     pub fn working(&self, on: impl ToString) {
         self.show(Activity::Working(on.to_string()));
     }
 
-    /// Puts what the change wants of the node on the board.
+    /// Tells the views what the change wants of the node.
     fn publish(&self) {
         let (session, snapshot) = (&self.session, self.remote.worker.last());
-        let wanted = session.ledger.read(|change| {
-            intents::end_states(change, self.name(), snapshot.as_deref(), session.is_rollout())
-        });
-        let (outage, weights) = self.member(|member| (member.outage.is_some(), weights::in_place(member)));
-        session.cx.sink.view(self.node(), |view| {
-            view.wanted.insert(session.key.id.clone(), wanted);
-            view.weights.insert(session.key.id.clone(), weights);
-            view.shut_down = outage;
-            view.tally();
-        });
+        let wanted = session
+            .ledger
+            .read(|change| observe::wanted(change, self.name(), snapshot.as_deref(), session.is_rollout()));
+        session.cx.sink.node(self.node(), wanted);
     }
 
     pub async fn unless_halted<T>(&self, work: impl Future<Output = T>) -> Result<T, Failure> {

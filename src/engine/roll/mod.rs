@@ -8,15 +8,16 @@ use std::{
     sync::Arc,
 };
 
-pub use command::{UnknownRun, unknown_runs};
-
 use super::{Context, Prepared, Refusal, Request, StepRequest, execute, prepare, way_back};
 use crate::{
     change::RollProgress,
     decide::roll::{self, Next},
+    events::RunNews,
     model::{Admin, ChangeId, NodeName, Options, Outcome, Roll, RollKind, RowId, text},
     plan::guards::Objection,
 };
+
+pub use command::{UnknownRun, unknown_runs};
 
 /// Rows that other changes have taken out and confirmed. A roll passes over them, and they stay out.
 async fn out_already(cx: &Context, id: &ChangeId) -> Result<BTreeMap<NodeName, BTreeSet<RowId>>, Refusal> {
@@ -100,7 +101,7 @@ pub async fn go_on(
         // Somebody has restored or released it.
         let Some(progress) = &change.roll else { return Ok(Outcome::Incomplete) };
         let (options, next) = (flags(progress.roll.options.clone()), roll::next(&change));
-        cx.sink.board(|board| board.run.batches = Some((progress.done, progress.roll.batches.len())));
+        cx.sink.run(RunNews::Batches(progress.done, progress.roll.batches.len()));
         if cx.stop.is_cancelled() {
             return Ok(Outcome::Interrupted);
         }

@@ -22,9 +22,9 @@ use crate::{
         reconciler::{Freshness, NodeReconciler},
         stage,
     },
+    events::Activity,
     model::{NodeName, Observation, Outcome, Stage, StepKind, Summary},
     plan::{self, StagePlan},
-    view::Activity,
 };
 
 const RELOAD_POLL: Duration = Duration::from_millis(50);
@@ -144,7 +144,7 @@ impl Rollout<'_> {
             (Ok(Err(why)), _) => return (name.clone(), vec![Problem::Failed(why)], None),
             (Err(_), Some(why)) => return (name.clone(), vec![Problem::Failed(why.clone())], None),
             (Err(_), None) => {
-                let last_seen = cx.sink.board(|board| board.view(&member.node).observation.clone());
+                let last_seen = cx.fleet.remote(&member.node).worker.last().map(Observation::Up);
                 (Observed::of_worker(last_seen.unwrap_or(Observation::Unknown("not read".into()))), None)
             }
         };

@@ -26,10 +26,10 @@ use super::{
 use crate::{
     change::Change,
     decide::verdict::Problem,
+    events::{Activity, RunNews},
     journal::Ledger,
     model::{Closure, Event, HolderRole, NodeName, Observation, Outcome, Record, Stage, Summary},
     plan::{self, Plan},
-    view::Activity,
 };
 
 /// Each round after the first takes up what changed during the one before.
@@ -68,12 +68,9 @@ async fn run(cx: &Arc<Context>, mut prepared: Prepared) -> Result<Summary, Refus
             return Err(refusal);
         }
     };
-    cx.sink.board(|board| {
-        board.run.title =
-            plan.stages.first().map(|stage| format!("{}: {}", stage.stage, stage.title)).unwrap_or_default();
-        board.changes.insert(change.id.clone(), change.expires());
-        board.nodes.retain(|name, _| change.members.contains_key(name));
-    });
+    plan.stages.first().inspect(|it| cx.sink.run(RunNews::Title(format!("{}: {}", it.stage, it.title))));
+    let nodes = change.members.keys().cloned().collect();
+    cx.sink.run(RunNews::Took { change: change.id.clone(), expires: change.expires(), nodes });
     let session =
         ChangeSession::begin(cx, ledger, prepared.only, plan.stages.first().map(|stage| &stage.options));
     let reconcilers = Reconcilers::new(session.clone());
@@ -106,7 +103,8 @@ async fn run(cx: &Arc<Context>, mut prepared: Prepared) -> Result<Summary, Refus
         cx.sink
             .publish(Some(&change.id), Record { at: cx.clock.now(), event: Event::Ended(summary.clone()) });
     }
-    cx.sink.board(|board| (board.run.wave, board.run.until) = (None, None));
+    cx.sink.run(RunNews::Wave(None));
+    cx.sink.run(RunNews::Until(None));
     Ok(summary)
 }
 
@@ -185,7 +183,7 @@ impl<'a> Rollout<'a> {
 
     async fn roll_round(&self, plan: &Plan) -> Result<(), Halt> {
         let (cx, begun) = (self.cx(), self.waves_begun.get());
-        cx.sink.board(|board| board.run.wave = Some((begun, begun + plan.wave_count())));
+        cx.sink.run(RunNews::Wave(Some((begun, begun + plan.wave_count()))));
         for stage in &plan.stages {
             let selected = stage.idle.iter().chain(stage.waves.iter().flat_map(|wave| &wave.nodes));
             selected.for_each(|name| self.reconcilers.of(name).show(Activity::Waiting));

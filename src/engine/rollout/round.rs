@@ -15,9 +15,9 @@ use crate::{
         reconciler::NodeReconciler,
         stage::{self, StageEnd, StageWork, Turn},
     },
+    events::{Activity, RunNews},
     model::{Event, NodeName, Options, Stage, StepKind, text},
     plan::{Plan, StagePlan, Wave},
-    view::Activity,
 };
 
 pub(super) struct Round<'a> {
@@ -95,11 +95,10 @@ impl Work for Round<'_> {
     fn begin(&self, stage: &StagePlan, wave: &Wave) {
         let (rollout, (number, of)) = (self.rollout, self.place_of(wave));
         rollout.waves_begun.set(rollout.waves_begun.get() + 1);
-        rollout.cx().sink.board(|board| {
-            board.run.title = format!("{}: {}", stage.stage, stage.title);
-            board.run.wave = Some((rollout.waves_begun.get(), of));
-            board.run.interval = stage.options.interval.0;
-        });
+        let sink = &rollout.cx().sink;
+        sink.run(RunNews::Title(format!("{}: {}", stage.stage, stage.title)));
+        sink.run(RunNews::Wave(Some((rollout.waves_begun.get(), of))));
+        sink.run(RunNews::Interval(stage.options.interval.0));
         rollout.ledger().record(Event::Wave {
             stage: stage.stage,
             zone: wave.zone.clone(),

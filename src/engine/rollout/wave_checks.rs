@@ -8,6 +8,7 @@ use tokio::{task::JoinHandle, time::Instant};
 use super::{Rollout, round::Round};
 use crate::{
     engine::{gates::Occasion, pace::Halt},
+    events::{NodeNews, RunNews},
     model::{Observation, Stage},
     node::RemoteNode,
     plan::{self, Proposal, StagePlan, Wave, guards::Findings},
@@ -60,7 +61,7 @@ impl Rollout<'_> {
                 (!soak.0.is_zero()).then(|| {
                     self.cx().sink.progress(None, format!("the waves are over; the gates go on for {soak}"))
                 });
-                self.cx().sink.board(|board| board.run.until = Some(self.cx().clock.now() + soak.0));
+                self.cx().sink.run(RunNews::Until(Some(self.cx().clock.now() + soak.0)));
                 self.gates.hold_for(soak, &options, Occasion::new(change, "after the last wave")).await
             }
             None => {
@@ -82,7 +83,7 @@ impl Rollout<'_> {
         // What a shutdown moves is the load on the nodes that stay.
         for node in peers.iter().filter(|node| self.reconcilers.get(&node.name).is_none()) {
             cx.fleet.remote(node).worker.rest().await;
-            cx.sink.board(|board| board.nodes.remove(&node.name));
+            cx.sink.node(node, NodeNews::NotInvolved);
             if let Observation::Up(snapshot) = &observations[&node.name] {
                 self.gates.errors.lock().await.follow(node, snapshot.backends.clone(), snapshot.clone());
             }

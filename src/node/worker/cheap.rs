@@ -9,6 +9,7 @@ use tracing::Instrument;
 use super::{Slot, WorkerConnection};
 use crate::{
     decide::reads,
+    events::NodeNews,
     haproxy::{
         ProtocolError,
         narrow::{Backends, Glance},
@@ -33,7 +34,7 @@ impl WorkerConnection {
         match client.info_after(lines).instrument(span(&self.node)).await {
             Ok((replies, info)) if !info.stopping => {
                 *slot = Some((client, connected));
-                self.sink.view(&self.node, |view| view.seen = Some(at));
+                self.sink.node(&self.node, NodeNews::Answered(at));
                 return (info.worker == worker).then_some(Peek { at, replies, info });
             }
             Ok(_) => {

@@ -18,6 +18,7 @@ use super::{
     span,
 };
 use crate::{
+    events::{EventSink, NodeNews},
     haproxy::{Client, Exchange, ProtocolError},
     journal::Permit,
     latest::lock,
@@ -26,7 +27,6 @@ use crate::{
         SocketDoubt, Worker,
     },
     transport::{NodeCommand, NodeTransport, Route},
-    view::EventSink,
 };
 
 /// A read that was answered this recently may be planned from. The write looks first anyway.
@@ -164,14 +164,7 @@ impl WorkerConnection {
             answered: Instant::now(),
             whole_asked,
         });
-        self.sink.view(&self.node, |view| {
-            view.seen = match view.observation.insert(observation) {
-                Observation::Up(snapshot) => Some(snapshot.at),
-                Observation::Stopped(_) => Some(self.sink.clock.now()),
-                Observation::Unknown(_) => view.seen,
-            };
-            view.tally();
-        });
+        self.sink.node(&self.node, NodeNews::Observed(observation, self.sink.clock.now()));
     }
 
     async fn exchange_on(&self, slot: &mut Slot, write: Option<Write<'_>>) -> Result<Applied, WriteError> {

@@ -4,8 +4,9 @@ use ratatui::prelude::*;
 
 use super::{App, layout::Scene, theme};
 use crate::{
+    events::GateState,
     model::{Period, text},
-    view::{GateState, RunView},
+    view::RunView,
 };
 
 pub fn draw(frame: &mut Frame, area: Rect, scene: &Scene) {

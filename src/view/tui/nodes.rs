@@ -15,8 +15,9 @@ use super::{
     theme,
 };
 use crate::{
+    events::Activity,
     model::{NodeName, Observation, text},
-    view::{Activity, Condition, NodeView},
+    view::{Condition, NodeView},
 };
 
 /// What is wrong with the node, or what is being done to it.

@@ -8,10 +8,11 @@ use ratatui::{Terminal, backend::TestBackend};
 
 use super::{App, Question, draw, keys};
 use crate::{
+    events::{Activity, GateState},
     inventory::Inventory,
     model::{Admin, AdminBits, Cause, Event, Load, Notice, Observation, Record, Row, Touch},
     testing::{node, row, snapshot},
-    view::{Activity, Board, GateState, NodeView},
+    view::{Board, NodeView},
 };
 
 const START: Timestamp = Timestamp::constant(1_800_000_000, 0);
