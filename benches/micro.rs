@@ -28,19 +28,13 @@ fn fleet(size: usize) -> (Inventory, Step) {
         &format!("name = \"bench\"\n{}", (0..4).map(zone).collect::<String>()),
     )
     .unwrap();
+    let rows = RowFilter(vec!["b/[dunfw]*".parse().unwrap()]);
+    let ask = Ask::new(StepKind::Maint, NodeFilter::default(), rows, Options::default(), String::new());
     let step = Step {
         number: StepNo(1),
-        kind: StepKind::Maint,
-        select: NodeFilter::default(),
-        rows: RowFilter(vec!["b/[dunfw]*".parse().unwrap()]),
-        nodes: inventory.nodes.values().cloned().collect(),
-        options: Options::default(),
         operator: String::new(),
-        reason: String::new(),
-        expires: None,
-        repeats: None,
-        weight: None,
-        spared: Default::default(),
+        nodes: inventory.nodes.values().cloned().collect(),
+        ask,
     };
     (inventory, step)
 }
@@ -68,7 +62,7 @@ fn benches(criterion: &mut Criterion) {
                 holds_everything: true,
             };
             assert_eq!(
-                Plan::new(inputs, vec![(Stage::Do(step.number), Options::default())]).nodes.len(),
+                Plan::new(inputs, vec![(Stage::Do(step.number), Options::default())]).unwrap().nodes.len(),
                 10_000
             );
         });
@@ -77,16 +71,9 @@ fn benches(criterion: &mut Criterion) {
     let (inventory, step) = fleet(1000);
     let key = Key { fleet: inventory.name.clone(), id: ChangeId::adhoc() };
     let selected = || seen.rows.iter().filter(|(id, row)| step.rows.matches(id, row.address()));
-    let rows: Vec<_> = selected()
-        .map(|(id, row)| Intent {
-            row: id.clone(),
-            before: row.baseline(),
-            from: Admin::Ready,
-            to: Admin::Maint,
-            mute_agent: false,
-            back_to: None,
-        })
-        .collect();
+    let [ready, maint] = [Admin::Ready, Admin::Maint].map(Value::State);
+    let rows: Vec<_> =
+        selected().map(|(id, row)| Intent::new(id, row.condition(), ready, ready, maint)).collect();
     let intent = |node: &NodeName| Event::Intent {
         stage: Stage::Do(step.number),
         node: node.clone(),

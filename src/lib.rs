@@ -17,6 +17,7 @@ mod model;
 mod node;
 mod outreach;
 mod plan;
+mod program;
 #[cfg(any(test, feature = "sim"))]
 mod sim;
 #[cfg(test)]

@@ -46,6 +46,7 @@ fn pins(text: &str) {
         row: "b/up".parse().unwrap(),
         state: Admin::Maint,
         port: 80,
+        enables: false,
         mute_agent: false,
         weight: None,
     }];

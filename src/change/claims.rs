@@ -1,77 +1,76 @@
 //! What a change keeps for itself, so that no other change may touch it.
 
-use std::{collections::BTreeSet, fmt, net::SocketAddr};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+    net::SocketAddr,
+    sync::Arc,
+};
 
 use jiff::Timestamp;
 
-use super::{Change, Member, RowRecord};
-use crate::model::{ChangeId, Node, NodeName, RowId, StepKind, range, text};
-
-impl Change {
-    /// Whether the row is in the change's charge, held or not.
-    pub fn has_row(&self, node: &NodeName, row: &RowId) -> bool {
-        self.members
-            .get(node)
-            .is_some_and(|member| member.weighs(row) || member.rows.get(row).is_some_and(RowRecord::is_live))
-    }
-
-    pub fn holds_row(&self, node: &NodeName, row: &RowId) -> bool {
-        self.members
-            .get(node)
-            .is_some_and(|member| member.weighs(row) || member.rows.get(row).is_some_and(RowRecord::is_held))
-    }
-
-    /// Whether the change holds this row, or is on its way to.
-    pub fn claims_row(&self, node: &NodeName, row: &RowId, address: Option<SocketAddr>) -> bool {
-        self.holds_row(node, row)
-            || self.weigher(node, row, address).is_some_and(|it| it.pending.contains(node))
-            || self
-                .decider(node, row, address)
-                .is_some_and(|it| it.step.kind != StepKind::Ready && it.pending.contains(node))
-    }
-
-    fn claims_node(&self, member: &Member) -> bool {
-        member.outage.is_some()
-            || self
-                .live_steps()
-                .any(|it| it.step.kind == StepKind::Shutdown && it.pending.contains(&member.node.name))
-    }
-
-    /// The nodes that the change has shut down, or is on its way to.
-    pub fn claimed_nodes(&self) -> impl Iterator<Item = &Node> {
-        self.members.values().filter(|member| self.claims_node(member)).map(|member| &member.node)
-    }
-
-    /// All that the change has now, as another change's claims have to be checked against it.
-    pub fn held(&self) -> Wanted {
-        let rows = self.members.iter().flat_map(|(node, member)| {
-            member
-                .rows
-                .iter()
-                .filter(|(_, record)| record.is_held())
-                .map(|(row, record)| (node.clone(), row.clone(), record.before.address))
-                .chain(member.weighed().map(|row| (node.clone(), row.clone(), None)))
-        });
-        let down = self.members.iter().filter(|(_, member)| member.outage.is_some());
-        Wanted { rows: rows.collect(), nodes: down.map(|(node, _)| node.clone()).collect() }
-    }
-}
-
-/// What a change is about to touch.
-#[derive(Debug, Default)]
-pub struct Wanted {
-    pub rows: Vec<(NodeName, RowId, Option<SocketAddr>)>,
-    /// Nodes as a whole.
-    pub nodes: Vec<NodeName>,
-}
+use super::{Change, Hold, Holds, StepProgress};
+use crate::model::{ChangeId, Field, Node, NodeName, RowId, StepKind, range, text};
 
 /// Which of another change's rows stand in the way.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Against {
     /// For a new step: what they hold, and what their waves have yet to reach.
     Claims,
     /// In the middle of a run, where two steps that both wait for a row would block each other.
     Holds,
+}
+
+impl Change {
+    pub fn holds_on(&self, node: &NodeName) -> Option<&Holds> {
+        self.members.get(node).map(|member| &member.holds)
+    }
+
+    /// Whether the row is in the change's charge, held or not.
+    pub fn has_row(&self, node: &NodeName, row: &RowId) -> bool {
+        self.holds_on(node).is_some_and(|it| it.weight_of(row).or(it.live(row, Field::State)).is_some())
+    }
+
+    pub fn holds_field(&self, node: &NodeName, row: &RowId, field: Field) -> bool {
+        self.holds_on(node).is_some_and(|holds| holds.has_held(row, field))
+    }
+
+    /// Whether the change holds this field, or is on its way to.
+    pub fn claims(&self, node: &NodeName, row: &RowId, field: Field, address: Option<SocketAddr>) -> bool {
+        let is_coming = |it: &StepProgress| it.step.kind != StepKind::Ready && it.pending.contains(node);
+        self.holds_field(node, row, field)
+            || self.decider(node, row, field.claimed_as(), address).is_some_and(is_coming)
+    }
+
+    /// Whether the change has shut the node down, or is on its way to.
+    pub fn claims_node(&self, node: &NodeName) -> bool {
+        self.members.get(node).is_some_and(|member| member.outage.is_some())
+            || self.live_steps().any(|it| it.step.kind == StepKind::Shutdown && it.pending.contains(node))
+    }
+
+    pub fn claimed_nodes(&self) -> impl Iterator<Item = &Node> {
+        self.members.values().map(|member| &member.node).filter(|node| self.claims_node(&node.name))
+    }
+
+    /// Every hold that a reload could undo.
+    pub fn held(&self) -> impl Iterator<Item = (&NodeName, &RowId, &Hold)> {
+        let all = self
+            .members
+            .iter()
+            .flat_map(|(node, it)| it.holds.iter().map(move |(row, hold)| (node, row, hold)));
+        all.filter(|(.., hold)| hold.is_held())
+    }
+
+    /// Refuses if one of `others` claims something that this change has.
+    pub fn check_beside(&self, others: &[Arc<Change>]) -> Result<(), Box<Conflict>> {
+        let mut clashes = Clashes::default();
+        self.claimed_nodes().for_each(|node| clashes.check_node(&node.name, others));
+        for (node, row, hold) in self.held() {
+            let claiming = others.iter().filter(|it| it.claims(node, row, hold.field(), hold.before.address));
+            claiming.for_each(|other| clashes.add(other, node, Some(row)));
+        }
+        clashes.into_result()
+    }
 }
 
 /// Another open change has what was wanted.
@@ -81,43 +80,39 @@ pub struct Conflict {
     /// Its operator, and when it began.
     opened: Option<(String, Timestamp)>,
     reason: String,
-    pub nodes: BTreeSet<NodeName>,
+    nodes: BTreeSet<NodeName>,
     /// Empty if the nodes are shut down.
-    pub rows: BTreeSet<RowId>,
+    rows: BTreeSet<RowId>,
+    /// It is letting one of the rows go, so this will pass.
+    pub will_pass: bool,
 }
 
-impl Wanted {
-    pub fn check<'a>(
-        &self,
-        others: impl IntoIterator<Item = &'a Change>,
-        against: Against,
-    ) -> Result<(), Box<Conflict>> {
-        for other in others {
-            let stopped =
-                |node: &&NodeName| other.members.get(node).is_some_and(|member| other.claims_node(member));
-            let taken = |(node, row, address): &&(NodeName, RowId, _)| match against {
-                Against::Claims => other.claims_row(node, row, *address),
-                Against::Holds => other.holds_row(node, row),
-            };
-            let (nodes, rows) = match BTreeSet::from_iter(self.nodes.iter().filter(stopped).cloned()) {
-                none if none.is_empty() => {
-                    self.rows.iter().filter(taken).map(|(node, row, _)| (node.clone(), row.clone())).unzip()
-                }
-                stopped => (stopped, BTreeSet::new()),
-            };
-            if !nodes.is_empty() {
-                let opened = other.first_step().map(|first| (first.step.operator.clone(), first.at));
-                return Err(Conflict {
-                    change: other.id.clone(),
-                    opened,
-                    reason: other.reason().into(),
-                    nodes,
-                    rows,
-                }
-                .into());
-            }
-        }
-        Ok(())
+/// Gathers what is in the way, change by change. Nodes that are shut down are named first.
+#[derive(Default)]
+pub struct Clashes(BTreeMap<(ChangeId, bool), Conflict>);
+
+impl Clashes {
+    pub fn add(&mut self, other: &Change, node: &NodeName, row: Option<&RowId>) {
+        let conflict = self.0.entry((other.id.clone(), row.is_some())).or_insert_with(|| Conflict {
+            change: other.id.clone(),
+            opened: other.first_step().map(|first| (first.step.operator.clone(), first.at)),
+            reason: other.reason().into(),
+            nodes: BTreeSet::new(),
+            rows: BTreeSet::new(),
+            will_pass: false,
+        });
+        conflict.nodes.insert(node.clone());
+        conflict.rows.extend(row.cloned());
+        conflict.will_pass |=
+            row.and_then(|row| other.holds_on(node)?.live(row, Field::State)).is_some_and(Hold::is_leaving);
+    }
+
+    pub fn check_node(&mut self, node: &NodeName, others: &[Arc<Change>]) {
+        others.iter().filter(|other| other.claims_node(node)).for_each(|other| self.add(other, node, None));
+    }
+
+    pub fn into_result(self) -> Result<(), Box<Conflict>> {
+        self.0.into_values().next().map_or(Ok(()), |conflict| Err(conflict.into()))
     }
 }
 

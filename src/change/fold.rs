@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
 
-use super::{Change, Member, RampRecord, RollProgress, RowLifecycle, RowRecord, StepProgress, WeightRecord};
+use super::{Change, JobProgress, Member, Run, StepProgress, hold::Lifecycle};
 use crate::model::{
-    Closure, Event, Load, Node, NodeName, Outcome, ProxyName, Record, Roll, RowId, RunEnd, Stage, Step,
-    StepKind, StepNo, Worker,
+    Closure, Event, Field, Load, Node, NodeName, Outcome, ProxyName, Record, RunEnd, Stage, Step, StepKind,
+    StepNo, Worker,
 };
 
 /// A writer that was cut short before the last few has long had its connections closed.
@@ -18,6 +18,9 @@ impl Change {
         let at = record.at;
         match &record.event {
             Event::Taken { by, .. } => {
+                // A writer that died before the job's first step has begun nothing.
+                let last = self.last_step();
+                self.job.take_if(|job| job.position == 0 && job.batch_began > last);
                 self.cut_short.extend(self.writer.replace(by.clone()));
                 self.cut_short.drain(..self.cut_short.len().saturating_sub(MOST_CUT_SHORT));
             }
@@ -34,56 +37,39 @@ impl Change {
             Event::Restore { options, part, .. } => self.begin_restore(options, part.as_ref()),
             Event::PartRestored { .. } => self.part = None,
             Event::Intent { stage, node, worker, rows, load } => {
-                self.reach(*stage, node, (*worker, at), load);
+                // A ramp says nothing of how far its step has come.
+                if rows.is_empty() || rows.iter().any(|it| it.field() != Field::Ramp) {
+                    self.reach(*stage, node, (*worker, at), load);
+                }
                 self.member(node, |member| {
-                    for intent in rows {
-                        let intended = RowRecord::intended(*stage, intent, member.rows.get(&intent.row));
-                        member.rows.insert(intent.row.clone(), intended);
-                    }
+                    rows.iter().for_each(|intent| member.holds.intend(*stage, intent))
                 });
             }
-            Event::Weighing { stage, node, worker, rows, load } => {
-                self.reach(*stage, node, (*worker, at), load);
-                self.member(node, |member| {
-                    for weighing in rows {
-                        let intended =
-                            WeightRecord::intended(*stage, weighing, member.weights.get(&weighing.row));
-                        member.weights.insert(weighing.row.clone(), intended);
-                        member.ramps.remove(&weighing.row);
-                    }
-                });
-            }
-            Event::Ramp { step, node, rows } => self.member(node, |member| {
-                member.ramps.extend(rows.iter().map(|(row, point)| {
-                    (row.clone(), RampRecord { step: *step, point: *point, read_back: false })
-                }));
-            }),
-            Event::Weighed { node, rows } => {
+            Event::Settled { node, holds } => {
                 let adhoc = self.id.is_adhoc();
-                self.member(node, |member| member.settle_weights(rows, adhoc));
+                self.member(node, |member| holds.iter().for_each(|id| member.holds.settle(id, adhoc)));
             }
-            Event::Roll { roll } => self.roll = Some(RollProgress::new(Roll::clone(roll))),
-            Event::RunStarted { target, boot } => {
-                self.roll.iter_mut().for_each(|roll| {
-                    drop(roll.runs.insert(target.to_string(), (RunEnd::Unknown, boot.clone())))
-                });
+            Event::MovedOn { node, holds } => {
+                self.member(node, |member| holds.iter().for_each(|id| member.holds.remove(&id.row, id.field)))
             }
-            Event::RunEnded { target, end, .. } => {
-                self.roll
-                    .iter_mut()
-                    .filter_map(|roll| roll.runs.get_mut(&target.to_string()))
-                    .for_each(|run| run.0 = *end);
+            Event::Kept { node, rows } => {
+                self.member(node, |member| rows.iter().for_each(|row| member.holds.keep_out(row)))
             }
-            Event::BatchDone { number, of } => self.end_batch(*number, *of),
-            Event::Settled { node, rows } => {
-                let adhoc = self.id.is_adhoc();
-                self.rows(node, rows, |record| record.settle(adhoc));
+            Event::Left { node, hold, .. } => self.member(node, |member| member.holds.leave(hold)),
+            Event::Job { job } => self.job = Some(JobProgress::new(job.clone(), self.next_step())),
+            Event::Position { next } => self.job.iter_mut().for_each(|job| job.position = *next),
+            Event::GivenUp { .. } => self.give_up(),
+            Event::RunStarted { target, boot, mark } => {
+                let run = Run {
+                    target: target.clone(),
+                    end: RunEnd::Unknown,
+                    boot: boot.clone(),
+                    mark: mark.clone(),
+                };
+                self.job.as_mut().map(|job| job.runs.insert(target.to_string(), run));
             }
-            Event::Vacated { node, rows } => {
-                self.member(node, |member| member.rows.retain(|id, _| !rows.contains(id)))
-            }
-            Event::Kept { node, rows } => self.rows(node, rows, RowRecord::hold_again),
-            Event::Left { node, row, .. } => self.rows(node, std::slice::from_ref(row), RowRecord::leave),
+            Event::RunEnded { target, end, .. } => self.end_run(target, *end),
+            Event::BatchDone { number, .. } => self.end_batch(*number),
             Event::Milestone { step, node, milestone } => {
                 self.member(node, |member| member.pass(*step, milestone))
             }
@@ -105,6 +91,7 @@ impl Change {
                 self.revision += 1;
                 self.members.remove(node);
                 self.steps.iter_mut().for_each(|progress| progress.forget(node));
+                self.job.as_mut().map(|job| job.released.insert(node.clone()));
             }
             Event::Departed { node } => {
                 self.revision += 1;
@@ -124,6 +111,7 @@ impl Change {
             Event::Closed { how, .. } => self.close(*how),
             // Evidence for people, which changes nothing that is wanted.
             Event::Opened { .. }
+            | Event::Roll { .. }
             | Event::Override { .. }
             | Event::Gate { .. }
             | Event::Wave { .. }
@@ -163,27 +151,29 @@ impl Change {
         // What came before a close, or before adhoc last let go of everything, is history.
         let spent = self.id.is_adhoc() && !self.is_open();
         if self.closed.take().is_some() || spent {
-            self.overtake();
-            self.steps.iter_mut().for_each(|progress| progress.step.expires = None);
+            self.end_steps();
+            self.steps.iter_mut().for_each(|progress| progress.step.ask.expires = None);
             // A step that is repeated keeps the first baselines.
             if step.repeats.is_none() {
-                self.unwound.clear();
+                self.to_reapply.clear();
                 self.members.retain(|_, member| member.config_paused.is_some() || member.doubt.is_some());
                 self.members
                     .values_mut()
-                    .for_each(|member| (member.rows, member.weights) = Default::default());
+                    .for_each(|member| (member.holds, member.returned) = Default::default());
             }
         }
-        step.repeats.inspect(|repeated| {
-            self.unwound.remove(repeated);
-        });
+        self.to_reapply.retain(|earlier| !(step.repeats_whole() && step.repeats == Some(*earlier)));
         if self.restoring.take().is_some() | self.part.take().is_some() {
-            let records = self.members.values_mut().flat_map(|member| member.rows.values_mut());
-            records
-                .filter(|record| record.lifecycle == RowLifecycle::Restoring)
-                .for_each(RowRecord::hold_again);
+            for holds in self.members.values_mut().map(|member| &mut member.holds) {
+                let restoring =
+                    holds.states().iter().filter(|(_, hold)| hold.lifecycle == Lifecycle::Restoring);
+                Vec::from_iter(restoring.map(|(row, _)| row.clone()))
+                    .iter()
+                    .for_each(|row| holds.keep_out(row));
+            }
         }
         self.revision += 1;
+        self.was_a_job = self.job.is_some();
         self.load_before.clear();
         step.nodes.iter().for_each(|node| self.enroll(node));
         self.steps.push(StepProgress {
@@ -191,8 +181,8 @@ impl Change {
             at,
             pending: step.nodes.iter().map(|node| node.name.clone()).collect(),
             reached: BTreeSet::new(),
-            forgotten: BTreeSet::new(),
-            retired: false,
+            forgotten: step.except_nodes.clone(),
+            ended: false,
             turned_back: false,
         });
     }
@@ -203,7 +193,7 @@ impl Change {
         let (earlier, done) = self.steps.split_at_mut(place);
         let done = &mut done[0];
         let class = |step: &Step| [StepKind::Shutdown, StepKind::Weight].map(|kind| step.kind == kind);
-        let replaced = earlier.iter_mut().rev().take_while(|it| !it.retired).filter(|it| {
+        let replaced = earlier.iter_mut().rev().take_while(|it| !it.ended).filter(|it| {
             it.pending.contains(node)
                 && it.step.options.pause_config <= done.step.options.pause_config
                 && class(&it.step) == class(&done.step)
@@ -215,31 +205,23 @@ impl Change {
         }
     }
 
-    pub(super) fn overtake(&mut self) {
+    pub(super) fn end_steps(&mut self) {
         self.revision += 1;
         self.load_before.clear();
         self.steps
             .iter_mut()
             .rev()
-            .take_while(|progress| !progress.retired)
-            .for_each(|progress| progress.retired = true);
+            .take_while(|progress| !progress.ended)
+            .for_each(|progress| progress.ended = true);
     }
 
     fn close(&mut self, how: Closure) {
-        self.overtake();
+        self.end_steps();
         (self.restoring, self.part, self.closed, self.writer) = (None, None, Some(how), None);
-        self.roll = None;
+        self.job = None;
         for member in self.members.values_mut() {
             (member.outage, member.config_paused) = (None, None);
-            member.ramps.clear();
-            member
-                .weights
-                .values_mut()
-                .filter(|record| record.is_live())
-                .for_each(|record| record.lifecycle = RowLifecycle::Released);
-            for record in member.rows.values_mut().filter(|record| record.is_live()) {
-                record.lifecycle = RowLifecycle::Released;
-            }
+            member.holds.release();
         }
     }
 
@@ -253,13 +235,5 @@ impl Change {
 
     fn member(&mut self, node: &NodeName, edit: impl FnOnce(&mut Member)) {
         self.members.get_mut(node).map(edit);
-    }
-
-    fn rows(&mut self, node: &NodeName, rows: &[RowId], edit: impl Fn(&mut RowRecord)) {
-        self.member(node, |member| {
-            for row in rows {
-                member.rows.get_mut(row).map(&edit);
-            }
-        });
     }
 }

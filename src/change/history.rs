@@ -2,22 +2,18 @@
 
 use std::collections::BTreeSet;
 
-use super::{Change, RowLifecycle, StepProgress};
+use super::{Change, StepProgress, hold::Lifecycle};
 use crate::model::{StepKind, StepNo};
 
 impl Change {
     /// The steps that the nodes' records name.
     fn named_steps(&self) -> BTreeSet<StepNo> {
-        let rows = self.members.values().flat_map(|member| member.rows.values());
-        let rows = rows.flat_map(|record| {
-            [record.admin.owner, record.last_step].into_iter().chain(record.earlier.map(|(step, _)| step))
-        });
-        let weights = self.members.values().flat_map(|member| member.weights.values());
-        let weights = weights.flat_map(|record| {
-            [record.weight.owner, record.last_step].into_iter().chain(record.earlier.map(|(step, _)| step))
-        });
-        rows.chain(weights)
-            .chain(self.unwound.iter().copied())
+        let holds = self.members.values().flat_map(|member| member.holds.all());
+        holds
+            .flat_map(|hold| {
+                [hold.owner, hold.last_step].into_iter().chain(hold.earlier.map(|(step, _)| step))
+            })
+            .chain(self.to_reapply.iter().copied())
             .chain(self.members.values().flat_map(|member| member.owed()))
             .collect()
     }
@@ -25,9 +21,9 @@ impl Change {
     /// Whether it is safe to fold on from a change that was read from a journal.
     pub fn is_whole(&self) -> bool {
         let enrolled = |it: &StepProgress| {
-            it.retired || it.pending.iter().chain(&it.reached).all(|node| self.members.contains_key(node))
+            it.ended || it.pending.iter().chain(&it.reached).all(|node| self.members.contains_key(node))
         };
-        self.steps.is_sorted_by(|a, b| a.step.number < b.step.number && a.retired >= b.retired)
+        self.steps.is_sorted_by(|a, b| a.step.number < b.step.number && a.ended >= b.ended)
             && self.steps.iter().all(enrolled)
             && self.named_steps().into_iter().all(|step| self.has_step(step))
     }
@@ -35,9 +31,9 @@ impl Change {
     /// The same wishes for every node and row, without the steps and rows that adhoc is done with.
     pub fn without_history(mut self) -> Self {
         let adhoc = self.id.is_adhoc();
-        let deciding: BTreeSet<_> = (self.members.values().flat_map(|member| member.rows.values()))
-            .filter(|record| record.is_live())
-            .flat_map(|record| [record.admin.owner, record.last_step])
+        let deciding: BTreeSet<_> = (self.members.values().flat_map(|member| member.holds.all()))
+            .filter(|hold| hold.is_live())
+            .flat_map(|hold| [hold.owner, hold.last_step])
             .collect();
         let holding = |it: &&StepProgress| {
             it.step.kind == StepKind::Shutdown || !it.pending.is_empty() || deciding.contains(&it.step.number)
@@ -45,9 +41,9 @@ impl Change {
         let holding: Vec<_> = self.live_steps().filter(holding).map(|it| it.step.clone()).collect();
         // A row that a `ready` let go is remembered while an earlier step would take it for a new one.
         for member in self.members.values_mut().filter(|_| adhoc) {
-            member.rows.retain(|id, record| {
-                record.lifecycle != RowLifecycle::Released
-                    || holding.iter().any(|step| step.rows.matches(id, record.before.address))
+            member.holds.retain(|id, hold| {
+                hold.lifecycle != Lifecycle::Released
+                    || holding.iter().any(|step| step.rows.matches(id, hold.before.address))
             });
         }
         let mut kept = self.named_steps();
@@ -59,7 +55,7 @@ impl Change {
                 .into_iter()
                 .chain(last_with(|it| !it.step.reason.is_empty())),
         );
-        self.steps.retain(|it| kept.contains(&it.step.number) || !(adhoc || it.retired));
+        self.steps.retain(|it| kept.contains(&it.step.number) || !(adhoc || it.ended));
         self
     }
 }

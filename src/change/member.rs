@@ -3,22 +3,20 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
-use serde::{Deserialize, Serialize};
 
-use super::{RampRecord, RowLifecycle, RowRecord, WeightRecord};
+use super::{Hold, Holds, hold::Lifecycle};
 use crate::model::{
-    Doubt, Milestone, Node, ProxyName, RampPoint, RowId, RowSettings, RuntimeState, StepNo, Worker,
+    Doubt, Field, Milestone, Node, ProxyName, RowId, RowSettings, RuntimeState, StepNo, Worker,
 };
 
 /// A node that a shutdown step has begun to take out.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone)]
 pub struct Outage {
     pub step: StepNo,
     /// Otherwise it leaves the rotation by disabling `frontends`.
     pub by_hook: bool,
     pub frontends: Vec<ProxyName>,
     /// Those that cannot be enabled again. They are left alone, and only a new process has them open.
-    #[serde(default)]
     pub stuck_frontends: Vec<ProxyName>,
     /// Backends that must have a usable server again before the node returns.
     pub serving: Vec<ProxyName>,
@@ -28,11 +26,10 @@ pub struct Outage {
     pub stop: Option<Stop>,
     pub state: OutageState,
     /// It was found running after its stop, and the next stop is not confirmed yet.
-    #[serde(default)]
     pub stopping_again: bool,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone)]
 pub struct Stop {
     /// The processes that it has to end.
     pub pids: Vec<u32>,
@@ -40,8 +37,7 @@ pub struct Stop {
     pub worker: Option<Worker>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum OutageState {
     Leaving,
     /// The stop has been confirmed at least once.
@@ -58,14 +54,10 @@ impl Outage {
     }
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone)]
 pub struct Member {
     pub node: Node,
-    pub rows: BTreeMap<RowId, RowRecord>,
-    #[serde(default)]
-    pub weights: BTreeMap<RowId, WeightRecord>,
-    #[serde(default)]
-    pub ramps: BTreeMap<RowId, RampRecord>,
+    pub holds: Holds,
     /// Every state file that may have pins of the change, whatever the inventory says by now.
     pub state_files: BTreeSet<String>,
     /// The worker on which the holds were last confirmed, and when.
@@ -74,6 +66,8 @@ pub struct Member {
     /// The step that paused config management, if this change did.
     pub config_paused: Option<StepNo>,
     pub outage: Option<Outage>,
+    /// The change has had the node out, and has put it back in rotation.
+    pub returned: bool,
     /// With the time at which it last grew.
     pub doubt: Option<(Doubt, Timestamp)>,
 }
@@ -82,9 +76,8 @@ impl Member {
     pub(super) fn new(node: &Node) -> Self {
         Self {
             node: node.clone(),
-            rows: BTreeMap::new(),
-            weights: BTreeMap::new(),
-            ramps: BTreeMap::new(),
+            holds: Holds::default(),
+            returned: false,
             state_files: BTreeSet::new(),
             worker: None,
             reloads: 0,
@@ -95,38 +88,16 @@ impl Member {
     }
 
     pub fn holds(&self) -> bool {
-        self.outage.is_some() || self.rows.values().any(RowRecord::is_held) || self.weighed().next().is_some()
-    }
-
-    /// The rows whose weight is the change's now. One may come twice.
-    pub fn weighed(&self) -> impl Iterator<Item = &RowId> {
-        self.weights.iter().filter(|(_, record)| record.is_live()).map(|(id, _)| id).chain(self.ramps.keys())
-    }
-
-    pub fn weighs(&self, row: &RowId) -> bool {
-        self.ramps.contains_key(row) || self.weights.get(row).is_some_and(WeightRecord::is_live)
+        self.outage.is_some() || self.holds.all().any(Hold::is_held)
     }
 
     /// Whether the change has ever taken charge of a row's state or weight.
     pub fn has_rows(&self) -> bool {
-        !self.rows.is_empty() || !self.weights.is_empty()
+        !self.holds.is_empty()
     }
 
-    pub(super) fn settle_weights(&mut self, rows: &[RowId], baseline_ends_it: bool) {
-        for row in rows {
-            if let Some(ramp) = self.ramps.get_mut(row) {
-                ramp.read_back = true;
-            } else if let Some(record) = self.weights.get_mut(row) {
-                record.read_back = true;
-                if record.lifecycle == RowLifecycle::Restoring {
-                    record.lifecycle = RowLifecycle::Restored;
-                }
-            }
-        }
-        self.ramps.retain(|_, ramp| !(ramp.read_back && ramp.point.share == RampPoint::END));
-        self.weights.retain(|_, record| {
-            !(baseline_ends_it && record.read_back && record.weight.want == record.weight.baseline)
-        });
+    pub fn is_ramping(&self, step: StepNo) -> bool {
+        self.holds.of(Field::Ramp).values().any(|ramp| ramp.owner == step)
     }
 
     pub fn is_stopped(&self) -> bool {
@@ -135,7 +106,7 @@ impl Member {
 
     /// Rows that are somebody else's now may still have our pins, or their agents off.
     pub fn has_left_rows(&self) -> bool {
-        self.rows.values().any(|record| record.lifecycle == RowLifecycle::Left)
+        self.holds.all().any(|hold| hold.lifecycle == Lifecycle::Left)
     }
 
     pub fn may_have_pins(&self) -> bool {
@@ -144,25 +115,27 @@ impl Member {
 
     /// Whether the change has ever begun to do anything to the node.
     pub fn is_touched(&self) -> bool {
-        self.has_rows() || self.outage.is_some() || self.config_paused.is_some() || self.doubt.is_some()
+        self.has_rows()
+            || self.returned
+            || self.outage.is_some()
+            || self.config_paused.is_some()
+            || self.doubt.is_some()
     }
 
     /// The rows that are out of service by the word of `step`.
     pub fn held_by(&self, step: StepNo) -> BTreeSet<RowId> {
         let held = self
-            .rows
+            .holds
+            .states()
             .iter()
-            .filter(|(_, record)| record.last_step == step && record.is_held() && !record.is_leaving());
+            .filter(|(_, hold)| hold.last_step == step && hold.is_out() && !hold.is_leaving());
         held.map(|(id, _)| id.clone()).collect()
     }
 
-    /// The steps that a restore has to unwind on this node.
+    /// The steps that a restore has to undo on this node.
     pub fn owed(&self) -> BTreeSet<StepNo> {
-        let rows = self.rows.values().filter(|record| record.is_live()).map(|record| record.admin.owner);
-        let weights =
-            self.weights.values().filter(|record| record.is_live()).map(|record| record.weight.owner);
-        rows.chain(weights)
-            .chain(self.ramps.values().map(|ramp| ramp.step))
+        let live = self.holds.all().filter(|hold| hold.is_live() && hold.field() != Field::Agent);
+        live.map(|hold| hold.owner)
             .chain(self.config_paused)
             .chain(self.outage.as_ref().map(|outage| outage.step))
             .collect()
@@ -229,7 +202,7 @@ impl Member {
             (Milestone::CannotReopen { frontends }, Some(outage)) => outage
                 .stuck_frontends
                 .extend(outage.frontends.extract_if(.., |name| frontends.contains(name))),
-            (Milestone::InRotation, outage) => *outage = None,
+            (Milestone::InRotation, outage) => (*outage, self.returned) = (None, true),
             (
                 Milestone::Stopping { .. }
                 | Milestone::Stopped

@@ -1,18 +1,14 @@
 //! A change, folded from its journal: what it wants of every node and row right now.
-//!
-//! These types are stored too, in the record with which a journal's later volumes begin. A new
-//! field needs a default.
 
 pub mod claims;
 mod fold;
 mod history;
+mod hold;
+mod job;
 mod member;
-mod record;
 mod restore;
-mod roll;
 #[cfg(test)]
 mod tests;
-mod weight;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -20,20 +16,17 @@ use std::{
 };
 
 use jiff::Timestamp;
-pub use member::{Member, Outage, OutageState};
-#[cfg(test)]
-pub use record::Setting;
-pub use record::{RowLifecycle, RowRecord};
-pub use roll::RollProgress;
-use serde::{Deserialize, Serialize};
-pub use weight::{RampRecord, WeightRecord};
 
 use crate::model::{
-    ChangeId, Closure, FleetName, Holder, Load, Node, NodeName, Options, Part, ProxyName, RowId, Step,
+    ChangeId, Closure, Field, FleetName, Holder, Load, Node, NodeName, Options, Part, ProxyName, RowId, Step,
     StepKind, StepNo, keyword,
 };
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+pub use hold::{Hold, Holds, Lifecycle};
+pub use job::{JobProgress, Run};
+pub use member::{Member, Outage, OutageState, Stop};
+
+#[derive(Debug, Clone)]
 pub struct StepProgress {
     pub step: Step,
     pub at: Timestamp,
@@ -43,10 +36,9 @@ pub struct StepProgress {
     pub reached: BTreeSet<NodeName>,
     /// Nodes that were let go, and are no newcomers to this step.
     pub forgotten: BTreeSet<NodeName>,
-    /// A restore or release has overtaken the step, so it reaches no more nodes or rows.
-    pub retired: bool,
+    /// A restore or release has ended the step, so it reaches no more nodes or rows.
+    pub ended: bool,
     /// It has been undone by itself, and asks for nothing any more.
-    #[serde(default)]
     pub turned_back: bool,
 }
 
@@ -71,7 +63,7 @@ keyword!(Phase {
     Released = "released",
 });
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone)]
 pub struct Change {
     pub id: ChangeId,
     pub fleet: FleetName,
@@ -81,22 +73,20 @@ pub struct Change {
     /// The options of a restore that has begun and not ended.
     pub restoring: Option<Options>,
     /// A restore of a part, which goes before that.
-    #[serde(default)]
     pub part: Option<(Part, Options)>,
-    /// The steps that the latest restores have unwound, until they are repeated.
-    #[serde(default)]
-    pub unwound: BTreeSet<StepNo>,
-    /// Until its last batch is done, or a restore gives it up.
-    #[serde(default)]
-    pub roll: Option<RollProgress>,
+    /// The steps that the latest restores have undone, until they are repeated.
+    pub to_reapply: BTreeSet<StepNo>,
+    pub job: Option<JobProgress>,
+    /// The latest step was a job's.
+    pub was_a_job: bool,
     pub closed: Option<Closure>,
     /// Each moved backend's load before the current rollout or restore moved it.
     pub load_before: BTreeMap<NodeName, BTreeMap<ProxyName, Load>>,
     pub verified: Option<Timestamp>,
-    /// Counts the commands given and the nodes gained, so that a plan can tell that it has been overtaken.
+    /// Counts the commands given and the nodes gained, so that a plan can tell that it is out of date.
     pub revision: usize,
     /// The writer that has taken the change and not let go.
-    writer: Option<Holder>,
+    pub writer: Option<Holder>,
     /// Earlier writers that died or were displaced, perhaps in the middle of a write.
     pub cut_short: Vec<Holder>,
 }
@@ -110,8 +100,9 @@ impl Change {
             members: BTreeMap::new(),
             restoring: None,
             part: None,
-            roll: None,
-            unwound: BTreeSet::new(),
+            job: None,
+            was_a_job: false,
+            to_reapply: BTreeSet::new(),
             closed: None,
             load_before: BTreeMap::new(),
             verified: None,
@@ -141,39 +132,24 @@ impl Change {
         StepNo(self.last_step().0.saturating_add(1))
     }
 
-    /// Steps retire all at once, so the live ones are the last.
+    /// Steps end all at once, so the live ones are the last.
     pub fn live_steps(&self) -> std::slice::Iter<'_, StepProgress> {
-        self.steps[self.steps.partition_point(|progress| progress.retired)..].iter()
+        self.steps[self.steps.partition_point(|progress| progress.ended)..].iter()
     }
 
-    /// The step that decides a row: the last live one that selects it.
+    /// The step that decides a row's state or weight: the last live one that selects it.
     pub fn decider(
         &self,
         node: &NodeName,
         row: &RowId,
+        field: Field,
         address: Option<SocketAddr>,
     ) -> Option<&StepProgress> {
-        self.selecting(node, row, address).rfind(|progress| progress.step.kind != StepKind::Weight)
-    }
-
-    /// The same for its weight.
-    pub fn weigher(
-        &self,
-        node: &NodeName,
-        row: &RowId,
-        address: Option<SocketAddr>,
-    ) -> Option<&StepProgress> {
-        self.selecting(node, row, address).rfind(|progress| progress.step.kind == StepKind::Weight)
-    }
-
-    fn selecting<'a>(
-        &'a self,
-        node: &NodeName,
-        row: &RowId,
-        address: Option<SocketAddr>,
-    ) -> impl DoubleEndedIterator<Item = &'a StepProgress> {
-        self.live_steps()
-            .filter(move |progress| progress.includes(node) && progress.step.selects(node, row, address))
+        self.live_steps().rfind(|it| {
+            it.step.value().is_some_and(|value| value.field() == field)
+                && it.includes(node)
+                && it.step.selects(node, row, address)
+        })
     }
 
     pub fn holds(&self) -> bool {
@@ -189,7 +165,9 @@ impl Change {
             Some(Closure::Restored) => Phase::Restored,
             Some(Closure::Released) => Phase::Released,
             None if self.restore_options().is_some() => Phase::Restoring,
-            None if self.roll.is_some() || self.live_steps().any(|progress| !progress.pending.is_empty()) => {
+            None if self.roll().is_some()
+                || self.live_steps().any(|progress| !progress.pending.is_empty()) =>
+            {
                 Phase::Unfinished
             }
             None if self.holds() => Phase::Holding,
@@ -236,18 +214,14 @@ impl Change {
     }
 
     pub fn undone_on(&self, name: &NodeName) -> Option<StepNo> {
-        let going_back = self.roll.is_some() || self.restore_options().is_some() || self.closed.is_some();
+        let going_back = self.roll().is_some() || self.restore_options().is_some() || self.closed.is_some();
         let member = self.members.get(name).filter(|_| !going_back)?;
-        let undone = |(id, record): &(&RowId, &RowRecord)| {
-            record.lifecycle == RowLifecycle::Restored
-                && self.decider(name, id, record.before.address).is_none()
-                && !self.step(record.last_step).turned_back
+        let undone = |(id, hold): &(&RowId, &Hold)| {
+            hold.lifecycle == Lifecycle::Restored
+                && self.decider(name, id, hold.field(), hold.before.address).is_none()
+                && !self.step(hold.last_step).turned_back
         };
-        let unweighed = |record: &&WeightRecord| {
-            record.lifecycle == RowLifecycle::Restored && !self.step(record.last_step).turned_back
-        };
-        let state = member.rows.iter().find(undone).map(|(_, record)| record.admin.owner);
-        state.or(member.weights.values().find(unweighed).map(|record| record.weight.owner))
+        member.holds.set_by_steps().find(undone).map(|(_, hold)| hold.owner)
     }
 
     /// The deadline of the latest step that set one.

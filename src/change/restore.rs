@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use super::{Change, Member, RowLifecycle, RowRecord, WeightRecord};
-use crate::model::{NodeName, Options, Part, Purpose, StepNo};
+use super::{Change, Hold, Member, hold::Lifecycle};
+use crate::model::{Field, NodeName, Options, Part, StepNo};
 
 impl Change {
     /// Those of the restore that is under way, if one is.
@@ -25,32 +25,27 @@ impl Change {
         matches!(&self.part, Some((Part::Steps(steps), _)) if steps.contains(&step))
     }
 
-    /// The step whose undoing moves the row in the restore that is under way.
-    pub fn undone_with(&self, node: &NodeName, record: &RowRecord) -> Option<StepNo> {
+    /// The step whose undoing moves the field in the restore that is under way.
+    pub fn undone_with(&self, node: &NodeName, hold: &Hold) -> Option<StepNo> {
         if self.is_restoring(node) {
-            return record.is_live().then_some(record.admin.owner);
+            return hold.is_live().then_some(hold.owner);
         }
-        let still_moved = record.is_live() || record.lifecycle == RowLifecycle::Released;
-        Some(record.last_step).filter(|step| still_moved && self.is_turning_back(*step))
+        let still_moved = hold.is_live() || hold.lifecycle == Lifecycle::Released;
+        Some(hold.last_step).filter(|step| still_moved && self.is_turning_back(*step))
     }
 
-    /// The same for a weight.
-    pub fn unweighed_with(&self, node: &NodeName, record: &WeightRecord) -> Option<StepNo> {
-        let alone = Some(record.last_step).filter(|step| self.is_turning_back(*step));
-        if self.is_restoring(node) { Some(record.weight.owner) } else { alone }.filter(|_| record.is_live())
-    }
-
-    /// The steps that the restore under way has yet to unwind on the node.
+    /// The steps that the restore under way has yet to undo on the node.
     pub fn owed_now(&self, member: &Member) -> BTreeSet<StepNo> {
         let node = &member.node.name;
         let whole = member
             .config_paused
             .into_iter()
             .chain(member.outage.as_ref().map(|outage| outage.step))
-            .chain(member.ramps.values().map(|ramp| ramp.step));
-        let weights = member.weights.values().filter_map(|record| self.unweighed_with(node, record));
-        let rows = member.rows.values().filter_map(|record| self.undone_with(node, record));
-        rows.chain(weights)
+            .chain(member.holds.of(Field::Ramp).values().map(|ramp| ramp.owner));
+        member
+            .holds
+            .set_by_steps()
+            .filter_map(|(_, hold)| self.undone_with(node, hold))
             .chain(whole.filter(|step| self.is_restoring(node) || self.is_turning_back(*step)))
             .collect()
     }
@@ -62,24 +57,23 @@ impl Change {
     }
 
     pub(super) fn begin_restore(&mut self, options: &Options, part: Option<&Part>) {
-        self.roll.take_if(|_| options.purpose != Some(Purpose::Roll));
         if !matches!(part, Some(Part::Steps(_))) {
-            let records = self
+            let holds = self
                 .members
                 .values()
-                .flat_map(|member| member.rows.values())
-                .filter(|record| record.is_live());
+                .flat_map(|member| member.holds.set_by_steps())
+                .filter(|(_, hold)| hold.is_live());
             let live = self.live_steps().filter(|it| !it.turned_back).map(|it| it.step.number);
-            let unwound: Vec<_> = records
-                .map(|record| record.last_step)
+            let undone: Vec<_> = holds
+                .map(|(_, hold)| hold.last_step)
                 .chain(live)
                 .chain(self.members.values().flat_map(Member::owed))
                 .collect();
-            self.unwound.extend(unwound);
+            self.to_reapply.extend(undone);
         }
         let Some(part) = part else {
             if self.restoring.is_none() {
-                self.overtake();
+                self.end_steps();
             }
             (self.restoring, self.part) = (Some(options.clone()), None);
             return;
@@ -88,7 +82,7 @@ impl Change {
             self.revision += 1;
             self.load_before.clear();
         }
-        for progress in self.steps.iter_mut().filter(|progress| !progress.retired) {
+        for progress in self.steps.iter_mut().filter(|progress| !progress.ended) {
             let leaving: Vec<_> = match part {
                 Part::Nodes(nodes) => nodes.iter().cloned().collect(),
                 Part::Steps(steps) if steps.contains(&progress.step.number) => {

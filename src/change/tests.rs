@@ -1,11 +1,8 @@
 //! Journals as data: what each leaves the change wanting and claiming.
 
-use super::{
-    Phase, RowLifecycle,
-    claims::{Against, Wanted},
-};
+use super::{Lifecycle, Phase};
 use crate::{
-    model::{Admin::*, StepKind as Kind},
+    model::{Admin::*, Field, StepKind as Kind},
     testing::story::{Happened::*, *},
 };
 
@@ -34,21 +31,21 @@ fn a_changes_phase_follows_from_its_records() {
 fn a_row_keeps_its_first_baseline_and_owner() {
     let (drain, maint) = (Step(Kind::Drain, "a"), Step(Kind::Maint, "a"));
     let cases: &[(&[Happened], _)] = &[
-        (&[drain, Rolls, maint, Rolls], (Ready, Maint, 1, RowLifecycle::Live)),
-        (&[Colleague("w/a", Drain), maint, Rolls], (Drain, Maint, 1, RowLifecycle::Live)),
-        (&[Colleague("w/a", Maint), drain, Rolls], (Maint, Maint, 1, RowLifecycle::Live)),
-        (&[maint, Rolls, drain, Rolls], (Ready, Drain, 1, RowLifecycle::Live)),
-        (&[maint, Rolls, Restore, Intends], (Ready, Ready, 1, RowLifecycle::Restoring)),
-        (&[maint, Rolls, Restore, Rolls], (Ready, Ready, 1, RowLifecycle::Restored)),
+        (&[drain, Rolls, maint, Rolls], (Ready, Maint, 1, Lifecycle::Live)),
+        (&[Colleague("w/a", Drain), maint, Rolls], (Drain, Maint, 1, Lifecycle::Live)),
+        (&[Colleague("w/a", Maint), drain, Rolls], (Maint, Maint, 1, Lifecycle::Live)),
+        (&[maint, Rolls, drain, Rolls], (Ready, Drain, 1, Lifecycle::Live)),
+        (&[maint, Rolls, Restore, Intends], (Ready, Ready, 1, Lifecycle::Restoring)),
+        (&[maint, Rolls, Restore, Rolls], (Ready, Ready, 1, Lifecycle::Restored)),
         // Going back out takes up a row that was on its way, and takes a restored one afresh.
-        (&[maint, Rolls, Restore, Intends, Step(Kind::Maint, "b")], (Ready, Maint, 1, RowLifecycle::Live)),
-        (&[maint, Rolls, Restore, Rolls, drain, Rolls], (Ready, Drain, 2, RowLifecycle::Live)),
+        (&[maint, Rolls, Restore, Intends, Step(Kind::Maint, "b")], (Ready, Maint, 1, Lifecycle::Live)),
+        (&[maint, Rolls, Restore, Rolls, drain, Rolls], (Ready, Drain, 2, Lifecycle::Live)),
     ];
     for (story, expected) in cases {
         let told = Story::told("C", story);
-        let record = &told.member().rows[&"w/a".parse().unwrap()];
+        let hold = &told.member().holds.states()[&"w/a".parse().unwrap()];
         assert_eq!(
-            (record.admin.baseline, record.admin.want, record.admin.owner.0, record.lifecycle),
+            (hold.baseline.admin(), hold.want.admin(), hold.owner.0, hold.lifecycle),
             *expected,
             "{story:?}"
         );
@@ -71,12 +68,9 @@ fn a_row_is_claimed_from_its_step_until_its_return_is_read_back() {
     ];
     for (story, expected) in cases {
         let told = Story::told("C", story);
-        let wanted = Wanted {
-            rows: vec![(told.member().node.name.clone(), "w/a".parse().unwrap(), None)],
-            nodes: Vec::new(),
-        };
+        let (change, node, row) = (&told.change, &told.member().node.name, &"w/a".parse().unwrap());
         assert_eq!(
-            [Against::Claims, Against::Holds].map(|against| wanted.check([&told.change], against).is_err()),
+            [change.claims(node, row, Field::State, None), change.holds_field(node, row, Field::State)],
             *expected,
             "{story:?}"
         );
@@ -91,7 +85,7 @@ fn a_new_volume_drops_what_adhoc_is_done_with_and_keeps_every_hold() {
     let after = before.clone().without_history();
     assert!(after.is_whole() && after.steps.len() == 2 && before.steps.len() == 101);
     assert_eq!(
-        (after.held().rows, after.next_step(), after.phase()),
-        (before.held().rows, before.next_step(), Phase::Holding)
+        (Vec::from_iter(after.held()), after.next_step(), after.phase()),
+        (Vec::from_iter(before.held()), before.next_step(), Phase::Holding)
     );
 }

@@ -1,10 +1,10 @@
 //! The last lines of a run: what is left open, and the commands that go on or back.
 
-use std::time::Duration;
+use std::{collections::BTreeSet, time::Duration};
 
 use super::{exit::Exit, wiring::Shell};
 use crate::{
-    change::{Change, Phase},
+    change::{Change, JobProgress, Phase},
     engine::Context,
     model::{ChangeId, text},
 };
@@ -42,18 +42,18 @@ pub async fn advise(shell: &Shell, cx: &Context, id: &ChangeId, exit: Exit, was_
     let mut lines = match change.phase() {
         Phase::Released | Phase::Idle if exit == Exit::Done => return,
         Phase::Released | Phase::Idle => format!("{id} holds nothing.{}", line("the evidence", "report", "")),
-        Phase::Restored if change.steps.last().is_some_and(|last| last.step.options.purpose.is_some()) => {
+        Phase::Restored if change.was_a_job => {
             format!("{id} is over, and everything is back.{}", line("the evidence", "report", ""))
         }
-        _ if change.roll.is_some() => {
+        _ if change.roll().is_some() => {
             let out = change
-                .roll
-                .iter()
+                .roll()
+                .and_then(JobProgress::batch)
                 .filter(|_| change.holds())
-                .map(|it| format!(" Still out: {}.", text::some_of(it.batch(), 6)));
+                .map(|it| format!(" Still out: {}.", text::some_of(&it.targets, 6)));
             format!(
                 "{id} is not over.{}{attended}{go_on}{}{hold}",
-                out.collect::<String>(),
+                out.unwrap_or_default(),
                 line("to give it up", "restore", "")
             )
         }
@@ -87,11 +87,11 @@ pub async fn advise(shell: &Shell, cx: &Context, id: &ChangeId, exit: Exit, was_
 }
 
 fn still_held(other: &Change) -> String {
-    let held = other.held();
-    let servers = std::collections::BTreeSet::from_iter(held.rows.iter().map(|(_, row, _)| &row.server));
+    let (servers, nodes) =
+        (BTreeSet::from_iter(other.held().map(|(_, row, _)| &row.server)), other.claimed_nodes().count());
     let what = [
         (!servers.is_empty()).then(|| text::some_of(&servers, 3)),
-        (!held.nodes.is_empty()).then(|| format!("{} shut down", text::count(held.nodes.len(), "node"))),
+        (nodes > 0).then(|| format!("{} shut down", text::count(nodes, "node"))),
     ];
     format!(
         "\nSTILL HELD by the open change {}: {}",

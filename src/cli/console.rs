@@ -209,7 +209,8 @@ impl Console {
         }
         let event = &notice.record.event;
         if self.json && self.streams {
-            return self.send(Job::Out(json_line(notice)));
+            let lines = crate::view::json::lines(notice.change.as_ref(), &notice.record);
+            return lines.iter().for_each(|line| self.send(Job::Out(json_line(line))));
         }
         let Some((_, line)) = describe(event) else { return };
         let mut lines = format!("{} {line}\n", notice.record.at.strftime("%H:%M:%S"));

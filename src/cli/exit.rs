@@ -5,6 +5,7 @@ use crate::{
     inventory::{LoadError, SelectError},
     journal::StoreError,
     model::{Invalid, Outcome},
+    program::NotPossible,
 };
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, strum::FromRepr)]
@@ -59,7 +60,7 @@ impl From<Refusal> for Error {
             Refusal::Select(SelectError::Invalid(_)) => Exit::Usage,
             Refusal::Claimed(_)
             | Refusal::Busy { .. }
-            | Refusal::Overtaken(_)
+            | Refusal::ChangedMeanwhile(_)
             | Refusal::Store(StoreError::Busy(_) | StoreError::Replaced) => Exit::Held,
             Refusal::Unrecorded(_) => Exit::Incomplete,
             Refusal::Interrupted => Exit::Interrupted,
@@ -71,6 +72,12 @@ impl From<Refusal> for Error {
 
 impl From<SelectError> for Error {
     fn from(error: SelectError) -> Self {
+        Refusal::from(error).into()
+    }
+}
+
+impl From<NotPossible> for Error {
+    fn from(error: NotPossible) -> Self {
         Refusal::from(error).into()
     }
 }

@@ -12,9 +12,8 @@ use super::{
 };
 use crate::{
     engine::{self, Context, Question, Watched},
-    events::RunNews,
     latest::lock,
-    model::{ChangeId, Period, text},
+    model::{ChangeId, text},
     view,
 };
 
@@ -32,30 +31,16 @@ pub async fn watch(
     shell.warn_of_local_changes(&cx.inventory()).await?;
     let _metrics = serve_metrics(shell, holding.metrics).await?;
     shell.open_screen(&cx, false).await;
-    keep(shell, &cx, id.as_ref(), forever, holding.length, Exit::Done).await
+    conclude(shell, &cx, engine::watch(&cx, id.as_ref(), forever, holding.length).await?, Exit::Done).await
 }
 
-/// Watches, then verifies what is still held. `so_far` is the exit if nothing is.
-pub async fn keep(
+/// Verifies what is still held after a watch. `so_far` is the exit if nothing is.
+pub async fn conclude(
     shell: &Shell,
     cx: &Arc<Context>,
-    id: Option<&ChangeId>,
-    forever: bool,
-    length: Option<Period>,
+    Watched { open, trouble, gate_failed }: Watched,
     so_far: Exit,
 ) -> Ending {
-    cx.sink.run(RunNews::Until(length.map(|length| cx.clock.now() + length.0)));
-    let time_up = async {
-        tokio::time::sleep(length.map_or(std::time::Duration::MAX, |length| length.0)).await;
-        cx.stop.cancel();
-        std::future::pending().await
-    };
-    let Watched { open, trouble } = tokio::select! {
-        biased;
-        watched = engine::watch(cx, id, forever) => watched?,
-        never = time_up => never,
-        never = cx.follow_inventory() => match never {},
-    };
     // It has been watching, so this is no refusal.
     if let Some(trouble) = trouble {
         return Err(shell.signals.received().unwrap_or(Exit::Incomplete).because(trouble));
@@ -88,7 +73,11 @@ pub async fn keep(
         }
         advise(shell, cx, id, exit, false).await;
     }
-    Ok(shell.signals.received().unwrap_or(exit))
+    Ok(shell.signals.received().unwrap_or(if exit == Exit::Done && gate_failed {
+        Exit::Incomplete
+    } else {
+        exit
+    }))
 }
 
 pub async fn serve_metrics(

@@ -7,7 +7,7 @@ mod console;
 mod demo;
 mod detach;
 mod diagnostics;
-mod drill;
+
 mod exit;
 mod follow;
 mod hold;
@@ -169,7 +169,7 @@ fn dispatch(shell: &Shell, command: Command) -> LocalBoxFuture<'_, Ending> {
         Command::RollNodes { command, reboot, wait, step } => {
             Box::pin(async move { roll::nodes(shell, command, reboot, wait, step).await })
         }
-        Command::Drill { drain, rows } => Box::pin(async move { drill::run(shell, rows, drain).await }),
+        Command::Drill { drain, rows } => Box::pin(async move { rollout::drill(shell, rows, drain).await }),
         Command::Shutdown { wait, step } => Box::pin(async move {
             let wait = wait.or(Some(Options::SHUTDOWN_WAIT));
             rollout::step(
@@ -188,8 +188,10 @@ fn dispatch(shell: &Shell, command: Command) -> LocalBoxFuture<'_, Ending> {
         Command::Resume { id, wait, unknown_run, lock, run } => {
             Box::pin(async move { rollout::resume(shell, id, &lock, &run, wait, unknown_run).await })
         }
-        Command::Restore { id, reason, lock, select, run } => {
-            Box::pin(async move { rollout::restore(shell, id, reason, &lock, &select, &run).await })
+        Command::Restore { id, reason, unknown_run, lock, select, run } => {
+            Box::pin(
+                async move { rollout::restore(shell, id, reason, &lock, &select, &run, unknown_run).await },
+            )
         }
         Command::Reapply { id, run } => Box::pin(async move { rollout::reapply(shell, id, &run).await }),
         Command::Verify { id, holding, no_traffic, addresses } => {

@@ -10,11 +10,12 @@ use super::{
     wiring::{Nodes, Shell},
 };
 use crate::{
+    change::Hold,
     decide::verdict::{Problem, Verdict},
     engine,
     inventory::SelectError,
     journal::{Catalog, Files, Known},
-    model::{ChangeId, NodeName, range, text},
+    model::{ChangeId, Field, NodeName, range, text},
     view::{self, changes::Overview},
 };
 
@@ -46,7 +47,8 @@ pub async fn report(shell: &Shell, id: &ChangeId) -> Ending {
         _ => return Err(Exit::Usage.because(format!("several fleets have a change {id}; name one with -i"))),
     };
     let replay = catalog.replay(&found.key).await?;
-    let document = json!({"change": Overview::new(found, shell.world.clock().now()), "records": replay.records, "failed_verifies": found.listing.failed});
+    let records = Vec::from_iter(replay.records.iter().flat_map(|record| view::json::lines(None, record)));
+    let document = json!({"change": Overview::new(found, shell.world.clock().now()), "records": records, "failed_verifies": found.listing.failed});
     shell.console.answer(&document, || view::markdown::render(&replay, &found.listing));
     Ok(Exit::Done)
 }
@@ -67,13 +69,11 @@ pub async fn release(shell: &Shell, id: &ChangeId, gone: &[NodeName], lock: &Loc
         let nodes = range::fold(members().filter(|member| applies(member)).map(|member| &member.node.name));
         stays.extend((!nodes.is_empty()).then(|| format!("{what} on {nodes}")));
     };
-    say("rows stay out of service until the next reload", |member| {
-        member.rows.values().any(|entry| entry.is_held())
-    });
+    say("rows stay out of service until the next reload", |member| member.holds.all().any(Hold::is_out));
     say("agent checks stay off until the next reload", |member| {
-        member.rows.values().any(|entry| entry.is_held() && entry.agent.is_some())
+        member.holds.of(Field::Agent).values().any(Hold::is_live)
     });
-    say("weights stay as they are until the next reload", |member| member.weighed().next().is_some());
+    say("weights stay as they are until the next reload", |member| member.holds.weights().next().is_some());
     say("HAProxy stays stopped or out of rotation", |member| member.outage.is_some());
     say("config management stays paused", |member| member.config_paused.is_some());
     let what = if gone.is_empty() { id.to_string() } else { format!("{} from {id}", range::fold(gone)) };

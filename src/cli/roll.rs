@@ -2,28 +2,27 @@
 
 use std::sync::Arc;
 
-use serde_json::json;
-
 use super::{
-    args::{Joining, RollCommand, Rows, Run, StepArgs},
+    args::{Joining, RollCommand, Rows, StepArgs},
     exit::{Ending, Error, Exit},
-    inspect, rollout,
+    inspect,
+    rollout::{self, Heading},
     wiring::{Nodes, Shell},
 };
 use crate::{
-    change::RollProgress,
-    engine::{self, Context, Refusal, roll::UnknownRun},
-    model::{Amount, ChangeId, Options, Outcome, Period, Roll, RollKind, RowFilter, WaveSizes, text},
+    change::Change,
+    engine::{Context, Current, Refusal, UnknownRun, UnknownRuns},
+    model::{Amount, Batch, Instruction, Options, Period, Roll, RollKind, RowFilter, WaveSizes, text},
     plan::{self, guards::Findings, roll::Identity},
-    view,
+    program::{self, Program},
 };
 
-/// The change that was named, or a new one such as `roll-20260105-143000`.
-pub fn own_change(cx: &Context, joining: &Joining, prefix: &str) -> Result<ChangeId, Error> {
-    match &joining.change {
-        Some(id) => Ok(id.clone()),
-        None => Ok(format!("{prefix}-{}", cx.clock.now().strftime("%Y%m%d-%H%M%S")).parse()?),
-    }
+/// The change that was named, or a new one such as `roll-20260105-143000-k3v9`.
+pub async fn own_change(cx: &Context, joining: &Joining, prefix: &str) -> Result<Current, Error> {
+    // Two pipelines may well start in the same second.
+    let unique = String::from_iter(std::iter::repeat_with(|| fastrand::digit(36)).take(4));
+    let new = || format!("{prefix}-{}-{unique}", cx.clock.now().strftime("%Y%m%d-%H%M%S")).parse();
+    Ok(cx.current_or_new(&joining.change.clone().map_or_else(new, Ok)?).await?)
 }
 
 pub async fn machines(
@@ -99,106 +98,59 @@ async fn begin(shell: &Shell, cx: &Arc<Context>, args: &StepArgs, roll: Roll, fi
             Exit::Usage.because("a roll holds nothing once it is over, so it takes no --watch or --for")
         );
     }
-    let (id, _metrics) =
-        (own_change(cx, &args.joining, "roll")?, rollout::begin(shell, cx, &args.run).await?);
-    let mut prepared = engine::roll::plan(cx, &id, &roll).await?;
-    let (allowed, refused): (Vec<_>, Vec<_>) =
-        findings.into_vec().into_iter().partition(|it| roll.options.allow.contains(&it.guard));
-    prepared.plan.overrides.extend(allowed);
-    prepared.plan.refusals.splice(..0, refused);
-    shell.console.answer(&json!({"event": "roll_plan", "change": id, "roll": roll}), || {
-        view::plan::roll(&roll, shell.global.full)
-    });
-    rollout::show(shell, &prepared.plan, args.run.dry_run)?;
-    if args.run.dry_run {
-        return Ok(Exit::Done);
-    }
-    confirm(shell, cx, &id, &RollProgress::new(roll)).await?;
-    shell.open_screen(cx, false).await;
-    let outcome = match rollout::following_inventory(cx, engine::execute(cx, prepared)).await?.outcome {
-        Outcome::Done => {
-            rollout::following_inventory(cx, engine::roll::go_on(cx, &id, &|options| options, None, true))
-                .await
-        }
-        stopped => Ok(stopped),
-    };
-    end(shell, cx, &id, outcome).await
+    let current = own_change(cx, &args.joining, "roll").await?;
+    let program = program::roll::new(&current.change, roll.clone(), findings)?;
+    let heading = Heading::Roll(
+        program.instructions.iter().filter_map(Instruction::batch).cloned().collect(),
+        Some(roll.into()),
+    );
+    rollout::carry_out(shell, cx, current, program, &args.run, heading).await
 }
 
-async fn confirm(
+/// For a change that is resumed: says how far its roll has come, if it has one.
+pub fn say_where(shell: &Shell, change: &Change) -> Heading {
+    let Some(progress) = change.roll() else { return Heading::Plan };
+    if let Some(Batch { number, of, targets, command, .. }) = progress.batch() {
+        shell.console.remark(&format!(
+            "{} is at batch {number} of {of}: {}. Its command: {command}",
+            change.id,
+            text::some_of(targets, 6)
+        ));
+    }
+    Heading::Roll(progress.job.batches().skip(progress.batches_done).cloned().collect(), None)
+}
+
+/// Asks what has become of commands whose end is unknown, unless `word` says.
+pub async fn settle_unknown_runs(
     shell: &Shell,
     cx: &Context,
-    id: &ChangeId,
-    RollProgress { roll, done, .. }: &RollProgress,
+    change: &Change,
+    mut word: Option<UnknownRun>,
+    gives_up: bool,
+    program: &mut Program,
 ) -> Result<(), Error> {
-    let (left, noun) = (roll.batches.iter().skip(*done).map(Vec::len).sum(), roll.kind.noun());
-    let action = format!(
-        "About to roll {} of fleet {}, change {id}, running: {}",
-        text::count(left, noun),
-        cx.inventory().name,
-        roll.run
-    );
-    shell.confirm(&action, &format!("{noun}s"), left).await
-}
-
-pub async fn resume(
-    shell: &Shell,
-    cx: &Arc<Context>,
-    id: &ChangeId,
-    progress: &RollProgress,
-    run: &Run,
-    flags: &dyn Fn(Options) -> Options,
-    mut unknown: Option<UnknownRun>,
-) -> Ending {
-    let _metrics = rollout::begin(shell, cx, run).await?;
-    if let Some(holder) =
-        cx.find(id).await?.listing.holder.filter(|it| {
-            it.doing == crate::model::HolderRole::Rollout && cx.takes_over.get() != Some(it.since)
-        })
-    {
-        return Err(Refusal::Busy { id: id.clone(), holder, reason: progress.roll.reason.clone() }.into());
-    }
-    let (number, of) = (progress.done + 1, progress.roll.batches.len());
-    shell.console.remark(&format!(
-        "{id} is at batch {number} of {of}: {}. Its command: {}",
-        text::some_of(progress.batch(), 6),
-        progress.roll.run
-    ));
-    if run.dry_run {
-        return Ok(Exit::Done);
-    }
-    let asked_about = engine::roll::unknown_runs(cx, id).await?;
-    if unknown.is_none() && !asked_about.is_empty() {
+    let unknown = UnknownRuns::of(cx, change).await?;
+    let asked_about = unknown.to_ask_about(gives_up);
+    if word.is_none() && !asked_about.is_empty() {
         shell.console.remark(&format!(
             "The command began for {}, and its end is unknown. It may still be running.",
             text::join(asked_about, ", ")
         ));
-        let question = "Type `again` to run it again, or `done` if you have seen that it finished";
-        unknown = Some(
-            shell
-                .choose(question, &["again", "done"], "--unknown-run again or --unknown-run done")
-                .await?
-                .parse()?,
-        );
+        let answer = match gives_up {
+            true => {
+                shell
+                    .choose("Type `done` if you have seen that it has ended", &["done"], "--unknown-run done")
+                    .await?
+            }
+            false => {
+                let question = "Type `again` to run it again, or `done` if you have seen that it finished";
+                shell
+                    .choose(question, &["again", "done"], "--unknown-run again or --unknown-run done")
+                    .await?
+            }
+        };
+        word = Some(answer.parse()?);
     }
-    confirm(shell, cx, id, progress).await?;
-    shell.open_screen(cx, false).await;
-    end(
-        shell,
-        cx,
-        id,
-        rollout::following_inventory(cx, engine::roll::go_on(cx, id, flags, unknown, false)).await,
-    )
-    .await
-}
-
-/// In the middle of a roll, nothing is a refusal any more.
-async fn end(shell: &Shell, cx: &Context, id: &ChangeId, outcome: Result<Outcome, Refusal>) -> Ending {
-    let exit = match &outcome {
-        Ok(outcome) => Exit::from(*outcome),
-        Err(Refusal::Interrupted) => Exit::Interrupted,
-        Err(_) => Exit::Incomplete,
-    };
-    let exit = rollout::finish(shell, cx, id, exit, false).await;
-    outcome.map(|_| exit).map_err(|refusal| exit.because(format!("the roll has stopped: {refusal}")))
+    unknown.settle(word, program);
+    Ok(())
 }

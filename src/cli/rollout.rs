@@ -1,30 +1,53 @@
-//! The commands that roll waves: plan, confirm, run, and say how to go on.
+//! The commands that change the fleet: make the program, show its plan, confirm, play it.
 
-use std::{cell::Cell, collections::BTreeSet, pin::pin, sync::Arc};
+use std::sync::Arc;
 
-use futures::{FutureExt, future::FusedFuture};
 use serde::Serialize;
-use tokio_util::task::AbortOnDropHandle;
+use serde_json::json;
 
 use super::{
     advice::advise,
-    args::{Lock, Run, Select, StepArgs},
+    args::{Lock, Rows, Run, Select, StepArgs},
     exit::{Ending, Error, Exit},
-    hold,
+    hold, inspect, roll,
     wiring::{Nodes, Shell},
 };
 use crate::{
-    engine::{self, Context, Request, StepRequest, roll::UnknownRun},
-    events::GateState,
+    engine::{self, Context, Current, Played, UnknownRun},
     inventory::Inventory,
-    model::{AddressFilter, ChangeId, Options, Part, Period, RowFilter, StepKind, Weight},
+    journal::Key,
+    model::{
+        AddressFilter, Ask, Batch, ChangeId, Options, Outcome, Part, Period, Roll, RowFilter, StepKind,
+        Weight, text,
+    },
     plan::Plan,
-    view,
+    program::{self, Program},
+    view::{self, drill::Drill},
 };
 
 pub enum Patterns {
     Typed(Vec<String>, Vec<AddressFilter>),
     Resolved(String, RowFilter),
+}
+
+type Words = Vec<(String, RowFilter)>;
+
+fn ask(
+    cx: &Context,
+    kind: StepKind,
+    patterns: Patterns,
+    args: &StepArgs,
+    wait: Option<Period>,
+) -> Result<(Ask, Words), Error> {
+    let inventory = cx.inventory();
+    let words = match patterns {
+        Patterns::Typed(words, addresses) => inspect::resolve(&inventory, &words, &addresses)?,
+        Patterns::Resolved(word, filter) => vec![(word, filter)],
+    };
+    let rows = RowFilter::joined(words.iter().map(|(_, filter)| filter));
+    let options = Options { wait, pause_config: args.pause_config, ..args.run.over(Options::default()) };
+    let ask = Ask::new(kind, args.select.filter(&inventory)?, rows, options, args.joining.reason.clone());
+    Ok((Ask { expires: args.expires.map(|after| cx.clock.now() + after.0), ..ask }, words))
 }
 
 pub async fn step(
@@ -41,26 +64,29 @@ pub async fn step(
         );
     }
     let cx = shell.wire(Nodes::Selected { dry_run: args.run.dry_run }).await?;
-    let inventory = cx.inventory();
-    let words = match patterns {
-        Patterns::Typed(words, addresses) => super::inspect::resolve(&inventory, &words, &addresses)?,
-        Patterns::Resolved(word, filter) => vec![(word, filter)],
-    };
-    let request = StepRequest {
-        expires: args.expires,
-        weight,
-        ..StepRequest::new(kind, args.select.filter(&inventory)?, words, args.joining.reason)
-    };
-    let flags = |base| Options { wait, pause_config: args.pause_config, ..args.run.over(base) };
-    roll(
-        shell,
-        &cx,
-        args.joining.change.unwrap_or_else(ChangeId::adhoc),
-        Request::Step(request.into()),
-        &args.run,
-        &flags,
-    )
-    .await
+    let (ask, words) = ask(&cx, kind, patterns, &args, wait)?;
+    let current = cx.current_or_new(&args.joining.change.unwrap_or_else(ChangeId::adhoc)).await?;
+    let program = program::step(&current.change, Ask { weight, ..ask }, words)?;
+    carry_out(shell, &cx, current, program, &args.run, Heading::Plan).await
+}
+
+pub async fn drill(
+    shell: &Shell,
+    Rows { patterns, addresses, step: args }: Rows,
+    drain: Option<Period>,
+) -> Ending {
+    let run = &args.run;
+    if run.watch || run.soak.is_some() || run.on_gate_failure.is_some() || !run.ramp.is_empty() {
+        return Err(Exit::Usage.because(
+            "a drill always comes back, so it takes no --watch, --soak, --ramp or --on-gate-failure",
+        ));
+    }
+    let cx = shell.wire(Nodes::Selected { dry_run: run.dry_run }).await?;
+    let (ask, words) = ask(&cx, StepKind::Maint, Patterns::Typed(patterns, addresses.at), &args, drain)?;
+    let (current, length) =
+        (roll::own_change(&cx, &args.joining, "drill").await?, run.holding.length.unwrap_or(Period::secs(0)));
+    let program = program::drill::new(&current.change, ask, words, length, run.gate_timeout)?;
+    carry_out(shell, &cx, current, program, run, Heading::Drill(length)).await
 }
 
 pub async fn resume(
@@ -73,20 +99,16 @@ pub async fn resume(
 ) -> Ending {
     let cx = shell.wire(Nodes::Recorded).await?;
     shell.take_over(&cx, &id, lock, run.dry_run).await?;
-    let (change, flags) =
-        (cx.find(&id).await?.change?, |base: Options| Options { wait: wait.or(base.wait), ..run.over(base) });
-    match &change.roll {
-        Some(progress) => super::roll::resume(shell, &cx, &id, progress, run, &flags, unknown).await,
-        None if change.is_drill() && change.restoring.is_none() => {
-            let pace = change.steps.last().map(|last| last.step.options.clone()).unwrap_or_default();
-            let request = Request::Restore { reason: "the drill is over".into(), part: None };
-            roll(shell, &cx, id, request, run, &|_| {
-                run.over(Options { wait: None, cut_sessions: false, pause_config: false, ..pace.pace_only() })
-            })
-            .await
-        }
-        None => roll(shell, &cx, id, Request::Resume, run, &flags).await,
+    let current = cx.current(&id).await?;
+    let mut program = program::resume::resume(&current.change, &|base| Options {
+        wait: wait.or(base.wait),
+        ..run.over(base)
+    })?;
+    let heading = roll::say_where(shell, &current.change);
+    if !run.dry_run {
+        roll::settle_unknown_runs(shell, &cx, &current.change, unknown, false, &mut program).await?;
     }
+    carry_out(shell, &cx, current, program, run, heading).await
 }
 
 pub async fn restore(
@@ -96,6 +118,7 @@ pub async fn restore(
     lock: &Lock,
     select: &Select,
     run: &Run,
+    unknown: Option<UnknownRun>,
 ) -> Ending {
     let cx = shell.wire(Nodes::Recorded).await?;
     let mut part = None;
@@ -115,12 +138,27 @@ pub async fn restore(
         ));
     }
     shell.take_over(&cx, &id, lock, run.dry_run).await?;
-    roll(shell, &cx, id, Request::Restore { reason, part }, run, &|base| run.over(base)).await
+    let current = cx.current(&id).await?;
+    let mut program = program::back::restore(&current.change, part, &reason, &|base| run.over(base))?;
+    if !run.dry_run {
+        roll::settle_unknown_runs(shell, &cx, &current.change, unknown, true, &mut program).await?;
+    }
+    carry_out(shell, &cx, current, program, run, Heading::Plan).await
 }
 
 pub async fn reapply(shell: &Shell, id: ChangeId, run: &Run) -> Ending {
     let cx = shell.wire(Nodes::Recorded).await?;
-    roll(shell, &cx, id, Request::Reapply { nodes: BTreeSet::new() }, run, &|base| run.over(base)).await
+    let current = cx.current(&id).await?;
+    let program = program::back::reapply(&current.change, &|base| run.over(base))?;
+    carry_out(shell, &cx, current, program, run, Heading::Plan).await
+}
+
+/// What the operator is shown and asked, beyond the plan of the first move.
+pub enum Heading {
+    Plan,
+    Drill(Period),
+    /// The batches that are left, and the roll if it is new.
+    Roll(Vec<Batch>, Option<Box<Roll>>),
 }
 
 #[derive(Serialize)]
@@ -130,91 +168,54 @@ struct PlanEvent<'a> {
     plan: &'a Plan,
 }
 
-async fn roll(
+pub async fn carry_out(
     shell: &Shell,
     cx: &Arc<Context>,
-    id: ChangeId,
-    request: Request,
+    current: Current,
+    mut program: Program,
     run: &Run,
-    flags: &dyn Fn(Options) -> Options,
+    heading: Heading,
 ) -> Ending {
-    if run.holding.length.is_some() && !run.watch {
+    if run.watch {
+        program = program.then_watch(run.holding.length);
+    } else if run.holding.length.is_some() && !matches!(heading, Heading::Drill(_)) {
         return Err(Exit::Usage.because("--for is how long to --watch; give both"));
     }
-    let _metrics = begin(shell, cx, run).await?;
-    let prepared = engine::prepare(cx, &id, request, flags).await?;
-    let (plan, was_watched) = (prepared.plan.clone(), prepared.was_watched);
-    show(shell, &plan, run.dry_run)?;
+    shell.warn_of_local_changes(&cx.inventory()).await?;
+    let _metrics = hold::serve_metrics(shell, run.holding.metrics.filter(|_| !run.dry_run)).await?;
+    let (id, was_watched) = (current.change.id.clone(), current.is_watched);
+    let planned = engine::plan(cx, current, program).await?;
+    if let Heading::Roll(_, Some(roll)) = &heading {
+        shell.console.answer(&json!({"event": "roll_plan", "change": id, "roll": roll}), || {
+            view::plan::roll(roll, shell.global.full)
+        });
+    }
+    show(shell, planned.plan(), run.dry_run)?;
     if run.dry_run {
         return Ok(Exit::Done);
     }
-    shell.confirm(&view::plan::headline(&plan), "nodes", plan.nodes.len()).await?;
+    confirm(shell, planned.plan(), &heading).await?;
 
     shell.open_screen(cx, false).await;
-    let summary = following_inventory(cx, engine::execute(cx, prepared)).await?;
-    let exit = Exit::from(summary.outcome);
-    if summary.turns_back {
-        turn_back(cx, &plan).await;
-    }
-    if run.watch && !cx.stop.is_cancelled() {
-        if exit != Exit::Done && !summary.turns_back {
-            cx.sink.alarm(
-                None,
-                format!("the rollout is INCOMPLETE; holding what it reached. `resume {id}` goes on"),
-            );
-        }
+    let Played { outcome, watched } = engine::play(cx, planned).await?;
+    if let Some(watched) = watched {
         // What the watch finds last decides, since another terminal may have finished the rollout.
-        let watch = hold::keep(shell, cx, Some(&id), false, run.holding.length, exit);
-        let gated = plan.stages.last().filter(|_| exit == Exit::Done);
-        let turned_back = Cell::new(summary.turns_back);
-        let gates = async {
-            if let (Ok(Ok(change)), Some(stage)) = (cx.find(&id).await.map(|known| known.change), gated) {
-                engine::keep_checking(cx, &change, &stage.options).await;
-                turned_back.set(true);
-                turn_back(cx, &plan).await;
-            }
-        };
-        let (mut watch, mut gates) = (pin!(watch), pin!(gates.fuse()));
-        let ending = loop {
-            tokio::select! { biased; ending = &mut watch => break ending, () = &mut gates => {} }
-        };
-        // The watch ends as soon as nothing is held, which is before the way back has been judged.
-        if turned_back.get() && !gates.is_terminated() {
-            gates.await;
+        return hold::conclude(shell, cx, watched, outcome.into()).await;
+    }
+    shell.console.close_screen().await;
+    if matches!(heading, Heading::Drill(_)) {
+        let replay = cx.catalog.replay(&Key { fleet: cx.inventory().name.clone(), id: id.clone() }).await;
+        if let Some(drill) = replay.ok().and_then(|replay| Drill::of(&replay.records)) {
+            shell.console.answer(&drill, || text::clean(&format!("the drill {drill}")) + "\n");
         }
-        let gate_fails = shell
-            .console
-            .board()
-            .is_some_and(|board| matches!(crate::latest::lock(board).run.gate, GateState::Failing(_)));
-        return ending.map(|exit| {
-            if exit == Exit::Done && (turned_back.get() || (gate_fails && gated.is_some())) {
-                Exit::Incomplete
-            } else {
-                exit
-            }
-        });
     }
-    Ok(finish(shell, cx, &id, exit, was_watched).await)
-}
-
-async fn turn_back(cx: &Arc<Context>, plan: &Plan) {
-    if let Err(refusal) = engine::way_back::turn_back(cx, plan).await {
-        cx.sink.alarm(None, format!("NOT turned back: {refusal}"));
-    }
-}
-
-/// What every run does first. The metrics are served for as long as the handle is kept.
-pub async fn begin(
-    shell: &Shell,
-    cx: &Arc<Context>,
-    run: &Run,
-) -> Result<Option<AbortOnDropHandle<()>>, Error> {
-    shell.warn_of_local_changes(&cx.inventory()).await?;
-    hold::serve_metrics(shell, run.holding.metrics.filter(|_| !run.dry_run)).await
+    let exit = shell.signals.received().filter(|_| outcome == Outcome::Interrupted).unwrap_or(outcome.into());
+    advise(shell, cx, &id, exit, was_watched).await;
+    Ok(exit)
 }
 
 /// Prints the plan, or fails with what the guards say.
-pub fn show(shell: &Shell, plan: &Plan, dry_run: bool) -> Result<(), Error> {
+fn show(shell: &Shell, plan: &Plan, dry_run: bool) -> Result<(), Error> {
     let (console, full) = (&shell.console, shell.global.full);
     if plan.refusals.is_empty() || console.json || dry_run {
         console.answer(&PlanEvent { plan }, || view::plan::render(plan, full));
@@ -228,14 +229,23 @@ pub fn show(shell: &Shell, plan: &Plan, dry_run: bool) -> Result<(), Error> {
     Ok(())
 }
 
-pub async fn following_inventory<T>(cx: &Context, work: impl Future<Output = T>) -> T {
-    tokio::select! { biased; done = work => done, never = cx.follow_inventory() => match never {} }
-}
-
-/// Gives the terminal back, and says how to go on.
-pub async fn finish(shell: &Shell, cx: &Context, id: &ChangeId, exit: Exit, was_watched: bool) -> Exit {
-    shell.console.close_screen().await;
-    let exit = shell.signals.received().filter(|_| exit == Exit::Interrupted).unwrap_or(exit);
-    advise(shell, cx, id, exit, was_watched).await;
-    exit
+async fn confirm(shell: &Shell, plan: &Plan, heading: &Heading) -> Result<(), Error> {
+    let headline = view::plan::headline(plan);
+    match heading {
+        Heading::Roll(batches, _) if !batches.is_empty() => {
+            let (left, noun) = (batches.iter().map(|it| it.targets.len()).sum(), batches[0].kind.noun());
+            let action = format!(
+                "About to roll {} of fleet {}, change {}, running: {}",
+                text::count(left, noun),
+                plan.fleet,
+                plan.change,
+                batches[0].command
+            );
+            shell.confirm(&action, &format!("{noun}s"), left).await
+        }
+        Heading::Drill(length) => {
+            shell.confirm(&format!("A drill of {length}. {headline}"), "nodes", plan.nodes.len()).await
+        }
+        Heading::Plan | Heading::Roll(..) => shell.confirm(&headline, "nodes", plan.nodes.len()).await,
+    }
 }

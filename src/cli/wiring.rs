@@ -135,53 +135,31 @@ impl Shell {
     pub async fn wire(&self, nodes: Nodes) -> Result<Arc<Context>, Error> {
         let (listed, text) = self.load()?;
         let inventory = self.discover(listed, nodes).await?;
-        self.context(inventory, Some(text), None)
-    }
-
-    /// For a way back, which a signal that has come already must not stop. It keeps the connections.
-    pub fn wire_again(&self, earlier: &Context) -> Result<Arc<Context>, Error> {
-        self.context(Inventory::clone(&earlier.inventory()), None, Some(earlier))
-    }
-
-    fn context(
-        &self,
-        inventory: Inventory,
-        text: Option<String>,
-        earlier: Option<&Context>,
-    ) -> Result<Arc<Context>, Error> {
         let (world, clock) = (&self.world, self.world.clock());
         let mut board = Board::new(inventory.name.clone(), clock.now());
         board.stale_after += self.global.poll;
         let store = self.store(Some(&inventory))?;
-        let sink = earlier.map_or_else(
-            || {
-                let (sink, updates) = EventSink::new(clock.clone());
-                let outreach = neighbours::start(self, &inventory, store.clone());
-                Listener::start(&self.console, updates, board, outreach);
-                Arc::new(sink)
-            },
-            |earlier| earlier.sink.clone(),
-        );
+        let (sink, updates) = EventSink::new(clock.clone());
+        let sink = Arc::new(sink);
+        Listener::start(&self.console, updates, board, neighbours::start(self, &inventory, store.clone()));
         let network = self.network(&inventory);
         Ok(Arc::new(Context {
             catalog: Catalog::new(store),
             inventory_source: Box::new(Follower {
                 world: world.clone(),
                 cache: self.discovery_cache(&inventory).unwrap_or_default(),
-                last: (text, Instant::now()).into(),
+                last: (Some(text), Instant::now()).into(),
             }),
             inventory: Latest::new(Arc::new(inventory)),
-            fleet: earlier.map_or_else(
-                || Arc::new(Fleet::new(network, sink.clone(), self.global.timeout)),
-                |earlier| earlier.fleet.clone(),
-            ),
+            fleet: Arc::new(Fleet::new(network, sink.clone(), self.global.timeout)),
             clock,
             sink,
             steering: Steering::default(),
-            stop: if earlier.is_some() { Default::default() } else { self.signals.stop.child_token() },
+            stop: self.signals.stop.child_token(),
             operator: world.operator(),
             takes_over: Latest::default(),
             pid: world.pid(),
+            host: world.host(),
             poll: self.global.poll,
             prometheus_token: std::env::var("HAFLEET_PROMETHEUS_TOKEN").ok(),
         }))

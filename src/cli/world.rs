@@ -41,6 +41,7 @@ pub trait World: Send + Sync {
     /// The name that is recorded.
     fn operator(&self) -> String;
     fn pid(&self) -> u32;
+    fn host(&self) -> String;
     /// What the operator types at a prompt that asks for `expected`; `None` if nobody is there.
     async fn answer(&self, question: String, expected: &str) -> Option<String>;
 }
@@ -97,9 +98,11 @@ impl World for RealWorld {
     }
 
     fn operator(&self) -> String {
-        std::env::var("HAFLEET_OPERATOR").unwrap_or_else(|_| {
-            format!("{}@{}", local_user(), rustix::system::uname().nodename().to_string_lossy())
-        })
+        std::env::var("HAFLEET_OPERATOR").unwrap_or_else(|_| format!("{}@{}", local_user(), self.host()))
+    }
+
+    fn host(&self) -> String {
+        rustix::system::uname().nodename().to_string_lossy().into()
     }
 
     fn pid(&self) -> u32 {

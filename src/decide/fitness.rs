@@ -1,10 +1,10 @@
 //! Whether a returning row would take only requests that it can serve.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use crate::{
-    change::RowRecord,
-    model::{Admin, Agent, AgentWord, Command, Row, RowId, Snapshot},
+    change::{Hold, Holds},
+    model::{Admin, Agent, AgentWord, Command, Field, Row, RowId, Snapshot},
 };
 
 /// A row this many times lighter than its neighbour cannot take that neighbour's traffic.
@@ -20,13 +20,14 @@ pub struct Evidence {
 }
 
 impl Evidence {
-    pub fn observe(&mut self, records: &BTreeMap<RowId, RowRecord>, snapshot: &Snapshot) {
-        let returning = |id: &RowId| records.get(id).is_some_and(RowRecord::is_returning);
+    pub fn observe(&mut self, holds: &Holds, snapshot: &Snapshot) {
+        let holds = holds.states();
+        let returning = |id: &RowId| holds.get(id).is_some_and(Hold::is_returning);
         let out_of_maint = |id: &RowId| snapshot.rows.get(id).filter(|row| row.bits.own() != Admin::Maint);
         self.unproven.retain(|id| returning(id) && out_of_maint(id).is_some());
         self.agent_doubted.retain(|id| returning(id) && out_of_maint(id).is_some());
         let unproven = |id: &&RowId| returning(id) && out_of_maint(id).is_some_and(|row| !row.looks_passed());
-        self.unproven.extend(records.keys().filter(unproven).cloned());
+        self.unproven.extend(holds.keys().filter(unproven).cloned());
     }
 
     pub fn sent(&mut self, command: &Command) {
@@ -45,7 +46,7 @@ pub enum Fitness {
 }
 
 pub struct Judge<'a> {
-    pub records: &'a BTreeMap<RowId, RowRecord>,
+    pub holds: &'a Holds,
     pub snapshot: &'a Snapshot,
     pub evidence: &'a Evidence,
 }
@@ -54,24 +55,24 @@ impl Judge<'_> {
     pub fn fitness(&self, id: &RowId) -> Fitness {
         // A tracker's health is that of the row at the end of its chain.
         for (id, row) in self.snapshot.chain(id) {
-            let Some(record) = self.records.get(id).filter(|record| record.is_returning()) else { break };
+            let Some(hold) = self.holds.states().get(id).filter(|hold| hold.is_returning()) else { break };
             let tracked = row.tracks.as_ref().and_then(|tracked| self.snapshot.rows.get_key_value(tracked));
             let fit = match tracked {
                 // An empty slot takes nothing. It matters if it was a machine that nothing replaces.
                 _ if row.bits.unresolved() => {
                     row.backup
-                        || !record.before.had_address()
+                        || !hold.before.had_address()
                         || self.has_stand_in(id, row, |_, it| !it.bits.unresolved())
                 }
-                Some((tracked, _)) if self.records.get(tracked).is_some_and(RowRecord::is_returning) => {
+                Some((tracked, _)) if self.holds.states().get(tracked).is_some_and(Hold::is_returning) => {
                     continue;
                 }
                 Some((_, tracked)) => {
                     tracked.bits.effective() != Admin::Ready
                         || tracked.health.takes_traffic()
-                        || record.before.failing
+                        || hold.before.failing
                 }
-                None => return self.by_own_checks(id, record, row),
+                None => return self.by_own_checks(id, hold, row),
             };
             return if fit { Fitness::Fit } else { Fitness::Unfit };
         }
@@ -84,17 +85,17 @@ impl Judge<'_> {
         others.any(|(other, it)| counts(other, it) && it.weight * CANARY_RATIO > row.weight)
     }
 
-    fn by_own_checks(&self, id: &RowId, record: &RowRecord, row: &Row) -> Fitness {
-        let muted = record.agent.is_some() && row.agent != Agent::None;
+    fn by_own_checks(&self, id: &RowId, hold: &Hold, row: &Row) -> Fitness {
+        let muted = self.holds.live(id, Field::Agent).is_some() && row.agent != Agent::None;
         if row.check.is_none() && !muted {
             return Fitness::Fit;
         }
         let (own, up) = (row.bits.own(), row.health.takes_traffic());
-        let from_maint = own == Admin::Drain && record.strictest() == Admin::Maint;
+        let from_maint = own == Admin::Drain && hold.strictest() == Admin::Maint;
         let doubted = self.evidence.agent_doubted.contains(id);
         match (row.check, row.agent) {
             _ if own == Admin::Maint => Fitness::Unfit,
-            _ if record.before.failing && !up => Fitness::Fit,
+            _ if hold.before.failing && !up => Fitness::Fit,
             (Some(_), _) if from_maint && row.looks_passed() && !self.evidence.unproven.contains(id) => {
                 Fitness::Needs(Command::MarkDown(id.clone()))
             }

@@ -1,150 +1,211 @@
 //! What a stage means for each row of one node, given what is there now.
 
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
+
+use super::weights;
 use crate::{
-    change::{Change, Member, RowLifecycle, RowRecord},
-    model::{Admin, Agent, Baseline, Intent, NodeName, Row, RowId, Snapshot, Stage, StepKind, StepNo},
+    change::{Change, Hold, Holds, Lifecycle, Member, StepProgress},
+    model::{
+        Admin, Agent, Field, HoldId, Intent, NodeName, Row, RowCondition, RowId, Snapshot, Stage, StepKind,
+        StepNo, Value,
+    },
 };
 
 pub fn intents(change: &Change, stage: Stage, node: &NodeName, snapshot: &Snapshot) -> Vec<Intent> {
-    let records = change.members.get(node).map(|member| &member.rows);
-    match stage {
-        Stage::Undo(step) => {
-            let owed = records
-                .into_iter()
-                .flatten()
-                .filter(|(_, record)| change.undone_with(node, record) == Some(step));
-            let undo = |(row, record): (&RowId, &RowRecord)| {
-                let (back_to, to) = record.earlier.filter(|_| !change.is_restoring(node)).unzip();
-                Intent { to: to.unwrap_or(record.admin.baseline), back_to, ..as_recorded(row, record) }
-            };
-            owed.map(undo).collect()
-        }
-        Stage::Do(step) => {
-            let Some(target) = change.step(step).step.kind.target() else { return Vec::new() };
-            let decided = |id: &RowId, row: &Row| {
-                change.decider(node, id, row.address()).is_some_and(|decider| decider.step.number == step)
-            };
-            let rows: Vec<_> = snapshot.rows.iter().collect();
-            let active = |row: &Row| if row.usable() && !row.backup { u64::from(row.weight) } else { 0 };
-            let mut all = Vec::new();
-            for backend in rows.chunk_by(|a, b| a.0.backend == b.0.backend) {
-                let total = backend.iter().map(|(_, row)| active(row)).sum::<u64>().max(1);
-                for (id, row) in backend.iter().filter(|(id, row)| decided(id, row)) {
-                    let mut now = row.baseline();
-                    now.condition.share = (active(row) * 100 / total) as u8;
-                    all.push(forward(id, row, now, records.and_then(|records| records.get(id)), target));
-                }
-            }
-            all
+    let Some(holds) = change.holds_on(node) else { return Vec::new() };
+    let step = stage.step();
+    if stage == Stage::Undo(step) {
+        let undo = |(row, hold): (&RowId, &Hold)| {
+            let (back_to, to) = hold.earlier.filter(|_| !change.is_restoring(node)).unzip();
+            Intent { to: to.unwrap_or(hold.baseline), back_to, passes: false, ..hold.as_intent(row).1 }
+        };
+        return holds
+            .set_by_steps()
+            .filter(|(_, hold)| change.undone_with(node, hold) == Some(step))
+            .map(undo)
+            .collect();
+    }
+    let Some(value) = change.step(step).step.value() else { return Vec::new() };
+    let decides = decides(change, step, node, snapshot);
+    let rows: Vec<_> = snapshot.rows.iter().collect();
+    let active = |row: &Row| if row.usable() && !row.backup { u64::from(row.weight) } else { 0 };
+    let mut all = Vec::new();
+    for backend in rows.chunk_by(|a, b| a.0.backend == b.0.backend) {
+        let total = backend.iter().map(|(_, row)| active(row)).sum::<u64>().max(1);
+        for (id, row) in backend.iter().filter(|(id, row)| decides(id, row)) {
+            let now = RowCondition { share: (active(row) * 100 / total) as u8, ..row.condition() };
+            all.push(forward(id, row, now, holds, value));
         }
     }
+    all
 }
 
-/// The intent that would make the record again, still to be read back.
-pub fn as_recorded(row: &RowId, record: &RowRecord) -> Intent {
-    Intent {
-        row: row.clone(),
-        before: record.baseline(),
-        from: record.strictest(),
-        to: record.admin.want,
-        mute_agent: record.agent.is_some(),
-        back_to: None,
-    }
-}
-
-fn forward(id: &RowId, row: &Row, mut now: Baseline, record: Option<&RowRecord>, target: Admin) -> Intent {
-    let live = record.filter(|record| record.is_live());
-    // Going back out after a restore: a server that has died since was not failing "before".
-    if let Some(ended) = record.filter(|record| record.lifecycle == RowLifecycle::Restored) {
-        now.condition.failing &= ended.before.failing;
-        now.condition.share = now.condition.share.max(ended.before.share);
-    }
-    let mut before = live.map_or(now, RowRecord::baseline);
-    // The address is that of the machine that this step holds.
-    before.condition.address = now.condition.address.or(before.condition.address);
-    let theirs = before.admin == Admin::Maint && live.is_none_or(|record| record.admin.want == Admin::Maint);
-    let to = if target == Admin::Drain && theirs { Admin::Maint } else { target };
-    let ours = live.map_or(Admin::Ready, RowRecord::strictest);
-    let from = match target {
-        Admin::Ready => ours.max(row.bits.own()),
-        _ => ours.max(row.bits.own().min(to)),
+/// Whether a row is the step's to set. A machine that is under a command is followed to any slot.
+fn decides<'a>(
+    change: &'a Change,
+    number: StepNo,
+    node: &'a NodeName,
+    snapshot: &Snapshot,
+) -> impl Fn(&RowId, &Row) -> bool + use<'a> {
+    let step = &change.step(number).step;
+    let has_moved = |(id, hold): (&RowId, &Hold)| {
+        let held = hold.before.address.filter(|_| hold.last_step == number && hold.is_out())?;
+        (snapshot.rows.get(id).and_then(Row::address) != Some(held)).then_some(held)
     };
-    let mute_agent = record
-        .is_some_and(|record| record.agent.is_some() && record.lifecycle != RowLifecycle::Released)
-        || (to != Admin::Ready && row.agent == Agent::Enabled);
-    Intent { row: id.clone(), before, from, to, mute_agent, back_to: None }
+    let followed = change.holds_on(node).filter(|_| step.under_command && !step.rows.is_by_address());
+    let moved = BTreeSet::from_iter(followed.into_iter().flat_map(Holds::states).filter_map(has_moved));
+    move |id, row| {
+        let decider = step.value().and_then(|value| change.decider(node, id, value.field(), row.address()));
+        decider.is_some_and(|it| it.step.number == number)
+            || row.address().is_some_and(|at| moved.contains(&at))
+    }
+}
+
+fn forward(id: &RowId, row: &Row, mut now: RowCondition, holds: &Holds, value: Value) -> Intent {
+    let (hold, live) = (holds.get(id, value.field()), holds.live(id, value.field()));
+    // Going back out after a restore: a server that has died since was not failing "before".
+    if let Some(ended) = hold.filter(|hold| hold.lifecycle == Lifecycle::Restored) {
+        now.failing &= ended.before.failing;
+        now.share = now.share.max(ended.before.share);
+    }
+    let before = live.map_or(now, |hold| RowCondition {
+        // The address is that of the machine that this step holds.
+        address: now.address.or(hold.before.address),
+        configured_weight: now.configured_weight,
+        ..hold.before
+    });
+    let Value::State(target) = value else {
+        let baseline = live.map_or(Value::Weight(weights::whole(id, row, holds)), |hold| hold.baseline);
+        return Intent::new(id, before, baseline, Value::of(Field::Weight, row), value);
+    };
+    let own = row.bits.own();
+    let baseline = live.map_or(own, |hold| hold.baseline.admin());
+    let theirs = baseline == Admin::Maint && live.is_none_or(|hold| hold.want.admin() == Admin::Maint);
+    let to = if target == Admin::Drain && theirs { Admin::Maint } else { target };
+    let ours = live.map_or(Admin::Ready, Hold::strictest);
+    let from = ours.max(if target == Admin::Ready { own } else { own.min(to) });
+    Intent::new(id, before, Value::State(baseline), Value::State(from), Value::State(to))
+}
+
+/// Adds what the intents mean for agents: one is off for as long as its row is held out.
+pub fn with_agents(
+    mut intents: Vec<Intent>,
+    stage: Stage,
+    holds: &Holds,
+    snapshot: &Snapshot,
+) -> Vec<Intent> {
+    let given = BTreeSet::from_iter(intents.iter().filter(|it| it.field() == Field::Agent).map(|it| &it.row));
+    let follows = |state: &Intent| {
+        let stays_out =
+            state.to.admin() != Admin::Ready && (matches!(stage, Stage::Do(_)) || state.back_to.is_some());
+        let is_on = snapshot.rows.get(&state.row).is_some_and(|row| row.agent == Agent::Enabled);
+        (holds.live(&state.row, Field::Agent).is_some() || (stays_out && is_on))
+            .then(|| agent(state, if stays_out { Agent::Disabled } else { Agent::Enabled }))
+    };
+    let states = intents.iter().filter(|it| it.field() == Field::State && !given.contains(&it.row));
+    let agents = Vec::from_iter(states.filter_map(follows));
+    intents.extend(agents);
+    intents
+}
+
+pub fn agent(state: &Intent, to: Agent) -> Intent {
+    let on = Value::Agent(Agent::Enabled);
+    Intent { baseline: on, from: on, to: Value::Agent(to), ..state.clone() }
+}
+
+/// Whether the intent changes the row.
+pub fn moves(intent: &Intent, row: &Row) -> bool {
+    match intent.to.weight(row.configured_weight) {
+        Some(weight) => weight != row.weight,
+        None => moves_from(intent, row.bits.own()),
+    }
 }
 
 /// Whether the intent changes a row that is in state `now`.
-pub fn moves(intent: &Intent, now: Admin) -> bool {
-    now < intent.to || (now > intent.to && intent.from > intent.to)
+pub fn moves_from(intent: &Intent, now: Admin) -> bool {
+    let (from, to) = (intent.from.admin(), intent.to.admin());
+    (now < to && !intent.passes) || (now > to && from > to)
 }
 
 /// The first half of `maint --drain`: rows that still serve go to DRAIN.
 pub fn draining_first(intents: &[Intent]) -> Vec<Intent> {
-    let soften = |intent: &Intent| Intent { to: intent.from.max(Admin::Drain), ..intent.clone() };
+    let soften = |intent: &Intent| Intent {
+        to: Value::State(intent.from.admin().max(Admin::Drain)),
+        ..intent.clone()
+    };
     intents.iter().map(soften).collect()
 }
 
 /// Rows that have appeared since a holding step reached the node, by step. One that is in MAINT
 /// is left until it comes out: `add server` makes it so, and that is no baseline to return to.
 pub fn new_rows(change: &Change, node: &NodeName, snapshot: &Snapshot) -> Vec<(StepNo, Vec<Intent>)> {
-    let Some(member) = change.members.get(node) else { return Vec::new() };
-    let holding = change
+    let unheld = |progress: &StepProgress| {
+        let (step, field) = (progress.step.number, progress.step.value()?.field());
+        let (holds, decides) = (change.holds_on(node)?, decides(change, step, node, snapshot));
+        let is_new = |id: &RowId, row: &Row| {
+            holds.get(id, field).is_none_or(|hold| hold.last_step < step)
+                && (field != Field::State || row.bits.own() != Admin::Maint)
+        };
+        snapshot.rows.iter().find(|(id, row)| is_new(id, row) && decides(id, row))?;
+        let mut rows = intents(change, Stage::Do(step), node, snapshot);
+        rows.retain(|intent| is_new(&intent.row, &snapshot.rows[&intent.row]));
+        Some((step, rows))
+    };
+    change
         .live_steps()
-        .filter(|it| matches!(it.step.kind, StepKind::Drain | StepKind::Maint) && it.reached.contains(node));
-    let is_new = |id: &RowId, step| {
-        member.rows.get(id).is_none_or(|record| record.last_step < step)
-            && snapshot.rows[id].bits.own() != Admin::Maint
-    };
-    let unheld = |step: StepNo| {
-        let selecting = &change.step(step).step;
-        let any = snapshot
-            .rows
-            .iter()
-            .any(|(id, row)| is_new(id, step) && selecting.selects(node, id, row.address()));
-        let mut rows = if any { intents(change, Stage::Do(step), node, snapshot) } else { Vec::new() };
-        rows.retain(|intent| is_new(&intent.row, step));
-        (step, rows)
-    };
-    holding.map(|progress| unheld(progress.step.number)).filter(|(_, rows)| !rows.is_empty()).collect()
+        .filter(|it| it.step.kind != StepKind::Ready && it.reached.contains(node))
+        .filter_map(unheld)
+        .collect()
 }
 
 /// Slots that are held for their address, and have another machine's by now. They are to be let go.
-pub fn vacated(change: &Change, node: &NodeName, snapshot: &Snapshot) -> Vec<(StepNo, Intent)> {
-    let records = change.members.get(node).into_iter().flat_map(|member| &member.rows);
-    let vacated = |(id, record): (&RowId, &RowRecord)| {
-        let (progress, now) = (change.step(record.last_step), snapshot.rows.get(id)?.address()?);
-        let by_address = !progress.retired && progress.includes(node) && progress.step.rows.is_by_address();
-        let stays = record.lifecycle != RowLifecycle::Live
-            || !record.is_held()
-            || change.decider(node, id, Some(now)).is_some();
-        let mut intent = Intent { to: record.admin.baseline, ..as_recorded(id, record) };
-        intent.before.condition.address = Some(now);
-        (by_address && !stays).then_some((record.admin.owner, intent))
+pub fn left_by_their_machines(
+    change: &Change,
+    node: &NodeName,
+    snapshot: &Snapshot,
+) -> Vec<(StepNo, Intent)> {
+    let to_let_go = |(id, hold): (&RowId, &Hold)| {
+        let (progress, now) = (change.step(hold.last_step), snapshot.rows.get(id)?.address()?);
+        let by_address = !progress.ended && progress.includes(node) && progress.step.rows.is_by_address();
+        let stays = || {
+            hold.lifecycle != Lifecycle::Live
+                || !hold.is_held()
+                || change.decider(node, id, hold.field(), Some(now)).is_some()
+        };
+        let before = RowCondition { address: Some(now), ..hold.before };
+        (by_address && !stays())
+            .then(|| (hold.owner, Intent { to: hold.baseline, before, ..hold.as_intent(id).1 }))
     };
-    records.filter_map(vacated).collect()
+    change.holds_on(node).into_iter().flat_map(Holds::set_by_steps).filter_map(to_let_go).collect()
 }
 
-/// Rows that differ from what the change last read back although the worker is the same, so
-/// that a person or another tool has changed them.
-pub fn changed_by_others(member: &Member, snapshot: &Snapshot) -> Vec<(RowId, Admin)> {
+/// Fields that differ from what the change last read back although the worker is the same, and
+/// that no other change holds. So a person or another tool has changed them.
+pub fn changed_by_others(
+    member: &Member,
+    snapshot: &Snapshot,
+    others: &[Arc<Change>],
+) -> Vec<(HoldId, Value)> {
     // A write of our own that was given up may be the cause.
     if member.doubt.is_some() || member.worker.is_none_or(|(worker, _)| worker != snapshot.worker) {
         return Vec::new();
     }
-    let confirmed = member.rows.iter().filter(|(_, record)| record.is_live() && record.from.is_none());
-    let differs = |(id, record): (&RowId, &RowRecord)| {
-        Some(snapshot.rows.get(id)?.bits.own())
-            .filter(|found| *found != record.admin.want)
-            .map(|found| (id.clone(), found))
+    let differs = |(id, hold): (&RowId, &Hold)| {
+        let (row, field) = (snapshot.rows.get(id).filter(|_| hold.is_confirmed())?, hold.field());
+        let differs =
+            if field == Field::State { row.bits.own() != hold.want.admin() } else { hold.has_lapsed(row) };
+        let is_shared = || others.iter().any(|other| other.holds_field(&member.node.name, id, field));
+        (differs && !is_shared()).then(|| (HoldId::new(id, field), Value::of(field, row)))
     };
-    confirmed.filter_map(differs).collect()
+    member.holds.states().iter().chain(member.holds.weights()).filter_map(differs).collect()
 }
 
 /// What to do when somebody has changed a row between our read and our write.
 #[derive(Debug, PartialEq, Eq)]
-pub enum Overtaken {
+pub enum ChangedMeanwhile {
     /// Theirs is the state to come back to.
     NewBaseline(Intent),
     /// We have lowered a state that is not ours.
@@ -152,25 +213,23 @@ pub enum Overtaken {
 }
 
 /// The row was `planned` at our read, and `found` at our write.
-pub fn overtaken(id: &RowId, record: &RowRecord, planned: Admin, found: Admin) -> Option<Overtaken> {
+pub fn changed_meanwhile(id: &RowId, hold: &Hold, planned: Admin, found: Admin) -> Option<ChangedMeanwhile> {
     let first_write =
-        record.lifecycle == RowLifecycle::Live && record.from.is_some() && planned == record.admin.baseline;
+        hold.lifecycle == Lifecycle::Live && hold.from.is_some() && planned == hold.baseline.admin();
     if found == planned {
         None
-    } else if first_write && record.admin.want != Admin::Ready {
-        let mut intent = as_recorded(id, record);
-        (intent.before.admin, intent.to) = (found, intent.to.max(found));
-        Some(Overtaken::NewBaseline(intent))
+    } else if first_write && hold.want.admin() != Admin::Ready {
+        let (baseline, to) = (Value::State(found), Value::State(hold.want.admin().max(found)));
+        Some(ChangedMeanwhile::NewBaseline(Intent { baseline, to, ..hold.as_intent(id).1 }))
     } else {
-        (found > record.strictest()).then_some(Overtaken::PutBack)
+        (found > hold.strictest()).then_some(ChangedMeanwhile::PutBack)
     }
 }
 
 /// A held row that was somebody's to begin with, and that they have lifted, returns as they left it.
-pub fn lifted_by_its_owner(id: &RowId, record: &RowRecord, found: Admin) -> Option<Intent> {
-    let mut intent = as_recorded(id, record);
-    intent.before.admin = found;
-    (record.lifecycle == RowLifecycle::Live && found < record.admin.baseline).then_some(intent)
+pub fn lifted_by_its_owner(id: &RowId, hold: &Hold, found: Admin) -> Option<Intent> {
+    (hold.lifecycle == Lifecycle::Live && hold.is_out() && found < hold.baseline.admin())
+        .then(|| Intent { baseline: Value::State(found), ..hold.as_intent(id).1 })
 }
 
 /// The states that the node's rows are heading for, as the screen shows them. While `rolling`, that
@@ -181,18 +240,16 @@ pub fn end_states(
     snapshot: Option<&Snapshot>,
     rolling: bool,
 ) -> Vec<(RowId, Admin)> {
-    let records = change.members.get(node).into_iter().flat_map(|member| &member.rows);
+    let holds = change.holds_on(node).into_iter().flat_map(Holds::states);
     let restoring = rolling && (change.is_restoring(node) || change.closed.is_some());
-    let shown = records.filter(|(_, record)| {
-        record.is_held() || restoring || (rolling && record.last_step == change.last_step())
-    });
-    let mut wanted: std::collections::BTreeMap<_, _> = shown
-        .map(|(id, record)| (id.clone(), if restoring { record.admin.baseline } else { record.admin.want }))
-        .collect();
+    let shown = holds
+        .filter(|(_, hold)| hold.is_held() || restoring || (rolling && hold.last_step == change.last_step()));
+    let end = |hold: &Hold| if restoring && !hold.passes { hold.baseline } else { hold.want }.admin();
+    let mut wanted = BTreeMap::from_iter(shown.map(|(id, hold)| (id.clone(), end(hold))));
     if let Some(snapshot) = snapshot {
         for progress in change.live_steps().filter(|progress| rolling && progress.pending.contains(node)) {
-            let coming = intents(change, Stage::Do(progress.step.number), node, snapshot);
-            wanted.extend(coming.into_iter().map(|intent| (intent.row, intent.to)));
+            let coming = intents(change, Stage::Do(progress.step.number), node, snapshot).into_iter();
+            wanted.extend(coming.filter(|it| it.field() == Field::State).map(|it| (it.row, it.to.admin())));
         }
         wanted.retain(|id, _| snapshot.rows.contains_key(id));
     }

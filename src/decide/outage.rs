@@ -1,11 +1,17 @@
 //! The commands that a node needs while it is out: closed frontends, and on its way back all that
 //! the stop lost.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use crate::{
-    change::{Change, Member, OutageState},
-    model::{Admin, Agent, Command, ProxyName, Reply, Row, RowId, RowSettings, RuntimeState, Snapshot},
+    change::{Change, Hold, Holds, Member, OutageState},
+    model::{
+        Admin, Agent, Command, Field, ProxyName, Reply, Row, RowId, RowSettings, RuntimeState, Snapshot,
+        Value,
+    },
 };
 
 /// What one worker has been told of its frontends. Their status is not enough: a `listen` with no
@@ -35,12 +41,12 @@ impl Frontends {
     }
 }
 
-/// What a stop would lose of each row. A `claimed` row's state and agent are a change's to set.
-pub fn runtime_states(
-    snapshot: &Snapshot,
-    claimed: impl Fn(&RowId) -> bool,
-) -> BTreeMap<RowId, RuntimeState> {
+/// What a stop would lose of each row. What is in one of `held` is a change's to set.
+pub fn runtime_states(snapshot: &Snapshot, held: &[&Holds]) -> BTreeMap<RowId, RuntimeState> {
+    let claimed = |id: &RowId| held.iter().any(|holds| holds.get(id, Field::State).is_some_and(Hold::is_out));
     let state = |(id, row): (&RowId, &Row)| {
+        let weighed =
+            held.iter().find_map(|holds| holds.live(id, Field::Weight).or(holds.live(id, Field::Ramp)));
         let (own, config_disabled) = (row.bits.own(), row.bits.config_disabled());
         // A slot that is disabled in the config and in use has been filled at run time.
         let filled = config_disabled && own != Admin::Maint;
@@ -48,7 +54,8 @@ pub fn runtime_states(
             admin: Some(own)
                 .filter(|own| filled || (!config_disabled && *own != Admin::Ready && !claimed(id))),
             // An agent that sets the weight will do so again.
-            weight: Some(row.weight)
+            weight: weighed
+                .map_or(Some(row.weight), |hold| hold.baseline.weight(row.configured_weight))
                 .filter(|weight| *weight != row.configured_weight && row.agent != Agent::Enabled),
             agent: Some(row.agent).filter(|agent| *agent == Agent::Disabled && !claimed(id)),
             check_off: row.check_off,
@@ -63,7 +70,7 @@ pub fn runtime_states(
 /// What is wanted of the rows of a node that is coming back, besides the change's own holds.
 fn wanted_on_return(
     member: &Member,
-    others: &[&Change],
+    others: &[Arc<Change>],
     snapshot: &Snapshot,
 ) -> BTreeMap<RowId, RowSettings> {
     let mut wanted = BTreeMap::<RowId, RowSettings>::new();
@@ -75,32 +82,35 @@ fn wanted_on_return(
         let Some(row) = snapshot.rows.get(id) else { continue };
         let (mut settings, own) = (state.settings, row.bits.own());
         let still_disabled = state.config_disabled && row.bits.config_disabled();
-        let ours = member
-            .rows
-            .get(id)
-            .filter(|record| record.is_live())
-            .map_or(Admin::Ready, |record| record.admin.want);
+        let ours = member.holds.live(id, Field::State).map_or(Admin::Ready, |hold| hold.want.admin());
         settings.admin =
             settings.admin.map(|admin| if still_disabled { admin.max(ours) } else { admin.max(own) });
         settings.weight = settings.weight.filter(|_| {
-            state.configured_weight == row.configured_weight
-                && !member.weights.contains_key(id)
-                && !member.weighs(id)
+            state.configured_weight == row.configured_weight && member.holds.weight_of(id).is_none()
         });
         settings.address = settings.address.filter(|_| still_disabled);
         wanted.insert(id.clone(), settings);
     }
-    let held = others
-        .iter()
-        .filter_map(|other| other.members.get(&member.node.name))
-        .flat_map(|theirs| &theirs.rows);
-    for (id, record) in held.filter(|(_, record)| record.is_held() && !record.is_leaving()) {
-        let Some(row) = snapshot.rows.get(id) else { continue };
-        let settings = wanted.entry(id.clone()).or_default();
-        // A move that is under way is left to its change, which would take ours for a colleague's.
-        let confirmed = record.from.map_or(record.admin.want, |from| from.min(record.admin.want));
-        settings.admin = Some(settings.admin.unwrap_or(row.bits.own()).max(confirmed));
-        settings.agent = record.agent.map(|agent| agent.want).or(settings.agent);
+    for theirs in others.iter().filter_map(|other| other.holds_on(&member.node.name)) {
+        let held = theirs
+            .states()
+            .iter()
+            .filter(|(_, hold)| hold.is_out())
+            .chain(theirs.of(Field::Agent))
+            .chain(theirs.weights());
+        for (id, hold) in held.filter(|(_, hold)| hold.is_live() && !hold.is_leaving()) {
+            let Some(row) = snapshot.rows.get(id) else { continue };
+            let settings = wanted.entry(id.clone()).or_default();
+            match hold.want {
+                Value::State(want) => {
+                    // A move that is under way is left to its change, which would take ours for a colleague's.
+                    let confirmed = hold.from.map_or(want, |from| from.admin().min(want));
+                    settings.admin = Some(settings.admin.unwrap_or(row.bits.own()).max(confirmed));
+                }
+                Value::Agent(want) => settings.agent = Some(want),
+                Value::Weight(_) | Value::Ramp(_) => settings.weight = hold.weight(row.configured_weight),
+            }
+        }
     }
     wanted
 }
@@ -125,7 +135,7 @@ fn commands_for(id: &RowId, wanted: RowSettings, row: &Row) -> impl Iterator<Ite
 /// The commands that go before the change's own rows, and those that go after them.
 pub fn commands(
     member: &Member,
-    others: &[&Change],
+    others: &[Arc<Change>],
     snapshot: &Snapshot,
     told: &Frontends,
 ) -> (Vec<Command>, Vec<Command>) {

@@ -1,52 +1,78 @@
 //! Which pins belong in a node's state file.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use crate::{
-    change::{RowLifecycle, RowRecord},
-    model::{Admin, Pin, Pins, RowId, Snapshot},
+    change::{Hold, Holds, Lifecycle, Member},
+    model::{Admin, Field, Pin, Pins, RowId, Snapshot},
 };
 
 /// A DRAIN line raises a warning, which `zero-warning` makes fatal, before HAProxy 2.8 and on a
 /// tracker whose tracked server is drained too. With a weight of 0 it is dropped.
-pub fn pinned_as(id: &RowId, record: &RowRecord, snapshot: &Snapshot) -> Admin {
+pub fn pinned_as(id: &RowId, hold: &Hold, snapshot: &Snapshot) -> Admin {
     let awkward = || {
         snapshot.release() < (2, 8)
             || snapshot.rows.get(id).is_some_and(|row| row.tracks.is_some() || row.weight == 0)
     };
-    match if record.admin.want == Admin::Ready { record.strictest() } else { record.admin.want } {
+    match if hold.want.admin() == Admin::Ready { hold.strictest() } else { hold.want.admin() } {
         Admin::Drain if awkward() => Admin::Maint,
         state => state,
     }
 }
 
-/// What the file should have of the change once `freeing` has gone.
-pub fn wanted(records: &BTreeMap<RowId, RowRecord>, snapshot: &Snapshot, freeing: &BTreeSet<RowId>) -> Pins {
-    let held = |id: &RowId| records.get(id).filter(|record| record.is_held() && !freeing.contains(id));
+/// What the file should have of the change once the rows in `letting_go` have gone. A hold that is
+/// `withheld` would empty its backend, and has no pin either.
+pub fn wanted(
+    holds: &Holds,
+    snapshot: &Snapshot,
+    letting_go: &BTreeSet<RowId>,
+    withheld: &BTreeSet<RowId>,
+) -> Pins {
+    let out =
+        |id: &RowId| holds.get(id, Field::State).filter(|hold| hold.is_out() && !letting_go.contains(id));
+    let ours = holds.iter().filter(|(_, hold)| hold.is_live() || hold.lifecycle == Lifecycle::Left);
     let mut pins = Pins::default();
-    for (id, record) in records {
+    for id in BTreeSet::from_iter(ours.map(|(id, _)| id)) {
+        let (row, state) = (snapshot.rows.get(id), holds.get(id, Field::State));
         // A drained tracker inherits its hold from a pinned server, and needs no stricter pin.
-        let inherits = record.admin.want == Admin::Drain
-            && snapshot.chain(id).skip(1).any(|(tracked, _)| held(tracked).is_some());
+        let inherits = |hold: &&Hold| {
+            hold.want.admin() == Admin::Drain && snapshot.chain(id).skip(1).any(|(it, _)| out(it).is_some())
+        };
+        let held_out = out(id).filter(|hold| !inherits(hold));
+        let enables = held_out.is_none()
+            && state.zip(row).is_some_and(|(hold, row)| {
+                hold.enables() && (row.bits.own() == Admin::Ready || letting_go.contains(id))
+            });
+        let weighed = [Field::Ramp, Field::Weight]
+            .into_iter()
+            .filter_map(|it| holds.live(id, it))
+            .find(|hold| !hold.is_leaving());
+        let weight = weighed
+            .zip(row)
+            .and_then(|(hold, row)| Some((hold.weight(row.configured_weight)?, row.configured_weight)));
         // A server that the config has dropped keeps its pin, in case it comes back.
-        let port =
-            snapshot.rows.get(id).map(|row| row.port).or(record.before.address.map(|address| address.port()));
-        match port.filter(|_| held(id).is_some() && !inherits) {
+        let port = row.map(|row| row.port).or(state.and_then(|hold| hold.before.address).map(|it| it.port()));
+        let returns = letting_go.contains(id) && state.is_some_and(|hold| hold.want.admin() == Admin::Ready);
+        match port.filter(|_| (held_out.is_some() || enables || weight.is_some()) && !withheld.contains(id)) {
             Some(port) => pins.held.push(Pin {
                 row: id.clone(),
-                state: pinned_as(id, record, snapshot),
+                state: held_out.map_or(Admin::Ready, |hold| pinned_as(id, hold, snapshot)),
                 port,
-                mute_agent: record.agent.is_some(),
-                weight: None,
+                mute_agent: held_out.and(holds.live(id, Field::Agent)).is_some(),
+                enables,
+                weight,
             }),
-            None if freeing.contains(id) && record.admin.want == Admin::Ready => {
-                pins.ready.extend([id.clone()])
-            }
-            None if record.is_live() || record.lifecycle == RowLifecycle::Left => {
-                pins.dropped.extend([id.clone()])
-            }
-            None => {}
+            None => pins.dropped.extend((!returns).then(|| id.clone())),
         }
+        pins.ready.extend(returns.then(|| id.clone()));
     }
     pins
+}
+
+/// Whether a drained row is in a MAINT that may be our pin, or another change's hold.
+pub fn may_be_anothers(member: &Member, snapshot: &Snapshot) -> bool {
+    let is_stricter = |(id, hold): (&RowId, &Hold)| {
+        hold.is_out() && snapshot.rows.get(id).is_some_and(|row| row.bits.own() > hold.strictest())
+    };
+    member.may_have_pins() && member.holds.states().iter().any(is_stricter)
 }

@@ -25,8 +25,7 @@ pub fn touched(member: &Member, snapshot: &Snapshot) -> Option<BTreeSet<ProxyNam
     if whole_every(snapshot) == DRIFT_EVERY || member.outage.is_some() {
         return None;
     }
-    let ours =
-        BTreeSet::from_iter(member.rows.keys().chain(member.weights.keys()).chain(member.ramps.keys()));
+    let ours = BTreeSet::from_iter(member.holds.iter().map(|(id, _)| id));
     let mut backends = BTreeSet::from_iter(ours.iter().map(|id| &id.backend));
     for (tracker, _) in snapshot.rows.iter().filter(|(_, row)| row.tracks.is_some()) {
         if snapshot.chain(tracker).any(|(id, _)| ours.contains(id)) {

@@ -9,24 +9,26 @@ use std::{
 
 use super::{
     fitness::{CANARY_RATIO, Evidence, Fitness, Judge},
-    pins,
+    pins, weights,
 };
 use crate::{
-    change::{RowLifecycle, RowRecord},
-    model::{Admin, Agent, Command, ProxyName, Row, RowId, Snapshot},
+    change::{Hold, Holds, Lifecycle},
+    model::{Admin, Agent, Command, Field, HoldId, ProxyName, Row, RowId, Snapshot, Value},
 };
 
 pub struct Situation<'a> {
-    pub records: &'a BTreeMap<RowId, RowRecord>,
+    pub holds: &'a Holds,
     pub snapshot: &'a Snapshot,
     /// Whether this process is to move the row.
-    pub drives: &'a dyn Fn(&RowId, &RowRecord) -> bool,
+    pub drives: &'a dyn Fn(&RowId, &Hold) -> bool,
     /// The holds have not been confirmed on this worker yet.
     pub new_worker: bool,
     pub has_pins: bool,
     /// An earlier write may still land.
     pub in_doubt: bool,
     pub evidence: &'a Evidence,
+    /// The strictest state that another change keeps a row in.
+    pub kept_by_others: &'a dyn Fn(&RowId) -> Admin,
 }
 
 #[derive(Debug, Default)]
@@ -34,33 +36,31 @@ pub struct Moves {
     pub commands: Vec<Command>,
     /// Holds that were in place and no longer are.
     pub lapsed: Vec<RowId>,
-    /// Rows whose intent the snapshot shows fulfilled.
-    pub settled: Vec<RowId>,
-    /// The same for their weights.
-    pub weighed: Vec<RowId>,
+    /// Holds whose intent the snapshot shows fulfilled.
+    pub settled: Vec<HoldId>,
     /// Rows on their way back that have to pass a check, or wait for a heavier row that has to.
     pub waiting: Vec<RowId>,
-    pub left: Vec<(RowId, Admin)>,
+    pub left: Vec<(HoldId, Value)>,
     /// Rows that are being let go now, whose pins must go first.
-    pub freeing: BTreeSet<RowId>,
+    pub letting_go: BTreeSet<RowId>,
 }
 
 impl Situation<'_> {
     fn judge(&self) -> Judge<'_> {
-        Judge { records: self.records, snapshot: self.snapshot, evidence: self.evidence }
+        Judge { holds: self.holds, snapshot: self.snapshot, evidence: self.evidence }
     }
 
     /// For each backend, the weight below which an active row must not return yet.
     fn barriers(&self) -> BTreeMap<&ProxyName, u32> {
         let mut barriers = BTreeMap::<_, u32>::new();
-        for (id, record) in self.records {
+        for (id, hold) in self.holds.states() {
             let Some(row) = self.snapshot.rows.get(id).filter(|row| !row.backup) else { continue };
-            let weight = if record.lifecycle == RowLifecycle::Left || self.is_theirs(id, record, row) {
-                let missed = record.admin.baseline == Admin::Ready
+            let weight = if hold.lifecycle == Lifecycle::Left || self.is_theirs(id, hold, row) {
+                let missed = hold.baseline.admin() == Admin::Ready
                     && !row.usable()
                     && !self.judge().has_stand_in(id, row, |_, it| it.usable());
                 if missed { row.weight / CANARY_RATIO } else { 0 }
-            } else if record.is_returning() && self.judge().fitness(id) != Fitness::Fit {
+            } else if hold.is_returning() && self.judge().fitness(id) != Fitness::Fit {
                 row.weight
             } else {
                 continue;
@@ -72,22 +72,24 @@ impl Situation<'_> {
     }
 
     /// Not every DRAIN can be pinned as one, so a new worker's MAINT may be our own.
-    fn is_our_pin(&self, id: &RowId, record: &RowRecord, row: &Row) -> bool {
+    fn is_our_pin(&self, id: &RowId, hold: &Hold, row: &Row) -> bool {
         self.new_worker
             && self.has_pins
-            && record.is_held()
-            && pins::pinned_as(id, record, self.snapshot) == row.bits.own()
+            && hold.is_out()
+            && (self.kept_by_others)(id) < row.bits.own()
+            && pins::pinned_as(id, hold, self.snapshot) == row.bits.own()
             && !row.bits.config_disabled()
     }
 
     /// Somebody has made the row stricter than we did, so it is not ours to lift.
-    fn is_theirs(&self, id: &RowId, record: &RowRecord, row: &Row) -> bool {
-        let stricter = row.bits.own() > record.strictest() && !self.is_our_pin(id, record, row);
+    fn is_theirs(&self, id: &RowId, hold: &Hold, row: &Row) -> bool {
+        let stricter = row.bits.own() > hold.strictest() && !self.is_our_pin(id, hold, row);
         let newly_disabled =
-            row.bits.own() == Admin::Maint && row.bits.config_disabled() && !record.before.config_disabled;
-        let restoring = record.lifecycle == RowLifecycle::Restoring;
-        record.is_leaving()
-            && (stricter || (restoring && newly_disabled && record.admin.want != Admin::Maint))
+            row.bits.own() == Admin::Maint && row.bits.config_disabled() && !hold.before.config_disabled;
+        let restoring = hold.lifecycle == Lifecycle::Restoring;
+        hold.is_leaving()
+            && !hold.passes
+            && (stricter || (restoring && newly_disabled && hold.want.admin() != Admin::Maint))
     }
 
     pub fn moves(&self) -> Moves {
@@ -95,46 +97,59 @@ impl Situation<'_> {
         let (barriers, mut unproven) = (self.barriers(), Vec::new());
         let (mut mute, mut unmute, mut tighten, mut loosen) =
             (Vec::new(), Vec::new(), Vec::new(), Vec::new());
-        for (id, record) in self.records.iter().filter(|(id, record)| (self.drives)(id, record)) {
+        for (id, hold) in self.holds.states().iter().filter(|(id, hold)| (self.drives)(id, hold)) {
             let row = self.snapshot.rows.get(id);
             // A late write could undo the letting go, and nobody would repair that.
-            let may_settle = !(self.in_doubt && record.is_leaving());
-            if record.lifecycle == RowLifecycle::Left && record.agent.is_some() {
+            let may_settle = !(self.in_doubt && hold.is_leaving());
+            let agent = self.holds.live(id, Field::Agent);
+            let on_the_move = || {
+                [Some(hold), agent]
+                    .into_iter()
+                    .flatten()
+                    .filter(|it| it.from.is_some())
+                    .map(|it| HoldId::new(id, it.field()))
+            };
+            if !hold.is_live() && agent.is_some_and(Hold::is_leaving) {
                 match row.map(|row| row.agent) {
                     Some(Agent::Disabled) => unmute.push(id.clone()),
-                    _ => moves.settled.push(id.clone()),
+                    _ => moves.settled.push(HoldId::new(id, Field::Agent)),
                 }
             }
-            let Some(row) = row.filter(|_| record.is_live()) else {
+            let Some(row) = row.filter(|_| hold.is_live()) else {
                 // The config no longer has the server, so it takes no traffic and needs no restoring.
-                if record.is_live() && self.snapshot.odd(id).is_none() {
-                    moves.settled.extend(record.from.filter(|_| may_settle).map(|_| id.clone()));
-                    moves.freeing.extend(record.is_leaving().then(|| id.clone()));
+                if hold.is_live() && self.snapshot.odd(id).is_none() {
+                    moves.settled.extend(on_the_move().filter(|_| may_settle));
+                    moves.letting_go.extend(hold.is_leaving().then(|| id.clone()));
                 }
                 continue;
             };
-            let (now, want) = (row.bits.own(), record.admin.want);
-            if self.is_theirs(id, record, row) {
-                moves.left.push((id.clone(), now));
-                moves.freeing.insert(id.clone());
-                unmute.extend((record.agent.is_some() && row.agent == Agent::Disabled).then(|| id.clone()));
+            let (now, want) = (row.bits.own(), hold.want.admin());
+            if self.is_theirs(id, hold, row) {
+                moves.left.push((HoldId::new(id, Field::State), Value::State(now)));
+                moves.letting_go.insert(id.clone());
+                unmute.extend((agent.is_some() && row.agent == Agent::Disabled).then(|| id.clone()));
                 continue;
             }
             let behind_heavier =
                 !row.backup && barriers.get(&id.backend).is_some_and(|barrier| row.weight < *barrier);
-            let fitness = if record.is_returning() { self.judge().fitness(id) } else { Fitness::Fit };
-            let waits = record.is_returning() && (behind_heavier || fitness != Fitness::Fit);
+            let fitness = if hold.is_returning() { self.judge().fitness(id) } else { Fitness::Fit };
+            let waits = hold.is_returning() && (behind_heavier || fitness != Fitness::Fit);
             let goal = if waits {
                 // Checks run in DRAIN. A row that was serving anyway is not taken out to wait.
                 let serving = now == Admin::Ready && row.health.takes_traffic() && !self.new_worker;
                 if serving { Admin::Ready } else { Admin::Drain }
-            } else if record.strictest() > want || self.is_our_pin(id, record, row) {
+            } else if hold.passes {
+                if hold.strictest() > want { now.min(want) } else { now }
+            } else if hold.strictest() > want || self.is_our_pin(id, hold, row) {
                 want
             } else {
                 now.max(want)
             };
             // An agent that says `ready` would return a light row before its turn.
-            let wanted_agent = match record.agent.map(|agent| agent.want) {
+            let wanted_agent = match agent
+                .filter(|it| !it.passes)
+                .map(|it| if it.is_leaving() { Agent::Enabled } else { Agent::Disabled })
+            {
                 Some(_) if waits && behind_heavier && now != Admin::Ready => Some(Agent::Disabled),
                 wanted => wanted.filter(|_| !waits),
             };
@@ -143,8 +158,8 @@ impl Situation<'_> {
                 (Some(Agent::Disabled), Agent::Enabled) => Some(&mut mute),
                 _ => None,
             };
-            if goal == now && switch.is_none() && !waits && record.from.is_some() && may_settle {
-                moves.settled.push(id.clone());
+            if goal == now && switch.is_none() && !waits && may_settle {
+                moves.settled.extend(on_the_move());
             }
             switch.into_iter().for_each(|list| list.push(id.clone()));
             match fitness {
@@ -152,12 +167,12 @@ impl Situation<'_> {
                     tighten.push(((!row.backup, row.weight), id, goal));
                     moves
                         .lapsed
-                        .extend((record.from.is_none() || (waits && self.new_worker)).then(|| id.clone()));
+                        .extend((hold.from.is_none() || (waits && self.new_worker)).then(|| id.clone()));
                 }
                 _ if goal < now => {
                     loosen.push(((row.backup, Reverse(row.weight)), id, goal));
                     // `init-state fully-up` leaves a hold looking passed, and its return would believe that.
-                    let stays_held = goal == Admin::Drain && !record.is_returning();
+                    let stays_held = goal == Admin::Drain && !hold.is_returning();
                     let may_look_passed = row.check.is_some() && self.snapshot.release() >= (3, 1);
                     unproven.extend((stays_held && may_look_passed).then(|| id.clone()));
                 }
@@ -167,7 +182,7 @@ impl Situation<'_> {
                 Fitness::Needs(_) | Fitness::Fit | Fitness::Unfit => {}
             }
             moves.waiting.extend(waits.then(|| id.clone()));
-            moves.freeing.extend((record.is_leaving() && !waits).then(|| id.clone()));
+            moves.letting_go.extend((hold.is_leaving() && !waits).then(|| id.clone()));
         }
         // Backups and light rows leave first and return last, or for a moment they would take
         // the whole backend.
@@ -178,6 +193,7 @@ impl Situation<'_> {
         moves.commands.extend(loosen.into_iter().map(|(_, id, goal)| Command::SetState(id.clone(), goal)));
         moves.commands.extend(unproven.into_iter().map(Command::MarkDown));
         moves.commands.extend(unmute.into_iter().map(Command::EnableAgent));
+        weights::add_moves(self, &mut moves);
         moves
     }
 }
@@ -186,39 +202,40 @@ impl Situation<'_> {
 mod tests {
     use super::*;
     use crate::{
-        change::Setting,
         model::{AdminBits, Check, Health, StepNo},
         testing::{row, snapshot},
     };
 
-    fn entry(from: Option<Admin>, want: Admin) -> RowRecord {
-        let (owner, before) = (StepNo(1), row(1).baseline().condition);
-        let admin = Setting { baseline: Admin::Ready, want, owner };
-        RowRecord {
-            admin,
-            agent: None,
+    fn entry(from: Option<Admin>, want: Admin) -> Hold {
+        let (owner, before) = (StepNo(1), row(1).condition());
+        Hold {
+            baseline: Value::State(Admin::Ready),
+            want: Value::State(want),
+            from: from.map(Value::State),
             before,
+            owner,
             last_step: owner,
             earlier: None,
-            from,
-            lifecycle: RowLifecycle::Live,
+            lifecycle: Lifecycle::Live,
+            passes: false,
         }
     }
 
-    fn plan(rows: [(&'static str, Row); 3], entry: &RowRecord) -> (Vec<String>, Moves) {
+    fn plan(rows: [(&'static str, Row); 3], entry: &Hold) -> (Vec<String>, Moves) {
         plan_with(&mut Evidence::default(), rows, entry)
     }
 
     fn plan_with(
         evidence: &mut Evidence,
         rows: [(&'static str, Row); 3],
-        entry: &RowRecord,
+        entry: &Hold,
     ) -> (Vec<String>, Moves) {
         let snapshot = snapshot(rows);
-        let records = snapshot.rows.keys().map(|id| (id.clone(), entry.clone())).collect();
-        evidence.observe(&records, &snapshot);
+        let holds = snapshot.rows.keys().map(|id| (id.clone(), entry.clone())).collect();
+        evidence.observe(&holds, &snapshot);
         let moves = Situation {
-            records: &records,
+            holds: &holds,
+            kept_by_others: &|_| Admin::Ready,
             snapshot: &snapshot,
             drives: &|_, _| true,
             new_worker: false,

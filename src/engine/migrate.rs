@@ -2,7 +2,6 @@
 
 use super::{Context, Refusal};
 use crate::{
-    change::claims::Against,
     journal::{Files, Store, StoreError, format},
     model::{ChangeId, HolderRole},
 };
@@ -25,7 +24,7 @@ pub async fn migrate(cx: &Context, files: &Files, id: &ChangeId) -> Result<std::
         to.lease.lock_fleet().await?;
         if replay.change.is_open() {
             let others = cx.catalog.others(&key).await?.all()?;
-            replay.change.held().check(others.iter().map(AsRef::as_ref), Against::Claims)?;
+            replay.change.check_beside(&others)?;
         }
         to.lease.append(copied.len() as u64, rest.into()).await?;
         if store.read_all(&key).await? != whole {

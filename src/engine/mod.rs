@@ -1,9 +1,11 @@
 //! Makes the fleet what a change wants it to be.
 //!
-//! The `reconciler` of each node is the only writer. A `rollout` records what is desired, `stage`
-//! by stage and wave by wave; a `watch` records only what is new. `verify` gathers the `evidence`
+//! The `runner` plays a program: each move is planned in `prepare`, passes `admission`, and is a
+//! `rollout` that records what is desired, `stage` by stage and wave by wave. The `reconciler` of
+//! each node is the only writer. A `watch` records only what is new. `verify` gathers the `evidence`
 //! for the one verdict. The views get everything through the [`EventSink`].
 
+mod admission;
 mod departures;
 pub mod doctor;
 mod elsewhere;
@@ -20,13 +22,13 @@ mod reconciler;
 mod reconcilers;
 mod refusal;
 mod release;
-pub mod roll;
+
 mod rollout;
+mod runner;
 mod session;
 mod stage;
 mod verify;
 mod watch;
-pub mod way_back;
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
@@ -44,14 +46,14 @@ use crate::{
     node::Fleet,
 };
 
-pub use gates::{claims as query_claims, keep_checking};
+pub use gates::claims as query_claims;
 pub use migrate::migrate;
 pub use observe::observe;
 pub use pace::Steering;
-pub use prepare::{Prepared, Request, StepRequest, every_word_matches, prepare};
+pub use prepare::every_word_matches;
 pub use refusal::Refusal;
 pub use release::{orphans, release, unpin};
-pub use rollout::execute;
+pub use runner::{Current, Played, UnknownRun, UnknownRuns, plan, play};
 pub use verify::{Question, Verified, verify};
 pub use watch::{Watched, watch};
 
@@ -68,6 +70,8 @@ pub struct Context {
     pub inventory_source: Box<dyn InventorySource>,
     pub clock: Clock,
     pub pid: u32,
+    /// The name of the machine that this process is on.
+    pub host: String,
     pub catalog: Catalog,
     pub fleet: Arc<Fleet>,
     pub sink: Arc<EventSink>,
@@ -93,12 +97,20 @@ impl Context {
         newer.into_iter().for_each(|newer| self.inventory.set(Arc::new(newer)));
     }
 
-    /// Keeps the inventory current for as long as it is polled.
-    pub async fn follow_inventory(&self) -> std::convert::Infallible {
-        loop {
-            tokio::time::sleep(Duration::from_millis(500)).await;
-            self.refresh_inventory().await;
-        }
+    /// Keeps the inventory current for as long as `work` lasts.
+    async fn following_inventory<T>(&self, work: impl Future<Output = T>) -> T {
+        let follow = async {
+            loop {
+                tokio::time::sleep(Duration::from_millis(500)).await;
+                self.refresh_inventory().await;
+            }
+        };
+        tokio::select! { biased; done = work => done, never = follow => never }
+    }
+
+    /// Whether the inventory is another than `seen`, which it then becomes.
+    fn has_new_inventory(&self, seen: &mut Option<Arc<Inventory>>) -> bool {
+        seen.replace(self.inventory()).is_none_or(|before| !Arc::ptr_eq(&before, &self.inventory()))
     }
 
     fn key(&self, id: &ChangeId) -> Key {

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, time::Duration};
 use super::Context;
 use crate::{
     change::Change,
-    decide::{intents, weights},
+    decide::intents,
     events::{NodeNews, RunNews, Wanted},
     model::{Node, NodeName, Snapshot},
 };
@@ -15,7 +15,17 @@ pub(super) fn wanted(change: &Change, node: &NodeName, seen: Option<&Snapshot>, 
     let member = &change.members[node];
     let wanted = Wanted {
         states: intents::end_states(change, node, seen, rolling),
-        weights: weights::in_place(member),
+        weights: member
+            .holds
+            .weights()
+            .filter(|(_, hold)| hold.is_confirmed())
+            .filter_map(|(id, hold)| {
+                let configured = seen
+                    .and_then(|it| it.rows.get(id))
+                    .map_or(hold.before.configured_weight, |row| row.configured_weight);
+                Some((id.clone(), hold.weight(configured)?))
+            })
+            .collect(),
         shut_down: member.outage.is_some(),
     };
     NodeNews::Wanted(change.id.clone(), wanted)

@@ -11,7 +11,7 @@ use crate::{
     engine::stage::Turn,
     events::{EventSink, RunNews},
     latest::Latest,
-    model::{Control, NodeName, Options, Period},
+    model::{Control, NodeName, Options, Outcome, Period, Summary, range, text},
     plan::{StagePlan, Wave},
 };
 
@@ -61,6 +61,12 @@ impl Steering {
         sink.run(RunNews::Paused(self.is_paused()));
     }
 
+    pub(super) fn unpause(&self, sink: &EventSink) {
+        if self.is_paused() {
+            self.steer(Control::TogglePause, sink);
+        }
+    }
+
     pub(super) async fn unpaused(&self) {
         self.pause.wait_for(|pause| !pause.on).await;
     }
@@ -80,9 +86,31 @@ pub enum Halt {
     Stopped(String),
     /// A gate has failed, and the run was asked to undo itself then.
     TurnBack(String),
+    /// A verdict has found problems.
+    NotDone,
 }
 
 impl Halt {
+    /// The outcome of a run that it ends, and what stopped that early.
+    pub fn ending(self) -> (Outcome, Option<String>) {
+        match self {
+            Self::Interrupted => (Outcome::Interrupted, None),
+            Self::Stopped(why) | Self::TurnBack(why) => (Outcome::Incomplete, Some(why)),
+            Self::NotDone => (Outcome::Incomplete, None),
+        }
+    }
+
+    pub fn why(self, verdict: &Summary) -> String {
+        match self {
+            Self::Interrupted => Outcome::Interrupted.to_string(),
+            Self::Stopped(why) | Self::TurnBack(why) => why,
+            Self::NotDone => text::some_of(
+                range::by_text(&verdict.problems).iter().map(|(nodes, why)| format!("{nodes}: {why}")),
+                3,
+            ),
+        }
+    }
+
     pub fn because(cause: impl std::error::Error) -> Self {
         Self::Stopped(cause.to_string())
     }
@@ -225,6 +253,7 @@ mod tests {
     use tokio::time::Instant;
 
     use super::*;
+    use crate::model::Ask;
     use crate::{
         change::Change,
         inventory::Inventory,
@@ -274,20 +303,8 @@ mod tests {
         let observations: BTreeMap<_, _> =
             nodes.iter().map(|node| (node.name.clone(), observation.clone())).collect();
         let (number, rows) = (StepNo(1), inventory.row_filter("a").unwrap());
-        let step = Step {
-            number,
-            kind: StepKind::Maint,
-            select,
-            rows,
-            nodes,
-            options: options.clone(),
-            operator: String::new(),
-            reason: String::new(),
-            expires: None,
-            repeats: None,
-            weight: None,
-            spared: Default::default(),
-        };
+        let ask = Ask::new(StepKind::Maint, select, rows, options.clone(), String::new());
+        let step = Step { number, operator: String::new(), nodes, ask };
         let mut change = Change::new(ChangeId::adhoc(), inventory.name.clone());
         change.apply(&Record { at: Timestamp::MIN, event: Event::Step { step: step.into() } });
         let inputs = Inputs {
@@ -298,7 +315,7 @@ mod tests {
             unreachable: BTreeMap::new(),
             holds_everything: true,
         };
-        Plan::new(inputs, vec![(Stage::Do(number), options)])
+        Plan::new(inputs, vec![(Stage::Do(number), options)]).unwrap()
     }
 
     async fn roll(

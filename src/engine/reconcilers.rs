@@ -7,9 +7,11 @@ use std::{
 
 use futures::future::join_all;
 use tokio::task::JoinHandle;
+use tokio_util::sync::CancellationToken;
 
 use super::{poll, reconciler::NodeReconciler, session::ChangeSession};
 use crate::{
+    decide::verdict::Scope,
     journal::StoreError,
     latest::lock,
     model::{Event, NodeName},
@@ -21,9 +23,13 @@ struct Polled {
 }
 
 impl Polled {
+    fn start(reconciler: Arc<NodeReconciler>) -> Self {
+        Self { task: tokio::spawn(poll::run(reconciler.clone())), reconciler }
+    }
+
     /// A write in flight is finished first.
     async fn stop(self) -> Arc<NodeReconciler> {
-        self.reconciler.halt.cancel();
+        self.reconciler.halt.get().cancel();
         self.task.await.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()));
         self.reconciler
     }
@@ -51,11 +57,36 @@ impl Reconcilers {
     pub fn of(&self, name: &NodeName) -> Arc<NodeReconciler> {
         let start = || {
             let node = self.session.ledger.read(|change| change.members[name].node.clone());
-            let reconciler =
-                Arc::new(NodeReconciler::new(self.session.clone(), self.session.cx.fleet.remote(&node)));
-            Polled { task: tokio::spawn(poll::run(reconciler.clone())), reconciler }
+            Polled::start(Arc::new(NodeReconciler::new(
+                self.session.clone(),
+                self.session.cx.fleet.remote(&node),
+            )))
         };
         lock(&self.running).entry(name.clone()).or_insert_with(start).reconciler.clone()
+    }
+
+    /// From here on, an interruption of the process no longer halts the session.
+    pub async fn outlast_interruptions(&self) {
+        let (halt, running) = (CancellationToken::new(), std::mem::take(&mut *lock(&self.running)));
+        let stopped = join_all(running.into_values().map(Polled::stop)).await;
+        self.session.halt.set(halt.clone());
+        for reconciler in stopped {
+            reconciler.halt.set(halt.child_token());
+            lock(&self.running).insert(reconciler.name().clone(), Polled::start(reconciler));
+        }
+    }
+
+    /// Takes on all that the inventory says. Newcomers to the steps in `scope` are held at once, unless `paced`.
+    pub async fn follow_inventory(&self, scope: &Scope, paced: bool) {
+        let ChangeSession { cx, ledger, .. } = &*self.session;
+        self.follow_definitions().await;
+        for news in ledger.read(|change| cx.news(change, scope, paced)) {
+            let newcomer =
+                if let Event::Newcomer { node, .. } = &news { Some(node.name.clone()) } else { None };
+            ledger.record(news);
+            newcomer.map(|name| self.of(&name));
+        }
+        self.follow_departures().await;
     }
 
     /// Takes on what the inventory now says of the change's nodes, such as a new address.
@@ -73,13 +104,13 @@ impl Reconcilers {
     }
 
     /// Lets the pods go that have ended. Making sure of that takes a while, so newcomers go first.
-    pub async fn follow_departures(&self) {
+    async fn follow_departures(&self) {
         let ChangeSession { cx, ledger, halt, .. } = &*self.session;
         if !cx.inventory().lists_every_pod {
             return;
         }
         let change = ledger.read(Clone::clone);
-        for node in halt.run_until_cancelled(cx.departures(&change)).await.unwrap_or_default() {
+        for node in halt.get().run_until_cancelled(cx.departures(&change)).await.unwrap_or_default() {
             let polled = lock(&self.running).remove(&node);
             if let Some(polled) = polled {
                 polled.stop().await;
@@ -90,15 +121,14 @@ impl Reconcilers {
     }
 
     /// Stops them all, records `last_words` and lets the change go.
-    pub async fn end(self, last_words: impl FnOnce(&ChangeSession)) -> Result<(), StoreError> {
-        self.session.halt.cancel();
+    pub async fn end(&self, last_words: impl IntoIterator<Item = Event>) -> Result<(), StoreError> {
+        self.session.halt.get().cancel();
         let running = std::mem::take(&mut *lock(&self.running));
         let stopped = join_all(running.into_values().map(Polled::stop)).await;
-        last_words(&self.session);
+        self.session.ledger.record_all(last_words);
         let closed = self.session.ledger.close().await;
-        // A roll goes on at once, and would only have to connect again.
-        let rolling = self.session.ledger.read(|change| change.roll.is_some());
-        join_all(stopped.iter().filter(|_| !rolling).map(|reconciler| reconciler.remote.worker.rest())).await;
+
+        join_all(stopped.iter().map(|reconciler| reconciler.remote.worker.rest())).await;
         closed
     }
 }

@@ -6,8 +6,9 @@ use crate::{
     change::{Change, claims::Conflict},
     inventory::SelectError,
     journal::StoreError,
-    model::{ChangeId, FleetName, Holder, NodeName, range, text},
+    model::{ChangeId, FleetName, Holder, NodeName, Target, range, text},
     plan::guards::Objection,
+    program::NotPossible,
 };
 
 #[derive(Debug, thiserror::Error)]
@@ -28,11 +29,11 @@ pub enum Refusal {
     )]
     Busy { id: ChangeId, holder: Holder, reason: String },
     #[error("another run changed {0} after this plan was made; run the command again")]
-    Overtaken(ChangeId),
-    #[error(
-        "a roll or a drill needs a change of its own, and {0} is in use: resume or restore it, or give another --change"
-    )]
-    Shared(ChangeId),
+    ChangedMeanwhile(ChangeId),
+    #[error(transparent)]
+    NotPossible(#[from] NotPossible),
+    #[error("the command is still running for {}, so that stays out. Wait for it to end, or end it", text::some_of(.0, 6))]
+    StillRunning(Vec<Target>),
     #[error(transparent)]
     Guard(#[from] Objection),
     #[error("{} cannot be controlled:{}\n{advice}", text::count(nodes.len(), "node"), by_cause(nodes))]
@@ -47,6 +48,20 @@ pub enum Refusal {
 }
 
 impl Refusal {
+    /// Without the advice, which is for a run that has not begun.
+    pub(super) fn cause(&self) -> String {
+        match self {
+            Self::Claimed(conflict) => conflict.to_string(),
+            Self::Preflight { nodes, .. } => text::join(
+                range::by_text(nodes)
+                    .iter()
+                    .map(|(nodes, cause)| format!("{nodes} cannot be controlled: {cause}")),
+                "; ",
+            ),
+            other => other.to_string(),
+        }
+    }
+
     /// Says who has the change and why, if that is what `error` is about.
     pub(super) fn busy(change: &Change, error: StoreError) -> Self {
         match error {

@@ -6,7 +6,7 @@ use futures::future::join_all;
 
 use super::{Context, Refusal, evidence, reconciler};
 use crate::{
-    change::{Change, Member},
+    change::{Change, Hold, Member, claims::Clashes},
     decide::verdict::{Problem, Scope, Verdict},
     journal::Ledger,
     model::{ChangeId, Closure, Event, HolderRole, Node, NodeName, Outcome, RowId},
@@ -54,7 +54,7 @@ async fn take(cx: &Context, change: &Change) -> Result<Ledger, Refusal> {
         .map_err(|error| Refusal::busy(change, error))?;
     if ledger.read(|now| now.revision) != change.revision {
         ledger.close().await?;
-        return Err(Refusal::Overtaken(change.id.clone()));
+        return Err(Refusal::ChangedMeanwhile(change.id.clone()));
     }
     Ok(ledger)
 }
@@ -75,6 +75,15 @@ async fn remove(cx: &Context, ledger: &Ledger, nodes: BTreeMap<NodeName, Pinned>
 
 /// Closes the change, or lets only the nodes in `gone` go. The verdict has the nodes whose pins remain.
 pub async fn release(cx: &Context, change: &Change, gone: &[NodeName]) -> Result<Verdict, Refusal> {
+    // The other change would return the row to a baseline that it has from this one.
+    let mut shared = Clashes::default();
+    for other in cx.catalog.others(&cx.key(&change.id)).await?.open.iter().filter(|_| gone.is_empty()) {
+        let is_shared = |(node, row, hold): &(&NodeName, &RowId, &Hold)| {
+            !hold.passes && other.holds_field(node, row, hold.field())
+        };
+        change.held().filter(is_shared).for_each(|(node, row, _)| shared.add(other, node, Some(row)));
+    }
+    shared.into_result()?;
     let find = async |change: Change| {
         let members =
             cx.without_departed(cx.up_to_date(change.clone(), &Scope::whole())).await.members.into_values();

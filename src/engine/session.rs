@@ -4,11 +4,12 @@ use std::{sync::Arc, time::Duration};
 
 use tokio_util::sync::CancellationToken;
 
-use super::Context;
+use super::{Context, pace::Halt};
 use crate::{
     change::Change,
     journal::{Key, Ledger, StoreError},
-    model::{ChangeId, Event, HolderRole, NodeName, Options, Record, StepNo},
+    latest::Latest,
+    model::{ChangeId, Event, HolderRole, NodeName, Record, StepNo},
 };
 
 /// What the reconcilers of one change share.
@@ -17,9 +18,10 @@ pub struct ChangeSession {
     pub key: Key,
     pub ledger: Ledger,
     /// Move only this step's rows: an adhoc step is no reason to enforce unrelated adhoc holds.
-    pub only: Option<StepNo>,
-    pub check_timeout: Duration,
-    pub halt: CancellationToken,
+    pub only: Latest<Option<StepNo>>,
+    pub check_timeout: Latest<Duration>,
+    /// Ends the waits of everything in the session. One that has to go on after that gets a new one.
+    pub halt: Latest<CancellationToken>,
 }
 
 impl Context {
@@ -31,19 +33,20 @@ impl Context {
 }
 
 impl ChangeSession {
-    pub fn begin(
-        cx: &Arc<Context>,
-        ledger: Ledger,
-        only: Option<StepNo>,
-        planned: Option<&Options>,
-    ) -> Arc<Self> {
+    pub fn begin(cx: &Arc<Context>, ledger: Ledger) -> Arc<Self> {
         let (key, check_timeout) = ledger.read(|change| {
-            let options = planned
-                .or(change.restore_options())
-                .or(change.steps.last().map(|progress| &progress.step.options));
+            let options =
+                change.restore_options().or(change.steps.last().map(|progress| &progress.step.options));
             (cx.key(&change.id), options.cloned().unwrap_or_default().check_timeout.0)
         });
-        Arc::new(Self { cx: cx.clone(), key, ledger, only, check_timeout, halt: cx.stop.child_token() })
+        Arc::new(Self {
+            cx: cx.clone(),
+            key,
+            ledger,
+            only: Latest::default(),
+            check_timeout: Latest::new(check_timeout),
+            halt: Latest::new(cx.stop.child_token()),
+        })
     }
 
     pub fn is_rollout(&self) -> bool {
@@ -51,7 +54,21 @@ impl ChangeSession {
     }
 
     pub fn drives(&self, step: StepNo) -> bool {
-        self.only.is_none_or(|only| only == step)
+        self.only.get().is_none_or(|only| only == step)
+    }
+
+    pub async fn unless_halted<T>(&self, work: impl Future<Output = T>) -> Result<T, Halt> {
+        self.halt.get().run_until_cancelled(work).await.ok_or(Halt::Interrupted)
+    }
+
+    /// Whether another change is in the hands of a run, which may get out of our way.
+    pub async fn has_a_running_rival(&self) -> bool {
+        let others = self.cx.catalog.current(|key| key.fleet == self.key.fleet && *key != self.key).await;
+        others
+            .unwrap_or_default()
+            .iter()
+            .filter_map(|it| it.listing.holder.as_ref())
+            .any(|it| it.doing == HolderRole::Rollout)
     }
 
     pub fn note(&self, node: &NodeName, text: impl ToString) {

@@ -63,7 +63,7 @@ async fn of_change(cx: &Context, change: &Change, holding: bool) -> Verdict {
         let observed =
             evidence::gather(cx, &change.id, member, cx.fleet.remote(&member.node).look().await).await;
         let mut problems = verdict::problems(change, &Scope::whole(), member, &observed);
-        problems.extend(change.roll.as_ref().map(|_| Problem::Rolling));
+        problems.extend(change.roll().map(|_| Problem::Rolling));
         problems.extend(holding.then(|| verdict::short_of_holding(change, &member.node.name)).flatten());
         (member.node.name.clone(), problems)
     };

@@ -8,19 +8,21 @@ use std::{
 };
 
 use futures::{StreamExt, stream::FuturesUnordered};
-use tokio::{task::JoinHandle, time::Instant};
+use tokio::{sync::mpsc, task::JoinHandle, time::Instant};
+use tokio_stream::wrappers::UnboundedReceiverStream;
 
-use super::{Context, Refusal, reconcilers::Reconcilers, session::ChangeSession, way_back};
+use super::{Context, Refusal, reconcilers::Reconcilers, runner, session::ChangeSession};
 use crate::{
     change::{Change, Phase},
     decide::verdict::Scope,
     events::RunNews,
     journal::{Known, StoreError},
-    model::{ChangeId, Event, HolderRole},
+    model::{ChangeId, Event, HolderRole, Period},
+    program,
 };
 
-const DRILL_GRACE: Duration = Duration::from_secs(5);
-const TICK: Duration = Duration::from_millis(250);
+const RETRY_DRILL_AFTER: Duration = Duration::from_secs(5);
+pub(super) const TICK: Duration = Duration::from_millis(250);
 const MARK_VERIFIED_EVERY: Duration = Duration::from_secs(60);
 const REPEAT_ALARM_EVERY: Duration = Duration::from_secs(30);
 
@@ -30,6 +32,8 @@ pub struct Watched {
     pub open: Vec<Arc<Change>>,
     /// Why some holds may not have been kept.
     pub trouble: Option<StoreError>,
+    /// A gate of the run that the watch went on from is failing, or has turned that run back.
+    pub gate_failed: bool,
 }
 
 struct Watcher<'a> {
@@ -39,13 +43,55 @@ struct Watcher<'a> {
     open: Vec<Arc<Change>>,
     /// Changes that held something when their journals disappeared.
     vanished: BTreeSet<ChangeId>,
-    /// Drills that nobody is running, and since when.
+    /// Drills whose runs have died, and when they were last sent to be brought back.
     abandoned: BTreeMap<ChangeId, Instant>,
+    bring_back: mpsc::UnboundedSender<ChangeId>,
     said: Said,
 }
 
-/// Watches `only`, or every open change, until told to stop or (unless `forever`) nothing is held.
-pub async fn watch(cx: &Arc<Context>, only: Option<&ChangeId>, forever: bool) -> Result<Watched, Refusal> {
+/// Watches `only`, or every open change, until told to stop, `length` is over or (unless `forever`) nothing is held.
+pub async fn watch(
+    cx: &Arc<Context>,
+    only: Option<&ChangeId>,
+    forever: bool,
+    length: Option<Period>,
+) -> Result<Watched, Refusal> {
+    cx.sink.run(RunNews::Until(length.map(|length| cx.clock.now() + length.0)));
+    let time_up = async {
+        tokio::time::sleep(length.map_or(Duration::MAX, |length| length.0)).await;
+        cx.stop.cancel();
+        std::future::pending().await
+    };
+    // Beside the watch, so that no other change goes unwatched while a drill returns.
+    let (bring_back, drills) = mpsc::unbounded_channel();
+    let drills = UnboundedReceiverStream::new(drills).for_each_concurrent(None, |id| end_drill(cx, id));
+    let watch =
+        cx.following_inventory(futures::future::join(keep_watch(cx, only, forever, bring_back), drills));
+    tokio::select! { biased; (watched, ()) = watch => watched, never = time_up => never }
+}
+
+async fn end_drill(cx: &Arc<Context>, id: ChangeId) {
+    let back = async {
+        let current = cx.current(&id).await?;
+        if current.change.is_drill() {
+            cx.sink.alarm(None, format!("nobody is running the drill {id}; bringing it back"));
+            let program = program::resume::resume(&current.change, &|options| options)?;
+            runner::play_unasked(cx, current, program).await?;
+        }
+        Ok(())
+    };
+    match back.await {
+        Ok(()) | Err(Refusal::Busy { .. } | Refusal::ChangedMeanwhile(_)) => {}
+        Err(refusal) => cx.sink.alarm(None, format!("the drill {id} is NOT back: {refusal}")),
+    }
+}
+
+async fn keep_watch(
+    cx: &Arc<Context>,
+    only: Option<&ChangeId>,
+    forever: bool,
+    bring_back: mpsc::UnboundedSender<ChangeId>,
+) -> Result<Watched, Refusal> {
     // After a rollout it is too late to refuse, and its holds need a watcher that waits for the store.
     let mut may_refuse = !cx.catalog.has_written.load(std::sync::atomic::Ordering::Relaxed);
     if let Some(id) = only.filter(|_| may_refuse) {
@@ -60,6 +106,7 @@ pub async fn watch(cx: &Arc<Context>, only: Option<&ChangeId>, forever: bool) ->
         open: Vec::new(),
         vanished: BTreeSet::new(),
         abandoned: BTreeMap::new(),
+        bring_back,
         said: Said::default(),
     };
     let trouble = loop {
@@ -90,7 +137,7 @@ pub async fn watch(cx: &Arc<Context>, only: Option<&ChangeId>, forever: bool) ->
         }
     };
     while watcher.sessions.next().await.is_some() {}
-    Ok(Watched { open: watcher.open, trouble })
+    Ok(Watched { open: watcher.open, trouble, gate_failed: false })
 }
 
 impl Watcher<'_> {
@@ -107,14 +154,22 @@ impl Watcher<'_> {
         known.retain(wants_watching);
         self.open = known.iter().filter_map(|known| known.change.clone().ok()).collect();
         cx.sink.run(RunNews::OpenChanges(self.open.iter().map(|it| (it.id.clone(), it.expires())).collect()));
-        known.retain(|known| !self.attended.contains(&known.key.id));
-        self.abandoned
-            .retain(|id, _| known.iter().any(|known| known.key.id == *id && known.listing.holder.is_none()));
-        for Known { key, listing, change } in known {
-            if change.is_ok_and(|change| change.is_drill()) && listing.holder.is_none() {
-                self.end_drill(&key.id).await;
-                continue;
+        self.abandoned.retain(|_, at| at.elapsed() < RETRY_DRILL_AFTER);
+        for Known { key, listing, change } in &known {
+            let is_running = listing.holder.as_ref().is_some_and(|it| it.doing == HolderRole::Rollout);
+            if change.as_ref().is_ok_and(|change| change.is_drill())
+                && !is_running
+                && !self.abandoned.contains_key(&key.id)
+            {
+                self.abandoned.insert(key.id.clone(), Instant::now());
+                let _ = self.bring_back.send(key.id.clone());
             }
+        }
+        known.retain(|known| {
+            !self.attended.contains(&known.key.id)
+                && known.change.as_ref().is_ok_and(|it| it.holds() || !it.is_drill())
+        });
+        for Known { key, listing, .. } in known {
             if let Some(holder) = listing.holder.filter(|holder| cx.takes_over.get() != Some(holder.since)) {
                 self.said.once(cx, &key.id, format!("standing by: {} is with {holder}", key.id));
                 continue;
@@ -122,7 +177,7 @@ impl Watcher<'_> {
             match cx.open_ledger(&key.id, HolderRole::Watch).await {
                 Ok(ledger) => {
                     self.attended.insert(key.id);
-                    self.sessions.push(tokio::spawn(attend(ChangeSession::begin(cx, ledger, None, None))));
+                    self.sessions.push(tokio::spawn(attend(ChangeSession::begin(cx, ledger))));
                 }
                 Err(StoreError::Busy(_)) => {}
                 Err(error) => trouble = Some(error),
@@ -132,18 +187,6 @@ impl Watcher<'_> {
             self.said.alarm(cx, format!("{} is overdue; its holds stay in place", change.id));
         }
         trouble
-    }
-
-    /// A drill that is alive has no holder for a moment, between its way out and its way back.
-    async fn end_drill(&mut self, id: &ChangeId) {
-        if self.abandoned.entry(id.clone()).or_insert_with(Instant::now).elapsed() < DRILL_GRACE {
-            return;
-        }
-        self.cx.sink.alarm(None, format!("nobody is running the drill {id}; bringing it back"));
-        if let Err(refusal) = way_back::end_drill(self.cx, id).await {
-            self.said.alarm(self.cx, format!("the drill {id} is NOT back: {refusal}"));
-        }
-        self.abandoned.insert(id.clone(), Instant::now());
     }
 }
 
@@ -182,22 +225,21 @@ async fn attend(session: Arc<ChangeSession>) -> ChangeId {
     let (cx, id, ledger) = (&session.cx, &session.key.id, &session.ledger);
     let reconcilers = Reconcilers::new(session.clone());
     ledger.record_all([]);
-    let mut followed = None;
+    let (mut followed, halt) = (None, session.halt.get());
     let mut marked: Option<Instant> = None;
     let lost = loop {
-        if followed.replace(cx.inventory()).is_none_or(|before| !Arc::ptr_eq(&before, &cx.inventory())) {
+        if cx.has_new_inventory(&mut followed) {
             reconcilers.follow_definitions().await;
-            ledger.record_all(ledger.read(|change| cx.news(change, &Scope::whole(), false)));
             ledger
                 .read(|change| Vec::from_iter(change.members.keys().cloned()))
                 .iter()
                 .for_each(|name| drop(reconcilers.of(name)));
-            reconcilers.follow_departures().await;
+            reconcilers.follow_inventory(&Scope::whole(), false).await;
         }
         tokio::select! {
             biased;
             error = ledger.broken() => break Some(error),
-            () = session.halt.cancelled() => break None,
+            () = halt.cancelled() => break None,
             () = tokio::time::sleep(TICK) => {}
         }
         if !ledger.read(Change::holds) {
@@ -219,7 +261,7 @@ async fn attend(session: Arc<ChangeSession>) -> ChangeId {
         Some(error) => cx.sink.alarm(None, format!("the holds of {id} are NOT being repaired: {error}")),
         None => ledger.record(Event::Note { node: None, text: format!("{} stopped watching", cx.operator) }),
     }
-    let _ = reconcilers.end(|_| ledger.record(Event::Yielded { operator: cx.operator.clone() })).await;
+    let _ = reconcilers.end([Event::Yielded { operator: cx.operator.clone() }]).await;
     if !cx.stop.is_cancelled() {
         cx.sink.run(RunNews::StoppedWatching(id.clone()));
         // Whatever ended this session may end the next one as quickly.

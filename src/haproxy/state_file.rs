@@ -11,8 +11,12 @@ use crate::model::{Admin, ChangeId, Invalid, Pin, Pins, RowId};
 pub const EMPTY: &str = "1\n";
 const MARK: &str = "# hafleet ";
 
+/// In place of a change, on the line that stands for all the pins of one row.
+const SHARED: &str = "(shared)";
 const HEALTH: usize = 5;
 const ADMIN: usize = 6;
+const WEIGHTS: std::ops::Range<usize> = 7..9;
+const AGENT: usize = 14;
 const FORCED: u8 = 0x09;
 
 impl Pin {
@@ -20,8 +24,10 @@ impl Pin {
     /// `zero-warning` makes fatal, and with weights of 0 a DRAIN is dropped. Whatever else the
     /// site's own line says, such as an address set at run time, is kept.
     fn line(&self, theirs: Option<&[&str]>) -> String {
-        let Self { row, state, port, mute_agent, weight } = self;
+        let Self { row, state, port, mute_agent, enables, weight } = self;
         let admin = match state {
+            // "Disabled by the config, and not in maintenance" is how HAProxy saves a server that was enabled.
+            Admin::Ready if *enables => 4,
             Admin::Ready => 0,
             Admin::Drain => 8,
             Admin::Maint => 1,
@@ -97,6 +103,7 @@ pub fn rewrite(file: &str, change: &ChangeId, pins: &Pins) -> Result<String, Inv
                     && (among(&pins.dropped)
                         || among(&pins.ready)
                         || row.as_ref().is_some_and(|row| held.contains(row))) => {}
+            Some(SHARED) => {}
             Some(owner) => out += &format!("{MARK}{owner}\n{text}\n"),
             None if among(&pins.ready) && bits & FORCED != 0 => {
                 let (mut fields, free) = (fields.clone(), (bits & !FORCED).to_string());
@@ -108,7 +115,34 @@ pub fn rewrite(file: &str, change: &ChangeId, pins: &Pins) -> Result<String, Inv
             None => out += &format!("{text}\n"),
         }
     }
+    let shared = shared_lines(&self::lines(&out)?, &theirs);
+    out.insert_str(EMPTY.len(), &shared);
     Ok(out)
+}
+
+/// For each row that several changes pin, one line with the strictest state and the held weight.
+fn shared_lines(lines: &[Line], theirs: &BTreeMap<&RowId, &[&str]>) -> String {
+    let mut pinned = BTreeMap::<_, Vec<_>>::new();
+    for line in lines.iter().filter(|line| line.owner.is_some()) {
+        line.row.iter().for_each(|row| pinned.entry(row).or_default().push(&line.fields));
+    }
+    let merge = |(row, pins): (&RowId, Vec<&Vec<&str>>)| {
+        let strictness =
+            |fields: &&&Vec<&str>| ["0", "4", "8", "1"].iter().position(|it| *it == fields[ADMIN]);
+        let mut merged = Vec::clone(pins.iter().max_by_key(strictness).filter(|_| pins.len() > 1)?);
+        let is_held = |weights: &&[&str]| {
+            *weights != ["1", "1"] && theirs.get(row).is_none_or(|it| it[WEIGHTS] != **weights)
+        };
+        if let Some(weights) = pins.iter().map(|fields| &fields[WEIGHTS]).find(is_held) {
+            merged[WEIGHTS].copy_from_slice(weights);
+        }
+        if (merged[ADMIN], merged[WEIGHTS.start]) == ("8", "0") {
+            merged[ADMIN] = "1";
+        }
+        merged[AGENT] = pins.iter().map(|fields| fields[AGENT]).max()?;
+        Some(format!("{MARK}{SHARED}\n{}\n", merged.join(" ")))
+    };
+    pinned.into_iter().filter_map(merge).collect()
 }
 
 #[cfg(test)]
@@ -120,7 +154,14 @@ mod tests {
     const THEIRS: &str = "1\n# by hand\n3 web 2 b 127.0.0.1 0 1 1 1 0 1 0 0 0 0 0 0 - 80 -\n";
 
     fn pin(row: &str) -> Pin {
-        Pin { row: row.parse().unwrap(), state: Admin::Maint, port: 80, mute_agent: false, weight: None }
+        Pin {
+            row: row.parse().unwrap(),
+            state: Admin::Maint,
+            port: 80,
+            mute_agent: false,
+            enables: false,
+            weight: None,
+        }
     }
 
     fn edit(file: &str, change: &str, pins: &[Pin]) -> Result<String, Invalid> {

@@ -1,5 +1,9 @@
 //! The journal's bytes: one JSON object a line, `{"crc":N,"record":{...}}`.
 
+use super::{
+    format_1,
+    stored::{Form, Stored},
+};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -11,9 +15,13 @@ use crate::{
     model::{Event, Record},
 };
 
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 
-pub fn encode(record: &impl Serialize, out: &mut Vec<u8>) {
+pub fn encode(record: &Record, out: &mut Vec<u8>) {
+    write_line(&record.clone().store(), out)
+}
+
+fn write_line(record: &impl Serialize, out: &mut Vec<u8>) {
     let json = serde_json::to_string(record).expect("records hold only text keys and finite numbers");
     out.extend(format!("{{\"crc\":{},\"record\":{json}}}\n", crc32fast::hash(json.as_bytes())).bytes());
 }
@@ -36,19 +44,19 @@ fn checked(line: &[u8]) -> Option<&str> {
 #[serde(tag = "event", rename = "carried")]
 struct Carried {
     format: u32,
-    change: Change,
+    change: Form<Change>,
 }
 
 /// The bytes with which a new volume begins.
 pub fn carry(change: Change) -> Vec<u8> {
     let mut bytes = Vec::new();
-    encode(&Carried { format: VERSION, change }, &mut bytes);
+    write_line(&Carried { format: VERSION, change: change.store() }, &mut bytes);
     bytes
 }
 
 /// Whether a journal that ends in `tail` is closed, as far as its last two records tell.
 pub fn ends_closed(tail: &[u8]) -> bool {
-    let event = |line| Some(serde_json::from_str::<Record>(checked(line)?).ok()?.event);
+    let event = |line| Some(Record::load(serde_json::from_str(checked(line)?).ok()?).event);
     let mut last = tail.trim_ascii_end().rsplit(|byte| *byte == b'\n').map(event);
     matches!(
         (last.next().flatten(), last.next().flatten()),
@@ -65,13 +73,15 @@ pub struct Fold {
     /// The last of those lacks its newline.
     pub unterminated: bool,
     pub records: usize,
+    /// That of the volume being read.
+    pub format: u32,
     lines: usize,
 }
 
 impl Fold {
     pub fn new(key: &Key, offset: u64) -> Self {
         let change = Arc::new(Change::new(key.id.clone(), key.fleet.clone()));
-        Self { change, intact: offset, unterminated: false, records: 0, lines: 0 }
+        Self { change, intact: offset, unterminated: false, records: 0, format: VERSION, lines: 0 }
     }
 
     /// Folds the lines that follow `intact`. At the journal's end a bad last line is a write that
@@ -89,8 +99,13 @@ impl Fold {
             let number = self.lines + usize::from(!self.unterminated);
             let damaged =
                 |cause: &str| StoreError::Damaged { place: place.into(), line: number, cause: cause.into() };
-            if let Some(format) = (self.records == 0).then(|| newer_format(line)).flatten() {
-                return Err(newer(format!("format {format}; this one reads up to {VERSION}")));
+            let is_carried =
+                memchr::memmem::find(&line[..line.len().min(64)], b"{\"event\":\"carried\"").is_some();
+            if let Some(format) = (self.records == 0 || is_carried).then(|| format_of(line)).flatten() {
+                self.format = u32::try_from(format)
+                    .ok()
+                    .filter(|it| *it <= VERSION)
+                    .ok_or_else(|| newer(format!("format {format}; this one reads up to {VERSION}")))?;
             }
             match checked(line) {
                 _ if line.trim_ascii().is_empty() => {}
@@ -102,19 +117,25 @@ impl Fold {
                     break;
                 }
                 None => return Err(damaged("its checksum does not match")),
-                Some(json) if json.starts_with("{\"event\":\"carried\"") => {
-                    let Carried { change, .. } =
-                        serde_json::from_str(json).map_err(|error| newer(error.to_string()))?;
-                    self.begin(change).map_err(damaged)?;
+                Some(json) if is_carried => {
+                    let change = match self.format {
+                        1 => format_1::carried(json),
+                        _ => serde_json::from_str(json).map(|Carried { change, .. }| Change::load(change)),
+                    };
+                    self.begin(change.map_err(|error| newer(error.to_string()))?).map_err(damaged)?;
                     self.records += 1;
                 }
                 Some(json) => {
-                    let record: Record =
-                        serde_json::from_str(json).map_err(|error| newer(error.to_string()))?;
-                    self.admit(&record.event).map_err(damaged)?;
-                    Arc::make_mut(&mut self.change).apply(&record);
+                    let records = match self.format {
+                        1 => format_1::records(json, &self.change),
+                        _ => serde_json::from_str(json).map(|form| vec![Record::load(form)]),
+                    };
+                    for record in records.map_err(|error| newer(error.to_string()))? {
+                        self.admit(&record.event).map_err(damaged)?;
+                        Arc::make_mut(&mut self.change).apply(&record);
+                        keep(record);
+                    }
                     self.records += 1;
-                    keep(record);
                 }
             }
             (self.lines, self.unterminated) = (number, !line.ends_with(b"\n"));
@@ -142,14 +163,14 @@ impl Fold {
     }
 }
 
-fn newer_format(first_line: &[u8]) -> Option<u64> {
+fn format_of(first_line: &[u8]) -> Option<u64> {
     #[derive(Deserialize)]
     struct Header {
         format: u64,
     }
     let Header { format } =
         serde_json::from_str(serde_json::from_slice::<Line>(first_line).ok()?.record.get()).ok()?;
-    (format > VERSION.into()).then_some(format)
+    Some(format)
 }
 
 /// A whole journal with its records, for the report.

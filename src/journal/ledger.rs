@@ -66,6 +66,10 @@ async fn make_ready(lease: &dyn Lease, read: Read) -> Result<(Change, u64), Stor
         lease.append(end, b"\n".into()).await?;
         end += 1;
     }
+    // A volume has one format.
+    if fold.format < format::VERSION {
+        return Ok((change.clone(), lease.begin_volume(end, format::carry(change)).await?));
+    }
     if end - start > LONG_VOLUME {
         let carried = change.clone().without_history();
         let bytes = format::carry(carried.clone());
@@ -128,8 +132,6 @@ impl Ledger {
             if matches!(
                 event,
                 Event::Intent { .. }
-                    | Event::Weighing { .. }
-                    | Event::Ramp { .. }
                     | Event::RunStarted { .. }
                     | Event::Milestone { .. }
                     | Event::Kept { .. }

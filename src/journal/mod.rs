@@ -8,7 +8,9 @@ mod catalog;
 mod etcd;
 mod files;
 pub mod format;
+mod format_1;
 mod ledger;
+mod stored;
 
 use async_trait::async_trait;
 pub use catalog::{Catalog, Known};

@@ -1,17 +1,19 @@
-//! Everything that happens in a run. These shapes are both the journal format and the JSON
-//! stream, so fields may be added but never renamed or removed.
+//! Everything that happens in a run. What is serialized here is the JSON stream, so fields may be
+//! added but never renamed or removed. `view::json` words the events that are skipped.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
     fmt,
+    sync::Arc,
 };
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Admin, Baseline, ChangeId, FleetName, Guard, Hook, Load, Node, NodeName, Options, ProxyName, RampPoint,
-    Roll, RowId, RunEnd, RuntimeState, Stage, Step, StepNo, Target, Weighing, Worker, Zone, keyword, text,
+    Admin, ChangeId, FleetName, Guard, HoldId, Hook, Intent, Job, Load, Node, NodeName, Options, ProxyName,
+    Roll, RowId, RunEnd, RunMark, RuntimeState, Stage, Step, StepNo, Target, Value, Worker, Zone, keyword,
+    text,
 };
 
 keyword!(
@@ -54,7 +56,7 @@ keyword!(
 
 keyword!(Closure { Restored = "restored", Released = "released" });
 
-keyword!(Outcome { Done = "done", Incomplete = "incomplete", Interrupted = "interrupted" });
+keyword!(#[derive(Default)] Outcome { Done = "done", #[default] Incomplete = "incomplete", Interrupted = "interrupted" });
 
 /// A `verify` that did not pass. It is kept beside the journal, which only a holder may write.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -65,7 +67,7 @@ pub struct FailedVerify {
 }
 
 /// How a run ended.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, Serialize)]
 pub struct Summary {
     pub outcome: Outcome,
     pub nodes: usize,
@@ -76,15 +78,15 @@ pub struct Summary {
     pub elapsed_ms: u64,
     /// What stopped the waves early.
     pub stopped_by: Option<String>,
-    /// That was a gate, and the run is to be undone.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    /// That was a gate, and the run has turned back. The problems are those of the way back.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub turns_back: bool,
     /// Every node that is not as the change wants it, and why.
     pub problems: BTreeMap<NodeName, String>,
 }
 
 /// What a restore is limited to.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Part {
     Nodes(BTreeSet<NodeName>),
@@ -92,24 +94,8 @@ pub enum Part {
     Steps(BTreeSet<StepNo>),
 }
 
-/// What is about to be done to one row.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Intent {
-    pub row: RowId,
-    pub before: Baseline,
-    /// The strictest state that is ours to lift.
-    pub from: Admin,
-    pub to: Admin,
-    /// The row's agent check is switched off for the hold.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub mute_agent: bool,
-    /// A later step is being undone, and the row is this one's again.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub back_to: Option<StepNo>,
-}
-
 /// Writes to a node that were given up, or whose run died, and that may still land.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize)]
 pub struct Doubt {
     pub socket: Option<SocketDoubt>,
     /// Runs whose hooks or edits of the state file may still be under way.
@@ -117,14 +103,14 @@ pub struct Doubt {
 }
 
 /// Commands may be on their way to this worker. None was sent after it reached this age.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 pub struct SocketDoubt {
     pub worker: Worker,
     pub uptime_ms: u64,
 }
 
 /// A point in the life of a whole node. Those in -ing are recorded before the act.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
 #[serde(tag = "phase", rename_all = "snake_case")]
 pub enum Milestone {
     PausingConfig,
@@ -141,10 +127,10 @@ pub enum Milestone {
     },
     Stopping {
         pids: Vec<u32>,
-        #[serde(default, skip_serializing_if = "Option::is_none")]
+        #[serde(skip_serializing_if = "Option::is_none")]
         worker: Option<Worker>,
         /// Everything that the stop loses, as of now. It replaces `parked`.
-        #[serde(default, skip_serializing_if = "Option::is_none")]
+        #[serde(skip_serializing_if = "Option::is_none")]
         runtime: Option<BTreeMap<RowId, RuntimeState>>,
     },
     Stopped,
@@ -161,7 +147,7 @@ pub enum Milestone {
     ConfigLeftPaused,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize)]
 #[serde(tag = "event", rename_all = "snake_case")]
 pub enum Event {
     Opened {
@@ -180,7 +166,7 @@ pub enum Event {
         operator: String,
         reason: String,
         options: Options,
-        #[serde(default, skip_serializing_if = "Option::is_none")]
+        #[serde(skip_serializing_if = "Option::is_none")]
         part: Option<Part>,
     },
     /// That part is back, and the change goes on with the rest.
@@ -202,6 +188,7 @@ pub enum Event {
         of: usize,
         nodes: Vec<NodeName>,
     },
+    #[serde(skip)]
     Intent {
         stage: Stage,
         node: NodeName,
@@ -209,10 +196,11 @@ pub enum Event {
         rows: Vec<Intent>,
         load: BTreeMap<ProxyName, Load>,
     },
-    /// These rows were read back as intended.
+    /// These were read back as intended.
+    #[serde(skip)]
     Settled {
         node: NodeName,
-        rows: Vec<RowId>,
+        holds: Vec<HoldId>,
     },
     /// These rows could not return safely, and stay held.
     Kept {
@@ -220,41 +208,42 @@ pub enum Event {
         rows: Vec<RowId>,
     },
     /// These slots are back at their baseline, and no longer the change's: the machine has moved on.
-    Vacated {
+    #[serde(skip)]
+    MovedOn {
         node: NodeName,
-        rows: Vec<RowId>,
+        holds: Vec<HoldId>,
     },
-    /// Somebody else changed this row, so a restore leaves it.
+    /// Somebody else changed this, so the change leaves it.
+    #[serde(skip)]
     Left {
         node: NodeName,
-        row: RowId,
-        found: Admin,
+        hold: HoldId,
+        found: Value,
     },
-    Weighing {
-        stage: Stage,
-        node: NodeName,
-        worker: Worker,
-        rows: Vec<Weighing>,
-        load: BTreeMap<ProxyName, Load>,
-    },
-    Ramp {
-        step: StepNo,
-        node: NodeName,
-        rows: BTreeMap<RowId, RampPoint>,
-    },
-    /// These rows' weights were read back as intended.
-    Weighed {
-        node: NodeName,
-        rows: Vec<RowId>,
-    },
+    /// What a roll's program was made from.
     Roll {
         roll: Box<Roll>,
+    },
+    #[serde(skip)]
+    Job {
+        job: Arc<Job>,
+    },
+    /// The instruction of the job that is next.
+    #[serde(skip)]
+    Position {
+        next: usize,
+    },
+    /// Of the job, only its way back is left, if it has one.
+    GivenUp {
+        why: String,
     },
     RunStarted {
         target: Target,
         /// A node's boot id, if it is to reboot.
-        #[serde(default, skip_serializing_if = "Option::is_none")]
+        #[serde(skip_serializing_if = "Option::is_none")]
         boot: Option<String>,
+        #[serde(skip)]
+        mark: Option<RunMark>,
     },
     RunEnded {
         target: Target,
@@ -293,7 +282,7 @@ pub enum Event {
         step: StepNo,
         node: Node,
         /// It waits for a wave, instead of being held at once.
-        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        #[serde(skip_serializing_if = "std::ops::Not::not")]
         paced: bool,
     },
     /// The inventory now says this of a node of the change.
@@ -370,10 +359,9 @@ pub enum Event {
     },
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone)]
 pub struct Record {
     pub at: Timestamp,
-    #[serde(flatten)]
     pub event: Event,
 }
 
@@ -381,23 +369,18 @@ impl Event {
     /// The step that the fold looks up for this event.
     pub fn step(&self) -> Option<StepNo> {
         match self {
-            Self::Intent { stage, .. }
-            | Self::Weighing { stage, .. }
-            | Self::Done { stage, .. }
-            | Self::Failed { stage, .. } => Some(stage.step()),
-            Self::Milestone { step, .. } | Self::Ramp { step, .. } | Self::Newcomer { step, .. } => {
-                Some(*step)
+            Self::Intent { stage, .. } | Self::Done { stage, .. } | Self::Failed { stage, .. } => {
+                Some(stage.step())
             }
+            Self::Milestone { step, .. } | Self::Newcomer { step, .. } => Some(*step),
             _ => None,
         }
     }
 }
 
 /// A record on its way to the views.
-#[derive(Debug, Clone, Serialize)]
+#[derive(Debug, Clone)]
 pub struct Notice {
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub change: Option<ChangeId>,
-    #[serde(flatten)]
     pub record: Record,
 }

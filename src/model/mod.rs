@@ -6,6 +6,8 @@ mod command;
 mod diagnosis;
 mod event;
 mod filter;
+mod hold;
+mod instruction;
 mod keyword;
 mod name;
 mod node;
@@ -27,10 +29,12 @@ pub use clock::Clock;
 pub use command::{CLI_TIMEOUT, Command, Reply};
 pub use diagnosis::{Diagnosis, Severity, Topic};
 pub use event::{
-    Cause, Closure, Doubt, Event, FailedVerify, Holder, HolderRole, Intent, Milestone, Notice, Outcome, Part,
-    Record, SocketDoubt, Summary,
+    Cause, Closure, Doubt, Event, FailedVerify, Holder, HolderRole, Milestone, Notice, Outcome, Part, Record,
+    SocketDoubt, Summary,
 };
 pub use filter::{AddressFilter, Glob, NodeFilter, RowFilter, RowPattern};
+pub use hold::{Field, HoldId, Intent, Value};
+pub use instruction::{Batch, Instruction, Job, JobKind};
 pub(crate) use keyword::{keyword, serde_as_text};
 pub use name::{ChangeId, FleetName, Host, NodeName, ProxyName, Role, RowId, ServerName, Zone};
 pub use node::{Hook, Node, Socket, Via};
@@ -39,14 +43,14 @@ pub use pin::{Pin, Pins};
 pub use policy::{Gates, Guards, Hooks, Shutdown};
 pub use processes::{ProcessList, Processes};
 pub use quantity::{Amount, Period, WaveSizes};
-pub use roll::{Roll, RollKind, RunEnd, Target};
+pub use roll::{Roll, RollKind, RunEnd, RunMark, Target};
 pub use row::{
-    Admin, AdminBits, Agent, AgentWord, Baseline, Check, Frontend, Health, Load, Observation, OddRow, Oddity,
-    Row, RowCondition, Snapshot, Stat, Worker, release_of,
+    Admin, AdminBits, Agent, AgentWord, Check, Frontend, Health, Load, Observation, OddRow, Oddity, Row,
+    RowCondition, Snapshot, Stat, Worker, release_of,
 };
 pub use settings::{RowSettings, RuntimeState};
-pub use step::{Guard, Options, Purpose, Stage, Step, StepKind, StepNo};
-pub use weight::{Ramp, RampPoint, Weighing, Weight};
+pub use step::{Ask, Guard, Options, Stage, Step, StepKind, StepNo};
+pub use weight::{Ramp, RampPoint, Weight};
 
 /// Why a piece of text is not a value of one of the model's types.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]

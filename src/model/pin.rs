@@ -11,6 +11,8 @@ pub struct Pin {
     /// The format has no value for "leave the port alone".
     pub port: u16,
     pub mute_agent: bool,
+    /// The config disables the server, and it is to serve all the same.
+    pub enables: bool,
     /// With the configured weight, without which HAProxy ignores it.
     pub weight: Option<(u32, u32)>,
 }

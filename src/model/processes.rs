@@ -71,6 +71,14 @@ impl ProcessList {
         })
     }
 
+    /// Whether a HAProxy has been started to take over from this worker, as a master is in a reload.
+    pub fn is_being_replaced(&self, worker: u32) -> bool {
+        self.0.values().filter(|process| process.could_be_haproxy()).any(|process| {
+            let told_to_finish = process.arguments.split(' ').skip_while(|word| *word != "-sf").skip(1);
+            told_to_finish.map_while(|pid| pid.parse::<u32>().ok()).any(|pid| pid == worker)
+        })
+    }
+
     pub fn mentions(&self, word: &str) -> bool {
         self.0.values().any(|process| process.arguments.contains(word))
     }

@@ -2,9 +2,9 @@
 
 use std::{fmt, net::IpAddr};
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
-use super::{NodeFilter, NodeName, Options, Period, ServerName, keyword};
+use super::{NodeFilter, NodeName, Options, Period, RowPattern, ServerName, keyword};
 
 keyword!(RollKind { Machines = "machines", Nodes = "nodes", Reboots = "reboots" });
 
@@ -14,7 +14,7 @@ impl RollKind {
     }
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(tag = "by", rename_all = "snake_case")]
 pub enum Target {
     /// The rows of one server name.
@@ -32,6 +32,25 @@ pub enum Target {
     },
 }
 
+impl Target {
+    pub fn address(&self) -> Option<IpAddr> {
+        match self {
+            Self::Name { address, .. } => *address,
+            Self::Address { address, .. } => Some(*address),
+            Self::Node { .. } => None,
+        }
+    }
+
+    /// What selects a machine's rows.
+    pub fn pattern(&self) -> Option<RowPattern> {
+        match self {
+            Self::Name { server, .. } => server.as_ref().parse().ok(),
+            Self::Address { address, .. } => Some(RowPattern::At((*address).into())),
+            Self::Node { .. } => None,
+        }
+    }
+}
+
 impl fmt::Display for Target {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
@@ -42,7 +61,7 @@ impl fmt::Display for Target {
     }
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize)]
 pub struct Roll {
     pub kind: RollKind,
     /// The nodes on which a machine is taken out.
@@ -55,4 +74,18 @@ pub struct Roll {
     pub reason: String,
 }
 
-keyword!(RunEnd { Succeeded = "succeeded", Failed = "failed", Unknown = "unknown" });
+keyword!(RunEnd {
+    Succeeded = "succeeded",
+    Failed = "failed",
+    Unknown = "unknown",
+    /// The machine or node had left the fleet when its turn came.
+    Skipped = "skipped",
+});
+
+/// How to tell whether a command on an operator's machine is still running.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct RunMark {
+    pub host: String,
+    /// It is in that machine's process list for as long as the command is.
+    pub word: String,
+}

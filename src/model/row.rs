@@ -8,7 +8,7 @@ use std::{
 };
 
 use jiff::Timestamp;
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
 use super::{ProxyName, RowId, keyword};
 
@@ -53,6 +53,11 @@ impl AdminBits {
 
     pub fn effective(self) -> Admin {
         self.own().max(self.inherited())
+    }
+
+    /// With a DRAIN added: its own, or one that it inherits.
+    pub fn drained(self, inherited: bool) -> Self {
+        Self(self.0 | if inherited { 0x10 } else { 0x08 })
     }
 
     /// The config says `disabled`. Only a marker: with no other bit the server is serving.
@@ -152,36 +157,30 @@ impl Row {
             && self.health.takes_traffic()
     }
 
-    pub fn baseline(&self) -> Baseline {
-        let condition = RowCondition {
+    pub fn condition(&self) -> RowCondition {
+        RowCondition {
             failing: self.bits.effective() != Admin::Maint && !self.health.takes_traffic(),
             config_disabled: self.bits.config_disabled(),
             share: 0,
             address: self.address(),
-        };
-        Baseline { admin: self.bits.own(), condition }
+            configured_weight: self.configured_weight,
+        }
     }
 }
 
-/// A row as it was before a change touched it.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Baseline {
-    pub admin: Admin,
-    #[serde(flatten)]
-    pub condition: RowCondition,
-}
-
 /// What was true of a row, and is not for a change to set.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 pub struct RowCondition {
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub failing: bool,
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub config_disabled: bool,
     /// Its percentage of the backend's requests.
     pub share: u8,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub address: Option<SocketAddr>,
+    #[serde(skip)]
+    pub configured_weight: u32,
 }
 
 impl RowCondition {
@@ -192,14 +191,14 @@ impl RowCondition {
 }
 
 /// One generation of HAProxy. Pids repeat, and so do start times in whole seconds.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 pub struct Worker {
     pub pid: u32,
     pub started_us: u64,
 }
 
 /// A backend's HTTP responses since the worker started, and its queue now.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize)]
 pub struct Load {
     pub responses: u64,
     pub errors: u64,

@@ -5,13 +5,15 @@ use std::{
     fmt,
     net::SocketAddr,
     num::NonZeroU32,
+    ops::Deref,
 };
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Admin, Node, NodeFilter, NodeName, Period, Ramp, RowFilter, RowId, WaveSizes, Weight, keyword, text,
+    Admin, Node, NodeFilter, NodeName, Period, Ramp, RowFilter, RowId, Value, WaveSizes, Weight, keyword,
+    text,
 };
 
 keyword!(StepKind { Drain = "drain", Maint = "maint", Ready = "ready", Shutdown = "shutdown", Weight = "weight" });
@@ -60,8 +62,8 @@ impl fmt::Display for StepNo {
     }
 }
 
-/// A step being rolled out or unwound.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+/// A step being rolled out or undone.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Stage {
     Do(StepNo),
@@ -84,14 +86,8 @@ impl fmt::Display for Stage {
     }
 }
 
-keyword!(
-    /// The larger job that a step or restore is a part of.
-    Purpose { Roll = "roll", Drill = "drill" }
-);
-
 /// How a rollout or restore is paced, gated and guarded.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-#[serde(default)]
+#[derive(Debug, Clone, Serialize)]
 pub struct Options {
     pub wave: WaveSizes,
     pub interval: Period,
@@ -113,20 +109,23 @@ pub struct Options {
     /// The run is undone once a gate has failed for this long.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub back_after: Option<Period>,
-    /// The operator's gates run in a ramp and after the last wave, but not before a wave.
-    #[serde(skip_serializing_if = "std::ops::Not::not")]
-    pub ungated_waves: bool,
+
     #[serde(skip_serializing_if = "Option::is_none")]
     pub ramp: Option<Ramp>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub purpose: Option<Purpose>,
 }
 
 impl Options {
     pub const SHUTDOWN_WAIT: Period = Period::secs(600);
+    /// For a way back, which goes on past every node that fails.
+    pub const ANY_FAILURES: usize = u32::MAX as usize;
 
     pub fn without_gates(&self) -> Self {
         Self { gates: Vec::new(), gate_queries: Vec::new(), ..self.clone() }
+    }
+
+    /// Without what only makes sense on the way out.
+    pub fn for_a_return(self) -> Self {
+        Self { wait: None, cut_sessions: false, pause_config: false, ..self }
     }
 
     /// For a run that undoes this one, or repeats it after its undoing: nothing may hold that up or turn it back.
@@ -153,43 +152,93 @@ impl Default for Options {
             allow: BTreeSet::new(),
             soak: None,
             back_after: None,
-            ungated_waves: false,
+
             ramp: None,
-            purpose: None,
         }
     }
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Step {
-    pub number: StepNo,
+/// What a step asks for, before it has a place in a change.
+#[derive(Debug, Clone, Serialize)]
+pub struct Ask {
     pub kind: StepKind,
     pub select: NodeFilter,
     pub rows: RowFilter,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub weight: Option<Weight>,
-    /// Whole definitions, so that an inventory that shrinks cannot shrink the change.
-    pub nodes: Vec<Node>,
     pub options: Options,
-    pub operator: String,
     pub reason: String,
     pub expires: Option<Timestamp>,
     /// It goes back out after a restore, as this step did before.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub repeats: Option<StepNo>,
-    /// Rows that it passes over, since other changes have them out already.
-    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
-    pub spared: BTreeMap<NodeName, BTreeSet<RowId>>,
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub except_nodes: BTreeSet<NodeName>,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub except_rows: BTreeMap<NodeName, BTreeSet<RowId>>,
+    /// A command will run on what it takes out. It shares other changes' holds, and stops no HAProxy.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub under_command: bool,
 }
 
-impl Step {
-    /// A roll's nodes leave the rotation as in a shutdown, and are not stopped.
+impl Ask {
+    pub fn new(
+        kind: StepKind,
+        select: NodeFilter,
+        rows: RowFilter,
+        options: Options,
+        reason: String,
+    ) -> Self {
+        Self {
+            kind,
+            select,
+            rows,
+            weight: None,
+            options,
+            reason,
+            expires: None,
+            repeats: None,
+            except_nodes: BTreeSet::new(),
+            except_rows: BTreeMap::new(),
+            under_command: false,
+        }
+    }
+
+    /// What its rows are to be. A shutdown has no rows.
+    pub fn value(&self) -> Option<Value> {
+        self.kind.target().map(Value::State).or(self.weight.map(Value::Weight))
+    }
+
+    /// Its nodes leave the rotation as in a shutdown, and are not stopped.
     pub fn leaves_running(&self) -> bool {
-        self.kind == StepKind::Shutdown && self.options.purpose == Some(Purpose::Roll)
+        self.kind == StepKind::Shutdown && self.under_command
+    }
+
+    /// Whether it asks again for all that an earlier step did.
+    pub fn repeats_whole(&self) -> bool {
+        self.repeats.is_some() && self.except_nodes.is_empty() && self.except_rows.is_empty()
     }
 
     pub fn selects(&self, node: &NodeName, row: &RowId, address: Option<SocketAddr>) -> bool {
-        self.rows.matches(row, address) && !self.spared.get(node).is_some_and(|rows| rows.contains(row))
+        self.rows.matches(row, address) && !self.except_rows.get(node).is_some_and(|rows| rows.contains(row))
+    }
+}
+
+#[derive(Debug, Clone, Serialize)]
+pub struct Step {
+    pub number: StepNo,
+    pub operator: String,
+    /// Whole definitions, so that an inventory that shrinks cannot shrink the change.
+    pub nodes: Vec<Node>,
+    #[serde(flatten)]
+    pub ask: Ask,
+}
+
+impl Deref for Step {
+    type Target = Ask;
+
+    fn deref(&self) -> &Ask {
+        &self.ask
     }
 }
 

@@ -2,9 +2,9 @@
 
 use std::{fmt, str::FromStr};
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
-use super::{Invalid, Period, RowId, StepNo, serde_as_text};
+use super::{Invalid, Period, Row, serde_as_text};
 
 /// HAProxy's largest weight.
 const HEAVIEST: u32 = 256;
@@ -17,6 +17,13 @@ pub enum Weight {
 }
 
 impl Weight {
+    pub const CONFIGURED: Self = Self::Share(100);
+
+    /// The row's weight as one to come back to. If it is the config's, it follows the config.
+    pub fn found(row: &Row) -> Self {
+        if row.weight == row.configured_weight { Self::CONFIGURED } else { Self::Exactly(row.weight) }
+    }
+
     /// Rounded down and capped, as HAProxy does it.
     pub fn of(self, configured: u32) -> u32 {
         match self {
@@ -52,21 +59,8 @@ impl fmt::Display for Weight {
 
 serde_as_text!(Weight);
 
-/// What is about to be done to one row's weight.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Weighing {
-    pub row: RowId,
-    pub baseline: u32,
-    /// The config's weight when the baseline was read.
-    pub configured: u32,
-    pub to: u32,
-    /// As in an intent.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub back_to: Option<StepNo>,
-}
-
 /// The shares of its weight that a returning server takes first.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
 pub struct Ramp {
     /// Percentages, rising, and below 100.
     pub shares: Vec<u32>,
@@ -74,9 +68,9 @@ pub struct Ramp {
 }
 
 /// Where a row is on its ramp.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct RampPoint {
-    pub full: u32,
+    pub full: Weight,
     pub share: u32,
 }
 
@@ -84,7 +78,8 @@ impl RampPoint {
     pub const END: u32 = 100;
 
     /// Never 0, or the server would not have returned.
-    pub fn weight(self) -> u32 {
-        (self.full * self.share / Self::END).max(1).min(self.full)
+    pub fn weight(self, configured: u32) -> u32 {
+        let full = self.full.of(configured);
+        (full * self.share / Self::END).max(1).min(full)
     }
 }

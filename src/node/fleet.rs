@@ -21,7 +21,7 @@ pub struct Fleet {
     pub network: Arc<dyn Network>,
     remotes: Mutex<BTreeMap<NodeName, Arc<RemoteNode>>>,
     sink: Arc<EventSink>,
-    timeout: Duration,
+    pub timeout: Duration,
 }
 
 impl Fleet {

@@ -11,7 +11,8 @@ use crate::{
     transport::{NodeCommand, RunTag, TransportError},
 };
 
-const MOST_SWAPS: usize = 8;
+/// Each lost swap is another change's success, and many may be at work on one file.
+const MOST_SWAPS: usize = 100;
 
 #[derive(Clone, Default)]
 pub(super) struct StateFile {

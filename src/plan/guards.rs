@@ -1,23 +1,26 @@
 //! Reasons not to go ahead, computed from live state. Each has a word for `--allow`.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use serde::Serialize;
 
 use super::{
-    Proposal, Site,
+    Proposal, Site, announced,
     traffic::{self, percent},
 };
 use crate::{
     change::Change,
     model::{
-        Admin, Agent, Glob, Guard, Guards, Node, NodeName, Observation, Role, RowId, Stage, Weighing, range,
-        text,
+        Admin, Agent, Glob, Guard, Guards, Intent, Node, NodeName, Observation, Role, RowId, Stage, Value,
+        Weight, range, text,
     },
 };
 
 /// One objection, with all the nodes that it holds for.
-#[derive(Debug, Clone, Serialize)]
+#[derive(Debug, Clone, PartialEq, Serialize)]
 pub struct Finding {
     pub guard: Guard,
     pub detail: String,
@@ -52,24 +55,30 @@ impl Findings {
         self.0.into_iter().map(finding).collect()
     }
 
+    /// Those that have been allowed, and the rest.
+    pub fn split(self, allowed: &BTreeSet<Guard>) -> (Vec<Finding>, Vec<Finding>) {
+        self.into_vec().into_iter().partition(|finding| allowed.contains(&finding.guard))
+    }
+
     /// Why the work must not go on, unless every finding has been allowed.
     pub fn unless_allowed(self, allowed: &BTreeSet<Guard>) -> Result<(), Objection> {
-        let refused: Vec<_> =
-            self.into_vec().into_iter().filter(|finding| !allowed.contains(&finding.guard)).collect();
+        let (_, refused) = self.split(allowed);
         if refused.is_empty() { Ok(()) } else { Err(Objection(refused)) }
     }
 
-    /// The guards on one node's rows.
-    pub fn check(&mut self, limits: &Guards, proposal: &Proposal) {
-        let Proposal { stage, node, snapshot, intents, .. } = proposal;
+    /// The guards on one node's rows, with what `others` have announced taken as done.
+    pub fn check(&mut self, limits: &Guards, proposal: &Proposal, others: &[Arc<Change>]) {
+        let Proposal { stage, node, intents, .. } = proposal;
+        let snapshot = &*announced::project(proposal.snapshot, node, others);
         let forward = matches!(stage, Stage::Do(_));
         // A restore may give a server the share that it had, however large.
-        let had: BTreeMap<_, _> = intents
-            .iter()
+        let had: BTreeMap<_, _> = proposal
+            .states()
             .filter(|_| !forward)
-            .map(|it| (&it.row, f64::from(it.before.condition.share) / 100.0))
+            .map(|it| (&it.row, f64::from(it.before.share) / 100.0))
             .collect();
-        for shift in traffic::shifts(snapshot, &proposal.overlay()) {
+        let overlay = proposal.overlay();
+        for shift in traffic::shifts(snapshot, &overlay) {
             let traffic::Shift { backend, before, after, rows } = &shift;
             if after.shares.is_empty() && !Glob::any(&limits.may_empty, backend) {
                 let detail =
@@ -79,16 +88,14 @@ impl Findings {
             // Servers that somebody has taken out are not counted; those that are down are.
             let in_service = rows
                 .iter()
-                .filter(|(_, row)| {
-                    !row.backup
-                        && !row.bits.unresolved()
-                        && row.weight > 0
-                        && row.bits.effective() == Admin::Ready
+                .filter(|(_, row)| !row.backup && !row.bits.unresolved() && row.weight > 0)
+                .filter(|(id, row)| {
+                    row.bits.effective() == Admin::Ready || announced::is_being_rolled(id, row, node, others)
                 })
                 .count();
             let (left, needed) =
                 (if after.backups { 0 } else { after.shares.len() }, limits.min_servers_up.of(in_service));
-            if proposal.in_a_roll && forward && left < needed && !Glob::any(&limits.may_empty, backend) {
+            if proposal.under_command && forward && left < needed && !Glob::any(&limits.may_empty, backend) {
                 self.add(
                     Guard::MinServers,
                     format!("{left} of {in_service} servers of {backend} would be up; {needed} must"),
@@ -97,7 +104,7 @@ impl Findings {
             }
             // A machine whose name does not resolve just now is missed; an empty slot is not.
             let was_a_machine =
-                |id: &RowId| intents.iter().any(|it| it.row == *id && it.before.condition.had_address());
+                |id: &RowId| intents.iter().any(|it| it.row == *id && it.before.had_address());
             let capacity =
                 rows.iter().filter(|(id, row)| !row.backup && (!row.bits.unresolved() || was_a_machine(id)));
             let full_weight: f64 = capacity.map(|(_, row)| f64::from(row.weight)).sum();
@@ -108,8 +115,7 @@ impl Findings {
                 .filter_map(|(id, row)| {
                     let usual = before.share(&id.server).unwrap_or(f64::from(row.weight) / full_weight);
                     // A weight may always go back up to the configured one.
-                    let weighed =
-                        proposal.weighings.iter().any(|it| it.row == **id && it.to <= row.configured_weight);
+                    let weighed = overlay.weights.get(id).is_some_and(|to| *to <= row.configured_weight);
                     let usual = if weighed {
                         usual.max(f64::from(row.configured_weight) / full_weight)
                     } else {
@@ -133,9 +139,10 @@ impl Findings {
                 self.add(Guard::Concentration, detail, node);
             }
         }
-        for (Weighing { row: id, to, .. }, _) in proposal.reweighed().filter(|_| forward) {
-            let row = &snapshot.rows[id];
-            if *to == 0 && !proposal.means_zero {
+        for (Intent { row: id, to: asked, .. }, row, to) in
+            proposal.weights().filter(|(_, row, to)| forward && row.weight != *to)
+        {
+            if to == 0 && matches!(asked, Value::Weight(Weight::Share(1..))) {
                 self.add(
                     Guard::ZeroWeight,
                     format!("that share of {id}'s weight of {} rounds to 0", row.configured_weight),
@@ -150,10 +157,11 @@ impl Findings {
                 );
             }
         }
-        for intent in intents.iter().filter(|_| forward) {
-            let Some(row) = snapshot.rows.get(&intent.row) else { continue };
-            let lifts = intent.to < row.bits.own() && intent.to < intent.from;
-            if row.agent == Agent::Enabled && (intent.to != Admin::Ready || lifts) {
+        for intent in proposal.states().filter(|_| forward) {
+            let Some(row) = proposal.snapshot.rows.get(&intent.row) else { continue };
+            let to = intent.to.admin();
+            let lifts = to < row.bits.own() && to < intent.from.admin();
+            if row.agent == Agent::Enabled && (to != Admin::Ready || lifts) {
                 self.add(
                     Guard::AgentManaged,
                     format!("{} has an agent check that could undo the write", intent.row),
@@ -256,29 +264,12 @@ mod tests {
         ];
         let limits = Guards::default();
         for (at, (a, b, to, expected)) in cases.into_iter().enumerate() {
-            let intent = Intent {
-                row: "w/a".parse().unwrap(),
-                before: a.baseline(),
-                from: a.bits.own(),
-                to,
-                mute_agent: false,
-                back_to: None,
-            };
+            let now = Value::State(a.bits.own());
+            let intent = Intent::new(&"w/a".parse().unwrap(), a.condition(), now, now, Value::State(to));
             let mut findings = Findings::default();
             let (node, snapshot) = (&"lb".parse().unwrap(), &snapshot([("w/a", a), ("w/b", b)]));
             let (stage, intents) = (Stage::Do(StepNo(1)), vec![intent]);
-            findings.check(
-                &limits,
-                &Proposal {
-                    stage,
-                    node,
-                    snapshot,
-                    intents,
-                    weighings: Vec::new(),
-                    means_zero: true,
-                    in_a_roll: false,
-                },
-            );
+            findings.check(&limits, &Proposal { stage, node, snapshot, intents, under_command: false }, &[]);
             assert_eq!(
                 Vec::from_iter(findings.into_vec().iter().map(|it| it.guard)),
                 Vec::from_iter(expected),

@@ -1,5 +1,6 @@
 //! Turns steps into waves, with their guards and the traffic that they move. No I/O and no clock.
 
+mod announced;
 pub mod guards;
 mod proposal;
 mod ramps;
@@ -18,11 +19,14 @@ use guards::{Finding, Findings};
 use serde::Serialize;
 
 use crate::{
-    change::Change,
-    decide::intents,
+    change::{
+        Change,
+        claims::{Against, Clashes, Conflict},
+    },
+    decide::{intents, sharing::Sharing},
     model::{
-        Admin, ChangeId, FleetName, Guards, Hooks, Node, NodeName, Observation, Options, Period, RowId,
-        Stage, StepKind, StepNo,
+        Admin, ChangeId, FleetName, Guards, HoldId, Hooks, Node, NodeName, Observation, Options, Period,
+        RowId, Stage, StepKind, StepNo,
     },
 };
 
@@ -143,7 +147,8 @@ pub fn nodes_of(change: &Change, stage: Stage) -> Vec<&Node> {
 }
 
 impl Plan {
-    pub fn new(inputs: Inputs, stages: Vec<(Stage, Options)>) -> Self {
+    /// Fails if another open change has a row or a node that the stages would touch.
+    pub fn new(inputs: Inputs, stages: Vec<(Stage, Options)>) -> Result<Self, Box<Conflict>> {
         let mut plan = Self {
             fleet: inputs.change.fleet.clone(),
             change: inputs.change.id.clone(),
@@ -158,10 +163,11 @@ impl Plan {
             warnings: warnings::of(&inputs, &stages),
             expected: Period::secs(0),
         };
-        let mut so_far = BTreeMap::new();
+        let (mut so_far, mut clashes) = (BTreeMap::new(), Clashes::default());
         for (stage, options) in stages {
-            plan.add_stage(&inputs, stage, options, &mut so_far);
+            plan.add_stage(&inputs, stage, options, &mut so_far, &mut clashes);
         }
+        clashes.into_result()?;
         let mut shifts = BTreeMap::<_, Vec<_>>::new();
         if let Some(ramp) = plan.stages.iter().find_map(|stage| stage.options.ramp.as_ref()) {
             let (ramps, warnings) = ramps::of(ramp, inputs.change, so_far.values());
@@ -185,7 +191,7 @@ impl Plan {
             plan.traffic.push(TrafficShift { backend: backend.clone(), before, after, uncertain, nodes });
         }
         plan.expected = Period(expected(&plan.stages));
-        plan
+        Ok(plan)
     }
 
     pub fn wave_count(&self) -> usize {
@@ -198,10 +204,19 @@ impl Plan {
         stage: Stage,
         options: Options,
         so_far: &mut BTreeMap<&'a NodeName, Proposal<'a>>,
+        clashes: &mut Clashes,
     ) {
         let change = inputs.change;
         let step = &change.step(stage.step()).step;
         let mut nodes = nodes_of(change, stage);
+        let has_rows = |node: &&Node| {
+            step.kind != StepKind::Shutdown
+                && inputs.observations.get(&node.name).and_then(Observation::snapshot).is_some()
+        };
+        nodes
+            .iter()
+            .filter(|node| !has_rows(node))
+            .for_each(|node| clashes.check_node(&node.name, inputs.others));
         nodes.retain(|node| !inputs.unreachable.contains_key(&node.name));
         let mut findings = Findings::default();
         let (mut moves, mut weights) = (BTreeMap::<_, Vec<_>>::new(), BTreeMap::<_, Vec<_>>::new());
@@ -216,50 +231,49 @@ impl Plan {
                 busy.extend((!stays_down).then_some(&node.name));
                 continue;
             };
-            let mut proposal = Proposal::of(change, stage, &options, &node.name, snapshot);
+            let mut proposal = Proposal::of(change, stage, &node.name, snapshot);
             if change.is_restoring(&node.name) {
-                let left: BTreeMap<_, _> =
-                    intents::changed_by_others(&change.members[&node.name], snapshot).into_iter().collect();
-                proposal.intents.retain(|intent| !left.contains_key(&intent.row));
+                let left = intents::changed_by_others(&change.members[&node.name], snapshot, inputs.others);
+                proposal.intents.retain(|intent| {
+                    !left.iter().any(|(id, _)| *id == HoldId::new(&intent.row, intent.field()))
+                });
             }
-            for (weighing, now) in proposal.reweighed() {
-                weights.entry((weighing.row.clone(), now, weighing.to)).or_default().push(node.name.clone());
+            let sharing =
+                Sharing { change, stage, node: &node.name, others: inputs.others, against: Against::Claims };
+            proposal.intents = sharing.fit(proposal.intents, snapshot, clashes);
+            for (intent, row, to) in proposal.weights().filter(|(_, row, to)| row.weight != *to) {
+                weights.entry((intent.row.clone(), row.weight, to)).or_default().push(node.name.clone());
                 busy.insert(&node.name);
             }
-            if change.members[&node.name].ramps.values().any(|ramp| ramp.step == step.number) {
+            if change.members[&node.name].is_ramping(step.number) {
                 busy.insert(&node.name);
-            } else if proposal.is_empty() {
+            } else if proposal.intents.is_empty() {
                 unselected.insert(&node.name);
             } else if options.cut_sessions && options.wait.is_some() && stage == Stage::Do(step.number) {
                 // Cutting hurts as a move does, whatever state the rows are in already.
                 busy.insert(&node.name);
             }
-            for intent in &proposal.intents {
+            for intent in proposal.states() {
                 let Some(now) = snapshot.rows.get(&intent.row).map(|row| row.bits.own()) else { continue };
                 // A lapsed hold is repaired before the waves begin, and leaves from there.
-                let from = if inputs.holds_everything && intent.to < intent.from {
-                    now.max(intent.from)
-                } else {
-                    now
-                };
-                if intents::moves(intent, from) {
-                    moves.entry((intent.row.clone(), from, intent.to)).or_default().push(node.name.clone());
+                let (ours, to) = (intent.from.admin(), intent.to.admin());
+                let from = if inputs.holds_everything && to < ours { now.max(ours) } else { now };
+                if intents::moves_from(intent, from) {
+                    moves.entry((intent.row.clone(), from, to)).or_default().push(node.name.clone());
                     busy.insert(&node.name);
                 }
             }
             if let Some(earlier) = so_far.remove(&node.name) {
                 proposal.intents.splice(..0, earlier.intents);
-                proposal.weighings.splice(..0, earlier.weighings);
             }
-            findings.check(inputs.site.guards, &proposal);
+            findings.check(inputs.site.guards, &proposal, inputs.others);
             so_far.insert(&node.name, proposal);
         }
         if step.kind == StepKind::Shutdown && stage == Stage::Do(step.number) {
             let changes: Vec<_> = inputs.others.iter().map(AsRef::as_ref).chain([change]).collect();
             self.load = findings.check_shutdown(inputs.site, &nodes, &changes, inputs.observations);
         }
-        let (allowed, refused): (Vec<_>, Vec<_>) =
-            findings.into_vec().into_iter().partition(|it| options.allow.contains(&it.guard));
+        let (allowed, refused) = findings.split(&options.allow);
         self.overrides.extend(allowed);
         self.refusals.extend(refused);
         self.nodes

@@ -3,8 +3,8 @@
 use super::traffic::Overlay;
 use crate::{
     change::Change,
-    decide::{intents, weights},
-    model::{Intent, NodeName, Options, Purpose, Snapshot, Stage, Weighing, Weight},
+    decide::intents,
+    model::{Field, Intent, NodeName, Row, Snapshot, Stage},
 };
 
 pub struct Proposal<'a> {
@@ -12,47 +12,37 @@ pub struct Proposal<'a> {
     pub node: &'a NodeName,
     pub snapshot: &'a Snapshot,
     pub intents: Vec<Intent>,
-    pub weighings: Vec<Weighing>,
-    /// A weight of 0 is no accident of rounding.
-    pub means_zero: bool,
-    pub in_a_roll: bool,
+    pub under_command: bool,
 }
 
 impl<'a> Proposal<'a> {
-    pub fn of(
-        change: &Change,
-        stage: Stage,
-        options: &Options,
-        node: &'a NodeName,
-        snapshot: &'a Snapshot,
-    ) -> Self {
+    pub fn of(change: &Change, stage: Stage, node: &'a NodeName, snapshot: &'a Snapshot) -> Self {
+        let under_command = change.step(stage.step()).step.under_command;
         Self {
             stage,
             node,
             snapshot,
             intents: intents::intents(change, stage, node, snapshot),
-            weighings: weights::weighings(change, stage, node, snapshot),
-            means_zero: !matches!(change.step(stage.step()).step.weight, Some(Weight::Share(1..))),
-            in_a_roll: options.purpose == Some(Purpose::Roll),
+            under_command,
         }
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.intents.is_empty() && self.weighings.is_empty()
+    pub fn states(&self) -> impl Iterator<Item = &Intent> {
+        self.intents.iter().filter(|intent| intent.field() == Field::State)
     }
 
-    /// The weighings that change a weight, with the one that the row has now.
-    pub fn reweighed(&self) -> impl Iterator<Item = (&Weighing, u32)> {
-        self.weighings
-            .iter()
-            .filter_map(|it| Some((it, self.snapshot.rows.get(&it.row)?.weight)))
-            .filter(|(it, now)| it.to != *now)
+    /// The intents that set a weight, each with its row and that weight.
+    pub fn weights(&self) -> impl Iterator<Item = (&Intent, &Row, u32)> {
+        self.intents.iter().filter_map(|intent| {
+            let row = self.snapshot.rows.get(&intent.row)?;
+            Some((intent, row, intent.to.weight(row.configured_weight)?))
+        })
     }
 
     pub(super) fn overlay(&self) -> Overlay<'_> {
         Overlay {
-            states: self.intents.iter().map(|intent| (&intent.row, intent.to)).collect(),
-            weights: self.weighings.iter().map(|weighing| (&weighing.row, weighing.to)).collect(),
+            states: self.states().map(|intent| (&intent.row, intent.to.admin())).collect(),
+            weights: self.weights().map(|(intent, _, weight)| (&intent.row, weight)).collect(),
         }
     }
 }

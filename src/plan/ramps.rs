@@ -8,7 +8,7 @@ use super::{Proposal, traffic};
 use crate::{
     change::Change,
     decide::weights,
-    model::{Admin, NodeName, Ramp, RampPoint, RowId, range, text},
+    model::{Admin, NodeName, Ramp, RampPoint, RowId, Value, range, text},
 };
 
 #[derive(Debug, Clone, Serialize)]
@@ -28,19 +28,20 @@ pub fn of<'a>(
     let (mut shifts, mut futile) =
         (BTreeMap::<_, Vec<_>>::new(), BTreeMap::<_, (BTreeSet<_>, BTreeSet<_>)>::new());
     for proposal @ Proposal { node, snapshot, intents, .. } in proposals {
-        let points = weights::first_points(ramp, &change.members[*node], intents, snapshot);
+        let points = weights::first_points(ramp, &change.members[*node].holds, intents, snapshot);
         let splits = Vec::from_iter(ramp.shares.iter().chain(&[RampPoint::END]).map(|share| {
             let mut overlay = proposal.overlay();
-            overlay.weights.extend(
-                points.iter().map(|(id, point)| (id, RampPoint { share: *share, ..*point }.weight())),
-            );
+            overlay.weights.extend(points.iter().filter_map(|it| {
+                let Value::Ramp(point) = it.to else { return None };
+                Some((&it.row, RampPoint { share: *share, ..point }.weight(it.before.configured_weight)))
+            }));
             BTreeMap::from_iter(
                 traffic::shifts(snapshot, &overlay).into_iter().map(|shift| (shift.backend, shift.after)),
             )
         }));
         let returning = intents
             .iter()
-            .filter(|it| it.to == Admin::Ready)
+            .filter(|it| it.to == Value::State(Admin::Ready))
             .filter_map(|it| snapshot.rows.get_key_value(&it.row));
         for (id, row) in returning.filter(|(_, row)| row.bits.own() != Admin::Ready) {
             let share = |split: &BTreeMap<_, traffic::Split>| {
@@ -51,7 +52,7 @@ pub fn of<'a>(
             );
             let others_serve =
                 || snapshot.backend(&id.backend).any(|(_, other)| other.usable() && !other.backup);
-            let why = match points.contains_key(id) {
+            let why = match points.iter().any(|it| it.row == *id) {
                 false if row.fixed_weight => "the backend balances statically",
                 false => "the weight is 1 or 0",
                 true if row.backup => continue,

@@ -6,7 +6,7 @@ use super::{Inputs, nodes_of};
 use crate::{
     change::Change,
     decide::intents,
-    model::{Admin, Hook, NodeName, Observation, Options, Stage, StepKind, range, text},
+    model::{HoldId, Hook, NodeName, Observation, Options, Stage, StepKind, range, text},
 };
 
 pub fn of(inputs: &Inputs, stages: &[(Stage, Options)]) -> Vec<String> {
@@ -71,16 +71,17 @@ pub fn of(inputs: &Inputs, stages: &[(Stage, Options)]) -> Vec<String> {
     }
     for (name, member) in &change.members {
         let Some(snapshot) = observations.get(name).and_then(Observation::snapshot) else { continue };
-        let mut confirmed = member
-            .rows
-            .iter()
-            .filter(|(_, entry)| entry.is_held() && entry.from.is_none() && entry.admin.want != Admin::Ready);
-        let lapsed = confirmed
-            .any(|(id, entry)| snapshot.rows.get(id).is_some_and(|row| row.bits.own() < entry.admin.want));
-        let theirs =
-            if change.is_restoring(name) { intents::changed_by_others(member, snapshot) } else { Vec::new() };
-        for (row, found) in &theirs {
-            warn(true, name, &format!("somebody else set {row} to {}; it will be left", found.label()));
+        let lapsed = member
+            .holds
+            .set_by_steps()
+            .any(|(id, hold)| snapshot.rows.get(id).is_some_and(|row| hold.has_lapsed(row)));
+        let theirs = if change.is_restoring(name) {
+            intents::changed_by_others(member, snapshot, inputs.others)
+        } else {
+            Vec::new()
+        };
+        for (HoldId { row, .. }, found) in &theirs {
+            warn(true, name, &format!("somebody else set {row} to {found}; it will be left"));
         }
         warn(
             lapsed && theirs.is_empty() && inputs.holds_everything,
@@ -103,7 +104,7 @@ fn split_job(inputs: &Inputs, stages: &[(Stage, Options)]) -> Vec<String> {
     let new = change.steps.last().filter(|last| {
         last.reached.is_empty() && stages.iter().any(|(stage, _)| *stage == Stage::Do(last.step.number))
     });
-    let Some(new) = new else { return Vec::new() };
+    let Some(new) = new.filter(|it| !it.step.under_command) else { return Vec::new() };
     let rows = new
         .pending
         .iter()
@@ -112,13 +113,8 @@ fn split_job(inputs: &Inputs, stages: &[(Stage, Options)]) -> Vec<String> {
     let servers: BTreeSet<_> =
         rows.filter(|(id, row)| new.step.rows.matches(id, row.address())).map(|(id, _)| &id.server).collect();
     let warning = |other: &Change| {
-        let shared: BTreeSet<_> = other
-            .held()
-            .rows
-            .into_iter()
-            .map(|(_, row, _)| row.server)
-            .filter(|server| servers.contains(server))
-            .collect();
+        let shared: BTreeSet<_> =
+            other.held().map(|(_, row, _)| &row.server).filter(|server| servers.contains(server)).collect();
         let [ours, theirs] = [&change.id, &other.id].map(|id| id.as_ref().to_lowercase());
         let alike = change.first_step().is_some_and(|first| first.step.number == new.step.number)
             && strsim::damerau_levenshtein(&ours, &theirs) <= (theirs.len() / 4).min(2);

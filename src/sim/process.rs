@@ -121,7 +121,11 @@ impl World for SimWorld {
     }
 
     fn operator(&self) -> String {
-        format!("operator@desk{}", self.process.desk)
+        format!("operator@{}", self.host())
+    }
+
+    fn host(&self) -> String {
+        format!("desk{}", self.process.desk)
     }
 
     fn pid(&self) -> u32 {

@@ -7,8 +7,8 @@ use crate::{
     change::{Change, Member},
     decide::intents,
     model::{
-        self, Admin, AdminBits, Closure, Event, NodeFilter, Options, Record, RowFilter, Snapshot, Stage,
-        StepKind,
+        self, Admin, AdminBits, Ask, Closure, Event, Field, HoldId, NodeFilter, Options, Record, RowFilter,
+        Snapshot, Stage, StepKind,
     },
     plan,
 };
@@ -62,22 +62,18 @@ impl Story {
             plan::stages(&self.change).first().copied().filter(|_| self.change.restore_options().is_some());
         let stage = undoing.unwrap_or(Stage::Do(self.change.last_step()));
         let event = match happened {
-            Happened::Step(kind, pattern) => Event::Step {
-                step: Box::new(model::Step {
-                    number: self.change.next_step(),
-                    kind,
-                    select: NodeFilter::default(),
-                    rows: RowFilter(pattern.split_whitespace().map(|word| word.parse().unwrap()).collect()),
-                    nodes: vec![lb],
-                    options: Options::default(),
-                    operator,
-                    reason: String::new(),
-                    expires: None,
-                    repeats: None,
-                    weight: None,
-                    spared: Default::default(),
-                }),
-            },
+            Happened::Step(kind, pattern) => {
+                let rows = RowFilter(pattern.split_whitespace().map(|word| word.parse().unwrap()).collect());
+                let ask = Ask::new(kind, NodeFilter::default(), rows, Options::default(), String::new());
+                Event::Step {
+                    step: Box::new(model::Step {
+                        number: self.change.next_step(),
+                        operator,
+                        nodes: vec![lb],
+                        ask,
+                    }),
+                }
+            }
             Happened::Restore => {
                 Event::Restore { operator, reason: String::new(), options: Options::default(), part: None }
             }
@@ -88,13 +84,17 @@ impl Story {
             Happened::Settles => {
                 let moving: Vec<_> = self
                     .member()
-                    .rows
+                    .holds
+                    .states()
                     .clone()
                     .into_iter()
-                    .filter(|(_, record)| record.from.is_some())
+                    .filter(|(_, hold)| hold.from.is_some())
                     .collect();
-                moving.iter().for_each(|(id, record)| self.set(id.clone(), record.admin.want));
-                Event::Settled { node, rows: moving.into_iter().map(|(id, _)| id).collect() }
+                moving.iter().for_each(|(id, hold)| self.set(id.clone(), hold.want.admin()));
+                Event::Settled {
+                    node,
+                    holds: moving.iter().map(|(id, _)| HoldId::new(id, Field::State)).collect(),
+                }
             }
             Happened::Rolls => {
                 self.tell(Happened::Intends);

@@ -51,13 +51,13 @@ impl<'a> Overview<'a> {
             opened: first.map(|first| first.at),
             steps: change.map_or(0, |change| change.last_step().0),
             rows_held: members()
-                .flat_map(|member| member.rows.values())
-                .filter(|entry| entry.is_held())
+                .flat_map(|member| member.holds.states().values())
+                .filter(|hold| hold.is_held())
                 .count(),
-            weights_held: members().map(|member| member.weighed().count()).sum(),
+            weights_held: members().map(|member| member.holds.weights().count()).sum(),
             batch: change
-                .and_then(|change| change.roll.as_ref())
-                .map(|it| (it.done + 1, it.roll.batches.len(), it.batch())),
+                .and_then(|change| change.roll()?.batch())
+                .map(|it| (it.number, it.of, &it.targets[..])),
             nodes_down: members().filter(|member| member.outage.is_some()).count(),
             config_paused: members().filter(|member| member.config_paused.is_some()).count(),
             holder: known.listing.holder.as_ref(),

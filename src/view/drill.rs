@@ -5,7 +5,7 @@ use std::fmt;
 use jiff::Timestamp;
 use serde::Serialize;
 
-use crate::model::{Event, Outcome, Period, Purpose, Record, Stage, text};
+use crate::model::{Event, JobKind, Period, Record, Stage, text};
 
 #[derive(Serialize)]
 #[serde(tag = "event", rename = "drill")]
@@ -23,17 +23,14 @@ pub struct Drill {
 impl Drill {
     /// The latest, if the last step was one.
     pub fn of(records: &[Record]) -> Option<Self> {
-        let records = &records[records.iter().rposition(|it| matches!(it.event, Event::Step { .. }))?..];
-        matches!(&records[0].event, Event::Step { step } if step.options.purpose == Some(Purpose::Drill))
-            .then_some(())?;
+        let records = &records[records.iter().rposition(|it| matches!(it.event, Event::Job { .. }))?..];
+        let Event::Job { job } = &records[0].event else { return None };
+        let steps = records.iter().filter(|it| matches!(it.event, Event::Step { .. })).count();
+        let way_back = job.way_back().filter(|_| job.kind == JobKind::Drill && steps == 1)?;
         let (out, back) = records.split_at(
             records.iter().position(|it| matches!(it.event, Event::Restore { .. })).unwrap_or(records.len()),
         );
-        let ended = |records: &[Record]| {
-            records.iter().rev().find_map(|it| {
-                if let Event::Ended(summary) = &it.event { Some(summary.clone()) } else { None }
-            })
-        };
+
         let all_out = out
             .iter()
             .rfind(|it| matches!(it.event, Event::Done { stage: Stage::Do(_), .. }))
@@ -45,12 +42,17 @@ impl Drill {
         let between = |from: Option<Timestamp>, to: Option<Timestamp>| {
             Some(Period(std::time::Duration::from_millis(text::between(from?, to?).as_millis() as u64)))
         };
-        let is_back = closed.is_some() && ended(back).is_some_and(|it| it.outcome == Outcome::Done);
-        let stopped_by = match ended(out) {
-            Some(summary) if summary.outcome == Outcome::Done => None,
-            Some(summary) => Some(summary.stopped_by.unwrap_or(summary.outcome.to_string())),
-            None => Some("its run has not ended".into()),
-        };
+        let last_verdict = back
+            .iter()
+            .rev()
+            .find_map(|it| if let Event::Ended(summary) = &it.event { Some(summary) } else { None });
+        let is_back = closed.is_some() && last_verdict.is_some_and(|it| it.problems.is_empty());
+        let stopped_by = records.iter().find_map(|it| match &it.event {
+            Event::GivenUp { why } => Some(Some(why.clone())),
+            Event::Position { next } if *next >= way_back => Some(None),
+            _ => None,
+        });
+        let stopped_by = stopped_by.unwrap_or(Some("its run has not ended".into()));
         Some(Self {
             passed: is_back && stopped_by.is_none(),
             is_back,

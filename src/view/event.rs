@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::model::{
-    Cause, Event, Hook, Milestone, NodeName, Outcome, RunEnd, Summary, range,
+    Cause, Event, Field, Hook, Milestone, NodeName, Outcome, RunEnd, Summary, Value, range,
     text::{self, count, some_of},
 };
 
@@ -21,9 +21,8 @@ pub fn describe(event: &Event) -> Option<(Tone, String)> {
     let on = |node: &Option<NodeName>| node.as_ref().map(|node| format!("{node}: ")).unwrap_or_default();
     let (tone, line) = match event {
         Event::Opened { .. }
-        | Event::Weighing { .. }
-        | Event::Weighed { .. }
-        | Event::Intent { .. }
+        | Event::Job { .. }
+        | Event::Position { .. }
         | Event::Settled { .. }
         | Event::Yielded { .. } => {
             return None;
@@ -37,10 +36,17 @@ pub fn describe(event: &Event) -> Option<(Tone, String)> {
             (Tone::Plain, format!("restore by {operator} {reason}").trim_end().into())
         }
         Event::PartRestored { operator } => (Tone::Plain, format!("a part restored by {operator}")),
-        Event::Ramp { node, rows, .. } => {
-            let share = rows.values().map(|point| point.share).min().unwrap_or_default();
-            (Tone::Plain, format!("{node}: {} to {share}% of the weight", count(rows.len(), "row")))
+        Event::Intent { node, rows, .. } => {
+            let shares = Vec::from_iter(
+                rows.iter()
+                    .filter_map(|it| if let Value::Ramp(point) = it.to { Some(point.share) } else { None }),
+            );
+            (
+                Tone::Plain,
+                format!("{node}: {} to {}% of the weight", count(shares.len(), "row"), shares.iter().min()?),
+            )
         }
+        Event::GivenUp { why } => (Tone::Notable, format!("the rest is given up: {why}")),
         Event::Roll { roll } => (
             Tone::Plain,
             format!(
@@ -53,6 +59,9 @@ pub fn describe(event: &Event) -> Option<(Tone, String)> {
         Event::RunStarted { target, .. } => (Tone::Plain, format!("{target}: the command is running")),
         Event::RunEnded { target, end: RunEnd::Succeeded, .. } => {
             (Tone::Good, format!("{target}: the command succeeded"))
+        }
+        Event::RunEnded { target, end: RunEnd::Skipped, output } => {
+            (Tone::Notable, format!("{target}: {output}"))
         }
         Event::RunEnded { target, end, output } => {
             let how =
@@ -69,12 +78,18 @@ pub fn describe(event: &Event) -> Option<(Tone, String)> {
         Event::Kept { node, rows } => {
             (Tone::Bad, format!("{node}: not safe to return, so still held: {}", some_of(rows, 4)))
         }
-        Event::Vacated { node, rows } => {
+        Event::MovedOn { node, holds } => {
+            let rows = holds.iter().map(|id| &id.row);
             (Tone::Notable, format!("{node}: let go, as the held machine has left it: {}", some_of(rows, 4)))
         }
-        Event::Left { node, row, found } => {
-            (Tone::Notable, format!("{node}: {row} is left in {}: somebody else changed it", found.label()))
-        }
+        Event::Left { node, hold, found } => (
+            Tone::Notable,
+            format!(
+                "{node}: {} is left {} {found}: somebody else changed it",
+                hold.row,
+                if hold.field == Field::State { "in" } else { "at" }
+            ),
+        ),
         Event::Milestone { node, milestone, .. } => {
             let tone = if *milestone == Milestone::FoundRunning { Tone::Notable } else { Tone::Plain };
             (tone, format!("{node}: {}", passed(milestone)))

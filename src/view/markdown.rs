@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 
 use super::event::{describe, details, exposure};
 use crate::{
-    change::{Change, Member, RowLifecycle, RowRecord},
+    change::{Change, Hold, Lifecycle, Member},
     journal::{Listing, format::Replay},
     model::{
-        Admin, Event, Record, RunEnd,
+        Admin, Event, Field, Record, RunEnd, Value,
         range::{by_text, fold},
         text::{self, utc},
     },
@@ -93,17 +93,16 @@ pub fn render(replay: &Replay, listing: &Listing) -> String {
             .filter_map(|(name, value)| Some(format!("- **{name}:** {}\n", literal(value.as_ref()?)))),
     );
 
+    let mut in_a_job = false;
     let steps = records.iter().filter_map(|record| {
+        in_a_job = matches!(record.event, Event::Job { .. })
+            || (in_a_job && !matches!(record.event, Event::Closed { .. }));
         let Event::Step { step } = &record.event else { return None };
         Some([
             step.number.to_string(),
             utc(record.at),
             step.operator.clone(),
-            if step.options.purpose.is_some() {
-                step.to_string()
-            } else {
-                super::command_line::of_step(step, &change.id)
-            },
+            if in_a_job { step.to_string() } else { super::command_line::of_step(step, &change.id) },
             fold(step.nodes.iter().map(|node| &node.name)),
             step.reason.clone(),
         ])
@@ -116,19 +115,25 @@ pub fn render(replay: &Replay, listing: &Listing) -> String {
         rows(replay, &let_go),
     );
     let weights = change.members.iter().flat_map(|(node, member)| {
-        member.weights.iter().map(move |(row, record)| {
-            (node, (row, record.weight.baseline, record.weight.want, record.is_live()))
+        member.holds.of(Field::Weight).iter().map(move |(row, hold)| {
+            let number = |value: Value| value.weight(hold.before.configured_weight).unwrap_or_default();
+            (node, (row, number(hold.baseline), number(hold.want), hold.lifecycle))
         })
     });
-    let weights = by_text(weights).into_iter().map(|(nodes, (row, before, now, held))| {
-        [row.to_string(), nodes, before.to_string(), format!("{now}{}", if held { " (held)" } else { "" })]
+    let weights = by_text(weights).into_iter().map(|(nodes, (row, before, now, lifecycle))| {
+        let after = match lifecycle {
+            Lifecycle::Live | Lifecycle::Restoring => format!("{now} (held)"),
+            Lifecycle::Left => "changed by somebody else, left".into(),
+            Lifecycle::Restored | Lifecycle::Released => now.to_string(),
+        };
+        [row.to_string(), nodes, before.to_string(), after]
     });
-    if change.members.values().any(|member| !member.weights.is_empty()) {
+    if change.members.values().any(|member| !member.holds.of(Field::Weight).is_empty()) {
         section(&mut out, "Weights", ["Row", "Nodes", "Before", "After"], weights);
     }
     if !let_go.is_empty() {
         let left = |member: &Member| {
-            let rows = member.rows.values().filter(|record| record.is_held()).count();
+            let rows = member.holds.all().filter(|hold| hold.is_out()).count();
             let yes = |it: bool| if it { "YES" } else { "no" }.into();
             [
                 member.node.name.to_string(),
@@ -183,7 +188,8 @@ pub fn render(replay: &Replay, listing: &Listing) -> String {
                 | E::RunStarted { .. }
                 | E::RunEnded { .. }
                 | E::BatchDone { .. }
-                | E::Ramp { .. }
+                | E::Intent { .. }
+                | E::GivenUp { .. }
                 | E::PartRestored { .. }
                 | E::Newcomer { .. }
                 | E::Redefined { .. }
@@ -212,7 +218,7 @@ pub fn render(replay: &Replay, listing: &Listing) -> String {
                 | E::Repaired { .. }
                 | E::Contested { .. }
                 | E::Left { .. }
-                | E::Vacated { .. }
+                | E::MovedOn { .. }
         )
     });
     part("Blind times", |event| {
@@ -244,10 +250,14 @@ fn rows(replay: &Replay, let_go: &[Member]) -> Vec<[String; 5]> {
     let (mut during, mut found) = (BTreeMap::new(), BTreeMap::new());
     for record in &replay.records {
         match &record.event {
-            Event::Intent { stage: crate::model::Stage::Do(_), node, rows, .. } => {
-                during.extend(rows.iter().map(|it| ((node, &it.row), it.to)))
+            Event::Intent { stage: crate::model::Stage::Do(_), node, rows, .. } => during.extend(
+                rows.iter()
+                    .filter(|it| it.field() == Field::State)
+                    .map(|it| ((node, &it.row), it.to.admin())),
+            ),
+            Event::Left { node, hold, found: Value::State(state) } => {
+                found.extend([((node, &hold.row), *state)])
             }
-            Event::Left { node, row, found: state } => found.extend([((node, row), *state)]),
             _ => {}
         }
     }
@@ -260,8 +270,8 @@ fn rows(replay: &Replay, let_go: &[Member]) -> Vec<[String; 5]> {
         .chain(let_go.iter().map(|member| (member, true)))
     {
         let node = &member.node.name;
-        for (row, entry) in &member.rows {
-            let before = entry.admin.baseline.label().to_owned()
+        for (row, entry) in member.holds.states() {
+            let before = entry.baseline.admin().label().to_owned()
                 + if entry.before.config_disabled { " (disabled in config)" } else { "" };
             let states = (
                 before,
@@ -287,15 +297,16 @@ fn rows(replay: &Replay, let_go: &[Member]) -> Vec<[String; 5]> {
         .collect()
 }
 
-fn after(entry: &RowRecord, found: Option<&Admin>) -> String {
-    let want = entry.admin.want.label();
+fn after(entry: &Hold, found: Option<&Admin>) -> String {
+    let want = entry.want.admin().label();
     match entry.lifecycle {
-        RowLifecycle::Left => {
+        Lifecycle::Left => {
             format!("{} (changed by somebody else, left)", found.map_or("unknown", |state| state.label()))
         }
-        RowLifecycle::Restored => format!("{want} (restored)"),
+        Lifecycle::Restored if entry.passes => format!("{want} (passed to another change)"),
+        Lifecycle::Restored => format!("{want} (restored)"),
         _ if entry.from.is_some() => format!("unknown ({want} was not read back)"),
-        RowLifecycle::Released => format!("{want} (released)"),
+        Lifecycle::Released => format!("{want} (released)"),
         _ if entry.is_held() => format!("{want} (held)"),
         _ => want.into(),
     }

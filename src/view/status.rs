@@ -6,11 +6,11 @@ use serde::Serialize;
 
 use super::{ONE_SCREEN, table};
 use crate::{
-    decide::weights,
+    change::Hold,
     journal::Known,
     model::{
-        Admin, ChangeId, FleetName, Health, Holder, Node, NodeName, Observation, Row, RowFilter, RowId,
-        range,
+        Admin, ChangeId, Field, FleetName, Health, Holder, Node, NodeName, Observation, Row, RowFilter,
+        RowId, range,
         text::{self, count},
     },
 };
@@ -100,18 +100,18 @@ impl<'a> Status<'a> {
         for (node, id, row) in selected(observations, filter) {
             let hold = open
                 .iter()
-                .find(|(change, _)| change.holds_row(node, id))
+                .find(|(change, _)| {
+                    [Field::State, Field::Weight].into_iter().any(|field| change.holds_field(node, id, field))
+                })
                 .map(|(change, _)| (&change.id, &change.members[node]));
             let state = State {
                 address: row.address().filter(|_| addresses),
                 held_by: hold.map(|(id, _)| id),
                 lapsed: hold.is_some_and(|(_, member)| {
-                    weights::has_lapsed(member, id, row)
-                        || member.rows.get(id).is_some_and(|record| {
-                            record.is_held()
-                                && record.from.is_none()
-                                && row.bits.effective() < record.admin.want
-                        })
+                    let is_inherited =
+                        |hold: &Hold| hold.is_out() && row.bits.effective() >= hold.want.admin();
+                    let state = member.holds.get(id, Field::State).filter(|hold| !is_inherited(hold));
+                    state.into_iter().chain(member.holds.weight_of(id)).any(|hold| hold.has_lapsed(row))
                 }),
                 admin: row.bits.effective(),
                 via: row.tracks.as_ref().filter(|_| row.bits.inherited() > row.bits.own()),

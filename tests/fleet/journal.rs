@@ -160,7 +160,7 @@ fn damage_is_named_and_left_untouched_and_a_newer_format_is_refused() {
     let good = fs::read_to_string(&path).unwrap();
     for (bad, complaint) in [
         (good.replace("web/a", "web/b"), "C.jsonl is damaged at line"),
-        (good.replace("\"format\":1", "\"format\":2"), "newer hafleet (format 2"),
+        (good.replace("\"format\":2", "\"format\":3"), "newer hafleet (format 3"),
     ] {
         fs::write(&path, &bad).unwrap();
         for line in ["restore C --yes", "verify C", "report C", "maint b --change OTHER --yes"] {

@@ -79,7 +79,7 @@ fn a_command_whose_end_is_unknown_is_asked_about() {
 fn die_and_resume(rig: &Rig, roll: &str, stride: usize, check: impl Fn(usize)) {
     let line = |id: &str| format!("{roll} --change {id} --yes");
     rig.ok(&line("R00"));
-    for (at, limit) in middles(&rig.journal("R00"), 0).into_iter().enumerate().skip(4).step_by(stride) {
+    for (at, limit) in middles(&rig.journal("R00"), 0).into_iter().enumerate().skip(5).step_by(stride) {
         let id = format!("R{at:02}");
         std::fs::remove_file(rig.folder.join("log")).unwrap();
         assert_ne!(with_file_limit(rig, &line(&id), limit, false).code, Some(0));

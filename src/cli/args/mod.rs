@@ -3,17 +3,18 @@
 mod groups;
 mod hints;
 
+use crate::plan::roll::Identity;
 use std::{path::PathBuf, time::Duration};
 
 use clap::{Args, Parser, Subcommand};
-pub use groups::*;
-pub use hints::with_better_hint;
 
 use crate::{
-    engine::roll::UnknownRun,
+    engine::UnknownRun,
     model::{Amount, ChangeId, NodeName, Period, Weight},
-    plan::roll::Identity,
 };
+
+pub use groups::*;
+pub use hints::with_better_hint;
 
 macro_rules! example {
     ($($line:literal),+) => { concat!("Examples:", $("\n  ", $line),+) };
@@ -210,6 +211,9 @@ pub enum Command {
         /// Recorded with the restore
         #[arg(long, default_value = "", hide_default_value = true, value_name = "TEXT")]
         reason: String,
+        /// For a roll's command whose end is unknown: `done` says that it is not running any more
+        #[arg(long, value_name = "WHAT")]
+        unknown_run: Option<UnknownRun>,
         #[command(flatten)]
         lock: Lock,
         #[command(flatten)]

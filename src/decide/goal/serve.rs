@@ -4,8 +4,8 @@ use std::{collections::BTreeSet, time::Duration};
 
 use super::{Action, Awaited, Blocked, Facts, Goal, Obstacle};
 use crate::{
-    change::{Outage, OutageState, RowRecord},
-    model::{Admin, Hook, Milestone, Observation, ProxyName, RowId, Snapshot, text},
+    change::{Hold, Outage, OutageState},
+    model::{Admin, Field, Hook, Milestone, Observation, ProxyName, RowId, Snapshot, text},
 };
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -44,6 +44,10 @@ impl Serving {
 impl Goal for Serving {
     fn next(&mut self, facts: &Facts) -> Result<Action, Blocked> {
         let Some(outage) = &facts.member.outage else { return Ok(Action::Done) };
+        // A late write could stop HAProxy or close a frontend again, and nobody would undo that.
+        if facts.member.doubt.is_some() {
+            return Ok(Action::RuleOutDoubt);
+        }
         let (phase, action) = match self.phase {
             Phase::Deciding => {
                 outage.by_hook.then(|| facts.require(Hook::JoinRotation)).transpose()?;
@@ -59,10 +63,7 @@ impl Goal for Serving {
                 Some(_) => (Phase::Checking { since: None }, Action::Wait(Awaited::Checks)),
                 None => (Phase::Checking { since: None }, Action::Run(Hook::Start)),
             },
-            // A late write could close a frontend again, and nobody would open it.
-            Phase::Checking { .. } | Phase::Joining | Phase::Confirming if facts.member.doubt.is_some() => {
-                (self.phase, Action::RuleOutDoubt)
-            }
+
             Phase::Checking { since } => match (unfit(outage, facts)?, since.unwrap_or(facts.now)) {
                 (None, _) => (Phase::Joining, Action::Record(Milestone::Joining)),
                 (Some(why), since) if facts.now - since > self.check_timeout => {
@@ -108,7 +109,7 @@ fn unfit(outage: &Outage, facts: &Facts) -> Result<Option<Unfit>, Blocked> {
     let ours = |backend| {
         let mut rows = snapshot.backend(backend);
         rows.clone().all(|(_, row)| row.bits.effective() != Admin::Ready)
-            && rows.any(|(id, _)| facts.member.rows.get(id).is_some_and(RowRecord::is_held))
+            && rows.any(|(id, _)| facts.member.holds.get(id, Field::State).is_some_and(Hold::is_out))
     };
     let dead: BTreeSet<_> = outage
         .serving

@@ -8,7 +8,7 @@ use super::{
     known,
 };
 use crate::{
-    change::{OutageState, RowRecord},
+    change::OutageState,
     decide::{idle::Subject, outage},
     model::{Hook, Milestone, Observation, Options, RowId, Shutdown, Snapshot, Worker},
 };
@@ -160,11 +160,8 @@ fn runtime_states(
     snapshot: &Snapshot,
 ) -> Result<std::collections::BTreeMap<RowId, crate::model::RuntimeState>, Blocked> {
     let (others, member) = (known(&facts.seen.others, Probe::OtherChanges)?, facts.member);
-    let claimed = |id: &RowId| {
-        member.rows.get(id).is_some_and(RowRecord::is_held)
-            || others.iter().any(|other| other.holds_row(&member.node.name, id))
-    };
-    Ok(outage::runtime_states(snapshot, claimed))
+    let theirs = others.iter().filter_map(|other| other.holds_on(&member.node.name));
+    Ok(outage::runtime_states(snapshot, &Vec::from_iter(theirs.chain([&member.holds]))))
 }
 
 fn departure(facts: &Facts) -> Result<Milestone, Blocked> {

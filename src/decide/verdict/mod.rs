@@ -1,13 +1,17 @@
 //! The one meaning of "done". `verify`, the end of every run and a watcher's alarms all ask here.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+    sync::Arc,
+};
 
-use super::{idle::Sessions, intents, weights};
+use super::{idle::Sessions, intents};
 use crate::{
-    change::{Change, Member, OutageState, Phase, RowLifecycle, RowRecord},
+    change::{Change, Hold, JobProgress, Lifecycle, Member, OutageState, Phase},
     model::{
-        Admin, Agent, ChangeId, Closure, NodeName, Observation, Outcome, Row, RowFilter, RowId, Snapshot,
-        StepKind, StepNo, text,
+        Admin, Agent, ChangeId, Closure, Field, Intent, NodeName, Observation, Outcome, Row, RowFilter,
+        RowId, RunEnd, Snapshot, StepKind, StepNo, Target, Value, Weight, text,
     },
 };
 
@@ -24,6 +28,8 @@ pub struct Scope {
     excused: BTreeSet<StepNo>,
     /// The steps that the run being judged has carried out.
     own: BTreeSet<StepNo>,
+    /// Steps before this are of a job's earlier batches, which its last verdict judges again.
+    since: Option<StepNo>,
 }
 
 impl Scope {
@@ -31,28 +37,35 @@ impl Scope {
         Self::default()
     }
 
-    /// For a run that adds a step to `change`. It answers for the whole change, except for steps
-    /// that are unfinished already and that it was not asked to finish. Adhoc steps are strangers
-    /// to one another.
-    pub fn of_next_step(change: &Change) -> Self {
+    /// For a run that adds steps to `change`. It answers for the whole change, except for steps that
+    /// are unfinished already. In adhoc, which many people share, it answers only for its own.
+    pub fn of_next_steps(change: &Change, steps: usize) -> Self {
         let excused =
-            change.steps.iter().filter(|it| change.id.is_adhoc() || (!it.retired && !it.pending.is_empty()));
-        Self { excused: excused.map(|it| it.step.number).collect(), own: [change.next_step()].into() }
+            change.steps.iter().filter(|it| change.id.is_adhoc() || (!it.ended && !it.pending.is_empty()));
+        Self {
+            excused: excused.map(|it| it.step.number).collect(),
+            own: (change.next_step().0..).take(steps).map(StepNo).collect(),
+            since: None,
+        }
+    }
+
+    pub fn since(self, since: Option<StepNo>) -> Self {
+        Self { since, ..self }
     }
 
     /// For a restore of a part, which leaves the rest as unfinished as it is.
     pub fn of_a_part(change: &Change) -> Self {
-        Self { excused: Self::of_the_rest(change).own, own: BTreeSet::new() }
+        Self { excused: Self::of_the_rest(change).own, ..Self::default() }
     }
 
-    /// For a run that finishes or unwinds `change`.
+    /// For a run that finishes or undoes `change`.
     pub fn of_the_rest(change: &Change) -> Self {
         let unfinished = change.live_steps().filter(|it| !it.pending.is_empty());
-        Self { excused: BTreeSet::new(), own: unfinished.map(|it| it.step.number).collect() }
+        Self { own: unfinished.map(|it| it.step.number).collect(), ..Self::default() }
     }
 
     pub fn has(&self, step: StepNo) -> bool {
-        !self.excused.contains(&step)
+        !self.excused.contains(&step) && Some(step) >= self.since
     }
 
     /// Whether there is anything to judge on the node.
@@ -60,8 +73,7 @@ impl Scope {
         self.excused.is_empty()
             || change.is_restoring(&member.node.name)
             || change.live_steps().any(|it| self.has(it.step.number) && it.includes(&member.node.name))
-            || member.rows.values().any(|record| self.has(record.last_step))
-            || member.weights.values().any(|record| self.has(record.last_step))
+            || member.holds.all().any(|hold| self.has(hold.last_step))
     }
 }
 
@@ -93,6 +105,26 @@ impl Verdict {
         if self.0.values().all(Vec::is_empty) { Outcome::Done } else { Outcome::Incomplete }
     }
 
+    /// Drops what is amiss only because another change has taken what this one has let go.
+    pub fn excuse(&mut self, change: &Change, others: &[Arc<Change>]) {
+        for (node, problems) in &mut self.0 {
+            let Some(member) = change.members.get(node) else { continue };
+            let is_theirs = |row: &RowId, field| {
+                member.holds.get(row, field).is_none_or(|hold| hold.lifecycle == Lifecycle::Restored)
+                    && others.iter().any(|other| other.holds_field(node, row, field))
+            };
+            problems.retain(|problem| match problem {
+                Problem::Differs { row, .. } => !is_theirs(row, Field::State),
+                Problem::Weighs { row, .. } => !is_theirs(row, Field::Weight),
+                Problem::Tracks { tracked, .. } => !is_theirs(tracked, Field::State),
+                Problem::Unknown(_) => {
+                    member.holds() || !member.returned || !others.iter().any(|other| other.claims_node(node))
+                }
+                _ => true,
+            });
+        }
+    }
+
     /// The nodes that are not as they should be, and why in a line.
     pub fn summary(&self) -> BTreeMap<NodeName, String> {
         let wrong = self.0.iter().filter(|(_, problems)| !problems.is_empty());
@@ -102,7 +134,7 @@ impl Verdict {
 
 /// What is wrong with one node.
 pub fn problems(change: &Change, scope: &Scope, member: &Member, found: &Observed) -> Vec<Problem> {
-    let whole = Scope::whole();
+    let whole = Scope::whole().since(scope.since);
     let scope = if change.is_restoring(&member.node.name) { &whole } else { scope };
     let mut problems = match &found.observation {
         Observation::Up(snapshot) => while_running(change, scope, member, snapshot),
@@ -167,40 +199,26 @@ fn while_running(change: &Change, scope: &Scope, member: &Member, snapshot: &Sna
         return vec![Problem::Running];
     }
     // A row that an adhoc `ready` let go is judged only by that run.
-    let judged = member.rows.iter().filter(|(_, record)| {
-        let let_go = record.lifecycle == RowLifecycle::Released && change.closed != Some(Closure::Released);
-        scope.has(record.last_step) && (!let_go || scope.own.contains(&record.last_step))
+    let judged = member.holds.iter().filter(|(id, hold)| {
+        let let_go = hold.lifecycle == Lifecycle::Released && change.closed != Some(Closure::Released);
+        let is_on_a_ramp = hold.field() == Field::Weight && member.holds.live(id, Field::Ramp).is_some();
+        scope.has(hold.last_step)
+            && (!let_go || scope.own.contains(&hold.last_step))
+            && !hold.passes
+            && !is_on_a_ramp
     });
     let mut problems: Vec<_> =
-        judged.filter_map(|(id, record)| row_problem(id, record, change, member, snapshot)).collect();
-    let new = intents::new_rows(change, node, snapshot)
+        judged.filter_map(|(id, hold)| row_problem(id, hold, change, member, snapshot)).collect();
+    let new = intents::new_rows(change, node, snapshot).into_iter().filter(|(step, _)| scope.has(*step));
+    let is_unheld = |intent: &Intent| match (&snapshot.rows[&intent.row], intent.to) {
+        (row, Value::State(to)) => row.bits.effective() < to,
+        (row, _) => intents::moves(intent, row),
+    };
+    problems.extend(new.flat_map(|(_, rows)| rows).filter(is_unheld).map(|intent| Problem::New(intent.row)));
+    let left = intents::left_by_their_machines(change, node, snapshot)
         .into_iter()
-        .filter(|(step, _)| scope.has(*step))
-        .flat_map(|(_, rows)| rows);
-    problems.extend(
-        new.filter(|intent| snapshot.rows[&intent.row].bits.effective() < intent.to)
-            .map(|intent| Problem::New(intent.row)),
-    );
-    let vacated = intents::vacated(change, node, snapshot).into_iter().filter(|(step, _)| scope.has(*step));
-    for (id, record) in member
-        .weights
-        .iter()
-        .filter(|(id, record)| scope.has(record.last_step) && !member.ramps.contains_key(id))
-    {
-        let wrong = snapshot
-            .rows
-            .get(id)
-            .map(|row| (row.weight, record.target(row.configured_weight)))
-            .filter(|(is, wanted)| is != wanted);
-        problems.extend(wrong.map(|(is, wanted)| Problem::Weighs { row: id.clone(), is, wanted }));
-    }
-    let unweighed = weights::new_rows(change, node, snapshot)
-        .into_iter()
-        .filter(|(step, _)| scope.has(*step))
-        .flat_map(|(_, rows)| rows);
-    problems
-        .extend(unweighed.filter(|it| snapshot.rows[&it.row].weight != it.to).map(|it| Problem::New(it.row)));
-    problems.extend(vacated.map(|(_, intent)| Problem::Vacated(intent.row)));
+        .filter(|(step, _)| scope.has(*step));
+    problems.extend(left.map(|(_, intent)| Problem::OtherMachine(intent.row)));
     problems.extend(reached().filter_map(|it| selected_odd_row(&it.step.rows, snapshot)));
     problems.dedup();
     if problems.is_empty() {
@@ -211,63 +229,71 @@ fn while_running(change: &Change, scope: &Scope, member: &Member, snapshot: &Sna
 
 fn row_problem(
     id: &RowId,
-    record: &RowRecord,
+    hold: &Hold,
     change: &Change,
     member: &Member,
     snapshot: &Snapshot,
 ) -> Option<Problem> {
     let deviation = match snapshot.rows.get(id) {
-        Some(row) => {
-            deviation(id, record, row, change.live_steps().any(|it| it.step.number == record.last_step))
-        }
+        Some(row) => deviation(id, hold, row, !change.step(hold.last_step).ended),
         None => snapshot.odd(id).cloned().map(Problem::Odd),
     };
-    deviation.or_else(|| moved(id, record, member, snapshot))
+    deviation.or_else(|| moved(id, hold, member, snapshot))
 }
 
-/// The row's last step is `live` until a restore overtakes it.
-fn deviation(id: &RowId, record: &RowRecord, now: &Row, live: bool) -> Option<Problem> {
+/// The hold's last step is `live` until a restore ends it.
+fn deviation(id: &RowId, hold: &Hold, now: &Row, live: bool) -> Option<Problem> {
     let (own, effective, row) = (now.bits.own(), now.bits.effective(), id.clone());
-    let (baseline, wanted) = (record.admin.baseline, record.admin.want);
-    match (record.lifecycle, record.agent.map(|agent| agent.want), &now.tracks) {
-        (RowLifecycle::Left, Some(_), _) if now.agent == Agent::Disabled => Some(Problem::AgentOff(row)),
-        (RowLifecycle::Left, ..) => {
-            let wanted = if live { wanted } else { baseline };
-            (own != wanted).then_some(Problem::Left { row, is: own, wanted })
+    if hold.lifecycle == Lifecycle::Left {
+        let (is, wanted) = (Value::of(hold.field(), now), if live { hold.want } else { hold.baseline });
+        let wanted =
+            wanted.weight(now.configured_weight).map_or(wanted, |it| Value::Weight(Weight::Exactly(it)));
+        return (is != wanted).then_some(Problem::Left { row, is, wanted });
+    }
+    match (hold.want, &now.tracks) {
+        (Value::Weight(_) | Value::Ramp(_), _) => hold
+            .weight(now.configured_weight)
+            .filter(|it| *it != now.weight)
+            .map(|wanted| Problem::Weighs { row, is: now.weight, wanted }),
+        (Value::Agent(Agent::Enabled), _) => (now.agent == Agent::Disabled).then_some(Problem::AgentOff(row)),
+        (Value::Agent(_), _) => {
+            (hold.is_live() && now.agent == Agent::Enabled).then_some(Problem::AgentOn(row))
         }
-        (RowLifecycle::Restored, ..) => {
-            (own != baseline).then_some(Problem::Differs { row, is: own, wanted: baseline })
+        (Value::State(wanted), _) if hold.lifecycle == Lifecycle::Restored => {
+            (own != wanted).then_some(Problem::Differs { row, is: own, wanted })
         }
-        (_, _, Some(tracked)) if wanted == Admin::Ready && own == wanted && effective != own => {
+        (Value::State(Admin::Ready), Some(tracked)) if own == Admin::Ready && effective != own => {
             Some(Problem::Tracks { row, tracked: tracked.clone(), is: effective })
         }
-        _ if effective < wanted || (wanted == Admin::Ready && own != wanted) => {
-            Some(Problem::Differs { row, is: effective, wanted })
-        }
-        (RowLifecycle::Live, Some(Agent::Disabled), _) if now.agent == Agent::Enabled => {
-            Some(Problem::AgentOn(row))
-        }
-        _ => None,
+        (Value::State(wanted), _) => (effective < wanted || (wanted == Admin::Ready && own != wanted))
+            .then_some(Problem::Differs { row, is: effective, wanted }),
     }
 }
 
 /// DNS fills slots in any order, so after a reload a held machine may be in another row.
-fn moved(id: &RowId, record: &RowRecord, member: &Member, snapshot: &Snapshot) -> Option<Problem> {
+fn moved(id: &RowId, hold: &Hold, member: &Member, snapshot: &Snapshot) -> Option<Problem> {
     let now = snapshot.rows.get(id).and_then(Row::address);
-    let address = record
-        .before
-        .address
-        .filter(|held| record.is_held() && !record.is_leaving() && now != Some(*held))?;
+    let address =
+        hold.before.address.filter(|held| hold.is_out() && !hold.is_leaving() && now != Some(*held))?;
     let serves = |(other, row): &(&RowId, &Row)| {
         row.address() == Some(address)
             && row.bits.effective() == Admin::Ready
-            && !member.rows.get(*other).is_some_and(RowRecord::is_live)
+            && member.holds.live(other, Field::State).is_none()
     };
     snapshot.backend(&id.backend).find(serves).map(|(other, _)| Problem::Moved {
         row: id.clone(),
         address,
         serves_as: other.clone(),
     })
+}
+
+/// A roll's machines that are in the fleet, and whose address no command was given: names have moved.
+pub fn missed_by(job: &JobProgress, snapshot: &Snapshot) -> Vec<Problem> {
+    let given = BTreeSet::from_iter(job.runs_that(RunEnd::Succeeded).filter_map(|run| run.target.address()));
+    let planned = job.job.batches().flat_map(|batch| &batch.targets).filter_map(Target::address);
+    let is_there =
+        |ip: &IpAddr| snapshot.rows.values().any(|row| row.address().is_some_and(|at| at.ip() == *ip));
+    BTreeSet::from_iter(planned).difference(&given).copied().filter(is_there).map(Problem::Missed).collect()
 }
 
 /// A selected row that may be serving, and that no command can be trusted to reach.
@@ -282,8 +308,8 @@ pub fn selected_odd_row(rows: &RowFilter, snapshot: &Snapshot) -> Option<Problem
 fn orphans(change: &Change, scope: &Scope, member: &Member, pins: &[(ChangeId, RowId)]) -> Vec<Problem> {
     let going_forward = change.closed.is_none() && change.restore_options().is_none();
     name_orphans(pins.iter().filter(|(owner, row)| {
-        let record = member.rows.get(row);
-        let judged = record.filter(|record| scope.has(record.last_step));
+        let hold = member.holds.get(row, Field::State);
+        let judged = hold.filter(|hold| scope.has(hold.last_step));
         match *owner == change.id {
             true => {
                 !change.has_row(&member.node.name, row)
@@ -291,8 +317,8 @@ fn orphans(change: &Change, scope: &Scope, member: &Member, pins: &[(ChangeId, R
             }
             false => {
                 going_forward
-                    && judged.is_some_and(|record| {
-                        record.last_step == change.last_step() && record.admin.want == Admin::Ready
+                    && judged.is_some_and(|hold| {
+                        hold.last_step == change.last_step() && hold.want.admin() == Admin::Ready
                     })
             }
         }

@@ -1,11 +1,14 @@
 //! Everything that can be wrong with a node.
 
-use std::{collections::BTreeSet, net::SocketAddr};
+use std::{
+    collections::BTreeSet,
+    net::{IpAddr, SocketAddr},
+};
 
 use crate::{
     change::Phase,
     decide::idle::Sessions,
-    model::{Admin, ChangeId, OddRow, RowId, StepNo, text},
+    model::{Admin, ChangeId, OddRow, RowId, StepNo, Value, text},
 };
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -30,8 +33,8 @@ pub enum Problem {
     Running,
     #[error("{row} is {}, not {}", is.label(), wanted.label())]
     Differs { row: RowId, is: Admin, wanted: Admin },
-    #[error("{row} is {}, not {}: somebody else changed it", is.label(), wanted.label())]
-    Left { row: RowId, is: Admin, wanted: Admin },
+    #[error("{row} is {is}, not {wanted}: somebody else changed it")]
+    Left { row: RowId, is: Value, wanted: Value },
     #[error("ready has no effect on {row}: it tracks {tracked}, which is {}", is.label())]
     Tracks { row: RowId, tracked: RowId, is: Admin },
     #[error("{row} has weight {is}, not {wanted}")]
@@ -40,12 +43,16 @@ pub enum Problem {
     FixedWeight(RowId),
     #[error("the roll is not over")]
     Rolling,
+    #[error("{0} never got the command: its server's name changed during the roll")]
+    Missed(IpAddr),
+    #[error("unknown: a reload is still under way")]
+    Reloading,
     #[error("the agent check of {0} is on")]
     AgentOn(RowId),
     #[error("the agent check of {0} is still off")]
     AgentOff(RowId),
     #[error("{0} is held, but is another machine by now")]
-    Vacated(RowId),
+    OtherMachine(RowId),
     #[error("{0} is new and not held")]
     New(RowId),
     #[error("the machine of {row}, {address}, now serves as {serves_as}, which is not held")]
@@ -84,7 +91,7 @@ impl Problem {
             | Self::AgentOn(row)
             | Self::AgentOff(row)
             | Self::New(row)
-            | Self::Vacated(row)
+            | Self::OtherMachine(row)
             | Self::Serves(row) => vec![row],
             Self::Orphans { rows, .. } => rows.iter().collect(),
             _ => Vec::new(),
@@ -105,6 +112,13 @@ impl Problem {
 
     /// A restore can do nothing more about it, and closes the change all the same.
     pub fn is_beyond_restore(&self) -> bool {
-        matches!(self, Self::Weighs { .. } | Self::Differs { .. } | Self::Left { .. } | Self::Tracks { .. })
+        matches!(
+            self,
+            Self::Missed(_)
+                | Self::Weighs { .. }
+                | Self::Differs { .. }
+                | Self::Left { .. }
+                | Self::Tracks { .. }
+        )
     }
 }

@@ -70,7 +70,7 @@ fn a_new_step_answers_for_earlier_holds_unless_they_are_adhoc_or_were_unfinished
     for (id, earlier, expected) in
         [("C", &lapsed[..], "w/a is READY, not MAINT"), ("adhoc", &lapsed, ""), ("C", &[MAINT], "")]
     {
-        let scope = Scope::of_next_step(&Story::told(id, earlier).change);
+        let scope = Scope::of_next_steps(&Story::told(id, earlier).change, 1);
         let told = Story::told(id, &[earlier, &[Step(Kind::Drain, "b"), Rolls]].concat());
         assert_eq!(found(&told, &scope, |_| {}), expected, "{id} {earlier:?}");
     }

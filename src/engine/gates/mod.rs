@@ -3,7 +3,7 @@
 mod built_in;
 mod query;
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{cell::Cell, collections::BTreeMap, time::Duration};
 
 use tokio::{sync::Mutex, time::Instant};
 
@@ -41,14 +41,14 @@ impl GateFailure {
 }
 
 /// Where in a run the gates are asked.
-pub struct Occasion<'a> {
+pub struct GateContext<'a> {
     pub when: String,
     pub environment: Vec<(&'static str, String)>,
     /// Called as the last gate begins to look, so that other reads can share its round trip.
     pub meanwhile: &'a (dyn Fn(Instant) + Sync),
 }
 
-impl Occasion<'_> {
+impl GateContext<'_> {
     pub fn new(change: &ChangeId, when: impl Into<String>) -> Self {
         Self {
             when: when.into(),
@@ -88,12 +88,12 @@ impl<'a> Gates<'a> {
     }
 
     /// Every gate, once. Returns when the last began to look.
-    async fn check(&self, options: &Options, occasion: &Occasion<'_>) -> Result<Instant, GateFailure> {
+    async fn check(&self, options: &Options, context: &GateContext<'_>) -> Result<Instant, GateFailure> {
         let (cx, inventory, followed) = (self.cx, self.cx.inventory(), self.follows_traffic().await);
         let limit = options.gate_timeout.0.clamp(Duration::from_secs(1), LONGEST_TRY);
         for command in &options.gates {
             let run =
-                cx.fleet.network.run_here(command, &occasion.environment, options.gate_timeout.0.max(limit));
+                cx.fleet.network.run_here(command, &context.environment, options.gate_timeout.0.max(limit));
             let output = run.await.map_err(|error| format!("`{command}`: {error}"))?;
             if output.status() != Some(0) {
                 let status =
@@ -115,10 +115,11 @@ impl<'a> Gates<'a> {
                 .map_err(|failure| failure.worded(|why| format!("the query `{query}` {why}")))?;
         }
         let mut errors = self.errors.lock().await;
-        tokio::time::sleep(errors.too_soon(inventory.gates.window.0, cx.clock.now()) * u32::from(followed))
-            .await;
+        if followed {
+            tokio::time::sleep(errors.too_soon(inventory.gates.window.0, cx.clock.now())).await;
+        }
         let since = Instant::now();
-        (occasion.meanwhile)(since);
+        (context.meanwhile)(since);
         let nodes = errors
             .nodes()
             .into_iter()
@@ -128,11 +129,11 @@ impl<'a> Gates<'a> {
     }
 
     /// Tries until they pass, or it is time to give up or to turn back. Also returns whether one failed at first.
-    async fn retry(&self, options: &Options, occasion: &Occasion<'_>) -> Result<(Instant, bool), Halt> {
+    async fn retry(&self, options: &Options, context: &GateContext<'_>) -> Result<(Instant, bool), Halt> {
         let show = |state| self.cx.sink.run(RunNews::Gate(state));
         let (started, mut failing) = (Instant::now(), false);
         loop {
-            let failure = match self.check(options, occasion).await {
+            let failure = match self.check(options, context).await {
                 Ok(since) => {
                     show(GateState::Passed);
                     return Ok((since, failing));
@@ -164,8 +165,8 @@ impl<'a> Gates<'a> {
     }
 
     /// Returns when the last gate began to look, once all have passed; `None` if there is no gate.
-    pub async fn pass(&self, options: &Options, occasion: Occasion<'_>) -> Result<Option<Instant>, Halt> {
-        self.hold_for(Period::secs(0), options, occasion).await
+    pub async fn pass(&self, options: &Options, context: GateContext<'_>) -> Result<Option<Instant>, Halt> {
+        self.hold_for(Period::secs(0), options, context).await
     }
 
     /// Goes on checking for `length`, and once more at its end.
@@ -173,7 +174,7 @@ impl<'a> Gates<'a> {
         &self,
         length: Period,
         options: &Options,
-        occasion: Occasion<'_>,
+        context: GateContext<'_>,
     ) -> Result<Option<Instant>, Halt> {
         let began = Instant::now();
         if !self.follows_traffic().await && options.gates.is_empty() && options.gate_queries.is_empty() {
@@ -183,9 +184,9 @@ impl<'a> Gates<'a> {
         self.cx.sink.run(RunNews::Gate(GateState::Checking));
         loop {
             let is_last = began.elapsed() >= length.0;
-            let (since, had_failed) = self.retry(options, &occasion).await?;
+            let (since, had_failed) = self.retry(options, &context).await?;
             if is_last || had_failed {
-                (self.tell)(Event::Gate { passed: true, detail: occasion.when.clone() });
+                (self.tell)(Event::Gate { passed: true, detail: context.when.clone() });
             }
             if is_last {
                 return Ok(Some(since));
@@ -198,19 +199,31 @@ impl<'a> Gates<'a> {
 }
 
 /// The gates during `--watch`. One that fails is an alarm; this returns only if it is time to turn back.
-pub async fn keep_checking(cx: &Context, change: &Change, options: &Options) -> String {
+pub async fn keep_checking(cx: &Context, change: &Change, options: &Options, is_failing: &Cell<bool>) {
     let moved = change.load_before.keys().filter_map(|name| Some(change.members.get(name)?.node.clone()));
-    let gates =
-        Gates::new(cx, change, &cx.fleet.survey(&Vec::from_iter(moved)).await, |event| cx.sink.show(event));
+    let gates = Gates::new(cx, change, &cx.fleet.survey(&Vec::from_iter(moved)).await, |event| {
+        if let Event::Gate { passed, .. } = event {
+            is_failing.set(!passed);
+        }
+        cx.sink.show(event)
+    });
     loop {
         match gates
-            .hold_for(Period::secs(86_400), options, Occasion::new(&change.id, "during the watch"))
+            .hold_for(Period::secs(86_400), options, GateContext::new(&change.id, "during the watch"))
             .await
         {
-            Err(Halt::TurnBack(why)) => return why,
-            Err(Halt::Stopped(why)) => cx.sink.alarm(None, why),
-            Ok(_) | Err(Halt::Interrupted) => {}
+            Err(Halt::TurnBack(_)) => return,
+            Err(Halt::Stopped(why)) => {
+                cx.sink.alarm(None, why);
+                tokio::time::sleep(RETRY_EVERY).await;
+                // One that passes at its first try says so only in a check that has an end.
+                if let Err(Halt::TurnBack(_)) =
+                    gates.pass(options, GateContext::new(&change.id, "during the watch")).await
+                {
+                    return;
+                }
+            }
+            Ok(_) | Err(Halt::Interrupted | Halt::NotDone) => {}
         }
-        tokio::time::sleep(RETRY_EVERY).await;
     }
 }

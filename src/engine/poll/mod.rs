@@ -146,16 +146,20 @@ impl PollState<'_> {
             return false;
         };
         let same = reconciler.still_as_in(passed, *then).await;
-        self.next_full = now + DRIFT_EVERY * u32::from(same);
+        self.next_full = if same { now + DRIFT_EVERY } else { now };
         same
     }
 
     async fn follow_up(&mut self, pass: Pass) -> Result<(), Failure> {
         let reconciler = self.reconciler;
         let now = Instant::now();
-        self.next_full = now + if pass.waiting.is_empty() { DRIFT_EVERY } else { Duration::ZERO };
+        self.next_full = now
+            + if pass.waiting.is_empty() && pass.withheld.is_empty() { DRIFT_EVERY } else { Duration::ZERO };
         let mut troubles = Vec::from_iter(
             pass.contested.iter().map(|row| format!("{row} is NOT held: something keeps changing it")),
+        );
+        troubles.extend(
+            pass.withheld.iter().map(|row| format!("{row} is NOT held: nothing else serves its backend now")),
         );
         troubles.extend(pass.unpinned.map(|cause| cause.to_string()));
         self.refused.take_if(|(at, _)| at.elapsed() > RETRY_NEW_NODE_AFTER);

@@ -1,28 +1,18 @@
 //! What stands in a run's way before it has changed anything.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    sync::Arc,
-};
+use std::collections::BTreeSet;
 
 use crate::{
-    change::{
-        Change,
-        claims::{Against, Wanted},
-    },
-    decide::{
-        intents,
-        verdict::{self, Problem},
-        weights,
-    },
+    change::Change,
+    decide::verdict::{self, Problem},
     engine::Refusal,
     inventory::{Inventory, SelectError},
     model::{
-        AddressFilter, Admin, ChangeId, Hook, Intent, Invalid, Node, NodeName, Observation, Options, Row,
-        RowFilter, RowId, Stage, StepKind, Weighing, range,
+        AddressFilter, Admin, ChangeId, Hook, Invalid, Node, NodeName, Observation, Options, Row, RowFilter,
+        RowId, Stage, StepKind, range,
     },
     node::NodeError,
-    plan::{self, is_shutdown},
+    plan::{Proposal, is_shutdown},
 };
 
 pub fn possible(
@@ -80,46 +70,13 @@ pub fn every_word_matches<'a>(
     Ok(())
 }
 
-/// Refuses if another open change claims a row or a node that the stages would touch.
-pub fn no_conflict(
-    others: &[Arc<Change>],
-    change: &Change,
-    stages: impl Iterator<Item = Stage>,
-    observations: &BTreeMap<NodeName, Observation>,
-) -> Result<(), Refusal> {
-    let mut wanted = Wanted::default();
-    for stage in stages.filter(|_| !others.is_empty()) {
-        for Node { name, .. } in plan::nodes_of(change, stage) {
-            let snapshot = observations.get(name).and_then(Observation::snapshot);
-            let intents =
-                snapshot.map(|snapshot| intents::intents(change, stage, name, snapshot)).unwrap_or_default();
-            let weighed = snapshot.into_iter().flat_map(|snapshot| {
-                weights::weighings(change, stage, name, snapshot).into_iter().map(|it| {
-                    (name.clone(), it.row.clone(), snapshot.rows.get(&it.row).and_then(Row::address))
-                })
-            });
-            wanted.rows.extend(weighed);
-            wanted.nodes.extend(intents.is_empty().then(|| name.clone()));
-            // Undoing a `ready` that found the row ready writes nothing, whoever has the row now.
-            let writes = |it: &Intent| matches!(stage, Stage::Do(_)) || it.to.max(it.from) != Admin::Ready;
-            wanted.rows.extend(
-                intents
-                    .into_iter()
-                    .filter(writes)
-                    .map(|intent| (name.clone(), intent.row, intent.before.condition.address)),
-            );
-        }
-    }
-    Ok(wanted.check(others.iter().map(AsRef::as_ref), Against::Claims)?)
-}
-
 /// Why the stages cannot be carried out on the node, if so. `pins` are those that no other open change holds.
 pub fn obstacle(
     change: &Change,
     stages: &[(Stage, Options)],
     node: &NodeName,
     seen: &Observation,
-    pins: Result<Vec<(ChangeId, RowId)>, NodeError>,
+    pins: Result<Vec<(ChangeId, RowId)>, String>,
 ) -> Option<String> {
     let step = |stage: &Stage| &change.step(stage.step()).step;
     let snapshot = match seen {
@@ -135,7 +92,7 @@ pub fn obstacle(
     };
     let pins = match pins {
         Ok(pins) => pins,
-        Err(error) => return Some(error.to_string()),
+        Err(why) => return Some(why),
     };
     stages.iter().map(|(stage, _)| stage).filter(|stage| matches!(stage, Stage::Do(_))).find_map(|stage| {
         // A lost pin of our own would pass for the baseline. Anybody's would undo a `ready`.
@@ -148,15 +105,12 @@ pub fn obstacle(
             matters && step(stage).selects(node, row, snapshot.rows.get(row).and_then(|it| it.address()))
         };
         let orphans = || verdict::name_orphans(pins.iter().filter(in_the_way)).into_iter().next();
-        let refused = |it: &Weighing| {
-            snapshot.rows[&it.row].fixed_weight
-                && ![0, snapshot.rows[&it.row].configured_weight].contains(&it.to)
-        };
         let fixed = || {
-            weights::weighings(change, *stage, node, snapshot)
-                .into_iter()
-                .find(refused)
-                .map(|it| Problem::FixedWeight(it.row))
+            let proposal = Proposal::of(change, *stage, node, snapshot);
+            let refused = proposal
+                .weights()
+                .find(|(_, row, to)| row.fixed_weight && ![0, row.configured_weight].contains(to));
+            refused.map(|(intent, ..)| Problem::FixedWeight(intent.row.clone()))
         };
         verdict::selected_odd_row(&step(stage).rows, snapshot)
             .or_else(fixed)

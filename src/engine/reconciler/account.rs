@@ -17,8 +17,12 @@ impl NodeReconciler {
                 let unseen = text::between(state.current_at, now);
                 (self.cause(gone, unseen).await, unseen.max(snapshot.uptime))
             }
-            None => (Cause::Drift, text::between(state.read_at, now)),
+            None => {
+                let (cause, since) = state.withheld_since.unwrap_or((Cause::Drift, state.read_at));
+                (cause, text::between(since, now))
+            }
         };
+        state.withheld_since = (!state.withheld.is_empty()).then(|| (cause, now - exposure));
         let rows = Vec::from_iter(std::mem::take(&mut state.lapsed));
         let leaked = !rows.is_empty();
         let reloaded =

@@ -4,33 +4,31 @@ use std::{sync::Arc, time::Duration};
 
 use super::{Freshness, NodeReconciler, state::ReconcileState};
 use crate::{
-    change::{Change, Member, OutageState},
+    change::{Change, Hold, Member, OutageState},
     decide::{doubt::SOCKET_LIMIT, reads},
     engine::{Failure, evidence},
     journal::Ledger,
-    model::{Admin, Doubt, Event, Holder, NodeName, Observation, RowId, Snapshot, SocketDoubt},
+    model::{Doubt, Event, Holder, NodeName, Observation, RowId, Snapshot, SocketDoubt},
     node::{MayLand, NodeError, WriteError, observation},
 };
 
 /// What earlier writers may have had under way when they died or were displaced.
-pub struct Suspicion {
+pub struct EarlierWriters {
     socket: bool,
     /// A repair may be on its way to any of these that is found unheld.
-    holds: Vec<(RowId, Admin)>,
+    holds: Vec<(RowId, Hold)>,
     commands: Vec<Holder>,
 }
 
-impl Suspicion {
+impl EarlierWriters {
     pub fn of(change: &Change, member: &Member) -> Option<Self> {
-        let moving = member.rows.values().any(|record| record.is_live() && record.from.is_some())
-            || !member.ramps.is_empty()
-            || member.weights.values().any(|record| !record.read_back);
+        let moving = member.holds.all().any(|hold| hold.is_live() && !hold.is_confirmed());
         let socket =
             moving || member.outage.as_ref().is_some_and(|outage| outage.state != OutageState::Stopped);
         // A watcher writes pins with no row on the move, whenever it finds them gone.
         let commands = member.may_have_pins() || member.outage.is_some() || member.config_paused.is_some();
-        let holds = member.rows.iter().filter(|(_, record)| record.is_held());
-        let holds = || holds.map(|(id, record)| (id.clone(), record.admin.want)).collect();
+        let holds = member.holds.set_by_steps().filter(|(_, hold)| hold.is_held());
+        let holds = || holds.map(|(id, hold)| (id.clone(), hold.clone())).collect();
         (!change.cut_short.is_empty() && (socket || commands || member.holds())).then(|| Self {
             socket,
             holds: holds(),
@@ -40,9 +38,7 @@ impl Suspicion {
 
     fn doubt(&self, now: &Observation) -> Doubt {
         let lapsed = |snapshot: &Snapshot| {
-            self.holds
-                .iter()
-                .any(|(id, want)| snapshot.rows.get(id).is_some_and(|row| row.bits.own() < *want))
+            self.holds.iter().any(|(id, hold)| snapshot.rows.get(id).is_some_and(|row| hold.has_lapsed(row)))
         };
         let socket = now
             .snapshot()
@@ -91,16 +87,17 @@ impl NodeReconciler {
             Freshness::Since(since) => worker.recent(Some(since)).await,
         };
         let seen = observation(&read);
-        if (recorded.is_none() && state.suspicion.is_none()) || matches!(seen, Observation::Unknown(_)) {
+        if (recorded.is_none() && state.earlier_writers.is_none()) || matches!(seen, Observation::Unknown(_))
+        {
             return read;
         }
-        if let Some(doubt) = state.suspicion.as_ref().map(|suspicion| suspicion.doubt(&seen)) {
+        if let Some(doubt) = state.earlier_writers.as_ref().map(|writers| writers.doubt(&seen)) {
             if recorded.is_none() && doubt == Doubt::default() {
-                state.suspicion = None;
+                state.earlier_writers = None;
                 return read;
             }
             let stands = !evidence::is_ruled_out(cx, &self.remote, &doubt, cx.clock.now(), &seen).await;
-            state.suspicion = None;
+            state.earlier_writers = None;
             if stands {
                 ledger.record(Event::Doubt { node: self.name().clone(), doubt });
                 return read;
@@ -119,7 +116,7 @@ impl NodeReconciler {
     }
 
     /// Waits until no earlier command can be running on the node, where it could undo the next.
-    pub(super) async fn await_earlier_commands(&self) -> Result<(), Failure> {
+    pub async fn await_earlier_commands(&self) -> Result<(), Failure> {
         self.await_earlier(|doubt| !doubt.commands.is_empty()).await
     }
 
@@ -129,7 +126,7 @@ impl NodeReconciler {
         loop {
             let doubted =
                 || self.member(|member| member.doubt.as_ref().is_some_and(|(doubt, _)| matters(doubt)));
-            if !doubted() && self.state.lock().await.suspicion.is_none() {
+            if !doubted() && self.state.lock().await.earlier_writers.is_none() {
                 return Ok(());
             }
             if let Observation::Unknown(why) = self.observe().await? {

@@ -8,6 +8,7 @@
 mod account;
 mod doubt;
 mod hooks;
+mod old_pins;
 mod pass;
 mod pins;
 mod pursue;
@@ -23,12 +24,11 @@ use self::{reloads::MasterSignal, state::ReconcileState};
 use super::{Failure, observe, session::ChangeSession};
 use crate::{
     change::Member,
-    decide::verdict::Problem,
+    decide::{intents, verdict::Problem, weights},
     events::{Activity, NodeNews},
     latest::Latest,
     model::{
-        Event, Intent, Load, Node, NodeName, Observation, ProxyName, RampPoint, RowId, Snapshot, Stage,
-        StepNo, Weighing, text,
+        Event, Intent, Load, Node, NodeName, Observation, ProxyName, RowId, Snapshot, Stage, StepNo, text,
     },
     node::{PinError, RemoteNode, retry::Patience},
 };
@@ -53,6 +53,8 @@ pub struct Pass {
     /// Rows on their way back that have yet to pass a check.
     pub waiting: Vec<RowId>,
     pub contested: Vec<RowId>,
+    /// Holds that have lapsed, and whose repair would empty a backend.
+    pub withheld: Vec<RowId>,
     /// Why the holds are not pinned, on a node that should have pins.
     pub unpinned: Option<PinError>,
     pub in_doubt: bool,
@@ -62,7 +64,7 @@ pub struct NodeReconciler {
     pub session: Arc<ChangeSession>,
     pub remote: Arc<RemoteNode>,
     /// Ends waits and reads, and never a write.
-    pub halt: CancellationToken,
+    pub halt: Latest<CancellationToken>,
     pub master: Latest<MasterSignal>,
     /// Whether the last poll's verdict on the node was good.
     pub in_order: Latest<bool>,
@@ -77,7 +79,7 @@ impl NodeReconciler {
         let state =
             session.ledger.read(|change| ReconcileState::new(change, &change.members[&remote.node.name]));
         let reconciler = Self {
-            halt: session.halt.child_token(),
+            halt: Latest::new(session.halt.get().child_token()),
             session,
             remote,
             master: Latest::default(),
@@ -119,15 +121,16 @@ impl NodeReconciler {
     }
 
     pub async fn unless_halted<T>(&self, work: impl Future<Output = T>) -> Result<T, Failure> {
-        self.halt.run_until_cancelled(work).await.ok_or(Failure::Interrupted)
+        self.halt.get().run_until_cancelled(work).await.ok_or(Failure::Interrupted)
     }
 
     pub async fn sleep(&self, length: Duration) -> Result<(), Failure> {
         self.unless_halted(tokio::time::sleep(length)).await
     }
 
-    /// Changes what is desired of rows. The next pass carries it out.
+    /// Changes what is desired of rows, and so of their agents. The next pass carries it out.
     pub fn intend(&self, stage: Stage, snapshot: &Snapshot, rows: Vec<Intent>) {
+        let rows = self.member(|member| intents::with_agents(rows, stage, &member.holds, snapshot));
         let load = load_of(snapshot, rows.iter().map(|intent| &intent.row));
         self.session.ledger.record(Event::Intent {
             stage,
@@ -138,21 +141,16 @@ impl NodeReconciler {
         });
     }
 
-    pub fn weigh(&self, stage: Stage, snapshot: &Snapshot, rows: Vec<Weighing>) {
-        let load = load_of(snapshot, rows.iter().map(|weighing| &weighing.row));
-        self.session.ledger.record(Event::Weighing {
-            stage,
-            node: self.name().clone(),
-            worker: snapshot.worker,
-            rows,
-            load,
-        });
-    }
+    /// Moves each ramp for which `next` has a share, under `step`. Returns whether there was one.
+    pub fn move_ramps(
+        &self,
+        step: StepNo,
+        snapshot: &Snapshot,
+        next: impl Fn(&RowId, StepNo, u32) -> Option<u32>,
+    ) -> bool {
+        let points = self.member(|member| weights::next_points(&member.holds, next));
 
-    pub fn ramp(&self, step: StepNo, rows: BTreeMap<RowId, RampPoint>) {
-        if !rows.is_empty() {
-            self.session.ledger.record(Event::Ramp { step, node: self.name().clone(), rows });
-        }
+        (!points.is_empty()).then(|| self.intend(Stage::Do(step), snapshot, points)).is_some()
     }
 
     /// A pass, tried again through faults that may pass. A node that the change has taken out may

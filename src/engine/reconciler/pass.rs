@@ -10,15 +10,17 @@ use tokio::time::Instant;
 
 use super::{Freshness, NodeReconciler, Pass, state::ReconcileState};
 use crate::{
-    change::{Change, Member, Outage, RowRecord},
+    change::{Change, Member, Outage},
     decide::{
-        intents::{self, Overtaken},
-        outage, pins, reads,
+        intents::{self, ChangedMeanwhile},
+        outage, pins, reads, repairs,
         rows::{Moves, Situation},
-        weights,
+        sharing,
     },
     engine::Failure,
-    model::{Admin, Command, Event, Intent, Pins, RampPoint, Reply, RowId, Snapshot, Stage, Worker, text},
+    model::{
+        Admin, Command, Event, Field, Intent, Pins, RampPoint, Reply, RowId, Snapshot, Stage, Worker, text,
+    },
     node::Applied,
 };
 
@@ -98,32 +100,33 @@ impl NodeReconciler {
             let others = if returning { self.session.others().await? } else { Vec::new() };
             Ok::<_, Failure>((state, snapshot, others))
         };
-        let (mut state, mut snapshot, others) = self.unless_halted(observe).await??;
+        let (mut state, mut snapshot, mut others) = self.unless_halted(observe).await??;
         let mut effort =
             Effort { began: Instant::now(), workers: Vec::new(), sent: BTreeMap::new(), replies: Vec::new() };
         loop {
             if state.is_new(snapshot.worker) {
-                self.take_back_freed(&mut state, &snapshot).await?;
+                Box::pin(self.take_back(&mut state, &snapshot)).await?;
+                if self.member(|member| pins::may_be_anothers(member, &snapshot)) {
+                    others = self.session.others().await?;
+                }
             }
             let (mut moves, pins) = self.plan(&mut state, &snapshot, &others);
             if moves.commands.is_empty() {
-                if state.stalled_for(moves.waiting.len()) > self.session.check_timeout {
-                    self.session
-                        .ledger
-                        .record(Event::Kept { node: self.name().clone(), rows: moves.waiting });
+                if state.stalled_for(moves.waiting.len()) > self.session.check_timeout.get() {
+                    self.keep_out(moves.waiting);
                     continue;
                 }
                 return self.conclude(&mut state, snapshot, moves, pins).await;
             }
             effort.spend(snapshot.worker, &moves.commands)?;
             // The file first, so that no reload can fall between; but a repair does not wait for it.
-            if (moves.lapsed.is_empty() || !moves.freeing.is_empty())
+            if (moves.lapsed.is_empty() || !moves.letting_go.is_empty())
                 && let Some(cause) = self.pin(&mut state, pins).await?
-                && !moves.freeing.is_empty()
+                && !moves.letting_go.is_empty()
             {
                 // A pin that stays would bring the hold back, so nothing is let go.
                 moves.commands.retain(
-                    |command| matches!(command, Command::SetState(row, _) if !moves.freeing.contains(row)),
+                    |command| matches!(command, Command::SetState(row, _) if !moves.letting_go.contains(row)),
                 );
                 self.send(&mut state, &snapshot, &moves.commands).await?;
                 return Err(cause.into());
@@ -137,7 +140,8 @@ impl NodeReconciler {
         let new_worker = state.is_new(snapshot.worker);
         state.turn_to(snapshot.worker);
         loop {
-            let (moves, pins) = self.member(|member| self.decide(state, member, snapshot, others));
+            let (moves, pins) =
+                self.session.ledger.read(|change| self.decide(state, change, snapshot, others));
             let lost = if new_worker { Vec::new() } else { state.strike(&moves.lapsed) };
             if lost.is_empty() {
                 if !new_worker {
@@ -152,55 +156,77 @@ impl NodeReconciler {
         }
     }
 
+    /// Gives up the return of rows that do not pass their checks. A step that was done is so no longer.
+    fn keep_out(&self, rows: Vec<RowId>) {
+        let (ledger, node) = (&self.session.ledger, self.name());
+        let undone = ledger.read(|change| {
+            let holds = rows
+                .iter()
+                .filter_map(|row| change.holds_on(node)?.get(row, Field::State))
+                .filter(|hold| hold.enables());
+            BTreeSet::from_iter(
+                holds.map(|hold| hold.last_step).filter(|step| !change.step(*step).pending.contains(node)),
+            )
+        });
+        let error = Failure::Kept { rows: rows.clone(), limit: self.session.check_timeout.get() }.to_string();
+        ledger.record(Event::Kept { node: node.clone(), rows });
+        ledger.record_all(undone.into_iter().map(|step| Event::Failed {
+            stage: Stage::Do(step),
+            node: node.clone(),
+            error: error.clone(),
+        }));
+    }
+
     fn decide(
         &self,
         state: &mut ReconcileState,
-        member: &Member,
+        change: &Change,
         snapshot: &Snapshot,
         others: &[Arc<Change>],
     ) -> (Moves, Pins) {
-        let (records, new_worker) = (&member.rows, state.is_new(snapshot.worker));
-        state.evidence.observe(records, snapshot);
+        let (member, new_worker) = (&change.members[self.name()], state.is_new(snapshot.worker));
+        let holds = &member.holds;
+        state.evidence.observe(holds, snapshot);
         state.contested.retain(|id| {
-            let fought_over = |record: &RowRecord| {
-                record.from.is_none()
-                    && snapshot.rows.get(id).is_some_and(|row| row.bits.own() < record.admin.want)
-            };
+            let mut fought_over = [holds.get(id, Field::State), holds.weight_of(id)].into_iter().flatten();
             !new_worker
-                && (records.get(id).is_some_and(fought_over)
-                    || snapshot.rows.get(id).is_some_and(|row| weights::has_lapsed(member, id, row)))
+                && snapshot.rows.get(id).is_some_and(|row| fought_over.any(|hold| hold.has_lapsed(row)))
         });
-        let drives = |id: &RowId, record: &RowRecord| {
-            !state.contested.contains(id) && self.session.drives(record.last_step)
-        };
+        state.withheld = repairs::withheld(change, member, snapshot, &self.session.cx.inventory().guards);
         let (has_pins, in_doubt) = (!member.state_files.is_empty(), member.doubt.is_some());
         let situation = Situation {
-            records,
+            holds,
             snapshot,
-            drives: &drives,
+            drives: &|id, hold| {
+                !state.contested.contains(id)
+                    && !state.withheld.contains(id)
+                    && self.session.drives(hold.last_step)
+            },
             new_worker,
             has_pins,
             in_doubt,
             evidence: &state.evidence,
+            kept_by_others: &|id| {
+                others
+                    .iter()
+                    .map(|other| sharing::kept_in(other, self.name(), id))
+                    .max()
+                    .unwrap_or(Admin::Ready)
+            },
         };
         let mut moves = match &state.put_back[..] {
             [] => situation.moves(),
             theirs => Moves { commands: theirs.into(), ..Moves::default() },
         };
-        let others: Vec<_> = others.iter().map(AsRef::as_ref).collect();
-        let (before, after) = outage::commands(member, &others, snapshot, &state.frontends);
-        // A returning server has its first weight before it serves.
-        let weighing = weights::moves(member, snapshot, |id, step| {
-            !state.contested.contains(id) && self.session.drives(step)
-        });
-        moves.commands = [before, weighing.commands, moves.commands, after].concat();
-        moves.lapsed = Vec::from_iter(BTreeSet::from_iter(moves.lapsed.into_iter().chain(weighing.lapsed)));
-        moves.weighed = weighing.settled;
-        let mut pins = Pins::default();
-        if has_pins {
-            pins = pins::wanted(records, snapshot, &moves.freeing);
-            weights::pin(member, snapshot, &mut pins);
-        }
+        let (before, after) = outage::commands(member, others, snapshot, &state.frontends);
+        moves.commands = [before, moves.commands, after].concat();
+        moves.lapsed.sort();
+        moves.lapsed.dedup();
+        let pins = if has_pins {
+            pins::wanted(holds, snapshot, &moves.letting_go, &state.withheld)
+        } else {
+            Pins::default()
+        };
         (moves, pins)
     }
 
@@ -213,10 +239,10 @@ impl NodeReconciler {
     ) -> Result<Applied, Failure> {
         let under_way = |command: &Command, member: &Member| match command {
             Command::SetState(id, _) => member
-                .rows
-                .get(id)
-                .filter(|record| record.from.is_some())
-                .map(|record| (id.clone(), record.clone())),
+                .holds
+                .get(id, Field::State)
+                .filter(|hold| hold.from.is_some())
+                .map(|hold| (id.clone(), hold.clone())),
             _ => None,
         };
         let mut moving: Vec<_> =
@@ -236,19 +262,19 @@ impl NodeReconciler {
         state.put_back.clear();
         commands.iter().for_each(|command| state.evidence.sent(command));
         state.frontends.sent(commands, &applied.replies);
-        self.give_up_refused_ramps(&applied.replies);
+        self.give_up_refused_ramps(planned, &applied.replies);
         // Somebody may have changed a row between our read and our write.
         let in_doubt = self.member(|member| member.doubt.is_some());
-        for (id, record) in moving {
+        for (id, hold) in moving {
             let Some((row, found)) = planned.rows.get(&id).zip(applied.found.get(&id)) else { continue };
-            if in_doubt && *found <= record.strictest() {
+            if in_doubt && *found <= hold.strictest() {
                 continue; // an earlier write of ours may have done it
             }
-            match intents::overtaken(&id, &record, row.bits.own(), *found) {
-                Some(Overtaken::NewBaseline(intent)) => {
-                    self.intend(Stage::Do(record.last_step), planned, vec![intent])
+            match intents::changed_meanwhile(&id, &hold, row.bits.own(), *found) {
+                Some(ChangedMeanwhile::NewBaseline(intent)) => {
+                    self.intend(Stage::Do(hold.last_step), planned, vec![intent])
                 }
-                Some(Overtaken::PutBack) => state.put_back.push(Command::SetState(id, *found)),
+                Some(ChangedMeanwhile::PutBack) => state.put_back.push(Command::SetState(id, *found)),
                 None => {}
             }
         }
@@ -256,29 +282,29 @@ impl NodeReconciler {
     }
 
     /// A hash may be static, which shows only in HAProxy's refusal. Such a server returns at its full weight.
-    fn give_up_refused_ramps(&self, replies: &[Reply]) {
+    fn give_up_refused_ramps(&self, snapshot: &Snapshot, replies: &[Reply]) {
         for reply in replies.iter().filter(|reply| reply.refuses_weights()) {
             let Command::SetWeight(id, _) = &reply.command else { continue };
-            let Some(ramp) = self
-                .member(|member| member.ramps.get(id).copied())
-                .filter(|ramp| ramp.point.share != RampPoint::END)
+            let Some(step) = self.member(|member| member.holds.get(id, Field::Ramp).map(|ramp| ramp.owner))
             else {
                 continue;
             };
-            self.session
-                .note(self.name(), format!("{id} returns without a ramp: its backend balances statically"));
-            self.ramp(ramp.step, [(id.clone(), RampPoint { share: RampPoint::END, ..ramp.point })].into());
+            if self.move_ramps(step, snapshot, |row, _, share| {
+                (row == id && share != RampPoint::END).then_some(RampPoint::END)
+            }) {
+                self.session.note(
+                    self.name(),
+                    format!("{id} returns without a ramp: its backend balances statically"),
+                );
+            }
         }
     }
 
     /// A row that was somebody's before the change, and that they have lifted, has a new baseline.
     fn follow_owners(&self, snapshot: &Snapshot, drifted: &[RowId]) {
         let lifted = |id: &RowId, member: &Member| {
-            let record = member.rows.get(id).filter(|_| member.doubt.is_none())?;
-            Some((
-                record.last_step,
-                intents::lifted_by_its_owner(id, record, snapshot.rows.get(id)?.bits.own())?,
-            ))
+            let hold = member.holds.get(id, Field::State).filter(|_| member.doubt.is_none())?;
+            Some((hold.last_step, intents::lifted_by_its_owner(id, hold, snapshot.rows.get(id)?.bits.own())?))
         };
         let lifted: Vec<(_, Intent)> =
             self.member(|member| drifted.iter().filter_map(|id| lifted(id, member)).collect());
@@ -290,7 +316,7 @@ impl NodeReconciler {
         &self,
         state: &mut ReconcileState,
         snapshot: Arc<Snapshot>,
-        moves: Moves,
+        mut moves: Moves,
         pins: Pins,
     ) -> Result<Pass, Failure> {
         let reloaded = state.is_new(snapshot.worker);
@@ -299,16 +325,25 @@ impl NodeReconciler {
             Box::pin(self.check_pins_after_reload(state, &pins, leaked)).await?;
         }
         let unpinned = self.pin(state, pins).await?;
-        if let Some(cause) = unpinned.clone().filter(|_| !moves.freeing.is_empty()) {
+        if let Some(cause) = unpinned.clone().filter(|_| !moves.letting_go.is_empty()) {
             return Err(cause.into());
         }
         let (ledger, node) = (&self.session.ledger, || self.name().clone());
-        for (row, found) in moves.left.iter().cloned() {
-            ledger.record(Event::Left { node: node(), row, found });
+        for (hold, found) in moves.left.iter().cloned() {
+            ledger.record(Event::Left { node: node(), hold, found });
         }
+        // A weight is in place only with its pin.
+        moves.settled.retain(|id| id.field.claimed_as() == Field::State || unpinned.is_none());
         if !moves.settled.is_empty() {
-            let freed = || moves.settled.iter().filter(|id| moves.freeing.contains(*id));
-            self.remember_freed(state, &moves);
+            let let_go = || {
+                moves
+                    .settled
+                    .iter()
+                    .filter(|id| id.field == Field::State)
+                    .map(|id| &id.row)
+                    .filter(|id| moves.letting_go.contains(*id))
+            };
+            self.remember_what_is_let_go(state, &moves);
             let down = |id: &&RowId| {
                 snapshot.rows.get(*id).is_some_and(|row| {
                     row.bits.effective() == Admin::Ready
@@ -316,25 +351,24 @@ impl NodeReconciler {
                         && !row.health.takes_traffic()
                 })
             };
-            if freed().any(|id| down(&id)) {
+            if let_go().any(|id| down(&id)) {
                 self.session.note(
                     self.name(),
                     format!(
                         "released although down, as before the change: {}",
-                        text::some_of(freed().filter(down), 5)
+                        text::some_of(let_go().filter(down), 5)
                     ),
                 );
             }
-            ledger.record(Event::Settled { node: node(), rows: moves.settled });
+            ledger.record(Event::Settled { node: node(), holds: moves.settled });
         }
-        if !moves.weighed.is_empty() && unpinned.is_none() {
-            ledger.record(Event::Weighed { node: node(), rows: moves.weighed });
-        }
+
         self.publish();
         Ok(Pass {
             snapshot,
             waiting: moves.waiting,
             contested: state.contested.iter().cloned().collect(),
+            withheld: state.withheld.iter().cloned().collect(),
             unpinned,
             in_doubt: self.member(|member| member.doubt.is_some()),
         })

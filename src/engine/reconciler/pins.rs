@@ -6,19 +6,15 @@ use tokio::time::Instant;
 
 use super::{NodeReconciler, doubt::given_up, state::ReconcileState};
 use crate::{
-    change::{RowLifecycle, RowRecord},
-    decide::{intents, rows::Moves},
     engine::Failure,
     journal::Ledger,
-    model::{Event, Intent, Pins, RowId, Snapshot, Stage},
+    model::{Event, Pins, RowId},
     node::{NodeError, PinError, RemoteNode},
 };
 
 /// Config management may overwrite the state file, so it is looked at again this often.
 const TRUSTED_FOR: Duration = Duration::from_secs(300);
 const RETRY_AFTER: Duration = Duration::from_secs(10);
-/// How long after reading the state file a reload may still bring up its worker.
-const FREED_FOR: Duration = Duration::from_secs(60);
 
 /// The last attempt to write the pins.
 pub struct Pinned {
@@ -93,73 +89,6 @@ impl NodeReconciler {
         };
         self.session.ledger.record(Event::Alarm { node: Some(self.name().clone()), text });
         Ok(())
-    }
-
-    /// Of the rows that settle now, those whose pins have gone, or have gone from MAINT to DRAIN.
-    pub(super) fn remember_freed(&self, state: &mut ReconcileState, moves: &Moves) {
-        state.freed.retain(|_, (at, _)| at.elapsed() < FREED_FOR);
-        self.member(|member| {
-            let settled = moves.settled.iter().filter_map(|id| member.rows.get_key_value(id));
-            let freed = settled.filter(|(id, record)| {
-                let loosened = moves.freeing.contains(*id) || record.strictest() > record.admin.want;
-                loosened && record.is_held() && member.may_have_pins()
-            });
-            state.freed.extend(freed.map(|(id, record)| (id.clone(), (Instant::now(), record.clone()))));
-        });
-    }
-
-    /// Takes charge again of rows that a new worker has loaded from a pin that was gone by then.
-    /// A row that another change has claimed since is held by that change, not by our old pin.
-    pub(super) async fn take_back_freed(
-        &self,
-        state: &mut ReconcileState,
-        snapshot: &Snapshot,
-    ) -> Result<(), Failure> {
-        let loaded = self.loaded_from_old_pins(state, snapshot);
-        if loaded.is_empty() {
-            return Ok(());
-        }
-        let unless_claimed = async {
-            let others = self.session.others().await?;
-            for (stage, intent) in loaded {
-                if !others
-                    .iter()
-                    .any(|other| other.claims_row(self.name(), &intent.row, intent.before.condition.address))
-                {
-                    self.intend(stage, snapshot, vec![intent]);
-                }
-            }
-            Ok(())
-        };
-        self.session.ledger.exclusively(unless_claimed).await
-    }
-
-    fn loaded_from_old_pins(&self, state: &mut ReconcileState, snapshot: &Snapshot) -> Vec<(Stage, Intent)> {
-        let mut found = Vec::new();
-        for (id, (at, held)) in std::mem::take(&mut state.freed) {
-            let unchanged = |now: &RowRecord| {
-                now.last_step == held.last_step && now.from.is_none() && now.admin.want == held.admin.want
-            };
-            if at.elapsed() > FREED_FOR || !self.member(|member| member.rows.get(&id).is_some_and(unchanged))
-            {
-                continue;
-            }
-            let loaded = snapshot
-                .rows
-                .get(&id)
-                .is_some_and(|row| row.bits.own() > held.admin.want && !row.bits.config_disabled());
-            // A reload that began after the row was let go has a reason of its own to hold it.
-            if loaded && at.elapsed() < snapshot.uptime + super::reloads::LONGEST_RELOAD {
-                let stage = match held.lifecycle {
-                    RowLifecycle::Restoring => Stage::Undo(held.admin.owner),
-                    _ => Stage::Do(held.last_step),
-                };
-                found.push((stage, intents::as_recorded(&id, &held)));
-            } else {
-                state.freed.insert(id, (at, held));
-            }
-        }
-        found
     }
 }
 

@@ -5,7 +5,7 @@ use std::{convert::Infallible, time::Duration};
 use tokio::time::Instant;
 
 use super::NodeReconciler;
-use crate::model::{Event, Processes};
+use crate::model::{Event, Processes, Worker};
 
 /// How long a reload may take before we stop hurrying.
 pub const LONGEST_RELOAD: Duration = Duration::from_secs(30);
@@ -13,6 +13,9 @@ pub const LONGEST_RELOAD: Duration = Duration::from_secs(30);
 #[derive(Clone, Default)]
 pub enum MasterSignal {
     #[default]
+    Unasked,
+
+    /// It has not answered so far, as a master does not while it reloads.
     Silent,
     Reloading(Instant),
     Running(Instant, Processes),
@@ -34,9 +37,27 @@ impl NodeReconciler {
             MasterSignal::Running(since, found) if known.is_some_and(|pid| !found.workers.contains(&pid)) => {
                 (since, Duration::from_secs(2))
             }
-            MasterSignal::Running(..) | MasterSignal::Silent => return None,
+            _ => return None,
         };
         Some(since.elapsed()).filter(|elapsed| *elapsed < limit)
+    }
+
+    /// The same for a verdict, which a reload that began before we listened could make false too.
+    pub async fn is_reloading(&self, worker: Worker) -> bool {
+        match self.master.get() {
+            _ if self.node().master_socket.is_none() => false,
+            MasterSignal::Unasked => true,
+            _ if self.reloading_for().is_some() => true,
+            MasterSignal::Running(..) => false,
+            MasterSignal::Silent | MasterSignal::Reloading(_) => {
+                self.node().has_shell()
+                    && self
+                        .remote
+                        .processes()
+                        .await
+                        .is_ok_and(|running| running.is_being_replaced(worker.pid))
+            }
+        }
     }
 
     pub async fn listen_for_reloads(&self) -> Infallible {
@@ -57,17 +78,18 @@ impl NodeReconciler {
                     lost = Instant::now();
                     self.master.set(MasterSignal::Reloading(lost));
                 }
-                Err(error)
-                    if before.is_none()
-                        && self.remote.worker.last().is_some()
-                        && !std::mem::replace(&mut said, true) =>
-                {
-                    self.session.note(
-                        self.name(),
-                        format!(
-                            "the master socket does not answer, so reloads are found by polling: {error}"
-                        ),
-                    );
+                Err(error) if before.is_none() => {
+                    if matches!(self.master.get(), MasterSignal::Unasked) {
+                        self.master.set(MasterSignal::Silent);
+                    }
+                    if self.remote.worker.last().is_some() && !std::mem::replace(&mut said, true) {
+                        self.session.note(
+                            self.name(),
+                            format!(
+                                "the master socket does not answer, so reloads are found by polling: {error}"
+                            ),
+                        );
+                    }
                 }
                 Err(_) => {}
             }

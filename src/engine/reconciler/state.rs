@@ -8,11 +8,11 @@ use std::{
 use jiff::Timestamp;
 use tokio::time::Instant;
 
-use super::{doubt::Suspicion, pins::Pinned};
+use super::{doubt::EarlierWriters, pins::Pinned};
 use crate::{
-    change::{Change, Member, RowRecord},
+    change::{Change, Hold, Member},
     decide::{fitness::Evidence, outage::Frontends},
-    model::{Command, RowId, Worker},
+    model::{Cause, Command, HoldId, RowId, Worker},
 };
 
 const MOST_STRIKES: usize = 5;
@@ -32,13 +32,16 @@ pub struct ReconcileState {
     pub lapsed: BTreeSet<RowId>,
     pub pinned: Option<Pinned>,
     pub pin_failure_told: bool,
-    /// Rows that have been let go or loosened, as they were held. A reload that was under way brings them back.
-    pub freed: BTreeMap<RowId, (Instant, RowRecord)>,
+    /// What has been let go or loosened, as it was held. A reload that was under way brings it back.
+    pub just_let_go: BTreeMap<HoldId, (Instant, Hold)>,
+    /// Rows whose repair would empty their backends, and why and when the first of them lapsed.
+    pub withheld: BTreeSet<RowId>,
+    pub withheld_since: Option<(Cause, Timestamp)>,
     /// How many rows were waiting for checks, and since when no fewer.
     pub returning: Option<(usize, Instant)>,
     pub strikes: BTreeMap<RowId, Vec<Instant>>,
     pub contested: BTreeSet<RowId>,
-    pub suspicion: Option<Suspicion>,
+    pub earlier_writers: Option<EarlierWriters>,
     /// Other people's states that a write of ours has lowered.
     pub put_back: Vec<Command>,
     /// The worker that `evidence` and `frontends` are about.
@@ -55,7 +58,7 @@ impl ReconcileState {
             worker,
             current_at: at,
             read_at: at,
-            suspicion: Suspicion::of(change, member),
+            earlier_writers: EarlierWriters::of(change, member),
             ..Self::default()
         }
     }

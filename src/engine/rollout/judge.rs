@@ -1,4 +1,4 @@
-//! The end of a run. Unknown is never done: whatever the waves said, every node is read and judged again.
+//! The end of a move. Unknown is never done: whatever the waves said, every node is read and judged again.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -14,7 +14,7 @@ use crate::{
     change::{Change, Member},
     decide::{
         idle::{OldSessions, Sessions, Subject},
-        verdict::{self, Observed, Problem, Verdict},
+        verdict::{self, Observed, Problem, Scope, Verdict},
     },
     engine::{
         Failure, evidence,
@@ -28,24 +28,25 @@ use crate::{
 };
 
 const RELOAD_POLL: Duration = Duration::from_millis(50);
-/// A node that never comes to rest is judged as it is.
+/// A node that never comes to rest is judged as it is, unless a reload is the reason.
 const LONGEST_UNREST: Duration = Duration::from_secs(60);
 
 impl Rollout<'_> {
     /// The run's stages that take rows out.
     fn taking_out(&self) -> impl Iterator<Item = &StagePlan> {
-        self.prepared.plan.stages.iter().filter(|it| matches!(it.stage, Stage::Do(_)))
+        self.plan.stages.iter().filter(|it| matches!(it.stage, Stage::Do(_)))
     }
 
     /// Those that promise idle rows: `drain --wait`.
     fn waited_drains(&self) -> impl Iterator<Item = &StagePlan> {
-        let drains = |it: &StagePlan| self.prepared.change.step(it.stage.step()).step.kind == StepKind::Drain;
+        let drains = |it: &StagePlan| self.draft.change.step(it.stage.step()).step.kind == StepKind::Drain;
         self.taking_out().filter(move |it| it.options.wait.is_some() && drains(it))
     }
 
-    /// Returns the summary, and whether a restore is over.
-    pub(super) async fn judge(&self, rolled: Result<(), Halt>) -> (Summary, bool) {
-        let (cx, scope) = (self.cx(), &self.prepared.scope);
+    /// Returns the summary, and whether a restore is over. In a job, only the last verdict is about every batch.
+    pub async fn judge(&self, rolled: Result<(), Halt>, is_last: bool) -> (Summary, bool) {
+        let batch_began = self.draft.change.job.as_ref().filter(|_| !is_last).map(|job| job.batch_began);
+        let (cx, scope) = (self.cx(), &self.draft.scope.clone().since(batch_began));
         let sound =
             || self.reconcilers.all().into_iter().filter(|reconciler| !self.has_failed(reconciler.name()));
         // A sticky client may have come back to a node of an earlier wave.
@@ -71,14 +72,27 @@ impl Rollout<'_> {
 
         let change = cx.up_to_date(self.ledger().read(Clone::clone), scope);
         let members = change.members.values().filter(|member| scope.covers(&change, member));
-        let judged =
-            join_all(members.map(|member| self.judge_node(&change, member, passes.get(&member.node.name))))
-                .await;
+        let judged = join_all(
+            members.map(|member| self.judge_node(&change, scope, member, passes.get(&member.node.name))),
+        )
+        .await;
         let sessions: Vec<_> = judged.iter().filter_map(|(_, _, sessions)| sessions.clone()).collect();
-        let verdict = Verdict(judged.into_iter().map(|(name, problems, _)| (name, problems)).collect());
+        let mut verdict = Verdict(judged.into_iter().map(|(name, problems, _)| (name, problems)).collect());
 
-        let interrupted = self.session.halt.is_cancelled();
-        let matters = |name: &NodeName| change.part.is_none() || self.prepared.plan.nodes.contains(name);
+        if verdict.outcome() != Outcome::Done
+            && let Ok(others) = self.session.others().await
+        {
+            verdict.excuse(&change, &others);
+        }
+        for (name, problems) in verdict.0.iter_mut().filter(|_| is_last && rolled.is_ok()) {
+            let seen = cx.fleet.remote(&change.members[name].node).worker.last();
+            problems.extend(
+                change.roll().zip(seen).into_iter().flat_map(|(job, seen)| verdict::missed_by(job, &seen)),
+            );
+        }
+
+        let interrupted = self.session.halt.get().is_cancelled();
+        let matters = |name: &NodeName| change.part.is_none() || self.plan.nodes.contains(name);
         let beyond_restore = verdict
             .0
             .iter()
@@ -90,23 +104,21 @@ impl Rollout<'_> {
             && !interrupted
             && beyond_restore
             && plan::stages(&change).is_empty();
-        let turns_back = matches!(rolled, Err(Halt::TurnBack(_)));
         let (outcome, stopped_by) = match rolled {
-            Err(Halt::Stopped(why) | Halt::TurnBack(why)) => (Outcome::Incomplete, Some(why)),
-            Err(Halt::Interrupted) => (Outcome::Interrupted, None),
+            Err(halt) => halt.ending(),
             Ok(()) if interrupted => (Outcome::Interrupted, None),
             Ok(()) => (verdict.outcome(), None),
         };
         let summary = Summary {
             outcome,
             nodes: verdict.0.len(),
-            rows_changed: self.rows_changed.get(),
+
             sessions: sessions.iter().map(Sessions::open).sum(),
             old_workers_counted: sessions.iter().all(|it| matches!(it.old, OldSessions::Counted(_))),
-            elapsed_ms: 0,
+
             stopped_by,
-            turns_back,
             problems: verdict.summary(),
+            ..Summary::default()
         };
         (summary, restored)
     }
@@ -115,6 +127,7 @@ impl Rollout<'_> {
     async fn judge_node(
         &self,
         change: &Change,
+        scope: &Scope,
         member: &Member,
         last_pass: Option<&Result<Observation, Failure>>,
     ) -> (NodeName, Vec<Problem>, Option<Sessions>) {
@@ -139,7 +152,7 @@ impl Rollout<'_> {
             }
             Ok((observed, sessions))
         };
-        let (observed, sessions) = match (self.unless_halted(Box::pin(gather)).await, &failure) {
+        let (observed, sessions) = match (self.session.unless_halted(Box::pin(gather)).await, &failure) {
             (Ok(Ok(gathered)), _) => gathered,
             (Ok(Err(why)), _) => return (name.clone(), vec![Problem::Failed(why)], None),
             (Err(_), Some(why)) => return (name.clone(), vec![Problem::Failed(why.clone())], None),
@@ -152,7 +165,7 @@ impl Rollout<'_> {
         if let Some((sessions, planned)) = observed.in_use.clone().zip(self.waited_drains().last()) {
             self.fail(planned.stage, name, Problem::InUse(sessions).into());
         }
-        (name.clone(), verdict::problems(change, &self.prepared.scope, member, &observed), sessions)
+        (name.clone(), verdict::problems(change, scope, member, &observed), sessions)
     }
 
     async fn sessions(
@@ -187,11 +200,16 @@ async fn last_pass(
             drop(reconciler.unless_halted(reconciler.in_transit.lock()).await?);
             let snapshot =
                 reconciler.settle(std::mem::replace(&mut freshness, Freshness::Fresh)).await?.snapshot;
-            let busy = reconciler.reloading_for().is_some()
+            let reloading = reconciler.unless_halted(reconciler.is_reloading(snapshot.worker)).await?;
+            let busy = reloading
                 || stage::follow_up(reconciler, &snapshot).await?
                 || reconciler.in_transit.try_lock().is_err();
             if !busy || began.elapsed() > LONGEST_UNREST {
-                return Ok(Observation::Up(snapshot));
+                return if reloading {
+                    Err(Problem::Reloading.into())
+                } else {
+                    Ok(Observation::Up(snapshot))
+                };
             }
             reconciler.sleep(RELOAD_POLL).await?;
         }

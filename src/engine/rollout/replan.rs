@@ -12,7 +12,7 @@ use crate::{
 
 impl Rollout<'_> {
     pub(super) fn options_of(&self, stage: Stage) -> Options {
-        let planned = &self.prepared.plan.stages;
+        let planned = &self.plan.stages;
         match planned.iter().find(|it| it.stage == stage) {
             Some(same) => same.options.clone(),
             None => self
@@ -23,11 +23,9 @@ impl Rollout<'_> {
 
     /// `None` if nothing is left but nodes that have failed.
     pub(super) async fn replan(&self) -> Result<Option<Plan>, Halt> {
-        let (cx, ledger, scope) = (self.cx(), self.ledger(), &self.prepared.scope);
+        let (cx, ledger, scope) = (self.cx(), self.ledger(), &self.draft.scope);
         cx.refresh_inventory().await;
-        self.reconcilers.follow_definitions().await;
-        ledger.record_all(ledger.read(|change| cx.news(change, scope, true)));
-        self.reconcilers.follow_departures().await;
+        self.reconcilers.follow_inventory(scope, true).await;
         let change = ledger.read(Clone::clone);
         let stages: Vec<_> = prepare::stages_left(&change, scope)
             .into_iter()
@@ -45,8 +43,7 @@ impl Rollout<'_> {
             .await;
         let others = self.session.others().await.map_err(Halt::because)?;
         self.has_rivals.set(!others.is_empty());
-        prepare::no_conflict(&others, &change, stages.iter().map(|(stage, _)| *stage), &observations)
-            .map_err(Halt::because)?;
+
         let mut unreachable = BTreeMap::new();
         for name in left().map(|node| &node.name) {
             let why = match self.failed.borrow().get(name) {
@@ -55,7 +52,7 @@ impl Rollout<'_> {
             };
             unreachable.extend(why.map(|why| (name.clone(), why)));
         }
-        let (inventory, holds_everything) = (cx.inventory(), self.session.only.is_none());
+        let (inventory, holds_everything) = (cx.inventory(), self.draft.only.is_none());
         let inputs = Inputs {
             site: inventory.site(),
             change: &change,
@@ -64,7 +61,7 @@ impl Rollout<'_> {
             unreachable,
             holds_everything,
         };
-        let plan = Plan::new(inputs, stages);
+        let plan = Plan::new(inputs, stages).map_err(Halt::because)?;
         if !plan.refusals.is_empty() {
             return Err(Halt::because(Objection(plan.refusals)));
         }

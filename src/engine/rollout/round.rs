@@ -10,7 +10,7 @@ use crate::{
     decide::idle::Subject,
     engine::{
         Failure,
-        gates::Occasion,
+        gates::GateContext,
         pace::{Halt, Work},
         reconciler::NodeReconciler,
         stage::{self, StageEnd, StageWork, Turn},
@@ -150,10 +150,10 @@ impl Work for Round<'_> {
             let gates = rollout.gates.hold_for(
                 ramp.interval,
                 options,
-                Occasion::new(&rollout.session.key.id, "in the ramp"),
+                GateContext::new(&rollout.session.key.id, "in the ramp"),
             );
-            rollout.unless_halted(gates).await?.inspect_err(|halt| self.halt_every_lane(halt))?;
-            rollout.unless_halted(rollout.cx().steering.unpaused()).await?;
+            rollout.session.unless_halted(gates).await?.inspect_err(|halt| self.halt_every_lane(halt))?;
+            rollout.session.unless_halted(rollout.cx().steering.unpaused()).await?;
             self.halted.borrow().clone().map_or(Ok(()), Err)?;
             let advance = async |node: &NodeName| {
                 let reconciler = rollout.reconcilers.of(node);

@@ -7,7 +7,7 @@ use tokio::{task::JoinHandle, time::Instant};
 
 use super::{Rollout, round::Round};
 use crate::{
-    engine::{gates::Occasion, pace::Halt},
+    engine::{gates::GateContext, pace::Halt},
     events::{NodeNews, RunNews},
     model::{Observation, Stage},
     node::RemoteNode,
@@ -23,21 +23,20 @@ impl Round<'_> {
         let remotes =
             Vec::from_iter(wave.nodes.iter().map(|name| rollout.reconcilers.of(name).remote.clone()));
         let meanwhile = |since| drop(refresh(&remotes, Some(since)));
-        let mut occasion = Occasion {
+        let mut context = GateContext {
             meanwhile: &meanwhile,
-            ..Occasion::new(&rollout.session.key.id, format!("before wave {number}"))
+            ..GateContext::new(&rollout.session.key.id, format!("before wave {number}"))
         };
-        occasion.environment.extend([
+        context.environment.extend([
             ("HAFLEET_WAVE", number.to_string()),
             ("HAFLEET_WAVES", of.to_string()),
             ("HAFLEET_ZONE", wave.zone.to_string()),
         ]);
-        let options =
-            if stage.options.ungated_waves { &stage.options.without_gates() } else { &stage.options };
-        let since = rollout.gates.pass(options, occasion).await?;
+        let options = if rollout.draft.gates_waves { &stage.options } else { &stage.options.without_gates() };
+        let since = rollout.gates.pass(options, context).await?;
         let findings = match rollout.ledger().read(|change| plan::is_shutdown(change, stage.stage)) {
             true => rollout.shutdown_guards(stage.stage).await?,
-            false => rollout.row_guards(stage, &remotes, since).await,
+            false => rollout.row_guards(stage.stage, &remotes, since).await?,
         };
         findings.unless_allowed(&stage.options.allow).map_err(Halt::because)
     }
@@ -49,7 +48,6 @@ impl Rollout<'_> {
     pub(super) async fn last_gate(&self) -> Result<Option<Instant>, Halt> {
         let restoring = self.ledger().read(|change| change.restore_options().cloned());
         let rolled = self
-            .prepared
             .plan
             .stages
             .last()
@@ -62,10 +60,12 @@ impl Rollout<'_> {
                     self.cx().sink.progress(None, format!("the waves are over; the gates go on for {soak}"))
                 });
                 self.cx().sink.run(RunNews::Until(Some(self.cx().clock.now() + soak.0)));
-                self.gates.hold_for(soak, &options, Occasion::new(change, "after the last wave")).await
+                self.gates.hold_for(soak, &options, GateContext::new(change, "after the last wave")).await
             }
             None => {
-                self.gates.pass(&options.without_gates(), Occasion::new(change, "after the last wave")).await
+                self.gates
+                    .pass(&options.without_gates(), GateContext::new(change, "after the last wave"))
+                    .await
             }
         }
     }
@@ -93,19 +93,24 @@ impl Rollout<'_> {
 
     async fn row_guards(
         &self,
-        StagePlan { stage, options, .. }: &StagePlan,
+        stage: Stage,
         remotes: &[Arc<RemoteNode>],
         since: Option<Instant>,
-    ) -> Findings {
+    ) -> Result<Findings, Halt> {
         let _ = tokio::time::timeout(STRAGGLER, futures::future::join_all(refresh(remotes, since))).await;
+        let others = if self.has_rivals.get() {
+            self.session.others().await.map_err(Halt::because)?
+        } else {
+            Vec::new()
+        };
         let (mut findings, limits) = (Findings::default(), &self.cx().inventory().guards);
         for remote in remotes {
             let Some(snapshot) = remote.worker.last() else { continue };
             self.ledger().read(|change| {
-                findings.check(limits, &Proposal::of(change, *stage, options, &remote.node.name, &snapshot))
+                findings.check(limits, &Proposal::of(change, stage, &remote.node.name, &snapshot), &others)
             });
         }
-        findings
+        Ok(findings)
     }
 }
 

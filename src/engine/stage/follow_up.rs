@@ -2,11 +2,11 @@
 //! HAProxy that has been started, or that is new in the zone.
 
 use super::{
-    new_rows::{adopt_new_rows, release_vacated},
+    new_rows::{adopt_new_rows, let_slots_go},
     shut_down,
 };
 use crate::{
-    change::claims::{Against, Wanted},
+    change::claims::Clashes,
     engine::{
         Failure,
         failure::Undone,
@@ -18,7 +18,7 @@ use crate::{
 
 /// Returns whether there was anything to do. Every node's poll has room for this future, so what is rare is boxed.
 pub async fn follow_up(reconciler: &NodeReconciler, snapshot: &Snapshot) -> Result<bool, Failure> {
-    let released = release_vacated(reconciler, snapshot);
+    let released = Box::pin(let_slots_go(reconciler, snapshot)).await?;
     let mut acted = match Box::pin(adopt_new_rows(reconciler, snapshot)).await {
         // The guards may allow it once the old slot is back.
         Err(Failure::Undone { .. }) if released => return Ok(true),
@@ -80,13 +80,14 @@ async fn stop(reconciler: &NodeReconciler, step: StepNo) -> Result<(), Failure> 
             .unless_halted(session.cx.fleet.survey(&session.cx.with_peers(Vec::new(), [node])))
             .await?;
         let (change, others) = (session.ledger.read(Clone::clone), session.others().await?);
-        let others = || others.iter().map(AsRef::as_ref);
-        Wanted { rows: Vec::new(), nodes: vec![node.name.clone()] }.check(others(), Against::Claims)?;
+        let mut clashes = Clashes::default();
+        clashes.check_node(&node.name, &others);
+        clashes.into_result()?;
         let mut findings = Findings::default();
         findings.check_shutdown(
             session.cx.inventory().site(),
             &[node],
-            &Vec::from_iter(others().chain([&change])),
+            &Vec::from_iter(others.iter().map(AsRef::as_ref).chain([&change])),
             &observations,
         );
         findings.unless_allowed(&options.allow)?;

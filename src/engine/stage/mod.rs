@@ -1,5 +1,6 @@
 //! What a wave does on one node. It only says what is desired, and when; the reconciler acts.
 
+mod claim;
 mod follow_up;
 mod new_rows;
 pub mod ramp;
@@ -100,7 +101,9 @@ async fn shut_down(reconciler: &NodeReconciler, step: StepNo, options: &Options)
 }
 
 async fn bring_back(reconciler: &NodeReconciler, step: StepNo, options: &Options) -> Result<(), Failure> {
-    let serving = || Serving::new(reconciler.session.check_timeout);
+    let serving = || Serving::new(reconciler.session.check_timeout.get());
+    // A roll's command may have outlived its run.
+    reconciler.await_earlier_commands().await?;
     match reconciler.pursue(step, serving()).await {
         // Some listeners cannot be enabled again, and only a new process has them open.
         Err(Failure::Goal(Obstacle::CannotReopen(frontends))) => {

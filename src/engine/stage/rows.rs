@@ -1,79 +1,41 @@
-//! A step about rows, on one node: check the guards and the claims, and record what is desired.
+//! A step about rows, on one node.
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
-use super::{StageEnd, StageWork, Turn, ramp};
+use tokio::time::Instant;
+
+use super::{
+    StageEnd, StageWork, Turn,
+    claim::{claim, guard, propose},
+    ramp,
+};
 use crate::{
-    change::claims::{Against, Wanted},
+    change::{
+        Hold, Lifecycle,
+        claims::{Against, Clashes},
+    },
     decide::{
         goal::{ConfigPaused, Drained},
-        intents, verdict, weights,
+        intents,
+        sharing::Sharing,
+        verdict, weights,
     },
     engine::{
         Failure,
         reconciler::{Freshness, NodeReconciler},
     },
-    model::{Admin, Intent, Options, RampPoint, RowId, Snapshot, Stage, StepKind, StepNo},
-    plan::{Proposal, guards::Findings},
+    model::{Admin, Field, Intent, Options, RampPoint, RowId, Snapshot, Stage, StepKind, StepNo},
+    plan::Proposal,
 };
 
-pub(super) fn propose<'a>(
-    reconciler: &'a NodeReconciler,
-    stage: Stage,
-    options: &Options,
-    snapshot: &'a Snapshot,
-) -> Proposal<'a> {
-    reconciler.session.ledger.read(|change| Proposal::of(change, stage, options, reconciler.name(), snapshot))
-}
+const ASK_AGAIN_AFTER: Duration = Duration::from_millis(200);
 
-pub(super) fn guard(
-    reconciler: &NodeReconciler,
-    proposal: &Proposal,
-    options: &Options,
-) -> Result<(), Failure> {
-    let mut findings = Findings::default();
-    findings.check(&reconciler.session.cx.inventory().guards, proposal);
-    Ok(findings.unless_allowed(&options.allow)?)
-}
-
-/// Records the proposal, unless another change has one of its rows that we do not hold already.
-pub(super) async fn claim(
-    reconciler: &NodeReconciler,
-    proposal: Proposal<'_>,
-    options: &Options,
-    against: Option<Against>,
-) -> Result<(), Failure> {
-    let (session, Proposal { stage, node, snapshot, intents, weighings, .. }) =
-        (&reconciler.session, proposal);
-    let moved =
-        intents.iter().filter(|intent| intent.to.max(intent.from) != Admin::Ready).map(|intent| &intent.row);
-    let new = session.ledger.read(|change| {
-        let new = moved.chain(weighings.iter().map(|it| &it.row)).filter(|row| !change.holds_row(node, row));
-        let placed =
-            |row: &RowId| (node.clone(), row.clone(), snapshot.rows.get(row).and_then(|it| it.address()));
-        Wanted { rows: new.map(placed).collect(), nodes: Vec::new() }
-    });
-    let record = || {
-        let ramp = options
-            .ramp
-            .as_ref()
-            .map(|ramp| reconciler.member(|member| weights::first_points(ramp, member, &intents, snapshot)));
-        reconciler.ramp(stage.step(), ramp.unwrap_or_default());
-        match weighings.is_empty() {
-            true => reconciler.intend(stage, snapshot, intents),
-            false => reconciler.weigh(stage, snapshot, weighings),
-        }
-    };
-    let Some(against) = against.filter(|_| !new.rows.is_empty()) else {
-        record();
-        return Ok(());
-    };
-    let checked = async {
-        new.check(session.others().await?.iter().map(AsRef::as_ref), against)?;
-        record();
-        Ok(())
-    };
-    session.ledger.exclusively(checked).await
+async fn look(reconciler: &NodeReconciler) -> Result<Arc<Snapshot>, Failure> {
+    match reconciler.converge(Freshness::Recent).await {
+        // This stage may be what takes back the wish that HAProxy refuses.
+        Err(Failure::NoEffect { .. }) => Ok(reconciler.remote.worker.read().await?),
+        pass => pass.map(|pass| pass.snapshot),
+    }
 }
 
 pub async fn move_rows(
@@ -81,73 +43,73 @@ pub async fn move_rows(
     work: &StageWork<'_>,
     kind: StepKind,
 ) -> Result<StageEnd, Failure> {
-    let StageWork { stage, options, .. } = *work;
+    let StageWork { stage, options, has_rivals, .. } = *work;
     let (step, forward) = (stage.step(), matches!(stage, Stage::Do(_)));
-    let look = async || match reconciler.converge(Freshness::Recent).await {
-        // This stage may be what takes back the wish that HAProxy refuses.
-        Err(Failure::NoEffect { .. }) => Ok(reconciler.remote.worker.read().await?),
-        pass => pass.map(|pass| pass.snapshot),
-    };
-    let mut before = look().await?;
-    if forward && options.pause_config && !propose(reconciler, stage, options, &before).is_empty() {
+    let is_ramping = || reconciler.member(|member| member.is_ramping(step));
+    let mut before = look(reconciler).await?;
+    if forward && options.pause_config && !propose(reconciler, stage, &before).intents.is_empty() {
         reconciler.pursue(step, ConfigPaused::default()).await?;
-        before = look().await?;
+        before = look(reconciler).await?;
     }
-    let proposal = propose(reconciler, stage, options, &before);
+
+    let proposal = propose(reconciler, stage, &before);
     let cuts = forward && options.cut_sessions && options.wait.is_some();
-    let moves = |intent: &Intent| {
-        cuts || before.rows.get(&intent.row).is_some_and(|row| intents::moves(intent, row.bits.own()))
-    };
+    let moves =
+        |intent: &Intent| cuts || before.rows.get(&intent.row).is_some_and(|row| intents::moves(intent, row));
     if work.turn == Turn::Idle
-        && (proposal.intents.iter().any(moves)
-            || proposal.reweighed().next().is_some()
-            || ramp::is_under_way(reconciler, step))
+        && (is_ramping() || moves_something(reconciler, work, &proposal, moves).await?)
     {
         return Ok(StageEnd::NeedsWave);
     }
-    guard(reconciler, &proposal, options)?;
-    let rows: BTreeSet<_> = proposal
-        .intents
-        .iter()
-        .map(|it| &it.row)
-        .chain(proposal.weighings.iter().map(|it| &it.row))
-        .cloned()
-        .collect();
-    let after = if forward && kind == StepKind::Maint && options.wait.is_some() && !rows.is_empty() {
-        carry_out(
-            reconciler,
-            work,
-            kind,
-            Proposal { intents: intents::draining_first(&proposal.intents), ..proposal },
-        )
-        .await?;
+    guard(reconciler, &proposal, options, has_rivals).await?;
+
+    let rows = BTreeSet::from_iter(proposal.intents.into_iter().map(|it| it.row));
+    let mut after = before.clone();
+    if forward && kind == StepKind::Maint && options.wait.is_some() && !rows.is_empty() {
+        carry_out(reconciler, work, kind, after, |intents| intents::draining_first(&intents)).await?;
         await_idleness(reconciler, step, options).await?;
-        carry_out(reconciler, work, kind, propose(reconciler, stage, options, &*look().await?)).await?
-    } else {
-        carry_out(reconciler, work, kind, proposal).await?
-    };
+        after = look(reconciler).await?;
+    }
+    after = carry_out(reconciler, work, kind, after, |intents| intents).await?;
     if forward && kind == StepKind::Drain {
         await_idleness(reconciler, step, options).await?;
     }
+
     // A ramp that was cut short ends here, unless this run is to go on with it.
-    let held = reconciler.member(|member| {
+    let out = reconciler.member(|member| {
+        let ramping = member.holds.of(Field::Ramp).keys();
         BTreeSet::from_iter(
-            member.rows.iter().filter(|(_, record)| record.is_held()).map(|(id, _)| id.clone()),
+            ramping.filter(|id| member.holds.get(id, Field::State).is_some_and(Hold::is_out)).cloned(),
         )
     });
-    let ours = |id: &RowId, ramp_step| ramp_step == step || rows.contains(id);
-    ramp::move_on(reconciler, step, |id, ramp| match held.contains(id) || options.ramp.is_none() {
-        true => ours(id, ramp.step).then_some(RampPoint::END),
-        false => (ramp.step != step && rows.contains(id)).then_some(ramp.point.share),
-    })
-    .await?;
+    let next = |id: &RowId, ramp_step, share| match out.contains(id) || options.ramp.is_none() {
+        true => (ramp_step == step || rows.contains(id)).then_some(RampPoint::END),
+        false => (ramp_step != step && rows.contains(id)).then_some(share),
+    };
+    ramp::move_on(reconciler, step, &after, next).await?;
+
     let state = |snapshot: &Snapshot, id| snapshot.rows.get(id).map(|row| (row.bits.own(), row.weight));
     let changed = rows.iter().filter(|id| state(&before, *id) != state(&after, *id)).count();
-    Ok(if ramp::is_under_way(reconciler, step) {
-        StageEnd::Ramping { changed }
-    } else {
-        StageEnd::Done { changed }
-    })
+    Ok(if is_ramping() { StageEnd::Ramping { changed } } else { StageEnd::Done { changed } })
+}
+
+/// A row that is passed on to another change stays as it is.
+async fn moves_something(
+    reconciler: &NodeReconciler,
+    work: &StageWork<'_>,
+    proposal: &Proposal<'_>,
+    moves: impl Fn(&Intent) -> bool,
+) -> Result<bool, Failure> {
+    let Proposal { stage, node, snapshot, .. } = *proposal;
+    let others = &if work.has_rivals { reconciler.session.others().await? } else { Vec::new() };
+    let fitted = reconciler.session.ledger.read(|change| {
+        Sharing { change, stage, node, others, against: Against::Claims }.fit(
+            proposal.intents.clone(),
+            snapshot,
+            &mut Clashes::default(),
+        )
+    });
+    Ok(fitted.iter().any(moves))
 }
 
 /// Waits for the sessions on the step's rows, if the options ask for it. Those that remain fail a
@@ -163,40 +125,56 @@ pub async fn await_idleness(
     reconciler.pursue(step, Drained::new(rows, limit, options.cut_sessions, required)).await
 }
 
-/// Records the proposal, and returns the snapshot that shows it fulfilled.
+/// Records the stage's intents, as `shape` has them, and returns the snapshot that shows them fulfilled.
 async fn carry_out(
     reconciler: &NodeReconciler,
     work: &StageWork<'_>,
     kind: StepKind,
-    proposal: Proposal<'_>,
+    mut snapshot: Arc<Snapshot>,
+    shape: fn(Vec<Intent>) -> Vec<Intent>,
 ) -> Result<Arc<Snapshot>, Failure> {
-    let (session, stage) = (&reconciler.session, work.stage);
+    let (session, stage, began) = (&reconciler.session, work.stage, Instant::now());
     if let Stage::Do(step) = stage {
         session
             .ledger
-            .read(|change| verdict::selected_odd_row(&change.step(step).step.rows, proposal.snapshot))
+            .read(|change| verdict::selected_odd_row(&change.step(step).step.rows, &snapshot))
             .map_or(Ok(()), Err)?;
     }
-    // A holding step has claimed its rows ever since it began, so only an older change can have one.
-    // A `ready` claims nothing before it gets here.
-    let against = match (stage, kind) {
-        (Stage::Do(_), StepKind::Ready) | (Stage::Undo(_), _) => Some(Against::Claims),
-        (Stage::Do(_), _) => work.has_rivals.then_some(Against::Holds),
+    // A holding step has claimed its rows ever since it began. A `ready` claims nothing before it gets here.
+    let against = if matches!(stage, Stage::Do(_)) && kind != StepKind::Ready {
+        Against::Holds
+    } else {
+        Against::Claims
     };
     reconciler.working("writing");
-    let returning = Vec::from_iter(
-        proposal.intents.iter().filter(|intent| intent.to == Admin::Ready).map(|intent| intent.row.clone()),
-    );
-    claim(reconciler, proposal, work.options, against).await?;
+    let returning = loop {
+        let mut proposal = propose(reconciler, stage, &snapshot);
+        proposal.intents = shape(proposal.intents);
+        let returning = Vec::from_iter(
+            proposal.states().filter(|it| it.to.admin() == Admin::Ready).map(|it| it.row.clone()),
+        );
+        if let Some(ramp) = &work.options.ramp {
+            let first = reconciler
+                .member(|member| weights::first_points(ramp, &member.holds, &proposal.intents, &snapshot));
+            proposal.intents.extend(first);
+        }
+        match claim(reconciler, proposal, against, work.has_rivals).await {
+            Err(Failure::Claimed(conflict))
+                if conflict.will_pass && began.elapsed() < session.check_timeout.get() =>
+            {
+                reconciler.sleep(ASK_AGAIN_AFTER).await?
+            }
+            claimed => break claimed.map(|()| returning)?,
+        }
+        snapshot = look(reconciler).await?;
+    };
     let pass = reconciler.settle(Freshness::Recent).await?;
+    let is_kept = |hold: &Hold| hold.lifecycle == Lifecycle::Live && hold.want.admin() != Admin::Ready;
     let rows: Vec<_> = reconciler.member(|member| {
-        returning
-            .into_iter()
-            .filter(|id| member.rows.get(id).is_some_and(|record| record.admin.want != Admin::Ready))
-            .collect()
+        returning.into_iter().filter(|id| member.holds.get(id, Field::State).is_some_and(is_kept)).collect()
     });
     if !rows.is_empty() {
-        return Err(Failure::Kept { rows, limit: session.check_timeout });
+        return Err(Failure::Kept { rows, limit: session.check_timeout.get() });
     }
     pass.unpinned.map_or(Ok(pass.snapshot), |cause| Err(cause.into()))
 }

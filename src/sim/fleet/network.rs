@@ -44,6 +44,10 @@ impl Network for SimNetwork {
             state.rolled.push((server.clone(), out));
             return Ok(shell::exits(0, ""));
         }
+        // A search for a command of an earlier run. None outlives the call above.
+        if environment.iter().any(|(name, _)| *name == "HAFLEET_WORD") {
+            return Ok(shell::exits(1, ""));
+        }
         let passed = state.now >= state.gate_fails_until;
         state.note(Happening::Gate { run: self.process.pid, passed });
         Ok(shell::exits(i32::from(!passed), ""))

@@ -1,0 +1,113 @@
+//! Intents beside other changes' holds. A roll shares a held row, the strictest state stands, and
+//! the row returns when the last change lets go. Any other overlap is a clash.
+
+use std::sync::Arc;
+
+use super::intents;
+use crate::{
+    change::{
+        Change, JobProgress,
+        claims::{Against, Clashes},
+    },
+    model::{Admin, Agent, Field, Intent, NodeName, Row, RowCondition, RowId, Snapshot, Stage, Value},
+};
+
+/// One change's place on one node, beside the other open changes.
+pub struct Sharing<'a> {
+    pub change: &'a Change,
+    pub stage: Stage,
+    pub node: &'a NodeName,
+    pub others: &'a [Arc<Change>],
+    pub against: Against,
+}
+
+/// Whether another change may join its holds: nothing of it is on the move.
+fn is_at_rest(other: &Change) -> bool {
+    other.restore_options().is_none()
+        && other.live_steps().all(|it| it.pending.is_empty())
+        && other.roll().is_none_or(JobProgress::has_failed)
+}
+
+/// The state that the change keeps the row in, or is on its way to for a command.
+pub fn kept_in(other: &Change, node: &NodeName, row: &RowId) -> Admin {
+    match other.holds_on(node).and_then(|holds| holds.live(row, Field::State)) {
+        Some(hold) if hold.is_leaving() => Admin::Ready,
+        Some(hold) if other.step(hold.last_step).step.under_command => Admin::Maint,
+        hold => hold.map_or(Admin::Ready, |hold| hold.want.admin()),
+    }
+}
+
+impl Sharing<'_> {
+    /// Whether the intent has a field in hand that the change does not hold yet.
+    pub fn is_new(change: &Change, node: &NodeName, intent: &Intent) -> bool {
+        let in_service = Value::State(Admin::Ready);
+        (intent.from, intent.to) != (in_service, in_service)
+            && !change.holds_field(node, &intent.row, intent.field())
+    }
+
+    /// The intents as they have to be beside the others. What cannot be is added to `clashes`.
+    pub fn fit(&self, intents: Vec<Intent>, snapshot: &Snapshot, clashes: &mut Clashes) -> Vec<Intent> {
+        let mut fitted = Vec::new();
+        for mut intent in intents {
+            let (row, field) = (intent.row.clone(), intent.field());
+            let address = snapshot.rows.get(&row).and_then(Row::address);
+            let in_the_way = Vec::from_iter(self.others.iter().filter(|other| match self.against {
+                Against::Claims => other.claims(self.node, &row, field, address),
+                Against::Holds => other.holds_field(self.node, &row, field),
+            }));
+            // The weight is theirs to decide, so the row returns without a ramp.
+            if field == Field::Ramp && !in_the_way.is_empty() {
+                continue;
+            }
+            for other in &in_the_way {
+                if !self.share(&mut intent, other) {
+                    clashes.add(other, self.node, Some(&row));
+                }
+            }
+            let is_muted = |other: &&Arc<Change>| {
+                other
+                    .holds_on(self.node)
+                    .and_then(|it| it.live(&row, Field::Agent))
+                    .is_some_and(|it| !it.is_leaving())
+            };
+            if field == Field::State && in_the_way.iter().any(is_muted) {
+                fitted.push(intents::agent(&intent, Agent::Disabled));
+            }
+            fitted.push(intent);
+        }
+        fitted
+    }
+
+    /// Returns whether the intent can stand beside `other`, which has its field too.
+    fn share(&self, intent: &mut Intent, other: &Change) -> bool {
+        let ours = self.change.holds_on(self.node).and_then(|it| it.live(&intent.row, intent.field()));
+        let theirs = other
+            .holds_on(self.node)
+            .and_then(|it| it.live(&intent.row, Field::State))
+            .filter(|it| it.is_out());
+        let is_undo = matches!(self.stage, Stage::Undo(_));
+        let (from, to) = (intent.from.admin(), intent.to.admin());
+        match (ours.filter(|it| it.is_out()), theirs) {
+            _ if intent.field() != Field::State => ours.is_some(),
+            // Undoing a `ready` that found the row ready writes nothing, whoever has the row now.
+            _ if is_undo && from.max(to) == Admin::Ready => true,
+            // It has passed the row on, and writes no more.
+            (_, Some(theirs)) if theirs.passes && theirs.strictest() == theirs.want.admin() => true,
+            (_, Some(theirs)) if theirs.is_leaving() => false,
+            (Some(_), Some(_)) if is_undo => {
+                intent.to = Value::State(to.max(kept_in(other, self.node, &intent.row).min(from)));
+                intent.passes = intent.back_to.is_none();
+                true
+            }
+            (Some(ours), _) => is_undo || to >= ours.want.admin(),
+            (None, _) if is_undo || !self.change.step(self.stage.step()).step.under_command => false,
+            (None, theirs) => {
+                if let Some(theirs) = theirs {
+                    intent.baseline = theirs.baseline;
+                    intent.before = RowCondition { address: intent.before.address, ..theirs.before };
+                }
+                is_at_rest(other)
+            }
+        }
+    }
+}

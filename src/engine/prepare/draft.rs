@@ -1,0 +1,181 @@
+//! A move as records and stages, before any node has been read.
+
+use std::collections::BTreeMap;
+
+use crate::{
+    change::Change,
+    decide::verdict::Scope,
+    engine::Context,
+    model::{Ask, Event, Instruction, Node, NodeName, Options, Record, Stage, Step, StepNo},
+    plan,
+};
+
+pub struct Draft {
+    /// The change as it will be once `opening` is recorded.
+    pub change: Change,
+    /// The change's revision before that.
+    pub revision: usize,
+    pub opening: Vec<Event>,
+    pub scope: Scope,
+    pub stages: Vec<(Stage, Options)>,
+    /// The step whose rows alone are moved.
+    pub only: Option<StepNo>,
+    pub adds_steps: bool,
+    /// Whether the operator's gates run before each wave.
+    pub gates_waves: bool,
+}
+
+/// The stages that a run with this scope has yet to carry out.
+pub fn stages_left(change: &Change, scope: &Scope) -> Vec<Stage> {
+    plan::stages(change)
+        .into_iter()
+        .filter(|stage| !matches!(stage, Stage::Do(step) if !scope.has(*step)))
+        .collect()
+}
+
+/// The options of a stage that the command line did not name: its own, at the pace of `run` and
+/// behind its gates too.
+pub fn options_beside(change: &Change, stage: Stage, run: Option<&Options>) -> Options {
+    let own =
+        change.restore_options().cloned().unwrap_or_else(|| change.step(stage.step()).step.options.clone());
+    let Some(run) = run else { return own };
+    let both = |own: &[String], added: &[String]| {
+        own.iter().chain(added.iter().filter(|it| !own.contains(it))).cloned().collect()
+    };
+    let gated = !run.gates.is_empty() || !run.gate_queries.is_empty();
+    Options {
+        wave: run.wave.clone(),
+        interval: run.interval,
+        rate: run.rate,
+        gates: both(&own.gates, &run.gates),
+        gate_queries: both(&own.gate_queries, &run.gate_queries),
+        gate_timeout: if gated { run.gate_timeout } else { own.gate_timeout },
+        ..own
+    }
+}
+
+/// A step that goes on from earlier ones keeps their nodes, whatever the inventory lists by now.
+fn step(cx: &Context, change: &Change, ask: &Ask, number: StepNo) -> Event {
+    let goes_on = ask.repeats.is_some() || change.job.as_ref().is_some_and(|job| job.position > 0);
+    let members =
+        change.members.values().map(|member| &member.node).filter(|node| goes_on && ask.select.matches(node));
+    let listed = if ask.repeats.is_some() { Vec::new() } else { cx.inventory().select(&ask.select) };
+    let mut ask = ask.clone();
+    ask.except_nodes.extend(change.job.iter().flat_map(|job| job.released.clone()));
+    let nodes = BTreeMap::from_iter(members.cloned().chain(listed).map(|node| (node.name.clone(), node)));
+    let nodes = nodes.into_values().filter(|node| !ask.except_nodes.contains(&node.name)).collect();
+    Event::Step { step: Step { number, operator: cx.operator.clone(), nodes, ask }.into() }
+}
+
+impl Draft {
+    /// `opening` is recorded before the move's own records. A change that `is_watched` is enforced whole.
+    pub fn new(
+        cx: &Context,
+        change: Change,
+        opening: Vec<Event>,
+        a_move: &Instruction,
+        is_watched: bool,
+    ) -> Self {
+        let (revision, scope) = (change.revision, Scope::whole());
+        let mut draft = Self {
+            change,
+            revision,
+            opening: Vec::new(),
+            scope,
+            stages: Vec::new(),
+            only: None,
+            adds_steps: false,
+            gates_waves: true,
+        };
+        draft.record(cx, opening);
+        let change = &draft.change;
+        let (scope, records) = match a_move {
+            Instruction::Hold { asks } => {
+                let is_new = asks.iter().all(|ask| ask.repeats.is_none());
+                draft.only =
+                    Some(change.next_step()).filter(|_| is_new && change.id.is_adhoc() && !is_watched);
+                draft.adds_steps = true;
+                let steps = asks
+                    .iter()
+                    .zip(change.next_step().0..)
+                    .map(|(ask, number)| step(cx, change, ask, StepNo(number)));
+                (Scope::of_next_steps(change, asks.len()), steps.collect())
+            }
+            Instruction::LetGo { part, reason, options, gates_waves } => {
+                draft.gates_waves = *gates_waves;
+                let (operator, reason, options) =
+                    (cx.operator.clone(), reason.clone(), Options::clone(options));
+                let scope =
+                    if part.is_some() { Scope::of_a_part(change) } else { Scope::of_the_rest(change) };
+                (scope, vec![Event::Restore { operator, reason, options, part: part.clone() }])
+            }
+            _ => (Scope::of_the_rest(change), Vec::new()),
+        };
+        draft.scope = scope;
+        draft.record(cx, records);
+        draft.record(cx, cx.news(&draft.change, &draft.scope, true));
+        draft.find_stages(a_move);
+        draft
+    }
+
+    /// Leaves out pods that have ended.
+    pub async fn without_departed(mut self, cx: &Context, a_move: &Instruction) -> Self {
+        let departed = cx.departures(&self.change).await;
+        self.record(cx, departed.into_iter().map(|node| Event::Departed { node }).collect());
+        self.find_stages(a_move);
+        self
+    }
+
+    fn record(&mut self, cx: &Context, events: Vec<Event>) {
+        for event in events {
+            self.change.apply(&Record { at: cx.clock.now(), event: event.clone() });
+            self.opening.push(event);
+        }
+    }
+
+    fn find_stages(&mut self, a_move: &Instruction) {
+        let options_of = |stage: Stage| match a_move {
+            Instruction::Hold { asks } => options_beside(
+                &self.change,
+                stage,
+                asks.last().filter(|ask| ask.repeats.is_none()).map(|ask| &ask.options),
+            ),
+            Instruction::Finish { options } => {
+                let given = options.iter().find(|(step, _)| *step == stage.step());
+                given.map_or_else(|| options_beside(&self.change, stage, None), |(_, given)| given.clone())
+            }
+            _ => options_beside(&self.change, stage, None),
+        };
+        self.stages = stages_left(&self.change, &self.scope)
+            .into_iter()
+            .map(|stage| (stage, options_of(stage)))
+            .collect();
+    }
+
+    /// The nodes on which a stage has work.
+    pub fn selected(&self) -> BTreeMap<&NodeName, &Node> {
+        self.stages
+            .iter()
+            .flat_map(|(stage, _)| plan::nodes_of(&self.change, *stage))
+            .map(|node| (&node.name, node))
+            .collect()
+    }
+
+    /// The nodes to reconcile while the move lasts.
+    pub fn nodes(&self) -> Vec<Node> {
+        let selected = self.selected();
+        let kept = self.change.members.iter().filter(|(name, member)| {
+            selected.contains_key(name)
+                || self.change.load_before.contains_key(name)
+                || (self.only.is_none()
+                    && (member.holds() || member.doubt.is_some() || member.has_left_rows()))
+        });
+        kept.map(|(_, member)| member.node.clone()).collect()
+    }
+
+    /// The nodes that its shutdowns take out.
+    pub fn leaving(&self) -> impl Iterator<Item = &Node> {
+        let shutdowns = self.stages.iter().filter(|(stage, _)| plan::is_shutdown(&self.change, *stage));
+        shutdowns.flat_map(|(stage, _)| plan::nodes_of(&self.change, *stage))
+    }
+}

@@ -1,0 +1,154 @@
+//! A batch's command, run once for each of its machines or nodes while they are out.
+
+use std::time::Duration;
+
+use futures::{FutureExt, future::join_all};
+use tokio_util::sync::CancellationToken;
+
+use crate::{
+    engine::{
+        Failure, pace::Halt, reconciler::NodeReconciler, reconcilers::Reconcilers, session::ChangeSession,
+    },
+    model::{Batch, Event, RollKind, RunEnd, RunMark, ServerName, Target, text},
+    node::{NodeError, retry},
+    transport::{Output, TransportError, quote},
+};
+
+/// Succeeds if every command of the batch has, now or earlier.
+pub async fn run(reconcilers: &Reconcilers, batch: &Batch) -> Result<(), Halt> {
+    let ChangeSession { cx, ledger, .. } = &*reconcilers.session;
+    let (halt, over) = (reconcilers.session.halt.get(), CancellationToken::new());
+    if halt.is_cancelled() {
+        return Err(Halt::Interrupted);
+    }
+    let to_run =
+        || ledger.read(|change| Vec::from_iter(change.job.iter().flat_map(|job| job.to_run(batch)).cloned()));
+    let run = async |(place, planned): (usize, Target)| {
+        let (earlier, held) = ledger.read(|change| {
+            (change.job.as_ref().and_then(|job| job.run_of(&planned)).cloned(), change.as_held(&planned))
+        });
+        // Only the operator can say what has become of such a command.
+        if earlier.as_ref().is_some_and(|run| run.end == RunEnd::Unknown) {
+            return;
+        }
+        let Some(target) =
+            held.or(earlier.map(|run| run.target).filter(|it| !matches!(it, Target::Node { .. })))
+        else {
+            return ledger.record(Event::RunEnded {
+                target: planned,
+                end: RunEnd::Skipped,
+                output: "not run: it has left the fleet".into(),
+            });
+        };
+        let ran = match &target {
+            Target::Node { node } => on_node(&reconcilers.of(node), batch, &target).await,
+            Target::Name { server, .. } | Target::Address { server, .. } => {
+                here(&reconcilers.session, batch, place, server, &target).await
+            }
+        };
+        match ran {
+            Ok((end, output)) => ledger.record(Event::RunEnded { target, end, output }),
+            Err(Failure::Interrupted) => {}
+            Err(failure) => cx.sink.alarm(None, format!("{target}: the command has not run: {failure}")),
+        }
+    };
+    // A command is never cut short, so its machine has to stay held after an interruption too.
+    let go_on_repairing = async {
+        if over.run_until_cancelled(halt.cancelled()).await.is_some() && cx.stop.is_cancelled() {
+            reconcilers.outlast_interruptions().await;
+        }
+    };
+    futures::future::join(
+        join_all(to_run().into_iter().enumerate().map(run)).map(|_| over.cancel()),
+        go_on_repairing,
+    )
+    .await;
+    match to_run() {
+        _ if cx.stop.is_cancelled() => Err(Halt::Interrupted),
+        left if left.is_empty() => ledger.check().await.map_err(Halt::because),
+        left => Err(Halt::Stopped(format!("the command has not succeeded for {}", text::some_of(left, 6)))),
+    }
+}
+
+fn end_of(output: &Output) -> (RunEnd, String) {
+    match output.status() {
+        Some(0) => (RunEnd::Succeeded, output.tail()),
+        Some(status) => (RunEnd::Failed, format!("exit status {status}: {}", output.tail())),
+        None => (RunEnd::Failed, format!("ended by a signal: {}", output.tail())),
+    }
+}
+
+async fn here(
+    session: &ChangeSession,
+    batch: &Batch,
+    place: usize,
+    server: &ServerName,
+    target: &Target,
+) -> Result<(RunEnd, String), Failure> {
+    let ChangeSession { cx, ledger, key, .. } = session;
+    let environment = [
+        ("HAFLEET_SERVER", server.to_string()),
+        ("HAFLEET_ADDRESS", target.address().map(|address| address.to_string()).unwrap_or_default()),
+        ("HAFLEET_CHANGE", key.id.to_string()),
+        ("HAFLEET_BATCH", batch.number.to_string()),
+    ];
+    let word = format!(
+        "hafleet-command-{}-{}-{}-{place}.",
+        cx.pid,
+        ledger.holder.since.as_millisecond(),
+        batch.number
+    );
+    // The shell has to stay, with the word in its arguments, for as long as the command runs.
+    let line = format!(": {word}; (eval {}); exit $?", quote(&batch.command));
+    ledger.record(Event::RunStarted {
+        target: target.clone(),
+        boot: None,
+        mark: Some(RunMark { host: cx.host.clone(), word }),
+    });
+    ledger.check().await?;
+    Ok(match cx.fleet.network.run_here(&line, &environment, batch.timeout.0).await {
+        Ok(output) => end_of(&output),
+        Err(error) => (RunEnd::Failed, error.to_string()),
+    })
+}
+
+async fn on_node(
+    reconciler: &NodeReconciler,
+    batch: &Batch,
+    target: &Target,
+) -> Result<(RunEnd, String), Failure> {
+    let (remote, halt) = (&reconciler.remote, reconciler.session.halt.get());
+    let mut boot = None;
+    if batch.kind == RollKind::Reboots {
+        boot = Some(retry::briefly(remote.timeout, || remote.boot_id()).await?);
+    }
+    reconciler.working("running the command");
+    let deadline = tokio::time::Instant::now() + batch.timeout.0;
+    let started = Event::RunStarted { target: target.clone(), boot: boot.clone(), mark: None };
+    let run = reconciler.run_once(&batch.command, batch.number, batch.timeout.0, started);
+    let ended = |ran: Result<Output, NodeError>| match ran {
+        Ok(output) => end_of(&output),
+        Err(error @ NodeError::Transport(TransportError::TimedOut { .. })) => {
+            (RunEnd::Unknown, format!("{error}, and may still be running"))
+        }
+        Err(error) => (RunEnd::Unknown, error.to_string()),
+    };
+    let Some(before) = boot else { return Ok(ended(run.await?)) };
+
+    // The old boot may go on answering for a while, and the connection may hang when it goes.
+    let rebooted = async {
+        while !remote.boot_id().await.is_ok_and(|now| now != before) {
+            tokio::time::sleep(Duration::from_secs(1)).await;
+        }
+    };
+    let failed = async {
+        let (end, output) = ended(run.await?);
+        if end != RunEnd::Failed {
+            reconciler.working("awaiting a new boot");
+            halt.run_until_cancelled(tokio::time::sleep_until(deadline)).await.ok_or(Failure::Interrupted)?;
+            return Ok((RunEnd::Unknown, format!("no new boot in {}", batch.timeout)));
+        }
+        Ok((end, output))
+    };
+    tokio::select! { biased; ended = failed => ended, () = rebooted => Ok((RunEnd::Succeeded, "it has rebooted".into())) }
+}

@@ -1,0 +1,53 @@
+//! The checks between a proposal and its record: the guards, and other changes' claims.
+
+use crate::{
+    change::claims::{Against, Clashes},
+    decide::sharing::Sharing,
+    engine::{Failure, reconciler::NodeReconciler},
+    model::{Intent, Options, Snapshot, Stage},
+    plan::{Proposal, guards::Findings},
+};
+
+pub fn propose<'a>(reconciler: &'a NodeReconciler, stage: Stage, snapshot: &'a Snapshot) -> Proposal<'a> {
+    reconciler.session.ledger.read(|change| Proposal::of(change, stage, reconciler.name(), snapshot))
+}
+
+pub async fn guard(
+    reconciler: &NodeReconciler,
+    proposal: &Proposal<'_>,
+    options: &Options,
+    has_rivals: bool,
+) -> Result<(), Failure> {
+    let others = if has_rivals { reconciler.session.others().await? } else { Vec::new() };
+    let mut findings = Findings::default();
+    findings.check(&reconciler.session.cx.inventory().guards, proposal, &others);
+    Ok(findings.unless_allowed(&options.allow)?)
+}
+
+/// Records the proposal, as it has to be beside other changes. With no rivals, only a field that
+/// was not claimed when the run began can be another's.
+pub async fn claim(
+    reconciler: &NodeReconciler,
+    proposal: Proposal<'_>,
+    against: Against,
+    has_rivals: bool,
+) -> Result<(), Failure> {
+    let (session, Proposal { stage, node, snapshot, intents, .. }) = (&reconciler.session, proposal);
+    let is_unclaimed = |intent: &Intent| {
+        against == Against::Claims && session.ledger.read(|change| Sharing::is_new(change, node, intent))
+    };
+    if intents.is_empty() || !(has_rivals || intents.iter().any(is_unclaimed)) {
+        reconciler.intend(stage, snapshot, intents);
+        return Ok(());
+    }
+    let fitted = async {
+        let (others, mut clashes) = (&session.others().await?, Clashes::default());
+        let intents = session.ledger.read(|change| {
+            Sharing { change, stage, node, others, against }.fit(intents, snapshot, &mut clashes)
+        });
+        clashes.into_result()?;
+        reconciler.intend(stage, snapshot, intents);
+        Ok(())
+    };
+    session.ledger.exclusively(fitted).await
+}

@@ -1,0 +1,59 @@
+//! A change as a new volume carries it over.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
+
+use jiff::Timestamp;
+
+use super::{Form, Stored};
+use crate::{change::*, model::*};
+
+stored_struct! {
+    Change {
+        id: ChangeId, fleet: FleetName, steps: Vec<StepProgress>, members: BTreeMap<NodeName, Member>,
+        restoring: Option<Options>, part: Option<(Part, Options)>, #[serde(default)] to_reapply: BTreeSet<StepNo>,
+        job: Option<JobProgress>, #[serde(default)] was_a_job: bool, closed: Option<Closure>,
+        load_before: BTreeMap<NodeName, BTreeMap<ProxyName, Load>>, verified: Option<Timestamp>,
+        revision: usize, writer: Option<Holder>, cut_short: Vec<Holder>,
+    }
+    StepProgress {
+        step: Step, at: Timestamp, pending: BTreeSet<NodeName>, reached: BTreeSet<NodeName>,
+        forgotten: BTreeSet<NodeName>, ended: bool, #[serde(default)] turned_back: bool,
+    }
+    Member {
+        node: Node, holds: Holds, state_files: BTreeSet<String>, worker: Option<(Worker, Timestamp)>,
+        reloads: usize, config_paused: Option<StepNo>, outage: Option<Outage>,
+        #[serde(default)] returned: bool, doubt: Option<(Doubt, Timestamp)>,
+    }
+    Hold {
+        baseline: Value, want: Value, from: Option<Value>, before: RowCondition, owner: StepNo,
+        last_step: StepNo, earlier: Option<(StepNo, Value)>, lifecycle: Lifecycle, passes: bool,
+    }
+    Outage {
+        step: StepNo, by_hook: bool, frontends: Vec<ProxyName>, #[serde(default)] stuck_frontends: Vec<ProxyName>,
+        serving: Vec<ProxyName>, runtime: BTreeMap<RowId, RuntimeState>, stop: Option<Stop>,
+        state: OutageState, #[serde(default)] stopping_again: bool,
+    }
+    Stop { pids: Vec<u32>, worker: Option<Worker> }
+    JobProgress {
+        job: Arc<Job>, position: usize, batches_done: usize, batch_began: StepNo, runs: BTreeMap<String, Run>,
+        released: BTreeSet<NodeName>,
+    }
+    Run { target: Target, end: RunEnd, boot: Option<String>, mark: Option<RunMark> }
+}
+
+stored_enum! {
+    OutageState { Leaving, Stopped, Returning, Joining }
+}
+
+impl Stored for Holds {
+    type Form = Vec<(RowId, Form<Hold>)>;
+    fn store(self) -> Self::Form {
+        self.iter().map(|(row, hold)| (row.clone(), hold.clone().store())).collect()
+    }
+    fn load(form: Self::Form) -> Self {
+        Vec::<(RowId, Hold)>::load(form).into_iter().collect()
+    }
+}

@@ -1,0 +1,108 @@
+//! Every command that changes the fleet, as a pure function from the change to a list of
+//! instructions. The engine plays them. Nothing here writes, or decides that anything is done.
+
+pub mod back;
+pub mod drill;
+pub mod resume;
+pub mod roll;
+#[cfg(test)]
+mod tests;
+
+use std::sync::Arc;
+
+use crate::{
+    change::Change,
+    model::{Ask, ChangeId, Closure, Event, Instruction, Job, JobKind, Options, Period, RowFilter, StepKind},
+    plan::{StagePlan, guards::Findings},
+};
+
+/// Lays the command line over the options that something was started with.
+pub type Flags<'a> = &'a dyn Fn(Options) -> Options;
+
+#[derive(Default)]
+pub struct Program {
+    pub instructions: Vec<Instruction>,
+    /// Where to begin, which is always at a move.
+    pub start: usize,
+    /// Recorded before anything else.
+    pub opening: Vec<Event>,
+    /// It is the change's job, so the journal follows its position.
+    pub is_job: bool,
+    /// Each pattern or group as typed, with what it stands for. Each has to match a row.
+    pub words: Vec<(String, RowFilter)>,
+    /// What guards have found while the program was made.
+    pub findings: Findings,
+}
+
+/// Why there is no such program for this change.
+#[derive(Debug, thiserror::Error)]
+pub enum NotPossible {
+    #[error(
+        "a roll or a drill needs a change of its own, and {0} is in use: resume or restore it, or give another --change"
+    )]
+    InUse(ChangeId),
+    #[error("{0} has been released, so it is closed")]
+    Released(ChangeId),
+}
+
+impl Program {
+    /// One move, its gates and its verdict.
+    pub fn of(first: Instruction) -> Self {
+        Self { instructions: checked(first).into(), ..Self::default() }
+    }
+
+    /// A job ends by restoring its whole change, so it cannot share one.
+    fn job(change: &Change, kind: JobKind, instructions: Vec<Instruction>) -> Result<Self, NotPossible> {
+        if change.is_open() || change.id.is_adhoc() {
+            return Err(NotPossible::InUse(change.id.clone()));
+        }
+        let job = Arc::new(Job { kind, instructions: instructions.clone() });
+        Ok(Self { instructions, opening: vec![Event::Job { job }], is_job: true, ..Self::default() })
+    }
+
+    /// The move that undoes the one at `at`, given the change as it is just before that one's first write.
+    /// A batch goes out again whole, however much of it this run has brought back.
+    pub fn inverse(&self, at: usize, change: &Change, stages: &[StagePlan]) -> Option<Instruction> {
+        let took_out =
+            |it: &Instruction| if let Instruction::Hold { asks } = it { Some(asks.clone()) } else { None };
+        match self.instructions[..at]
+            .iter()
+            .rev()
+            .find_map(took_out)
+            .filter(|_| change.restore_options().is_some())
+        {
+            Some(asks) => Some(Instruction::Hold {
+                asks: asks.into_iter().map(|ask| Ask { options: ask.options.pace_only(), ..ask }).collect(),
+            }),
+            None => back::inverse(change, stages),
+        }
+    }
+
+    pub fn then_watch(mut self, length: Option<Period>) -> Self {
+        self.instructions.push(Instruction::Watch { length });
+        self
+    }
+}
+
+fn checked(a_move: Instruction) -> [Instruction; 3] {
+    [a_move, Instruction::Gate, Instruction::Verify { ends_batch: None }]
+}
+
+/// `drain`, `maint`, `ready`, `weight` and `shutdown`.
+pub fn step(change: &Change, mut ask: Ask, words: Vec<(String, RowFilter)>) -> Result<Program, NotPossible> {
+    if change.roll().is_some() || change.is_drill() {
+        return Err(NotPossible::InUse(change.id.clone()));
+    }
+    // Going back out in mid-restore pauses again what the restore has resumed.
+    ask.options.pause_config |=
+        change.restore_options().is_some() && ask.kind != StepKind::Ready && change.pauses();
+    Ok(Program { words, ..Program::of(Instruction::Hold { asks: vec![ask] }) })
+}
+
+/// What is left to do to a change that is closed: one that was restored is only judged again.
+fn if_closed(change: &Change) -> Option<Result<Program, NotPossible>> {
+    Some(match change.closed? {
+        Closure::Released => Err(NotPossible::Released(change.id.clone())),
+        Closure::Restored => Ok(Program::of(Instruction::Finish { options: Vec::new() })),
+    })
+}
