@@ -66,3 +66,9 @@ pub fn haproxy_version() -> (u32, u32) {
         printed.split(' ').nth(2).unwrap().split(['.', '-']).map(|number| number.parse().unwrap());
     (numbers.next().unwrap(), numbers.next().unwrap())
 }
+
+/// Gives two addresses to each other's servers, and reloads.
+pub fn swap_addresses(node: &LabNode, one: &str, other: &str) {
+    let swapped = |config: String| config.replace(one, "FIRST").replace(other, one).replace("FIRST", other);
+    node.edit_config(swapped).and_then(|()| node.reload()).unwrap();
+}

@@ -31,6 +31,9 @@ pub const PAIR: &str = "backend web\n server a {b} check\n server b {c} check\n"
 
 pub type States = BTreeMap<String, BTreeMap<String, u8>>;
 
+/// Four equal machines, each at an address of its own. Nothing listens there, and nothing checks.
+pub const FOUR: &str = "backend web\n default-server weight 100\n server a 127.0.1.1:80\n server b 127.0.1.2:80\n server c 127.0.1.3:80\n server d 127.0.1.4:80\n";
+
 pub struct Rig(pub Lab);
 
 impl Deref for Rig {
@@ -89,6 +92,10 @@ impl Rig {
         Self::new(Shape { nodes, backends: Some(backends.into()), ..Shape::default() })
     }
 
+    pub fn pinned(nodes: usize, backends: &str) -> Self {
+        Self::new(Shape { nodes, pins: true, backends: Some(backends.into()), ..Shape::default() })
+    }
+
     /// `program` with this lab's inventory and state folder in its environment.
     pub fn program(&self, program: impl AsRef<std::ffi::OsStr>) -> Command {
         let mut command = isolated(program, &self.folder);
@@ -135,6 +142,19 @@ impl Rig {
     /// The row's admin bits on each node.
     pub fn bits(&self, row: &str) -> Vec<u8> {
         self.nodes.iter().map(|node| lab::eventually(|| node.states()).unwrap()[row]).collect()
+    }
+
+    pub fn weights(&self, row: &str) -> Vec<u32> {
+        self.nodes.iter().map(|node| state_column(node, row, "srv_uweight").parse().unwrap()).collect()
+    }
+
+    /// Starts a roll that logs each machine, and returns once the command for `pauses_at` is waiting for the file `go`.
+    pub fn roll_until(&self, pauses_at: &str, rest: &str) -> Running {
+        let wait =
+            format!("[ $HAFLEET_SERVER != {pauses_at} ] || until [ -e go -o ! -e log ]; do sleep 0.02; done");
+        let roll = self.spawn(&format!("roll {rest} --run 'echo $HAFLEET_SERVER >> log; {wait}' --yes"));
+        until("the command is running", || self.logged().iter().any(|name| name == pauses_at));
+        roll
     }
 
     /// `baseline` with `ZONE_B`'s rows in MAINT.
