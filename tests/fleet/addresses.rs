@@ -5,13 +5,7 @@ use crate::support::*;
 const SLOTS: &str = "backend web\n server s1 127.0.1.1:80\n server s2 127.0.1.2:80\n server s3 [::1]:80\n";
 
 fn swap_slots(node: &LabNode) {
-    let swapped = |config: String| {
-        config
-            .replace("127.0.1.1:", "FIRST")
-            .replace("127.0.1.2:", "127.0.1.1:")
-            .replace("FIRST", "127.0.1.2:")
-    };
-    node.edit_config(swapped).and_then(|()| node.reload()).unwrap();
+    swap_addresses(node, "127.0.1.1:", "127.0.1.2:");
 }
 
 #[test]

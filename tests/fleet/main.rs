@@ -4,6 +4,11 @@
 mod addresses;
 mod checks_before;
 mod drains;
+mod new_configs;
+mod side_by_side;
+mod slow_reloads;
+mod whole_jobs;
+
 mod etcd_gateway;
 mod etcd_quorum;
 mod guards;

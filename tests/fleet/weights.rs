@@ -4,10 +4,6 @@ use crate::support::*;
 
 const HEAVY: &str = "backend web\n server a {b} weight 100 check\n server b {c} weight 100 check\n";
 
-fn weights(rig: &Rig, row: &str) -> Vec<u32> {
-    rig.nodes.iter().map(|node| state_column(node, row, "srv_uweight").parse().unwrap()).collect()
-}
-
 #[test]
 fn a_weight_is_verified_watched_and_restored_to_what_it_found() {
     let rig = Rig::with(2, HEAVY);
@@ -24,7 +20,7 @@ fn a_weight_is_verified_watched_and_restored_to_what_it_found() {
     rig.ok("verify C --holding");
     rig.ok("status").says("weight 10");
     rig.ok(&format!("restore C {AT_ONCE}"));
-    assert_eq!((weights(&rig, "web/a"), rig.bits("web/a")), (vec![100, 80], vec![0, 0]));
+    assert_eq!((rig.weights("web/a"), rig.bits("web/a")), (vec![100, 80], vec![0, 0]));
     rig.ok("report C").says("## Weights").says("hafleet weight '25%' a");
 }
 
@@ -39,12 +35,12 @@ fn a_weight_is_pinned_and_a_new_row_gets_it_too() {
     });
     rig.ok(&format!("weight 50% 'a*' --change C {AT_ONCE}"));
     reconfigure(&rig.nodes[0], " server b ", " server a2 127.0.0.1:1 weight 10\n server b ");
-    assert_eq!((weights(&rig, "web/a"), rig.bits("web/a")), (vec![50], vec![0]));
+    assert_eq!((rig.weights("web/a"), rig.bits("web/a")), (vec![50], vec![0]));
     rig.run("verify C").exits(4).says("web/a2 is new");
     rig.ok("resume C --yes");
-    assert_eq!(weights(&rig, "web/a2"), [5]);
+    assert_eq!(rig.weights("web/a2"), [5]);
     rig.ok(&format!("restore C {AT_ONCE}"));
-    assert!(rig.has_no_pins() && weights(&rig, "web/a2") == [10]);
+    assert!(rig.has_no_pins() && rig.weights("web/a2") == [10]);
 
     rig.ok(&format!("weight 7 a {AT_ONCE}"));
     rig.ok(&format!("weight 100% a {AT_ONCE}"));
@@ -71,7 +67,7 @@ fn a_weight_that_cannot_work_is_refused_or_named() {
         .says("do nothing for a: the weight is 1")
         .says("do nothing for rr: the backend balances")
         .says("hash/hash returns without a ramp");
-    assert_eq!((rig.bits("hash/hash"), weights(&rig, "hash/hash")), (vec![0], vec![10]));
+    assert_eq!((rig.bits("hash/hash"), rig.weights("hash/hash")), (vec![0], vec![10]));
 }
 
 /// The percentage of the next 600 requests that `a` gets.
@@ -96,7 +92,7 @@ fn a_ramping_server_gets_the_plans_share_at_each_step_and_across_a_reload() {
     for (weight, planned) in [(10, 9), (50, 33)] {
         restore.wait_for(r#""percent":[9,33,50]"#);
         until("it serves at that weight", || {
-            (weights(&rig, "web/a"), rig.bits("web/a")) == (vec![weight], vec![0])
+            (rig.weights("web/a"), rig.bits("web/a")) == (vec![weight], vec![0])
         });
         assert!((share_of_a(&rig) - planned).abs() <= 3);
         restore.signal("STOP");
@@ -117,9 +113,9 @@ fn a_ramp_that_is_killed_is_resumed_or_ended_by_the_next_step() {
         let ready = rig.spawn("ready a --ramp 10%,50% --ramp-interval 1h --yes");
         ready.wait_for("next share in");
         ready.stop("KILL");
-        assert_eq!(weights(&rig, "web/a"), [10]);
+        assert_eq!(rig.weights("web/a"), [10]);
         rig.run("verify adhoc").exits(4);
         rig.ok(way_on);
-        assert_eq!((weights(&rig, "web/a"), rig.bits("web/a")), (vec![100], vec![bits]));
+        assert_eq!((rig.weights("web/a"), rig.bits("web/a")), (vec![100], vec![bits]));
     }
 }

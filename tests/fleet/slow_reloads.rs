@@ -1,0 +1,76 @@
+//! Reloads that have read the pins, and bring up their worker only after the change has moved on.
+
+use std::{fs, io::Write};
+
+use crate::support::*;
+
+/// HAProxy reads a backend's own state file after the global one, and waits if that is a pipe.
+struct SlowReload<'a> {
+    node: &'a LabNode,
+    pipe: fs::File,
+    before: u32,
+}
+
+impl<'a> SlowReload<'a> {
+    fn begin(rig: &'a Rig) -> Self {
+        let (node, path) = (&rig.nodes[0], rig.folder.join("slow"));
+        let backend = format!(
+            "backend slow\n load-server-state-from-file local\n server-state-file-name {}\n server s 127.0.0.1:1\n",
+            path.display()
+        );
+        sh(&rig.folder, "mkfifo slow");
+        let before = node.worker().unwrap();
+        node.edit_config(|config| config + &backend).and_then(|()| node.signal("USR2")).unwrap();
+        // Opening returns when HAProxy has got as far as the pipe.
+        let pipe = fs::OpenOptions::new().write(true).open(&path).unwrap();
+        sh(&rig.folder, "rm slow; echo 1 > slow");
+        Self { node, pipe, before }
+    }
+
+    fn finish(mut self) {
+        self.pipe.write_all(b"1\n").unwrap();
+        drop(self.pipe);
+        until("the new worker is up", || self.node.worker().is_ok_and(|now| now != self.before));
+    }
+}
+
+#[test]
+fn a_restore_outwaits_a_reload_that_began_before_it() {
+    for step in ["maint a", "weight 10 a"] {
+        let rig = Rig::pinned(1, FOUR);
+        rig.ok(&format!("{step} --change C {AT_ONCE}"));
+        let reload = SlowReload::begin(&rig);
+        let restore = rig.spawn(&format!("restore C {AT_ONCE} --timeout 1s"));
+        restore.wait_for("1 row changed and read back");
+        reload.finish();
+        restore.finish().exits(0);
+        assert_eq!((rig.bits("web/a"), rig.weights("web/a")), (vec![0], vec![100]), "{step}");
+    }
+}
+
+#[test]
+fn a_ramp_ends_at_the_whole_weight_although_a_reload_brings_a_share_back() {
+    let rig = Rig::pinned(1, FOUR);
+    rig.ok(&format!("maint a --change C {AT_ONCE}"));
+    let gate = "--gate 'test -n \"$HAFLEET_WAVE\" || test -e go'";
+    let restore = rig.spawn(&format!("restore C --ramp 10% --ramp-interval 0 {gate} {AT_ONCE}"));
+    restore.wait_for("GATE FAILS");
+    let reload = SlowReload::begin(&rig);
+    rig.go();
+    restore.wait_for("1 row changed and read back");
+    reload.finish();
+    restore.finish().exits(0);
+    assert_eq!(rig.weights("web/a"), [100]);
+}
+
+#[test]
+fn a_roll_returns_an_earlier_batch_again() {
+    let rig = Rig::pinned(1, FOUR);
+    let roll = rig.roll_until("a", "a b --change R");
+    let reload = SlowReload::begin(&rig);
+    rig.go();
+    roll.wait_for_many("1 row changed and read back", 2);
+    reload.finish();
+    roll.finish().exits(0);
+    assert_eq!([rig.bits("web/a"), rig.bits("web/b")], [[0], [0]]);
+}
