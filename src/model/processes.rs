@@ -71,12 +71,16 @@ impl ProcessList {
         })
     }
 
-    /// Whether a HAProxy has been started to take over from this worker, as a master is in a reload.
-    pub fn is_being_replaced(&self, worker: u32) -> bool {
-        self.0.values().filter(|process| process.could_be_haproxy()).any(|process| {
-            let told_to_finish = process.arguments.split(' ').skip_while(|word| *word != "-sf").skip(1);
-            told_to_finish.map_while(|pid| pid.parse::<u32>().ok()).any(|pid| pid == worker)
-        })
+    /// Whether a HAProxy has been started to take over from the worker. Before 3.1 that is its master;
+    /// a later master has the same arguments after a reload that has failed, and does not count.
+    pub fn is_being_replaced(&self, worker: u32, release: (u32, u32)) -> bool {
+        let master = self.0.get(&worker).map(|it| it.parent).filter(|_| release >= (3, 1));
+        self.0.iter().filter(|(pid, process)| process.could_be_haproxy() && Some(**pid) != master).any(
+            |(_, process)| {
+                let told_to_finish = process.arguments.split(' ').skip_while(|word| *word != "-sf").skip(1);
+                told_to_finish.map_while(|pid| pid.parse::<u32>().ok()).any(|pid| pid == worker)
+            },
+        )
     }
 
     pub fn mentions(&self, word: &str) -> bool {

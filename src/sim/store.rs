@@ -270,7 +270,7 @@ impl Lease for SimLease {
                     MARKS.iter().filter(|(word, _)| memchr::memmem::find(head, word.as_bytes()).is_some())
                 {
                     let of_part =
-                        *mark == Mark::Restore && memchr::memmem::find(record, br#""part":"#).is_some();
+                        *mark == Mark::Restore && memchr::memmem::find(record, br#""part":{"#).is_some();
                     let mark = if of_part { Mark::RestoreOfPart } else { *mark };
                     state.note(Happening::Recorded(process.pid, self.key.id.clone(), mark));
                 }

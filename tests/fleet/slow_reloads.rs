@@ -36,8 +36,11 @@ impl<'a> SlowReload<'a> {
 
 #[test]
 fn a_restore_outwaits_a_reload_that_began_before_it() {
-    for step in ["maint a", "weight 10 a"] {
+    for (step, has_master) in [("maint a", true), ("weight 10 a", true), ("maint a", false)] {
         let rig = Rig::pinned(1, FOUR);
+        if !has_master {
+            rig.without_keys(&["master_socket"]);
+        }
         rig.ok(&format!("{step} --change C {AT_ONCE}"));
         let reload = SlowReload::begin(&rig);
         let restore = rig.spawn(&format!("restore C {AT_ONCE} --timeout 1s"));

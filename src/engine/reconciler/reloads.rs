@@ -42,21 +42,18 @@ impl NodeReconciler {
         Some(since.elapsed()).filter(|elapsed| *elapsed < limit)
     }
 
-    /// The same for a verdict, which a reload that began before we listened could make false too.
-    pub async fn is_reloading(&self, worker: Worker) -> bool {
+    /// The same for a verdict on what has been `seen`, which a reload that began before we listened
+    /// could make false too. Where no master vouches for the worker, `ps` has to. `None` if that was cut off.
+    pub async fn is_reloading(&self, seen: &Snapshot) -> Option<bool> {
         match self.master.get() {
-            _ if self.node().master_socket.is_none() => false,
-            MasterSignal::Unasked => true,
-            _ if self.reloading_for().is_some() => true,
-            MasterSignal::Running(..) => false,
-            MasterSignal::Silent | MasterSignal::Reloading(_) => {
-                self.node().has_shell()
-                    && self
-                        .remote
-                        .processes()
-                        .await
-                        .is_ok_and(|running| running.is_being_replaced(worker.pid))
-            }
+            MasterSignal::Unasked if self.node().master_socket.is_some() => Some(true),
+            _ if self.reloading_for().is_some() => Some(true),
+            MasterSignal::Running(_, found) if found.workers.contains(&seen.worker.pid) => Some(false),
+            _ if !self.node().has_shell() => Some(false),
+            _ => match self.remote.processes().await {
+                Ok(running) => Some(running.is_being_replaced(seen.worker.pid, seen.release())),
+                Err(error) => (!error.may_pass()).then_some(false),
+            },
         }
     }
 

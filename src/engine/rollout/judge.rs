@@ -28,6 +28,8 @@ use crate::{
 };
 
 const RELOAD_POLL: Duration = Duration::from_millis(50);
+/// An account that can be read from, and this often cannot run `ps`, may run no command at all.
+const MOST_UNANSWERED: usize = 3;
 /// A node that never comes to rest is judged as it is, unless a reload is the reason.
 const LONGEST_UNREST: Duration = Duration::from_secs(60);
 
@@ -195,12 +197,14 @@ async fn last_pass(
         if !thorough {
             return reconciler.observe().await;
         }
-        let began = Instant::now();
+        let (began, mut unanswered) = (Instant::now(), 0);
         loop {
             drop(reconciler.unless_halted(reconciler.in_transit.lock()).await?);
             let snapshot =
                 reconciler.settle(std::mem::replace(&mut freshness, Freshness::Fresh)).await?.snapshot;
-            let reloading = reconciler.unless_halted(reconciler.is_reloading(snapshot.worker)).await?;
+            let reloading = reconciler.unless_halted(reconciler.is_reloading(&snapshot)).await?;
+            unanswered += usize::from(reloading.is_none());
+            let reloading = reloading.unwrap_or(unanswered < MOST_UNANSWERED);
             let busy = reloading
                 || stage::follow_up(reconciler, &snapshot).await?
                 || reconciler.in_transit.try_lock().is_err();

@@ -32,6 +32,8 @@ pub struct Machine {
     pub life: CancellationToken,
     /// Ends when the master re-executes itself. Until it is replaced, the master does not listen.
     pub master_life: CancellationToken,
+    /// The worker that the latest reload was to take over from.
+    pub replaced: Option<u32>,
     pub hung_until: Duration,
     /// A master and its worker that have closed their sockets, and when they will exit.
     pub lingering: Option<([u32; 2], Duration)>,
@@ -62,6 +64,7 @@ impl Machine {
             daemon: None,
             life: CancellationToken::new(),
             master_life: CancellationToken::new(),
+            replaced: None,
             hung_until: Duration::ZERO,
             lingering: None,
             jobs: BTreeMap::new(),
@@ -171,6 +174,7 @@ impl State {
             daemon.current.show_servers_state(None, &mut machine.state_file);
         }
         machine.master_life.cancel();
+        machine.replaced = Some(daemon.current.pid);
         let (life, config, states) = (machine.life.clone(), machine.config.clone(), machine.states_to_load());
         let read_its_files = self.now;
         sim.later(takes, move |state| {

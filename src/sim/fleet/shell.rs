@@ -184,8 +184,23 @@ impl State {
             for (pid, parent) in
                 [(master, 1)].into_iter().chain(workers.into_iter().map(|pid: u32| (pid, master)))
             {
-                let _ = writeln!(out, "{pid:5} {parent:5} S    {binary} -W -f /etc/haproxy/haproxy.cfg");
+                let is_new = machine.daemon.as_ref().is_some_and(|it| it.current.pid == pid)
+                    && machine.replaced < Some(pid);
+                let finish =
+                    machine.replaced.filter(|_| is_new).map(|old| format!(" -sf {old}")).unwrap_or_default();
+                let _ =
+                    writeln!(out, "{pid:5} {parent:5} S    {binary}{finish} -W -f /etc/haproxy/haproxy.cfg");
             }
+        }
+        // The process that is reading the config. Before 3.1 it is the master, which comes last and so stands.
+        if let Some(daemon) = machine.daemon.as_ref().filter(|_| machine.master_life.is_cancelled()) {
+            let (pid, parent) =
+                if machine.spec.version == Version::V3_4 { (999, daemon.pid) } else { (daemon.pid, 1) };
+            let _ = writeln!(
+                out,
+                "{pid:5} {parent:5} S    {binary} -sf {} -W -f /etc/haproxy/haproxy.cfg",
+                daemon.current.pid
+            );
         }
         for (pid, arguments) in &machine.jobs {
             let _ = writeln!(out, "{pid:5}   400 Ss   {arguments}");
