@@ -1,7 +1,7 @@
 //! Makes the README's picture: runs a real rollout on the 77-node lab, and saves what the
 //! terminal shows as docs/screen.svg.
 
-#[expect(dead_code, unused_imports, reason = "the tests use the rest")]
+#[expect(dead_code, reason = "the tests use the rest")]
 #[path = "../tests/fleet/support/mod.rs"]
 mod support;
 

@@ -256,10 +256,18 @@ impl Holds {
 
     /// The field is somebody else's now. A row's agent is still ours to switch on.
     pub(super) fn leave(&mut self, HoldId { row, field }: &HoldId) {
-        match self.edit(row, *field) {
-            Some(hold) if field.is_set_by_steps() => hold.lifecycle = Lifecycle::Left,
-            _ => self.remove(row, *field),
+        // What is left of a ramp is the weight that it was to end at.
+        if let Some(ramp @ &Hold { want: Value::Ramp(point), .. }) = self.get(row, *field) {
+            let whole = Value::Weight(point.full);
+            let weight = self.live(row, Field::Weight).cloned().unwrap_or(Hold {
+                baseline: whole,
+                want: whole,
+                ..ramp.clone()
+            });
+            self.remove(row, Field::Ramp);
+            self.0.entry(Field::Weight).or_default().insert(row.clone(), weight);
         }
+        self.edit(row, field.claimed_as()).into_iter().for_each(|hold| hold.lifecycle = Lifecycle::Left);
         if let Some(agent) = self.edit(row, Field::Agent).filter(|it| it.is_live() && *field == Field::State)
         {
             agent.head_for(agent.baseline, Lifecycle::Restoring);

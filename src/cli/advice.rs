@@ -43,7 +43,8 @@ pub async fn advise(shell: &Shell, cx: &Context, id: &ChangeId, exit: Exit, was_
         Phase::Released | Phase::Idle if exit == Exit::Done => return,
         Phase::Released | Phase::Idle => format!("{id} holds nothing.{}", line("the evidence", "report", "")),
         Phase::Restored if change.was_a_job => {
-            format!("{id} is over, and everything is back.{}", line("the evidence", "report", ""))
+            let back = if exit == Exit::Done { ", and everything is back" } else { "" };
+            format!("{id} is over{back}.{}", line("the evidence", "report", ""))
         }
         _ if change.roll().is_some() => {
             let out = change

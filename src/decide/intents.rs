@@ -20,7 +20,15 @@ pub fn intents(change: &Change, stage: Stage, node: &NodeName, snapshot: &Snapsh
     if stage == Stage::Undo(step) {
         let undo = |(row, hold): (&RowId, &Hold)| {
             let (back_to, to) = hold.earlier.filter(|_| !change.is_restoring(node)).unzip();
-            Intent { to: to.unwrap_or(hold.baseline), back_to, passes: false, ..hold.as_intent(row).1 }
+            // A MAINT that was only the config's follows the config.
+            let is_enabled_now = hold.before.config_disabled
+                && snapshot.rows.get(row).is_some_and(|it| !it.bits.config_disabled());
+            let baseline = if is_enabled_now && hold.field() == Field::State {
+                Value::State(Admin::Ready)
+            } else {
+                hold.baseline
+            };
+            Intent { baseline, to: to.unwrap_or(baseline), back_to, passes: false, ..hold.as_intent(row).1 }
         };
         return holds
             .set_by_steps()
@@ -198,7 +206,14 @@ pub fn changed_by_others(
         let differs =
             if field == Field::State { row.bits.own() != hold.want.admin() } else { hold.has_lapsed(row) };
         let is_shared = || others.iter().any(|other| other.holds_field(&member.node.name, id, field));
-        (differs && !is_shared()).then(|| (HoldId::new(id, field), Value::of(field, row)))
+        // A lapse that was left for its backend's sake is nobody's doing.
+        let is_all_that_serves = || {
+            row.usable()
+                && hold.is_out()
+                && snapshot.backend(&id.backend).all(|(it, other)| it == id || !other.usable())
+        };
+        (differs && !is_shared() && !is_all_that_serves())
+            .then(|| (HoldId::new(id, field), Value::of(field, row)))
     };
     member.holds.states().iter().chain(member.holds.weights()).filter_map(differs).collect()
 }

@@ -43,7 +43,8 @@ impl Frontends {
 
 /// What a stop would lose of each row. What is in one of `held` is a change's to set.
 pub fn runtime_states(snapshot: &Snapshot, held: &[&Holds]) -> BTreeMap<RowId, RuntimeState> {
-    let claimed = |id: &RowId| held.iter().any(|holds| holds.get(id, Field::State).is_some_and(Hold::is_out));
+    let claimed =
+        |id: &RowId| held.iter().any(|holds| holds.get(id, Field::State).is_some_and(Hold::is_held));
     let state = |(id, row): (&RowId, &Row)| {
         let weighed =
             held.iter().find_map(|holds| holds.live(id, Field::Weight).or(holds.live(id, Field::Ramp)));
@@ -52,7 +53,7 @@ pub fn runtime_states(snapshot: &Snapshot, held: &[&Holds]) -> BTreeMap<RowId, R
         let filled = config_disabled && own != Admin::Maint;
         let settings = RowSettings {
             admin: Some(own)
-                .filter(|own| filled || (!config_disabled && *own != Admin::Ready && !claimed(id))),
+                .filter(|own| (filled || (!config_disabled && *own != Admin::Ready)) && !claimed(id)),
             // An agent that sets the weight will do so again.
             weight: weighed
                 .map_or(Some(row.weight), |hold| hold.baseline.weight(row.configured_weight))
@@ -65,6 +66,23 @@ pub fn runtime_states(snapshot: &Snapshot, held: &[&Holds]) -> BTreeMap<RowId, R
         (settings != RowSettings::default()).then(|| (id.clone(), state))
     };
     snapshot.rows.iter().filter_map(state).collect()
+}
+
+/// What an earlier worker had, under what has been set on a later one.
+pub fn laid_over(
+    earlier: &BTreeMap<RowId, RuntimeState>,
+    mut later: BTreeMap<RowId, RuntimeState>,
+) -> BTreeMap<RowId, RuntimeState> {
+    for (id, old) in earlier {
+        let new = later.entry(id.clone()).or_insert(*old);
+        if (new.config_disabled, new.configured_weight) == (old.config_disabled, old.configured_weight) {
+            let (new, old) = (&mut new.settings, old.settings);
+            (new.admin, new.weight, new.agent) =
+                (new.admin.or(old.admin), new.weight.or(old.weight), new.agent.or(old.agent));
+            (new.address, new.check_off) = (new.address.or(old.address), new.check_off || old.check_off);
+        }
+    }
+    later
 }
 
 /// What is wanted of the rows of a node that is coming back, besides the change's own holds.
@@ -95,13 +113,16 @@ fn wanted_on_return(
         let held = theirs
             .states()
             .iter()
-            .filter(|(_, hold)| hold.is_out())
+            .filter(|(_, hold)| hold.is_held())
             .chain(theirs.of(Field::Agent))
             .chain(theirs.weights());
         for (id, hold) in held.filter(|(_, hold)| hold.is_live() && !hold.is_leaving()) {
             let Some(row) = snapshot.rows.get(id) else { continue };
             let settings = wanted.entry(id.clone()).or_default();
             match hold.want {
+                Value::State(_) if hold.enables() && hold.is_confirmed() && row.bits.config_disabled() => {
+                    settings.admin = settings.admin.or(Some(Admin::Ready))
+                }
                 Value::State(want) => {
                     // A move that is under way is left to its change, which would take ours for a colleague's.
                     let confirmed = hold.from.map_or(want, |from| from.admin().min(want));

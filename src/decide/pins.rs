@@ -3,17 +3,15 @@
 use std::collections::BTreeSet;
 
 use crate::{
-    change::{Hold, Holds, Lifecycle, Member},
+    change::{Hold, Holds, Lifecycle},
     model::{Admin, Field, Pin, Pins, RowId, Snapshot},
 };
 
 /// A DRAIN line raises a warning, which `zero-warning` makes fatal, before HAProxy 2.8 and on a
-/// tracker whose tracked server is drained too. With a weight of 0 it is dropped.
+/// tracker whose tracked server is drained too.
 pub fn pinned_as(id: &RowId, hold: &Hold, snapshot: &Snapshot) -> Admin {
-    let awkward = || {
-        snapshot.release() < (2, 8)
-            || snapshot.rows.get(id).is_some_and(|row| row.tracks.is_some() || row.weight == 0)
-    };
+    let awkward =
+        || snapshot.release() < (2, 8) || snapshot.rows.get(id).is_some_and(|row| row.tracks.is_some());
     match if hold.want.admin() == Admin::Ready { hold.strictest() } else { hold.want.admin() } {
         Admin::Drain if awkward() => Admin::Maint,
         state => state,
@@ -67,12 +65,4 @@ pub fn wanted(
         pins.ready.extend(returns.then(|| id.clone()));
     }
     pins
-}
-
-/// Whether a drained row is in a MAINT that may be our pin, or another change's hold.
-pub fn may_be_anothers(member: &Member, snapshot: &Snapshot) -> bool {
-    let is_stricter = |(id, hold): (&RowId, &Hold)| {
-        hold.is_out() && snapshot.rows.get(id).is_some_and(|row| row.bits.own() > hold.strictest())
-    };
-    member.may_have_pins() && member.holds.states().iter().any(is_stricter)
 }

@@ -142,6 +142,8 @@ impl Situation<'_> {
                 if hold.strictest() > want { now.min(want) } else { now }
             } else if hold.strictest() > want || self.is_our_pin(id, hold, row) {
                 want
+            } else if now < want && hold.is_confirmed() {
+                want.max((self.kept_by_others)(id))
             } else {
                 now.max(want)
             };

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::intents;
 use crate::{
     change::{
-        Change, JobProgress,
+        Change, Hold, JobProgress, Member,
         claims::{Against, Clashes},
     },
     model::{Admin, Agent, Field, Intent, NodeName, Row, RowCondition, RowId, Snapshot, Stage, Value},
@@ -104,10 +104,21 @@ impl Sharing<'_> {
             (None, theirs) => {
                 if let Some(theirs) = theirs {
                     intent.baseline = theirs.baseline;
+                    intent.to = Value::State(to.max(theirs.want.admin()));
                     intent.before = RowCondition { address: intent.before.address, ..theirs.before };
                 }
                 is_at_rest(other)
             }
         }
     }
+}
+
+/// Whether a drained row is not in DRAIN, so that what is to be done depends on who else holds it.
+pub fn has_to_ask(member: &Member, snapshot: &Snapshot) -> bool {
+    let differs = |(id, hold): (&RowId, &Hold)| {
+        hold.is_confirmed()
+            && hold.want.admin() == Admin::Drain
+            && snapshot.rows.get(id).is_some_and(|row| row.bits.own() != Admin::Drain)
+    };
+    member.holds.states().iter().any(differs)
 }

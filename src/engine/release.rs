@@ -75,9 +75,16 @@ async fn remove(cx: &Context, ledger: &Ledger, nodes: BTreeMap<NodeName, Pinned>
 
 /// Closes the change, or lets only the nodes in `gone` go. The verdict has the nodes whose pins remain.
 pub async fn release(cx: &Context, change: &Change, gone: &[NodeName]) -> Result<Verdict, Refusal> {
-    // The other change would return the row to a baseline that it has from this one.
+    // A roll would return a row that it shares to a baseline that it has from this change.
     let mut shared = Clashes::default();
-    for other in cx.catalog.others(&cx.key(&change.id)).await?.open.iter().filter(|_| gone.is_empty()) {
+    for other in cx
+        .catalog
+        .others(&cx.key(&change.id))
+        .await?
+        .open
+        .iter()
+        .filter(|it| it.roll().is_some() && gone.is_empty() && change.roll().is_none())
+    {
         let is_shared = |(node, row, hold): &(&NodeName, &RowId, &Hold)| {
             !hold.passes && other.holds_field(node, row, hold.field())
         };

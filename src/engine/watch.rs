@@ -21,7 +21,8 @@ use crate::{
     program,
 };
 
-const RETRY_DRILL_AFTER: Duration = Duration::from_secs(5);
+/// Long enough for an operator to get at a drill that cannot come back.
+const RETRY_DRILL_AFTER: Duration = Duration::from_secs(30);
 pub(super) const TICK: Duration = Duration::from_millis(250);
 const MARK_VERIFIED_EVERY: Duration = Duration::from_secs(60);
 const REPEAT_ALARM_EVERY: Duration = Duration::from_secs(30);
@@ -43,7 +44,7 @@ struct Watcher<'a> {
     open: Vec<Arc<Change>>,
     /// Changes that held something when their journals disappeared.
     vanished: BTreeSet<ChangeId>,
-    /// Drills whose runs have died, and when they were last sent to be brought back.
+    /// Drills whose runs have died, and when they were last seen on their way back.
     abandoned: BTreeMap<ChangeId, Instant>,
     bring_back: mpsc::UnboundedSender<ChangeId>,
     said: Said,
@@ -157,7 +158,9 @@ impl Watcher<'_> {
         self.abandoned.retain(|_, at| at.elapsed() < RETRY_DRILL_AFTER);
         for Known { key, listing, change } in &known {
             let is_running = listing.holder.as_ref().is_some_and(|it| it.doing == HolderRole::Rollout);
-            if change.as_ref().is_ok_and(|change| change.is_drill())
+            if is_running && listing.holder.as_ref().is_some_and(|it| it.pid == cx.pid) {
+                self.abandoned.insert(key.id.clone(), Instant::now());
+            } else if change.as_ref().is_ok_and(|change| change.is_drill())
                 && !is_running
                 && !self.abandoned.contains_key(&key.id)
             {

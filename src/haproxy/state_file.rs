@@ -136,9 +136,7 @@ fn shared_lines(lines: &[Line], theirs: &BTreeMap<&RowId, &[&str]>) -> String {
         if let Some(weights) = pins.iter().map(|fields| &fields[WEIGHTS]).find(is_held) {
             merged[WEIGHTS].copy_from_slice(weights);
         }
-        if (merged[ADMIN], merged[WEIGHTS.start]) == ("8", "0") {
-            merged[ADMIN] = "1";
-        }
+
         merged[AGENT] = pins.iter().map(|fields| fields[AGENT]).max()?;
         Some(format!("{MARK}{SHARED}\n{}\n", merged.join(" ")))
     };

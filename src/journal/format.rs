@@ -39,6 +39,11 @@ fn checked(line: &[u8]) -> Option<&str> {
     (crc32fast::hash(record.get().as_bytes()) == crc).then(|| record.get())
 }
 
+/// One line of today's format.
+pub fn decode(line: &[u8]) -> Option<Record> {
+    serde_json::from_str(checked(line)?).map(Record::load).ok()
+}
+
 /// The first record of every volume but the first.
 #[derive(Serialize, Deserialize)]
 #[serde(tag = "event", rename = "carried")]
@@ -56,7 +61,7 @@ pub fn carry(change: Change) -> Vec<u8> {
 
 /// Whether a journal that ends in `tail` is closed, as far as its last two records tell.
 pub fn ends_closed(tail: &[u8]) -> bool {
-    let event = |line| Some(Record::load(serde_json::from_str(checked(line)?).ok()?).event);
+    let event = |line| Some(decode(line)?.event);
     let mut last = tail.trim_ascii_end().rsplit(|byte| *byte == b'\n').map(event);
     matches!(
         (last.next().flatten(), last.next().flatten()),

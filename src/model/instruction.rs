@@ -2,7 +2,7 @@
 
 use super::{Ask, Options, Part, Period, RollKind, StepNo, Target, keyword};
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, strum::IntoStaticStr, strum::VariantNames)]
 pub enum Instruction {
     /// Adds steps to the change, and takes them to their nodes in waves.
     Hold {

@@ -57,6 +57,9 @@ struct Campaign {
     /// Write each failure's shrunk scenario and its story into this folder
     #[arg(long)]
     keep: Option<PathBuf>,
+    /// Only name the seeds that fail
+    #[arg(long)]
+    no_shrink: bool,
     /// Play each seed twice, and fail if the journals differ
     #[arg(long)]
     twice: bool,
@@ -131,6 +134,7 @@ impl Score {
         merge(&mut self.tally.faults, tally.faults);
         merge(&mut self.tally.exits, tally.exits);
         merge(&mut self.tally.tested, tally.tested);
+        merge(&mut self.tally.instructions, tally.instructions);
         self.tally.faults_in_runs += tally.faults_in_runs;
         self.tally.simulated += tally.simulated;
     }
@@ -150,6 +154,7 @@ impl Score {
                 exits.iter().map(|((_, exit), count)| (name(*exit), **count)),
             );
         }
+        list("played", self.tally.instructions.iter().map(|(name, count)| (name, *count)));
         list("judged", self.tally.tested.iter().map(|(invariant, count)| (format!("{invariant:?}"), *count)));
     }
 }
@@ -186,7 +191,7 @@ impl Campaign {
                 std::fs::write(folder.join(format!("{seed}.json")), format!("{small}\n"))?;
                 std::fs::write(folder.join(format!("{seed}.txt")), format!("{}{ending}\n", outcome.story()))?;
             }
-        } else if let Some((seed, violation)) = score.failed.first_key_value() {
+        } else if let Some((seed, violation)) = score.failed.first_key_value().filter(|_| !self.no_shrink) {
             println!("seed {seed}, shrunk:\n{}", smallest(&generate(*seed), violation));
         }
         Ok(score.failed.is_empty() && score.unrepeatable.is_empty())

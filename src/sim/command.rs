@@ -1,19 +1,26 @@
 //! What an operator types. The judge reads the typed form, and the engine its command line.
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 
 use super::{
+    haproxy::Origin,
     is_default,
     scenario::{NodeId, NodeSpec},
 };
-use crate::model::{Admin, ChangeId, Period, RowId};
+use crate::model::{Admin, ChangeId, Period, RowId, Value, Weight};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Verb {
     Drain,
     Maint,
     Ready,
+    Weight,
     Shutdown,
+    Roll,
+    RollNodes,
+    Drill,
     Resume,
     Restore,
     Reapply,
@@ -36,7 +43,44 @@ impl Verb {
     }
 
     pub fn is_step(self) -> bool {
-        self == Self::Shutdown || self.target().is_some()
+        matches!(self, Self::Shutdown | Self::Weight) || self.target().is_some()
+    }
+
+    pub fn is_job(self) -> bool {
+        matches!(self, Self::Roll | Self::RollNodes | Self::Drill)
+    }
+
+    pub fn takes_rows(self) -> bool {
+        matches!(self, Self::Weight | Self::Roll | Self::Drill) || self.target().is_some()
+    }
+}
+
+/// What a roll's command does to its machine or node.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, strum::Display, strum::EnumString)]
+pub enum Release {
+    Good,
+    /// It passes its checks, and answers every request with a 500.
+    Bad,
+    /// The command fails the first time.
+    Flaky,
+    /// The node reboots.
+    Kernel,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Deploy {
+    pub release: Release,
+    pub takes: Period,
+}
+
+impl Deploy {
+    /// Finds the command in the line that hafleet has made of it.
+    pub fn within(line: &str) -> Option<Self> {
+        let mut words = line.split_once("deploy:")?.1.split(|c: char| !c.is_alphanumeric());
+        Some(Self {
+            release: words.next()?.parse().ok()?,
+            takes: Period(Duration::from_millis(words.next()?.parse().ok()?)),
+        })
     }
 }
 
@@ -44,6 +88,15 @@ impl Verb {
 pub enum Flag {
     Zone(char),
     Node(NodeId),
+    Address(Origin),
+    /// The value of `weight`.
+    To(Weight),
+    Run(Deploy),
+    Batch(usize),
+    ByAddress,
+    Ramp,
+    Soak(Period),
+    TurnBack,
     Wave(usize),
     Interval(Period),
     Rate(u32),
@@ -60,7 +113,7 @@ pub enum Flag {
     CheckTimeout(Period),
     PauseConfig,
     TakeOver,
-    /// Goes on holding for this long.
+    /// Goes on holding for this long, as a watch or a drill.
     For(Period),
     Poll(Period),
     /// Instead of `--yes`: the operator takes this long over the prompt.
@@ -102,7 +155,19 @@ impl Command {
 
     pub fn selects_node(&self, node: &NodeSpec) -> bool {
         flag!(self, Zone).is_none_or(|zone| zone == node.zone)
-            && flag!(self, Node).is_none_or(|id| id == node.id)
+            && (flag!(self, Node).is_none() || self.has(&Flag::Node(node.id)))
+    }
+
+    /// What a step makes of its rows.
+    pub fn value(&self) -> Option<Value> {
+        self.verb.target().map(Value::State).or(flag!(self, To).map(Value::Weight))
+    }
+
+    pub fn addresses(&self) -> Vec<Origin> {
+        self.flags
+            .iter()
+            .filter_map(|flag| if let Flag::Address(origin) = flag { Some(*origin) } else { None })
+            .collect()
     }
 
     /// The engine's own matching is among the things judged, so it is not used here.
@@ -124,6 +189,12 @@ impl Command {
             Verb::Maint => format!("maint {rows} --change {change}"),
             Verb::Ready => format!("ready {rows} --change {change}"),
             Verb::Shutdown => format!("shutdown --change {change}"),
+            Verb::Weight => {
+                format!("weight {} {rows} --change {change}", flag!(self, To).unwrap_or(Weight::CONFIGURED))
+            }
+            Verb::Roll => format!("roll {rows} --change {change}"),
+            Verb::RollNodes => format!("roll-nodes --change {change}"),
+            Verb::Drill => format!("drill {rows} --change {change}"),
             Verb::Resume => format!("resume {change}"),
             Verb::Restore => format!("restore {change}"),
             Verb::Reapply => format!("reapply {change}"),
@@ -137,25 +208,40 @@ impl Command {
             line += &match flag {
                 Flag::Zone(zone) => format!(" --zone {zone}"),
                 Flag::Node(node) => format!(" --node {node}"),
+                Flag::Address(origin) => format!(" --address {origin}"),
+                Flag::Run(Deploy { release, takes }) => {
+                    let reboot = if *release == Release::Kernel { " --reboot" } else { "" };
+                    format!(" --run deploy:{release}:{} --run-timeout 90s{reboot}", takes.0.as_millis())
+                }
+                Flag::Batch(size) => format!(" --batch {size}"),
+                Flag::ByAddress => " --by address".into(),
+                Flag::Ramp => " --ramp 10%,50% --ramp-interval 700ms".into(),
+                Flag::Soak(length) => format!(" --soak {length}"),
+                Flag::TurnBack => " --on-gate-failure back".into(),
                 Flag::Wave(size) => format!(" --wave {size}"),
                 Flag::Interval(pause) => format!(" --interval {pause}"),
                 Flag::Rate(rate) => format!(" --rate {rate}"),
                 Flag::ParallelZones => " --parallel-zones".into(),
                 Flag::MaxFailures(most) => format!(" --max-failures {most}"),
-                Flag::Wait(limit) if *verb == Verb::Maint => format!(" --drain {limit}"),
+                Flag::Wait(limit) if matches!(verb, Verb::Maint | Verb::Roll | Verb::Drill) => {
+                    format!(" --drain {limit}")
+                }
                 Flag::Wait(limit) => format!(" --wait {limit}"),
                 Flag::CutSessions => " --cut-sessions".into(),
+                Flag::Gate if self.has(&Flag::TurnBack) => " --gate healthy".into(),
                 Flag::Gate => " --gate healthy --gate-timeout 8s".into(),
                 Flag::AllowAgents => " --allow agent-managed".into(),
                 Flag::AllowDisabled => " --allow config-disabled".into(),
-                Flag::AllowAnyShare => " --allow empty-backend --allow concentration".into(),
+                Flag::AllowAnyShare => {
+                    " --allow empty-backend --allow concentration --allow min-servers".into()
+                }
                 Flag::CheckTimeout(limit) => format!(" --check-timeout {limit}"),
                 Flag::TakeOver => " --take-over".into(),
                 Flag::PauseConfig => " --pause-config".into(),
-                Flag::For(length) if *verb == Verb::Watch => format!(" --for {length}"),
+                Flag::For(length) if matches!(verb, Verb::Watch | Verb::Drill) => format!(" --for {length}"),
                 Flag::For(length) => format!(" --watch --for {length}"),
                 Flag::Poll(every) => format!(" --poll {every}"),
-                Flag::Ponders(_) => String::new(),
+                Flag::Ponders(_) | Flag::To(_) => String::new(),
             };
         }
         if flag!(self, Ponders).is_none() {

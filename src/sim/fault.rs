@@ -20,6 +20,10 @@ pub enum Fault {
     GateFails(Period),
     OriginDies(Origin, Period),
     Agent(Origin, AgentSays),
+    /// The primary and the replica change roles for this long.
+    Failover(Period),
+    /// A colleague puts a row in MAINT just after the next drain has read it.
+    ColleagueRaces,
     /// The inventory is not valid TOML for this long.
     BrokenInventory(Period),
 }
@@ -81,6 +85,8 @@ pub enum ConfigEdit {
     ToggleDisabled(RowId),
     /// Each DNS slot gets the next one's address.
     MoveSlots,
+    Weigh(RowId, u32),
+    MovePort,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -133,7 +139,12 @@ impl Fault {
                 )
             }
             Self::Process(_) | Self::FullDisk(_) | Self::StoreOutage(_) => true,
-            Self::GateFails(_) | Self::OriginDies(..) | Self::Agent(..) | Self::BrokenInventory(_) => false,
+            Self::GateFails(_)
+            | Self::OriginDies(..)
+            | Self::Agent(..)
+            | Self::BrokenInventory(_)
+            | Self::Failover(_)
+            | Self::ColleagueRaces => false,
         }
     }
 

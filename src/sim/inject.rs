@@ -44,6 +44,13 @@ pub fn inject(sim: &Sim, desk: usize, fault: &Fault) {
             sim.later(length.0, move |state| state.edit_origins(|it| it.dead.retain(|dead| *dead != origin)));
             true
         }
+        &Fault::Failover(length) => {
+            state.lasts(length);
+            state.edit_origins(|origins| origins.failed_over = true);
+            sim.later(length.0, |state| state.edit_origins(|origins| origins.failed_over = false));
+            true
+        }
+        Fault::ColleagueRaces => !std::mem::replace(&mut state.colleague_waits, true),
         Fault::Agent(origin, says) => {
             state.edit_origins(|origins| _ = origins.agents.insert(*origin, *says));
             true
@@ -61,7 +68,8 @@ impl State {
     pub fn disarm(&mut self) -> Duration {
         self.desks.iter_mut().for_each(|desk| desk.at_record.clear());
         self.journals.tear = None;
-        self.edit_origins(|origins| origins.agents.clear());
+        self.colleague_waits = false;
+        self.edit_origins(|origins| (origins.agents, origins.bad) = Default::default());
         for machine in self.fleet.machines.values_mut() {
             (machine.link.snag, machine.hook_fault, machine.listed) = (None, None, true);
         }
@@ -94,17 +102,14 @@ impl State {
                 return self.reload(sim, node, takes.0, true);
             }
             NodeFault::FailedReload => return self.reload(sim, node, Duration::from_millis(20), false),
-            NodeFault::Restart(length) | NodeFault::Reboot(length) => {
-                let until = self.lasts(length);
+            NodeFault::Restart(length) => {
+                self.lasts(length);
                 self.stop(node, None);
-                if matches!(fault, NodeFault::Reboot(_)) {
-                    let machine = self.machine(node);
-                    machine.link.cut(until);
-                    machine.jobs.clear();
-                    // The firewall rule that keeps a node out of rotation does not survive.
-                    (machine.booted, machine.out_of_rotation) = (Some(now), false);
-                }
                 sim.later(length.0, move |state| state.start(node, None));
+            }
+            NodeFault::Reboot(length) => {
+                self.stop(node, None);
+                self.reboot(sim, node, length.0);
             }
             NodeFault::Hang(length) => self.machine(node).hung_until = self.lasts(length),
             NodeFault::Cut(length) => {
@@ -144,7 +149,7 @@ impl State {
             .is_some_and(|daemon| daemon.current.open_session(row, handle, length.0, around))
     }
 
-    fn colleague(&mut self, node: NodeId, row: &RowId, write: RowWrite) -> bool {
+    pub fn colleague(&mut self, node: NodeId, row: &RowId, write: RowWrite) -> bool {
         let now = self.now;
         let Some(daemon) = &mut self.machine(node).daemon else { return false };
         let before = daemon.current.state_of(row);
@@ -173,7 +178,15 @@ impl State {
 }
 
 fn edit_config(config: &mut Config, edit: &ConfigEdit) -> bool {
-    let (ConfigEdit::Add(row) | ConfigEdit::Remove(row) | ConfigEdit::ToggleDisabled(row)) = edit else {
+    if *edit == ConfigEdit::MovePort {
+        config.port += 2;
+        return true;
+    }
+    let (ConfigEdit::Add(row)
+    | ConfigEdit::Remove(row)
+    | ConfigEdit::ToggleDisabled(row)
+    | ConfigEdit::Weigh(row, _)) = edit
+    else {
         let lines = config.backends.iter_mut().flat_map(|backend| &mut backend.servers);
         let mut slots: Vec<_> = lines.filter(|line| line.slot).map(Arc::make_mut).collect();
         let origins: Vec<_> = slots.iter().map(|slot| slot.origin).collect();
@@ -188,6 +201,7 @@ fn edit_config(config: &mut Config, edit: &ConfigEdit) -> bool {
         (ConfigEdit::Add(_), None) => backend.servers.push(Arc::new(ServerLine::new(row.clone(), Origin(9)))),
         (ConfigEdit::Remove(_), Some(at)) if !tracked => drop(backend.servers.remove(at)),
         (ConfigEdit::ToggleDisabled(_), Some(at)) => Arc::make_mut(&mut backend.servers[at]).disabled ^= true,
+        (ConfigEdit::Weigh(_, weight), Some(at)) => Arc::make_mut(&mut backend.servers[at]).weight = *weight,
         _ => return false,
     }
     true

@@ -23,7 +23,8 @@ pause_config = "pause"
 resume_config = "resume"
 "#;
 const ROTATION_HOOKS: &str = "leave_rotation = \"leave\"\njoin_rotation = \"join\"\n";
-const LAX_GUARDS: &str = "[guards]\nmay_empty = [\"*\"]\nmax_share_growth = 100000\nmin_nodes_up = 0\n";
+const LAX_GUARDS: &str =
+    "[guards]\nmay_empty = [\"*\"]\nmax_share_growth = 100000\nmin_nodes_up = 0\nmin_servers_up = 0\n";
 
 impl State {
     pub fn inventory(&self) -> String {

@@ -1,6 +1,7 @@
 //! Rolls, weights, ramps and drills, each killed at every journal record and then resumed; and a pool
 //! that is killed under them.
 
+use super::state::State;
 use std::time::Duration;
 
 use super::{
@@ -69,8 +70,13 @@ async fn kill_at(record: usize, job: &Job) -> bool {
     tokio::time::sleep(Duration::from_secs(20)).await;
     // The operator looks at the machine before saying what became of its command.
     let journal = String::from_utf8(sim.lock().journals.contents()).unwrap();
+    let rolled = |state: &State| {
+        Vec::from_iter(state.trace.iter().filter_map(|(_, it)| {
+            if let Happening::CommandEnded { subject, .. } = it { Some(subject.to_string()) } else { None }
+        }))
+    };
     let answer =
-        if journal.matches("run_started").count() > sim.lock().rolled.len() { "again" } else { "done" };
+        if journal.matches("run_started").count() > rolled(&sim.lock()).len() { "again" } else { "done" };
     let exit = match run(&sim, &format!("resume C --unknown-run {answer}")).await {
         // It died before its step was on record.
         Some(3) if journal.matches("\"event\":\"step\"").count() == usize::from(!job.before.is_empty()) => {
@@ -90,11 +96,7 @@ async fn kill_at(record: usize, job: &Job) -> bool {
         state.trace.iter().filter_map(told).collect::<String>()
     );
     assert!(exit == Some(0) || (job.gate_fails && exit == Some(4)), "{story}");
-    assert_eq!(
-        state.rolled,
-        Vec::from_iter(job.rolls.iter().map(|name| (name.to_string(), true))),
-        "{story}"
-    );
+    assert_eq!(rolled(&state), job.rolls, "{story}");
     for machine in state.fleet.machines.values() {
         let pins = if job.s1 == JOB.s1 { 0 } else { 2 };
         assert!(!machine.is_out() && machine.pins().len() == pins, "{story}");
@@ -148,7 +150,7 @@ fn a_change_goes_on_whenever_its_pool_is_killed() {
 #[test]
 fn a_roll_resumes_from_every_record() {
     kill_at_every_record(Job {
-        line: "roll s* --change C --drain 5s --ramp 50% --ramp-interval 1s --run deploy",
+        line: "roll s* --change C --drain 5s --ramp 50% --ramp-interval 1s --run deploy:Good:20",
         rolls: &["s1", "s2"],
         ..JOB
     });
@@ -156,7 +158,7 @@ fn a_roll_resumes_from_every_record() {
 
 #[test]
 fn a_roll_of_nodes_resumes_from_every_record_with_another_changes_holds() {
-    let (before, line) = (&["maint s1 --change HOLD"], "roll-nodes --change C --wave 1 --run upgrade");
+    let (before, line) = (&["maint s1 --change HOLD"], "roll-nodes --change C --wave 1 --run deploy:Good:20");
     kill_at_every_record(Job { before, line, rolls: &["n0", "n1"], s1: (Admin::Maint, 100), ..JOB });
 }
 

@@ -21,6 +21,7 @@ mod inventory;
 mod jobs;
 mod judge;
 mod play;
+mod played;
 mod pool;
 mod process;
 mod scale;

@@ -1,5 +1,6 @@
 //! Acts a scenario out: the operators and their faults, then a calm in which all is restored.
 
+use super::played::Played;
 use std::{
     cell::RefCell,
     collections::BTreeMap,
@@ -39,6 +40,7 @@ pub struct Tally {
     pub faults_in_runs: u64,
     pub exits: BTreeMap<(Verb, Option<u8>), u64>,
     pub tested: BTreeMap<Invariant, u64>,
+    pub instructions: BTreeMap<String, u64>,
     pub simulated: Duration,
 }
 
@@ -80,6 +82,8 @@ pub fn play(scenario: &Scenario) -> Outcome {
     let sim = runtime.block_on(async { Sim::new(scenario) });
     let broken = runtime.block_on(async { sim.lock().judge.broken.clone() });
     collect_panics();
+    let played = Played::default();
+    let _counting = played.count();
     let stage = Stage { sim: &sim, timers: TaskTracker::new(), closing: CancellationToken::new() };
     let _ = panic::catch_unwind(AssertUnwindSafe(|| {
         runtime.block_on(broken.run_until_cancelled(stage.play(scenario)))
@@ -98,6 +102,7 @@ pub fn play(scenario: &Scenario) -> Outcome {
             faults_in_runs: state.injected_in_runs,
             exits,
             tested: state.judge.tested.take(),
+            instructions: played.take(),
             simulated: state.now,
         };
         let violation = panicked.or(state.judge.violation.take());
@@ -189,7 +194,7 @@ impl Stage<'_> {
             self.begin(desk, act).await;
             let mut command = act.command.clone();
             for tries in 0..=act.retries {
-                sleep(Duration::from_secs(3) * u32::from(tries)).await;
+                sleep(Duration::from_secs(3 * u64::from(tries))).await;
                 match self.run(desk, &command).await {
                     (_, Some(0)) => break,
                     (pid, _) if self.sim.lock().judge.took_on(pid) => command = command.then(Verb::Resume),
@@ -217,7 +222,7 @@ impl Stage<'_> {
 
     async fn let_watcher_repair(&self) {
         let until = self.sim.now() + WATCHERS_TIME;
-        while self.sim.now() < until && !self.sim.lock().judge.nothing_to_repair() {
+        while self.sim.now() < until && !self.sim.lock().nothing_to_repair() {
             sleep(Duration::from_secs(1)).await;
         }
         self.announce(Happening::WatcherHadTime);
@@ -236,7 +241,8 @@ impl Stage<'_> {
         for tries in 0..RESTORES_IN_CALM {
             for change in open() {
                 sleep(LATEST_WRITE / 3 * tries as u32).await;
-                let unhindered = [Flag::Interval(Period::secs(0)), Flag::Wave(100), Flag::AllowAnyShare];
+                let unhindered =
+                    [Flag::Interval(Period::secs(0)), Flag::Wave(100), Flag::AllowAnyShare, Flag::TakeOver];
                 let quick = [Flag::Poll(Period::secs(1)), Flag::CheckTimeout(Period::secs(12))];
                 self.run(
                     desk,
@@ -247,7 +253,7 @@ impl Stage<'_> {
         }
         for change in open() {
             self.announce(Happening::Stuck(change.clone()));
-            if self.run(desk, &command(Verb::Release, &change, Vec::new())).await.1 != Some(0) {
+            if self.run(desk, &command(Verb::Release, &change, vec![Flag::TakeOver])).await.1 != Some(0) {
                 self.never_ends(format!("{change} can be neither restored nor released"));
             }
         }

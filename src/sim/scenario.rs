@@ -12,7 +12,7 @@ use super::{
     haproxy::{Backend, Version},
     is_default,
 };
-use crate::model::{Period, RowId};
+use crate::model::{NodeName, Period, RowId};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Scenario {
@@ -37,10 +37,18 @@ pub enum SiteTrait {
     NoRotationHooks,
     /// The guards have their defaults. Otherwise they allow nearly everything.
     Guarded,
+    /// Each backend gets 500 requests a second on each node, and not 10.
+    Busy,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct NodeId(pub u16);
+
+impl NodeId {
+    pub fn named(name: &NodeName) -> Self {
+        Self(name.as_ref()[1..].parse().expect("simulated nodes are numbered"))
+    }
+}
 
 impl fmt::Display for NodeId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -110,8 +118,11 @@ impl Scenario {
         let lines = || self.backends.iter().flat_map(|backend| &backend.servers);
         let checked = |row: &RowId| lines().any(|line| line.row == *row && line.check.is_some());
         let complete = |Act { command, .. }: &Act| {
-            command.rows.is_empty() == command.verb.target().is_none()
-                && (command.verb != Verb::Watch || flag!(command, For).is_some())
+            usize::from(!command.rows.is_empty()) + usize::from(!command.addresses().is_empty())
+                == usize::from(command.verb.takes_rows())
+                && (command.verb == Verb::Weight) == flag!(command, To).is_some()
+                && matches!(command.verb, Verb::Roll | Verb::RollNodes) == flag!(command, Run).is_some()
+                && (!matches!(command.verb, Verb::Watch | Verb::Drill) || flag!(command, For).is_some())
                 && (command.verb != Verb::Shutdown || flag!(command, Zone).is_some())
         };
         self.nodes.iter().any(|node| !node.has(NodeTrait::Unlisted))

@@ -48,22 +48,25 @@ pub struct State {
     pub injected_in_runs: u64,
     pub trace: Vec<(Duration, Happening)>,
     pub judge: Judge,
-    /// The judge knows only generated commands. `jobs` and `scale` have checks of their own, and keep only
-    /// the ends of runs in the trace.
+    /// `jobs` and `scale` have checks of their own, and keep only the ends of runs and commands in the trace.
     pub judged: bool,
-    /// Each machine or node that a roll's command has run for, and whether it was out of service.
-    pub rolled: Vec<(String, bool)>,
+    /// A colleague awaits the next drain, to put its row in MAINT between the read and the write.
+    pub colleague_waits: bool,
     /// Where a pool that is running takes its borrowers.
     pub pool: Option<futures::channel::mpsc::UnboundedSender<crate::transport::Pipe>>,
     touches: u32,
 }
 
 impl State {
+    pub fn nothing_to_repair(&self) -> bool {
+        self.judge.nothing_to_repair(&self.fleet)
+    }
+
     pub fn note(&mut self, happening: Happening) {
         if self.judged {
             self.judge.see(&happening, self.now, &self.fleet);
         }
-        if self.judged || matches!(happening, Happening::Ended { .. }) {
+        if self.judged || matches!(happening, Happening::Ended { .. } | Happening::CommandEnded { .. }) {
             self.trace.push((self.now, happening));
         }
     }
@@ -92,7 +95,7 @@ impl Sim {
             trace: Vec::new(),
             judge: Judge::new(scenario),
             judged: true,
-            rolled: Vec::new(),
+            colleague_waits: false,
             pool: None,
             touches: 0,
         };

@@ -1,5 +1,10 @@
 //! The journals, in memory, with the leases of either real store.
 
+use super::{haproxy::RowWrite, scenario::NodeId};
+use crate::{
+    journal::format,
+    model::{Admin, Event, Record},
+};
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
@@ -21,15 +26,6 @@ const ETCD_LEASE: Duration = Duration::from_secs(10);
 const LOCK_PATIENCE: Duration = Duration::from_secs(15);
 /// Small, so that journals of ordinary length take several.
 const PAGE: usize = 16 << 10;
-const MARKS: [(&str, Mark); 7] = [
-    (r#""event":"step""#, Mark::Step),
-    (r#""event":"restore""#, Mark::Restore),
-    (r#""event":"wave""#, Mark::Wave),
-    (r#""event":"done""#, Mark::Done),
-    (r#""event":"failed""#, Mark::Done),
-    (r#""event":"ended""#, Mark::Ended),
-    (r#""event":"closed""#, Mark::Closed),
-];
 
 #[derive(Default)]
 struct Journal {
@@ -265,15 +261,16 @@ impl Lease for SimLease {
                 bytes[..kept].split_inclusive(|byte| *byte == b'\n').filter(|it| it.ends_with(b"\n"))
             {
                 state.desks[process.desk].records += 1;
-                let head = &record[..record.len().min(120)];
-                for (_, mark) in
-                    MARKS.iter().filter(|(word, _)| memchr::memmem::find(head, word.as_bytes()).is_some())
+                let Some(Record { event, .. }) = format::decode(record) else { continue };
+                if let Event::Intent { node, rows, .. } = &event
+                    && let Some(drain) = rows.iter().find(|it| it.to.admin() == Admin::Drain)
+                    && std::mem::take(&mut state.colleague_waits)
                 {
-                    let of_part =
-                        *mark == Mark::Restore && memchr::memmem::find(record, br#""part":{"#).is_some();
-                    let mark = if of_part { Mark::RestoreOfPart } else { *mark };
-                    state.note(Happening::Recorded(process.pid, self.key.id.clone(), mark));
+                    state.colleague(NodeId::named(node), &drain.row, RowWrite::State(Admin::Maint));
                 }
+                Mark::of(event)
+                    .into_iter()
+                    .for_each(|mark| state.note(Happening::Recorded(process.pid, self.key.id.clone(), mark)));
             }
             outcome
         };

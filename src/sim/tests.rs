@@ -1,6 +1,9 @@
 //! Fixed seeds, the scenarios that once failed, and tests of the simulation itself.
 
+use crate::{cli::Cli, model::Instruction};
+use clap::{CommandFactory, Parser};
 use std::{collections::BTreeSet, fs, ops::Range, path::Path};
+use strum::VariantNames;
 
 use super::{
     generate::generate,
@@ -92,4 +95,32 @@ fn shrinking_keeps_only_what_the_failure_needs() {
     assert!(fails(&small));
     assert_eq!((faults(&small).len(), small.nodes.len(), small.backends.len()), (1, 1, 0));
     assert_eq!(serde_json::from_str::<Scenario>(&small.to_string()).unwrap(), small);
+}
+
+#[test]
+fn every_command_that_writes_is_generated() {
+    let writes_to_no_node =
+        "status changes report migrate doctor nodes import get-server-state pool demo lab manuals";
+    // It only rewords its arguments for `maint`, `drain` or `ready`.
+    let mut covered =
+        BTreeSet::from_iter(writes_to_no_node.split(' ').chain(["set-server-state"]).map(String::from));
+    for act in (0..300).map(generate).flat_map(|it| it.operators.concat()) {
+        let line = act.command.line();
+        Cli::try_parse_from(["hafleet"].into_iter().chain(line.split_whitespace())).expect(&line);
+        covered.extend(line.split(' ').next().map(String::from));
+    }
+    assert_eq!(covered, Cli::command().get_subcommands().map(|it| it.get_name().to_owned()).collect());
+}
+
+#[test]
+fn every_instruction_is_played() {
+    let mut unplayed = BTreeSet::from_iter(Instruction::VARIANTS.iter().copied());
+    for (_, scenario) in small(0..200) {
+        let played = play(&scenario).tally.instructions;
+        unplayed.retain(|name| !played.contains_key(*name));
+        if unplayed.is_empty() {
+            return;
+        }
+    }
+    panic!("no generator makes a program with {unplayed:?}");
 }

@@ -1,5 +1,7 @@
 //! What happened, as the nodes, the store and the operators saw it.
 
+use super::haproxy::Origin;
+use crate::model::{Event, NodeName, Part, ProxyName, Step};
 use std::{fmt, time::Duration};
 
 use super::{
@@ -16,17 +18,52 @@ pub struct Pid(pub u32);
 
 /// Journal records that say which requests were taken on, and when a run made up its mind. What
 /// the journal says of the fleet is never used.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone)]
 pub enum Mark {
-    Step,
-    Restore,
-    /// A restore of some nodes only.
-    RestoreOfPart,
+    Step(Box<Step>),
+    Restore(Option<Part>),
     Wave,
     /// A stage is over on one node.
     Done,
+    BatchDone,
+    GivenUp,
+    Forgotten(NodeName),
     Ended,
     Closed,
+}
+
+impl Mark {
+    pub fn of(event: Event) -> Option<Self> {
+        Some(match event {
+            Event::Step { step } => Self::Step(step),
+            Event::Restore { part, .. } => Self::Restore(part),
+            Event::Wave { .. } => Self::Wave,
+            Event::Done { .. } | Event::Failed { .. } => Self::Done,
+            Event::BatchDone { .. } => Self::BatchDone,
+            Event::GivenUp { .. } => Self::GivenUp,
+            Event::Forgotten { node, .. } => Self::Forgotten(node),
+            Event::Ended(_) => Self::Ended,
+            Event::Closed { .. } => Self::Closed,
+            _ => return None,
+        })
+    }
+}
+
+/// What a roll's command is run for.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Subject {
+    /// The server's name, and the address that the command was given.
+    Machine(String, Option<Origin>),
+    Node(NodeId),
+}
+
+impl fmt::Display for Subject {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Machine(name, _) => name.fmt(f),
+            Self::Node(node) => node.fmt(f),
+        }
+    }
 }
 
 /// Something that a run did to a node.
@@ -37,6 +74,8 @@ pub enum Deed {
         write: RowWrite,
         before: RowState,
         after: RowState,
+        /// The backends that had a usable server before it, and have none now.
+        emptied: Vec<ProxyName>,
         sent: Duration,
     },
     Frontend {
@@ -67,6 +106,12 @@ pub enum Happening {
         passed: bool,
     },
     Did(Pid, NodeId, Deed),
+    CommandBegan(Pid, Subject),
+    CommandEnded {
+        run: Pid,
+        subject: Subject,
+        failed: bool,
+    },
     /// A colleague or an agent has changed a row.
     Moved {
         node: NodeId,
@@ -110,6 +155,13 @@ impl fmt::Display for Happening {
             Self::Ended { run, exit: Some(exit), printed } => {
                 write!(f, "{run} exits {exit}")?;
                 printed.lines().try_for_each(|line| write!(f, "\n          | {line}"))
+            }
+            Self::CommandBegan(run, subject) => write!(f, "{run} begins its command for {subject:?}"),
+            Self::CommandEnded { run, subject, failed } => {
+                write!(f, "the command of {run} for {subject} {}", if *failed { "fails" } else { "succeeds" })
+            }
+            Self::Recorded(run, change, Mark::Step(step)) => {
+                write!(f, "{run} records step {} in {change}: {step}", step.number)
             }
             Self::Recorded(run, change, mark) => write!(f, "{run} records {mark:?} in {change}"),
             Self::Gate { run, passed } => {

@@ -105,3 +105,33 @@ fn the_command_gets_the_address_that_is_out_and_a_machine_that_it_missed_is_name
     roll.finish().exits(4).says("127.0.1.2 never got the command");
     assert_eq!(rig.logged(), ["127.0.1.1", "127.0.1.3"]);
 }
+
+#[test]
+fn a_roll_whose_machine_could_not_be_held_stops_once_that_is_back() {
+    for (from, to) in
+        [(" server b ", " #server b "), ("\nbackend web", "\nbackend other\n server a {b}\nbackend web")]
+    {
+        let rig = Rig::with(1, PAIR);
+        let roll = rig.roll_until("a", "a b --change R");
+        reconfigure(
+            &rig.nodes[0],
+            from,
+            &to.replace("{b}", &format!("127.0.0.1:{}", rig.origins.port(Origin::B))),
+        );
+        roll.wait_for("NOT held");
+        rig.go();
+        roll.finish().exits(4).says("NOT held while the command ran").never_says("somebody else");
+        assert_eq!((rig.logged().len(), rig.bits("web/a")), (1, vec![0]));
+    }
+}
+
+#[test]
+fn a_server_that_the_config_has_enabled_meanwhile_is_restored_to_service() {
+    for step in ["maint green", "ready green --allow config-disabled"] {
+        let rig = Rig::pinned(1, BLUE_GREEN);
+        rig.ok(&format!("{step} --change C {AT_ONCE}"));
+        reconfigure(&rig.nodes[0], "check disabled", "check");
+        rig.ok(&format!("restore C {AT_ONCE}"));
+        assert_eq!(rig.bits("web/green"), [0], "{step}");
+    }
+}

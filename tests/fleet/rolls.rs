@@ -166,7 +166,7 @@ fn a_roll_of_nodes_that_dies_at_a_sample_of_records_resumes_to_the_end() {
     rig.ok(&format!("maint a --change HOLD {AT_ONCE}"));
     let (held, names) = (rig.states(), Vec::from_iter(rig.nodes.iter().map(|node| node.name.clone())));
     let run = "test -e $HAFLEET_NODE/out-of-rotation && echo $HAFLEET_NODE >> log";
-    die_and_resume(&rig, &format!("roll-nodes --interval 0 --allow min-nodes --run '{run}'"), 5, |at| {
+    die_and_resume(&rig, &format!("roll-nodes --interval 0 --allow min-nodes --run '{run}'"), 9, |at| {
         assert_eq!((rig.logged(), rig.states()), (names.clone(), held.clone()), "record {at}");
         assert!(rig.nodes_with_file("out-of-rotation").is_empty(), "record {at}");
     });

@@ -149,3 +149,29 @@ fn a_watcher_repairs_one_change_while_it_brings_a_drill_back() {
     rig.go();
     watcher.wait_for("restored by");
 }
+
+#[test]
+fn a_roll_of_nodes_does_not_undo_a_ready_from_the_time_of_its_command() {
+    for change in ["C", "adhoc"] {
+        let rig = Rig::with(2, FOUR);
+        rig.nodes[0].ask("set server web/a state maint").unwrap();
+        let roll = rig.spawn("roll-nodes -z b --allow min-nodes --run 'echo out >> log; until [ -e go ]; do sleep 0.02; done' --yes");
+        until("the command is running", || !rig.logged().is_empty());
+        rig.ok(&format!("ready a --change {change} {AT_ONCE}"));
+        roll.wait_for_many("out of rotation, and idle", 2);
+        rig.nodes[0].stop().unwrap();
+        rig.go();
+        roll.finish().exits(0);
+        assert_eq!(rig.bits("web/a"), [0, 0], "{change}");
+    }
+}
+
+#[test]
+fn a_failed_roll_can_be_released_from_a_row_that_it_shares() {
+    let rig = Rig::with(1, FOUR);
+    rig.ok(&format!("maint a --change X {AT_ONCE}"));
+    rig.run("roll a --change R --run false --yes").exits(4);
+    rig.ok("release R --yes");
+    rig.ok(&format!("restore X {AT_ONCE}"));
+    assert_eq!(rig.bits("web/a"), [0]);
+}

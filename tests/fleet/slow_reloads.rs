@@ -35,19 +35,37 @@ impl<'a> SlowReload<'a> {
 }
 
 #[test]
-fn a_restore_outwaits_a_reload_that_began_before_it() {
-    for (step, has_master) in [("maint a", true), ("weight 10 a", true), ("maint a", false)] {
-        let rig = Rig::pinned(1, FOUR);
+fn a_restore_outwaits_a_reload_that_began_before_it_and_so_does_its_resumption() {
+    let spare = format!("{FOUR} server e 127.0.1.5:80 disabled\n");
+    let steps = [
+        ("maint a", true),
+        ("maint a", false),
+        ("weight 10 a", true),
+        ("ready e --allow config-disabled", true),
+    ];
+    for ((step, has_master), is_killed) in steps.into_iter().flat_map(|it| [(it, false), (it, true)]) {
+        let rig = Rig::pinned(1, &spare);
+        let (baseline, weights) = (rig.states(), || rig.weights("web/a"));
         if !has_master {
             rig.without_keys(&["master_socket"]);
         }
         rig.ok(&format!("{step} --change C {AT_ONCE}"));
         let reload = SlowReload::begin(&rig);
-        let restore = rig.spawn(&format!("restore C {AT_ONCE} --timeout 1s"));
-        restore.wait_for("1 row changed and read back");
-        reload.finish();
-        restore.finish().exits(0);
-        assert_eq!((rig.bits("web/a"), rig.weights("web/a")), (vec![0], vec![100]), "{step}");
+        let restore = rig.spawn(&format!("restore C {AT_ONCE}"));
+        let is_back = || {
+            weights() == [100]
+                && ["web/a", "web/e"].iter().all(|row| rig.bits(row)[0] == baseline[&rig.nodes[0].name][*row])
+        };
+        until("the old worker is back", is_back);
+        if is_killed {
+            restore.stop("KILL");
+            reload.finish();
+            rig.ok("resume C --yes");
+        } else {
+            reload.finish();
+            restore.finish().exits(0);
+        }
+        assert!(is_back(), "{step}, killed: {is_killed}");
     }
 }
 
@@ -60,7 +78,7 @@ fn a_ramp_ends_at_the_whole_weight_although_a_reload_brings_a_share_back() {
     restore.wait_for("GATE FAILS");
     let reload = SlowReload::begin(&rig);
     rig.go();
-    restore.wait_for("1 row changed and read back");
+    until("the ramp is over", || rig.weights("web/a") == [100]);
     reload.finish();
     restore.finish().exits(0);
     assert_eq!(rig.weights("web/a"), [100]);
@@ -72,7 +90,7 @@ fn a_roll_returns_an_earlier_batch_again() {
     let roll = rig.roll_until("a", "a b --change R");
     let reload = SlowReload::begin(&rig);
     rig.go();
-    roll.wait_for_many("1 row changed and read back", 2);
+    until("the old worker has it back", || rig.bits("web/a") == [0]);
     reload.finish();
     roll.finish().exits(0);
     assert_eq!([rig.bits("web/a"), rig.bits("web/b")], [[0], [0]]);

@@ -138,3 +138,33 @@ fn a_rollout_turns_back_towards_the_baseline_whatever_has_happened_since() {
     out.finish().exits(4).says("turning back");
     assert_eq!(rig.bits("web/a"), [0, 0]);
 }
+
+#[test]
+fn a_roll_stops_if_somebody_has_returned_its_machine_under_the_command() {
+    for is_repaired in [false, true] {
+        let rig = Rig::with(1, FOUR);
+        let roll = rig.roll_until("a", "a b");
+        rig.nodes[0].ask("set server web/a state ready").unwrap();
+        is_repaired.then(|| roll.wait_for("REPAIRED"));
+        rig.go();
+        roll.finish().exits(4).says("NOT held while the command ran: web/a");
+        assert_eq!(rig.logged(), ["a"]);
+    }
+}
+
+#[test]
+fn a_roll_of_nodes_keeps_what_is_set_by_hand_before_and_after_a_reload_under_its_command() {
+    let rig = Rig::with(2, FOUR);
+    let node = &rig.nodes[0];
+    node.ask("set server web/a weight 30; set server web/b weight 30").unwrap();
+    let roll = rig.spawn("roll-nodes -z b --allow min-nodes --run 'echo out >> log; until [ -e go ]; do sleep 0.02; done' --yes");
+    until("the command is running", || !rig.logged().is_empty());
+    node.reload()
+        .and_then(|()| node.ask("set server web/b weight 60; set server web/c state maint"))
+        .unwrap();
+    roll.wait_for_many("out of rotation, and idle", 2);
+    node.stop().unwrap();
+    rig.go();
+    roll.finish().exits(0);
+    assert_eq!((rig.weights("web/a")[0], rig.weights("web/b")[0], rig.bits("web/c")[0]), (30, 60, 1));
+}

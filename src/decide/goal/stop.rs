@@ -1,6 +1,9 @@
 //! A node out of rotation, idle, and with HAProxy stopped.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use super::{
     Action, Awaited, Blocked, Facts, Goal, Obstacle, Probe, Remark,
@@ -10,7 +13,7 @@ use super::{
 use crate::{
     change::OutageState,
     decide::{idle::Subject, outage},
-    model::{Hook, Milestone, Observation, Options, RowId, Shutdown, Snapshot, Worker},
+    model::{Hook, Milestone, Observation, Options, RowId, RuntimeState, Shutdown, Snapshot, Worker},
 };
 
 /// A service manager that restarts HAProxy does so within this time.
@@ -47,6 +50,8 @@ pub struct Stopped {
     idle: Option<Worker>,
     /// The goal ends short of the stop.
     leaves_running: bool,
+    /// What the last look found that a stop would lose.
+    runtime: BTreeMap<RowId, RuntimeState>,
     phase: Phase,
 }
 
@@ -55,7 +60,14 @@ impl Stopped {
         let clients = Subject::FrontendsBut(shutdown.ignore_frontends.clone());
         let wait =
             IdleWait::new(clients, options.wait.unwrap_or(Options::SHUTDOWN_WAIT), shutdown.quiet_for.0);
-        Self { wait, cut: options.cut_sessions, idle: None, leaves_running: false, phase: Phase::Departing }
+        Self {
+            wait,
+            cut: options.cut_sessions,
+            idle: None,
+            leaves_running: false,
+            runtime: BTreeMap::new(),
+            phase: Phase::Departing,
+        }
     }
 
     pub fn leaving_it_running(self, leaves_running: bool) -> Self {
@@ -118,6 +130,11 @@ impl Goal for Stopped {
                         && outage.stop.as_ref().is_none_or(|stop| stop.worker == Some(snapshot.worker))
                 });
                 let runtime = first.then(|| runtime_states(facts, snapshot)).transpose()?;
+                // A change may have let go of a row between the look at the node and that at the journals.
+                if let Some(found) = runtime.as_ref().filter(|found| **found != self.runtime) {
+                    self.runtime = found.clone();
+                    return Ok(Action::Wait(Awaited::Sight));
+                }
                 let pids = if self.leaves_running { Vec::new() } else { pids };
                 self.then(
                     Phase::Stopping,
@@ -155,10 +172,7 @@ impl Goal for Stopped {
     }
 }
 
-fn runtime_states(
-    facts: &Facts,
-    snapshot: &Snapshot,
-) -> Result<std::collections::BTreeMap<RowId, crate::model::RuntimeState>, Blocked> {
+fn runtime_states(facts: &Facts, snapshot: &Snapshot) -> Result<BTreeMap<RowId, RuntimeState>, Blocked> {
     let (others, member) = (known(&facts.seen.others, Probe::OtherChanges)?, facts.member);
     let theirs = others.iter().filter_map(|other| other.holds_on(&member.node.name));
     Ok(outage::runtime_states(snapshot, &Vec::from_iter(theirs.chain([&member.holds]))))

@@ -11,7 +11,7 @@ use crate::{
     change::{Change, Hold, JobProgress, Lifecycle, Member, OutageState, Phase},
     model::{
         Admin, Agent, ChangeId, Closure, Field, Intent, NodeName, Observation, Outcome, Row, RowFilter,
-        RowId, RunEnd, Snapshot, StepKind, StepNo, Target, Value, Weight, text,
+        RowId, RunEnd, ServerName, Snapshot, StepKind, StepNo, Target, Value, Weight, text,
     },
 };
 
@@ -275,16 +275,38 @@ fn moved(id: &RowId, hold: &Hold, member: &Member, snapshot: &Snapshot) -> Optio
     let now = snapshot.rows.get(id).and_then(Row::address);
     let address =
         hold.before.address.filter(|held| hold.is_out() && !hold.is_leaving() && now != Some(*held))?;
+    // The config may have moved every slot to another port too.
+    let port =
+        snapshot.rows.get(id).filter(|_| now.is_none_or(|now| now.ip() != address.ip())).map(|row| row.port);
+    let is_at = |row: &Row| {
+        row.address().is_some_and(|at| at == address || (at.ip() == address.ip() && Some(at.port()) == port))
+    };
     let serves = |(other, row): &(&RowId, &Row)| {
-        row.address() == Some(address)
-            && row.bits.effective() == Admin::Ready
-            && member.holds.live(other, Field::State).is_none()
+        is_at(row) && row.bits.effective() == Admin::Ready && member.holds.live(other, Field::State).is_none()
     };
     snapshot.backend(&id.backend).find(serves).map(|(other, _)| Problem::Moved {
         row: id.clone(),
         address,
         serves_as: other.clone(),
     })
+}
+
+/// Nodes fill their slots differently, so the machine that a name means on one node may be in another slot here.
+pub fn serves_under_another_name(
+    change: &Change,
+    server: &ServerName,
+    snapshot: &Snapshot,
+) -> Option<Problem> {
+    let held = change.held().filter(|(_, id, _)| id.server == *server);
+    BTreeSet::from_iter(held.filter_map(|(_, id, hold)| Some((id, hold.before.address?))))
+        .into_iter()
+        .find_map(|(id, address)| {
+            snapshot.rows.get(id).filter(|row| row.address() != Some(address))?;
+            let (other, _) = snapshot
+                .backend(&id.backend)
+                .find(|(_, row)| row.address() == Some(address) && row.bits.effective() != Admin::Maint)?;
+            Some(Problem::Moved { row: id.clone(), address, serves_as: other.clone() })
+        })
 }
 
 /// A roll's machines that are in the fleet, and whose address no command was given: names have moved.

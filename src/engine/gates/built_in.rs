@@ -10,7 +10,7 @@ use std::{
 use jiff::Timestamp;
 
 use super::GateFailure;
-use crate::model::{Gates, Load, Node, NodeName, Observation, ProxyName, Snapshot, text};
+use crate::model::{Admin, Gates, Load, Node, NodeName, Observation, ProxyName, Snapshot, text};
 
 /// After a failure, a backend is cleared only by this many responses (or as many as failed it).
 const EVIDENCE: u64 = 20;
@@ -78,7 +78,9 @@ impl ErrorGate {
             let in_service: BTreeSet<_> = now
                 .rows
                 .iter()
-                .filter(|(_, row)| row.bits.effective() == crate::model::Admin::Ready)
+                .filter(|(_, row)| {
+                    row.bits.effective() == Admin::Ready && row.weight > 0 && !row.bits.unresolved()
+                })
                 .map(|(id, _)| &id.backend)
                 .collect();
             for (backend, before) in

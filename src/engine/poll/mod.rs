@@ -162,11 +162,16 @@ impl PollState<'_> {
             pass.withheld.iter().map(|row| format!("{row} is NOT held: nothing else serves its backend now")),
         );
         troubles.extend(pass.unpinned.map(|cause| cause.to_string()));
+        let mut not_held = [&pass.contested[..], &pass.withheld].concat();
         self.refused.take_if(|(at, _)| at.elapsed() > RETRY_NEW_NODE_AFTER);
         let followed = match &self.refused {
             Some(_) => Ok(false),
             None => stage::follow_up(reconciler, &pass.snapshot).await,
         };
+        if let Err(Failure::Undone { what: Undone::NewRows(rows), .. }) = &followed {
+            not_held.extend(rows.clone());
+        }
+        reconciler.not_held.edit(|rows| rows.extend(not_held));
         if !matches!(followed, Ok(false)) && !reconciler.session.is_rollout() {
             reconciler.show(Activity::Watched);
         }

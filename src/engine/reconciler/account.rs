@@ -25,6 +25,8 @@ impl NodeReconciler {
         state.withheld_since = (!state.withheld.is_empty()).then(|| (cause, now - exposure));
         let rows = Vec::from_iter(std::mem::take(&mut state.lapsed));
         let leaked = !rows.is_empty();
+        self.not_held
+            .edit(|not_held| not_held.extend(rows.iter().filter(|_| cause == Cause::Drift).cloned()));
         let reloaded =
             replaced.map(|_| Event::Reloaded { node: node.clone(), cause, worker: snapshot.worker });
         let repaired = leaked.then(|| Event::Repaired {

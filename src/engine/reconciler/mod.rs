@@ -15,7 +15,11 @@ mod pursue;
 mod reloads;
 mod state;
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use tokio::{sync::Mutex, time::Instant};
 use tokio_util::sync::CancellationToken;
@@ -58,6 +62,8 @@ pub struct Pass {
     /// Why the holds are not pinned, on a node that should have pins.
     pub unpinned: Option<PinError>,
     pub in_doubt: bool,
+    /// What has been let go is not settled yet, since a reload under way may have read its pin.
+    pub awaits_reload: bool,
 }
 
 pub struct NodeReconciler {
@@ -68,6 +74,8 @@ pub struct NodeReconciler {
     pub master: Latest<MasterSignal>,
     /// Whether the last poll's verdict on the node was good.
     pub in_order: Latest<bool>,
+    /// Rows that have served against a hold for longer than a reload explains. A command clears and reads it.
+    pub not_held: Latest<BTreeSet<RowId>>,
     /// Held while the node is being shut down or brought back.
     pub in_transit: Mutex<()>,
     /// Held for a whole pass, so that a node is never reconciled twice at once.
@@ -84,6 +92,7 @@ impl NodeReconciler {
             remote,
             master: Latest::default(),
             in_order: Latest::default(),
+            not_held: Latest::default(),
             in_transit: Mutex::default(),
             state: Mutex::new(state),
         };
@@ -170,17 +179,25 @@ impl NodeReconciler {
         }
     }
 
-    /// Converges until no row waits for a check, and no earlier write can still land.
+    /// Converges until no row waits for a check or a reload, and no earlier write can still land.
     pub async fn settle(&self, freshness: Freshness) -> Result<Pass, Failure> {
-        let (mut pass, mut doubted) = (self.converge(freshness).await?, None);
-        while pass.in_doubt || !pass.waiting.is_empty() {
-            if pass.waiting.is_empty() {
+        let (mut pass, mut doubted, mut reloading) = (self.converge(freshness).await?, None, None);
+        while pass.in_doubt || pass.awaits_reload || !pass.waiting.is_empty() {
+            if pass.awaits_reload {
+                self.await_reload(&mut reloading).await?;
+            } else if pass.waiting.is_empty() {
                 self.await_doubt(&mut doubted).await?;
             } else {
                 self.working(format!("checking {}", text::count(pass.waiting.len(), "row")));
                 self.sleep(CHECK_POLL).await?;
             }
-            pass = self.converge(if pass.in_doubt { Freshness::Fresh } else { Freshness::Touched }).await?;
+            pass = self
+                .converge(if pass.in_doubt || pass.awaits_reload {
+                    Freshness::Fresh
+                } else {
+                    Freshness::Touched
+                })
+                .await?;
             if pass.snapshot.is_partly_old && pass.waiting.is_empty() {
                 pass = self.converge(Freshness::Fresh).await?;
             }
@@ -199,6 +216,15 @@ impl NodeReconciler {
             Err(Failure::Node(error)) if error.may_pass() => Ok(error.observation()),
             Err(failure) => Err(failure),
         }
+    }
+
+    async fn await_reload(&self, began: &mut Option<Instant>) -> Result<(), Failure> {
+        let waited = began.get_or_insert_with(Instant::now).elapsed();
+        if waited > reloads::LONGEST_RELOAD * 2 {
+            return Err(Problem::Reloading.into());
+        }
+        self.working("awaiting a reload");
+        self.sleep((waited / 4).clamp(Duration::from_millis(10), CHECK_POLL * 5)).await
     }
 
     /// One pause in a wait, unless that has lasted too long.

@@ -18,17 +18,24 @@ const REMEMBERED_FOR: Duration = Duration::from_secs(120);
 
 impl NodeReconciler {
     /// Of the holds that settle now, those whose pins have gone, or have gone from MAINT to DRAIN.
-    pub(super) fn remember_what_is_let_go(&self, state: &mut ReconcileState, moves: &Moves) {
-        state.just_let_go.retain(|_, (at, _)| at.elapsed() < REMEMBERED_FOR);
+    pub(super) fn unpinned(&self, moves: &Moves) -> Vec<(HoldId, Hold)> {
         self.member(|member| {
-            for id in moves.settled.iter().filter(|_| member.may_have_pins()) {
-                let loosened = |hold: &&Hold| {
-                    hold.is_held() && (hold.is_leaving() || hold.strictest() > hold.want.admin())
-                };
-                let hold = member.holds.get(&id.row, id.field).filter(loosened);
-                state.just_let_go.extend(hold.map(|hold| (id.clone(), (Instant::now(), hold.clone()))));
-            }
-        });
+            let loosened = |id: &HoldId| {
+                let hold = member
+                    .holds
+                    .get(&id.row, id.field)
+                    .filter(|hold| hold.is_held() && member.may_have_pins())?;
+                (hold.is_leaving() || hold.strictest() > hold.want.admin())
+                    .then(|| (id.clone(), hold.clone()))
+            };
+            moves.settled.iter().filter_map(loosened).collect()
+        })
+    }
+
+    /// Word of a reload may reach us late, so they are remembered for a while.
+    pub(super) fn remember(state: &mut ReconcileState, unpinned: Vec<(HoldId, Hold)>) {
+        state.just_let_go.retain(|_, (at, _)| at.elapsed() < REMEMBERED_FOR);
+        state.just_let_go.extend(unpinned.into_iter().map(|(id, hold)| (id, (Instant::now(), hold))));
     }
 
     /// Takes charge of those fields again. One that another change has claimed since is that change's.

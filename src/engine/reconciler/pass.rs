@@ -10,7 +10,7 @@ use tokio::time::Instant;
 
 use super::{Freshness, NodeReconciler, Pass, state::ReconcileState};
 use crate::{
-    change::{Change, Member, Outage},
+    change::{Change, Hold, Member, Outage},
     decide::{
         intents::{self, ChangedMeanwhile},
         outage, pins, reads, repairs,
@@ -106,9 +106,9 @@ impl NodeReconciler {
         loop {
             if state.is_new(snapshot.worker) {
                 Box::pin(self.take_back(&mut state, &snapshot)).await?;
-                if self.member(|member| pins::may_be_anothers(member, &snapshot)) {
-                    others = self.session.others().await?;
-                }
+            }
+            if self.member(|member| sharing::has_to_ask(member, &snapshot)) {
+                others = self.session.others().await?;
             }
             let (mut moves, pins) = self.plan(&mut state, &snapshot, &others);
             if moves.commands.is_empty() {
@@ -193,6 +193,12 @@ impl NodeReconciler {
                 && snapshot.rows.get(id).is_some_and(|row| fought_over.any(|hold| hold.has_lapsed(row)))
         });
         state.withheld = repairs::withheld(change, member, snapshot, &self.session.cx.inventory().guards);
+        // Only now can it be told from a colleague's state, so it is lowered whoever's step it is.
+        let is_from_a_pin = |id: &RowId, hold: &Hold| {
+            new_worker
+                && hold.is_out()
+                && snapshot.rows.get(id).is_some_and(|row| row.bits.own() > hold.strictest())
+        };
         let (has_pins, in_doubt) = (!member.state_files.is_empty(), member.doubt.is_some());
         let situation = Situation {
             holds,
@@ -200,7 +206,7 @@ impl NodeReconciler {
             drives: &|id, hold| {
                 !state.contested.contains(id)
                     && !state.withheld.contains(id)
-                    && self.session.drives(hold.last_step)
+                    && (self.session.drives(hold.last_step) || is_from_a_pin(id, hold))
             },
             new_worker,
             has_pins,
@@ -238,10 +244,11 @@ impl NodeReconciler {
         commands: &[Command],
     ) -> Result<Applied, Failure> {
         let under_way = |command: &Command, member: &Member| match command {
-            Command::SetState(id, _) => member
+            // A repair to DRAIN may meet another change's repair to MAINT.
+            Command::SetState(id, to) => member
                 .holds
                 .get(id, Field::State)
-                .filter(|hold| hold.from.is_some())
+                .filter(|hold| hold.from.is_some() || *to == Admin::Drain)
                 .map(|hold| (id.clone(), hold.clone())),
             _ => None,
         };
@@ -272,6 +279,12 @@ impl NodeReconciler {
             }
             match intents::changed_meanwhile(&id, &hold, row.bits.own(), *found) {
                 Some(ChangedMeanwhile::NewBaseline(intent)) => {
+                    // Another change's state is no baseline. That change lets go of it.
+                    let others = self.session.others().await?;
+                    let is_a_changes =
+                        others.iter().any(|other| sharing::kept_in(other, self.name(), &id) >= *found);
+                    let intent =
+                        if is_a_changes { Intent { baseline: hold.baseline, ..intent } } else { intent };
                     self.intend(Stage::Do(hold.last_step), planned, vec![intent])
                 }
                 Some(ChangedMeanwhile::PutBack) => state.put_back.push(Command::SetState(id, *found)),
@@ -334,7 +347,10 @@ impl NodeReconciler {
         }
         // A weight is in place only with its pin.
         moves.settled.retain(|id| id.field.claimed_as() == Field::State || unpinned.is_none());
-        if !moves.settled.is_empty() {
+        let let_go_of_pins = self.unpinned(&moves);
+        let awaits_reload = !let_go_of_pins.is_empty()
+            && self.unless_halted(Box::pin(self.is_reloading(&snapshot))).await? == Some(true);
+        if !moves.settled.is_empty() && !awaits_reload {
             let let_go = || {
                 moves
                     .settled
@@ -343,7 +359,7 @@ impl NodeReconciler {
                     .map(|id| &id.row)
                     .filter(|id| moves.letting_go.contains(*id))
             };
-            self.remember_what_is_let_go(state, &moves);
+            Self::remember(state, let_go_of_pins);
             let down = |id: &&RowId| {
                 snapshot.rows.get(*id).is_some_and(|row| {
                     row.bits.effective() == Admin::Ready
@@ -370,6 +386,7 @@ impl NodeReconciler {
             contested: state.contested.iter().cloned().collect(),
             withheld: state.withheld.iter().cloned().collect(),
             unpinned,
+            awaits_reload,
             in_doubt: self.member(|member| member.doubt.is_some()),
         })
     }

@@ -5,7 +5,7 @@ use std::{convert::Infallible, time::Duration};
 use tokio::time::Instant;
 
 use super::NodeReconciler;
-use crate::model::{Event, Processes, Worker};
+use crate::model::{Event, Processes, Snapshot};
 
 /// How long a reload may take before we stop hurrying.
 pub const LONGEST_RELOAD: Duration = Duration::from_secs(30);

@@ -1,26 +1,30 @@
 //! A batch's command, run once for each of its machines or nodes while they are out.
 
-use std::time::Duration;
+use std::{collections::BTreeSet, time::Duration};
 
 use futures::{FutureExt, future::join_all};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
+    change::{Change, Lifecycle},
+    decide::verdict,
     engine::{
         Failure, pace::Halt, reconciler::NodeReconciler, reconcilers::Reconcilers, session::ChangeSession,
+        stage,
     },
     model::{Batch, Event, RollKind, RunEnd, RunMark, ServerName, Target, text},
     node::{NodeError, retry},
     transport::{Output, TransportError, quote},
 };
 
-/// Succeeds if every command of the batch has, now or earlier.
-pub async fn run(reconcilers: &Reconcilers, batch: &Batch) -> Result<(), Halt> {
+/// Succeeds if every command of the batch has, now or earlier. Returns what went on serving meanwhile.
+pub async fn run(reconcilers: &Reconcilers, batch: &Batch) -> Result<Option<String>, Halt> {
     let ChangeSession { cx, ledger, .. } = &*reconcilers.session;
     let (halt, over) = (reconcilers.session.halt.get(), CancellationToken::new());
     if halt.is_cancelled() {
         return Err(Halt::Interrupted);
     }
+    reconcilers.all().iter().for_each(|it| it.not_held.set(BTreeSet::new()));
     let to_run =
         || ledger.read(|change| Vec::from_iter(change.job.iter().flat_map(|job| job.to_run(batch)).cloned()));
     let run = async |(place, planned): (usize, Target)| {
@@ -43,7 +47,7 @@ pub async fn run(reconcilers: &Reconcilers, batch: &Batch) -> Result<(), Halt> {
         let ran = match &target {
             Target::Node { node } => on_node(&reconcilers.of(node), batch, &target).await,
             Target::Name { server, .. } | Target::Address { server, .. } => {
-                here(&reconcilers.session, batch, place, server, &target).await
+                here(reconcilers, batch, place, server, &target).await
             }
         };
         match ran {
@@ -63,11 +67,31 @@ pub async fn run(reconcilers: &Reconcilers, batch: &Batch) -> Result<(), Halt> {
         go_on_repairing,
     )
     .await;
+    let not_held = reconcilers
+        .all()
+        .into_iter()
+        .flat_map(|it| it.not_held.get().into_iter().map(move |row| format!("{row} on {}", it.name())));
+    let not_held = name_not_held(not_held.collect());
     match to_run() {
         _ if cx.stop.is_cancelled() => Err(Halt::Interrupted),
-        left if left.is_empty() => ledger.check().await.map_err(Halt::because),
+        left if left.is_empty() => ledger.check().await.map(|()| not_held).map_err(Halt::because),
         left => Err(Halt::Stopped(format!("the command has not succeeded for {}", text::some_of(left, 6)))),
     }
+}
+
+/// Rows of the batch in hand that were found in service again when their time to return had come.
+pub fn returned_by_others(change: &Change) -> Option<String> {
+    let began = change.roll()?.batch_began;
+    let states = change
+        .members
+        .iter()
+        .flat_map(|(node, it)| it.holds.states().iter().map(move |(row, hold)| (node, row, hold)));
+    let left = states.filter(|(.., hold)| hold.lifecycle == Lifecycle::Left && hold.last_step >= began);
+    name_not_held(left.map(|(node, row, _)| format!("{row} on {node}")).collect())
+}
+
+fn name_not_held(rows: Vec<String>) -> Option<String> {
+    (!rows.is_empty()).then(|| format!("NOT held while the command ran: {}", text::some_of(rows, 4)))
 }
 
 fn end_of(output: &Output) -> (RunEnd, String) {
@@ -79,13 +103,18 @@ fn end_of(output: &Output) -> (RunEnd, String) {
 }
 
 async fn here(
-    session: &ChangeSession,
+    reconcilers: &Reconcilers,
     batch: &Batch,
     place: usize,
     server: &ServerName,
     target: &Target,
 ) -> Result<(RunEnd, String), Failure> {
-    let ChangeSession { cx, ledger, key, .. } = session;
+    let ChangeSession { cx, ledger, key, .. } = &*reconcilers.session;
+    for reconciler in reconcilers.all().into_iter().filter(|_| matches!(target, Target::Name { .. })) {
+        let seen = reconciler.remote.worker.last();
+        seen.and_then(|seen| ledger.read(|change| verdict::serves_under_another_name(change, server, &seen)))
+            .map_or(Ok(()), Err)?;
+    }
     let environment = [
         ("HAFLEET_SERVER", server.to_string()),
         ("HAFLEET_ADDRESS", target.address().map(|address| address.to_string()).unwrap_or_default()),
@@ -118,6 +147,7 @@ async fn on_node(
     target: &Target,
 ) -> Result<(RunEnd, String), Failure> {
     let (remote, halt) = (&reconciler.remote, reconciler.session.halt.get());
+    stage::make_sure_it_is_out(reconciler).await?;
     let mut boot = None;
     if batch.kind == RollKind::Reboots {
         boot = Some(retry::briefly(remote.timeout, || remote.boot_id()).await?);

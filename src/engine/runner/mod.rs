@@ -152,6 +152,7 @@ fn run(cx: &Arc<Context>, Planned { program, first }: Planned) -> LocalBoxFuture
             program: &program,
             reconcilers: &reconcilers,
             is_judged: false,
+            went_wrong: None,
             summary: Summary::default(),
             rows_changed: 0,
             closing: Vec::new(),
@@ -186,6 +187,8 @@ struct Runner<'a> {
     rollout: Rollout<'a>,
     inverse: Option<Instruction>,
     is_judged: bool,
+    /// What is to stop the job once its batch is back.
+    went_wrong: Option<String>,
     /// The latest verdict.
     summary: Summary,
     /// By the moves before the latest.
@@ -237,12 +240,15 @@ impl<'a> Runner<'a> {
     }
 
     async fn play_one(&mut self, at: usize) -> Result<(), Halt> {
-        let session = self.session();
-        match &self.program.instructions[at] {
+        let (session, instruction) = (self.session(), &self.program.instructions[at]);
+        tracing::debug!(target: "hafleet::instruction", "{}", <&str>::from(instruction));
+        match instruction {
             a_move @ (Instruction::Hold { .. } | Instruction::LetGo { .. } | Instruction::Finish { .. }) => {
                 self.announce_batch(a_move).await?;
                 if at != self.program.start {
                     self.admit(a_move).await?;
+                    self.went_wrong =
+                        self.went_wrong.take().or(session.ledger.read(command::returned_by_others));
                     self.inverse =
                         self.program.inverse(at, &self.rollout.draft.change, &self.rollout.plan.stages);
                 }
@@ -251,11 +257,9 @@ impl<'a> Runner<'a> {
             Instruction::Gate => self.attending(true, Box::pin(self.rollout.gate())).await,
             Instruction::Verify { ends_batch } => self.verify(at, *ends_batch).await,
             Instruction::Run { batch } => {
-                self.attending(
-                    batch.kind == RollKind::Machines,
-                    Box::pin(command::run(self.reconcilers, batch)),
-                )
-                .await
+                let run = Box::pin(command::run(self.reconcilers, batch));
+                self.went_wrong = self.attending(batch.kind == RollKind::Machines, run).await?;
+                Ok(())
             }
             Instruction::Rest { length } if length.0.is_zero() => Ok(()),
             Instruction::Rest { length } => {
@@ -346,7 +350,7 @@ impl<'a> Runner<'a> {
             session.ledger.record_all(batch_done.into_iter().chain([Event::Position { next: at + 1 }]));
         }
         match self.summary.outcome {
-            Outcome::Done => Ok(()),
+            Outcome::Done => self.went_wrong.take().map_or(Ok(()), |why| Err(Halt::Stopped(why))),
             Outcome::Incomplete => Err(Halt::NotDone),
             Outcome::Interrupted => Err(Halt::Interrupted),
         }

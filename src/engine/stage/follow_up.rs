@@ -6,7 +6,8 @@ use super::{
     shut_down,
 };
 use crate::{
-    change::claims::Clashes,
+    change::{Change, OutageState, claims::Clashes},
+    decide::outage,
     engine::{
         Failure,
         failure::Undone,
@@ -18,6 +19,7 @@ use crate::{
 
 /// Returns whether there was anything to do. Every node's poll has room for this future, so what is rare is boxed.
 pub async fn follow_up(reconciler: &NodeReconciler, snapshot: &Snapshot) -> Result<bool, Failure> {
+    Box::pin(keep_runtime_current(reconciler, snapshot)).await?;
     let released = Box::pin(let_slots_go(reconciler, snapshot)).await?;
     let mut acted = match Box::pin(adopt_new_rows(reconciler, snapshot)).await {
         // The guards may allow it once the old slot is back.
@@ -51,6 +53,33 @@ pub async fn confirm_stop(reconciler: &NodeReconciler) -> Result<(), Failure> {
     let Some(step) = unconfirmed() else { return Ok(()) };
     let options = reconciler.session.ledger.read(|change| change.step(step).step.options.clone());
     Box::pin(shut_down(reconciler, step, &options)).await
+}
+
+/// A roll's node runs on until its command restarts it, and people may change its rows until then.
+async fn keep_runtime_current(reconciler: &NodeReconciler, snapshot: &Snapshot) -> Result<(), Failure> {
+    let (session, node) = (&reconciler.session, reconciler.name());
+    let runs_on = |change: &Change| {
+        let outage = change.members[node].outage.as_ref().filter(|it| it.state == OutageState::Leaving)?;
+        let worker = outage.stop.as_ref()?.worker;
+        change.step(outage.step).step.leaves_running().then(|| (outage.step, worker, outage.runtime.clone()))
+    };
+    let Some(recorded @ (step, worker, _)) = &session.ledger.read(runs_on) else { return Ok(()) };
+    let others = session.others().await?;
+    let held = Vec::from_iter(others.iter().filter_map(|other| other.holds_on(node)));
+    let runtime_of = |seen: &Snapshot| {
+        let now = outage::runtime_states(seen, &held);
+        if Some(seen.worker) == *worker { now } else { outage::laid_over(&recorded.2, now) }
+    };
+    let now = runtime_of(snapshot);
+    // A change may have let go of a row between the look at the node and that at the journals.
+    if now != recorded.2
+        && reconciler.remote.worker.read().await.is_ok_and(|again| runtime_of(&again) == now)
+        && session.ledger.read(runs_on).as_ref() == Some(recorded)
+    {
+        reconciler
+            .record(*step, Milestone::Stopping { pids: Vec::new(), worker: *worker, runtime: Some(now) });
+    }
+    Ok(())
 }
 
 fn to_be_stopped(reconciler: &NodeReconciler) -> Option<StepNo> {

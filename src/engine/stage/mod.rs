@@ -86,6 +86,18 @@ async fn end_pause(reconciler: &NodeReconciler, stage: Stage) -> Result<(), Fail
     Ok(())
 }
 
+/// A reboot puts a node back in rotation, so one that has not the worker that was found idle leaves again.
+pub async fn make_sure_it_is_out(reconciler: &NodeReconciler) -> Result<(), Failure> {
+    let now = reconciler.observe().await?.snapshot().map(|snapshot| snapshot.worker);
+    let again = reconciler.session.ledger.read(|change| {
+        let outage = change.members[reconciler.name()].outage.as_ref()?;
+        let is_the_same = now.is_some() && outage.stop.as_ref().is_some_and(|stop| stop.worker == now);
+        (!is_the_same).then(|| (outage.step, change.step(outage.step).step.options.clone()))
+    });
+    let Some((step, options)) = again else { return Ok(()) };
+    Box::pin(shut_down(reconciler, step, &options)).await
+}
+
 async fn shut_down(reconciler: &NodeReconciler, step: StepNo, options: &Options) -> Result<(), Failure> {
     let leaves_running = reconciler.session.ledger.read(|change| change.step(step).step.leaves_running());
     if options.pause_config || !leaves_running {

@@ -24,7 +24,9 @@ use crate::{
         Failure,
         reconciler::{Freshness, NodeReconciler},
     },
-    model::{Admin, Field, Intent, Options, RampPoint, RowId, Snapshot, Stage, StepKind, StepNo},
+    model::{
+        Admin, Field, Health, Intent, Options, RampPoint, Row, RowId, Snapshot, Stage, StepKind, StepNo,
+    },
     plan::Proposal,
 };
 
@@ -52,6 +54,9 @@ pub async fn move_rows(
         before = look(reconciler).await?;
     }
 
+    if work.turn == Turn::Wave {
+        before = with_checked_stand_ins(reconciler, work, before).await?;
+    }
     let proposal = propose(reconciler, stage, &before);
     let cuts = forward && options.cut_sessions && options.wait.is_some();
     let moves =
@@ -91,6 +96,42 @@ pub async fn move_rows(
     let state = |snapshot: &Snapshot, id| snapshot.rows.get(id).map(|row| (row.bits.own(), row.weight));
     let changed = rows.iter().filter(|id| state(&before, *id) != state(&after, *id)).count();
     Ok(if is_ramping() { StageEnd::Ramping { changed } } else { StageEnd::Done { changed } })
+}
+
+/// After a reload a server reads as up before its first check. If the guards pass only thanks to
+/// such servers, this waits for their checks, and after `--check-timeout` takes them as down.
+async fn with_checked_stand_ins(
+    reconciler: &NodeReconciler,
+    work: &StageWork<'_>,
+    mut seen: Arc<Snapshot>,
+) -> Result<Arc<Snapshot>, Failure> {
+    let began = Instant::now();
+    loop {
+        let proposal = propose(reconciler, work.stage, &seen);
+        let moved = BTreeSet::from_iter(proposal.intents.iter().map(|it| &it.row));
+        let is_unproven = |id: &RowId, row: &Row| {
+            row.usable() && row.check.is_some_and(|it| it.last_passed != Some(true)) && !moved.contains(id)
+        };
+        if !seen.rows.iter().any(|(id, row)| is_unproven(id, row)) {
+            return Ok(seen);
+        }
+        let mut doubting = Snapshot::clone(&seen);
+        doubting
+            .rows
+            .iter_mut()
+            .filter(|(id, row)| is_unproven(id, row))
+            .for_each(|(_, row)| row.health = Health::Down);
+        match guard(reconciler, &Proposal { snapshot: &doubting, ..proposal }, work.options, work.has_rivals)
+            .await
+        {
+            Err(Failure::Guard(_)) if began.elapsed() < work.options.check_timeout.0 => {
+                reconciler.working("awaiting first checks")
+            }
+            guarded => return guarded.map(|()| seen),
+        }
+        reconciler.sleep(ASK_AGAIN_AFTER).await?;
+        seen = look(reconciler).await?;
+    }
 }
 
 /// A row that is passed on to another change stays as it is.

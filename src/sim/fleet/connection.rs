@@ -1,6 +1,7 @@
 //! One connection to a socket of HAProxy's, byte by byte. The node's end is a task of its own, so
 //! what is on its way arrives even when the sender has given up or died.
 
+use crate::sim::haproxy::Worker;
 use std::{
     io,
     pin::Pin,
@@ -246,18 +247,28 @@ impl NodeEnd {
         let is_current = daemon.current.pid == pid;
         let worker = daemon.worker(pid).filter(|it| it.sessions.iter().any(|open| open.handle == handle))?;
         let before = if let Request::Row(row, _) = request { worker.state_of(row) } else { None };
+        let serving = |worker: &Worker| match request {
+            Request::Row(row, _) => worker.servers.serving_beside(row),
+            _ => Vec::new(),
+        };
+        let mut emptied = serving(worker);
         worker.answer(request, now, &mut reply.text);
-        let deed =
-            match request {
-                _ if !is_current => None,
-                Request::Row(row, write) => (before.zip(worker.state_of(row))).map(|(before, after)| {
-                    Deed::Row { row: row.clone(), write: write.clone(), before, after, sent: self.last_sent }
-                }),
-                Request::Frontend { name, enabled } => {
-                    Some(Deed::Frontend { name: name.clone(), enabled: *enabled })
-                }
-                _ => None,
-            };
+        emptied.retain(|backend| !serving(worker).contains(backend));
+        let deed = match request {
+            _ if !is_current => None,
+            Request::Row(row, write) => (before.zip(worker.state_of(row))).map(|(before, after)| Deed::Row {
+                row: row.clone(),
+                write: write.clone(),
+                before,
+                after,
+                emptied,
+                sent: self.last_sent,
+            }),
+            Request::Frontend { name, enabled } => {
+                Some(Deed::Frontend { name: name.clone(), enabled: *enabled })
+            }
+            _ => None,
+        };
         deed.into_iter().for_each(|deed| state.note(Happening::Did(self.process.pid, node, deed)));
         Some("> ")
     }

@@ -163,6 +163,17 @@ impl State {
         }
     }
 
+    pub fn reboot(&mut self, sim: &Sim, node: NodeId, takes: Duration) {
+        let now = self.now;
+        self.calm_at = self.calm_at.max(now + takes);
+        let machine = self.machine(node);
+        machine.link.cut(now + takes);
+        machine.jobs.clear();
+        // The firewall rule that keeps a node out of rotation does not survive.
+        (machine.booted, machine.out_of_rotation) = (Some(now), false);
+        sim.later(takes, move |state| state.start(node, None));
+    }
+
     /// The master reads its files at once, and is back after `takes`. Returns whether it was there to ask.
     pub fn reload(&mut self, sim: &Sim, node: NodeId, takes: Duration, works: bool) -> bool {
         let machine = self.machine(node);

@@ -1,5 +1,7 @@
 //! The engine's transport traits, over simulated links.
 
+use super::deploys;
+use crate::sim::{command::Deploy, haproxy::Origin};
 use std::{sync::Arc, time::Duration};
 
 use async_trait::async_trait;
@@ -21,32 +23,42 @@ pub struct SimNetwork {
 #[async_trait]
 impl Network for SimNetwork {
     fn transport(&self, node: &Node) -> Arc<dyn NodeTransport> {
-        let id = NodeId(node.name.as_ref()[1..].parse().expect("simulated nodes are numbered"));
+        let id = NodeId::named(&node.name);
         Arc::new(SimTransport { network: self.clone(), node: id, host: node.host.to_string() })
     }
 
-    /// The gate, or a roll's command.
+    /// A roll's command, the search for one of an earlier run, or the gate.
     async fn run_here(
         &self,
-        _: &str,
+        line: &str,
         environment: &[(&str, String)],
         _: Duration,
     ) -> Result<Output, TransportError> {
+        let given = |name| environment.iter().find(|it| it.0 == name).map(|it| &it.1[..]);
+        self.process.alive().await;
+        if let Some((deploy, server)) = Deploy::within(line).zip(given("HAFLEET_SERVER")) {
+            let output = deploys::here(
+                &self.sim,
+                &self.process,
+                line,
+                deploy,
+                server,
+                given("HAFLEET_ADDRESS").and_then(Origin::at),
+            )
+            .await;
+            self.process.alive().await;
+            return Ok(output);
+        }
         tokio::time::sleep(Duration::from_millis(20)).await;
         self.process.alive().await;
         let mut state = self.sim.lock();
-        if let Some((_, server)) = environment.iter().find(|(name, _)| *name == "HAFLEET_SERVER") {
-            state.advance_all();
-            let workers = state.fleet.machines.values().flat_map(|machine| &machine.daemon);
-            let out = workers
-                .flat_map(|daemon| &daemon.current.servers.all)
-                .all(|it| it.line.row.server.as_ref() != server || it.in_maintenance());
-            state.rolled.push((server.clone(), out));
-            return Ok(shell::exits(0, ""));
-        }
-        // A search for a command of an earlier run. None outlives the call above.
-        if environment.iter().any(|(name, _)| *name == "HAFLEET_WORD") {
-            return Ok(shell::exits(1, ""));
+        if let Some(word) = given("HAFLEET_WORD") {
+            let found = state
+                .fleet
+                .deploys
+                .iter()
+                .any(|(desk, line)| *desk == self.process.desk && line.contains(word));
+            return Ok(shell::exits(i32::from(!found), ""));
         }
         let passed = state.now >= state.gate_fails_until;
         state.note(Happening::Gate { run: self.process.pid, passed });

@@ -5,11 +5,13 @@ use std::{fmt::Write, sync::Arc, time::Duration};
 
 use tokio::sync::oneshot;
 
-use super::{SimNetwork, link::Wire, network::within};
+use super::{SimNetwork, deploys, link::Wire, network::within};
 use crate::{
     model::Hook,
     sim::{
+        command::Deploy,
         fault::{HookFault, Snag},
+        haproxy::Version,
         inventory::STATE_FILE,
         scenario::{NodeId, NodeTrait},
         state::State,
@@ -59,11 +61,16 @@ pub async fn run(
         let awaited = wire.broken.run_until_cancelled(await_job(wire, job));
         if let Ok(Some(Some(takes))) = tokio::time::timeout(WAITS_FOR_JOB, awaited).await {
             tokio::time::sleep(takes).await;
-            let mut state = wire.sim.lock();
+            let deploy =
+                if let NodeCommand::Hook { script, .. } = &command { Deploy::within(script) } else { None };
             // A reboot has ended it otherwise.
-            if state.machine(node).jobs.contains_key(&pid) {
-                let _ = done.send(state.carry_out(node, run, &command));
-            }
+            let is_alive = wire.sim.lock().machine(node).jobs.contains_key(&pid);
+            let output = match deploy {
+                _ if !is_alive => None,
+                Some(deploy) => deploys::on_node(&wire.sim, run, node, pid, deploy).await,
+                None => Some(wire.sim.lock().carry_out(node, run, &command)),
+            };
+            output.map(|output| done.send(output));
         }
         wire.sim.lock().machine(node).jobs.remove(&pid);
     });
@@ -153,13 +160,7 @@ impl State {
             Hook::PauseConfig | Hook::ResumeConfig => machine.config_paused = hook == Hook::PauseConfig,
             Hook::LeaveRotation | Hook::JoinRotation => machine.out_of_rotation = hook == Hook::LeaveRotation,
             Hook::Start => self.start(node, Some(run)),
-            // An upgrade.
-            Hook::Run => {
-                let out = machine.is_out();
-                self.rolled.push((node.to_string(), out));
-                self.stop(node, Some(run));
-                self.start(node, Some(run));
-            }
+            Hook::Run => panic!("a simulated roll runs only `deploy`"),
             Hook::Stop => {
                 if let (Some(daemon), Some(HookFault::Lingers(length))) = (&machine.daemon, fault) {
                     machine.lingering = Some(([daemon.pid, daemon.current.pid], now + length.0));

@@ -1,6 +1,7 @@
 //! The faults around each act.
 
 use super::Dice;
+use super::Theme;
 use crate::{
     model::{Admin, RowId},
     sim::{
@@ -48,13 +49,26 @@ const KINDS: [(Kind, usize); 15] = [
     (Kind::Origins, 4),
 ];
 
-pub fn add(scenario: &mut Scenario, dice: &mut Dice) {
+pub fn add(scenario: &mut Scenario, theme: Theme, dice: &mut Dice) {
     let share = dice.pick(&[15, 30, 50, 100]);
     let mut kinds = dice.some(KINDS.map(|kind| (kind, share)));
-    if kinds.is_empty() || dice.chance(4) {
-        kinds = KINDS[..2].into();
+    let mut most = dice.pick(&[2, 6, 20, 40, 80]);
+    // Some invariants can be put to the test only where little else goes wrong.
+    match theme {
+        Theme::Mixed if !kinds.is_empty() => {}
+        Theme::Mixed | Theme::Healthy => (kinds, most) = (KINDS[..2].into(), most.min(6)),
+        Theme::Races => {
+            return scenario
+                .operators
+                .iter_mut()
+                .flatten()
+                .for_each(|act| act.faults.push((When::Record(1), Fault::ColleagueRaces)));
+        }
+        Theme::LateWrites => kinds = vec![(Kind::Snags, 3), (Kind::Processes, 1)],
+        Theme::DyingServers => kinds = vec![(Kind::Origins, 1)],
+        Theme::Crowds => kinds = vec![(Kind::Colleagues, 1), (Kind::Reloads, 1), (Kind::Gates, 1)],
+        Theme::Releases => (kinds, most) = (KINDS[..1].into(), most.min(1)),
     }
-    let most = dice.pick(&[2, 6, 20, 40, 80]);
     let rows =
         scenario.backends.iter().take(7).flat_map(|it| &it.servers).map(|line| line.row.clone()).collect();
     let mut gremlin = Gremlin { dice, nodes: scenario.nodes.len(), rows };
@@ -88,7 +102,9 @@ impl Gremlin<'_> {
             (dice.pick(&self.rows), dice.weighted(&[(0, 3), (20, 1), (35, 1), (50, 1), (70, 1), (100, 2)]));
         let origin = Origin(dice.pick(&[1, 1, 2, 2, 3, 6]));
         let on_a_node: &[(NodeFault, usize)] = match kind {
-            Kind::Reloads => &[(NodeFault::Reload(blip), 8), (NodeFault::FailedReload, 1)],
+            Kind::Reloads => {
+                &[(NodeFault::Reload(blip), 7), (NodeFault::Reload(short), 2), (NodeFault::FailedReload, 1)]
+            }
             Kind::Blips => &[(Cut(blip), 1), (Freeze(blip), 1), (Hang(blip), 1)],
             Kind::Restarts => &[(NodeFault::Restart(short), 2), (NodeFault::Reboot(short), 1)],
             Kind::Links => &[
@@ -104,6 +120,7 @@ impl Gremlin<'_> {
             Kind::Sessions => {
                 &[(NodeFault::Session(row.clone(), short), 4), (NodeFault::Session(row, long), 1)]
             }
+            Kind::Colleagues if dice.chance(10) => return Fault::ColleagueRaces,
             Kind::Colleagues => &[
                 (ColleagueSets(row.clone(), dice.pick(&[Admin::Ready, Admin::Drain, Admin::Maint])), 8),
                 (ColleagueWeighs(row, dice.pick(&[0, 10, 50, 200])), 2),
@@ -115,8 +132,10 @@ impl Gremlin<'_> {
                     ConfigEdit::Add(new),
                     ConfigEdit::Add(row.clone()),
                     ConfigEdit::Remove(row.clone()),
+                    ConfigEdit::Weigh(row.clone(), dice.pick(&[20, 100, 200])),
                     ConfigEdit::ToggleDisabled(row),
                     ConfigEdit::MoveSlots,
+                    ConfigEdit::MovePort,
                 ];
                 &edits.map(|edit| (Config(edit), 1))
             }
@@ -147,6 +166,7 @@ impl Gremlin<'_> {
                 ]);
             }
             Kind::Gates => return Fault::GateFails(dice.pick(&[short, long])),
+            Kind::Origins if dice.chance(10) => return Fault::Failover(long),
             Kind::Origins => {
                 let says = dice.pick(&[
                     AgentSays::Up,

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{Dice, millis};
 use crate::sim::{
-    haproxy::{Backend, Origin, ServerLine, Timing, Version},
+    haproxy::{Backend, Balance, Origin, ServerLine, Timing, Version},
     scenario::{NodeId, NodeSpec, NodeTrait},
 };
 
@@ -68,6 +68,8 @@ fn backends(dice: &mut Dice, more: usize, fully_up: bool) -> Vec<Backend> {
     let web = dice.some([
         (checked("web/s1", 1), 100),
         (checked("web/s2", 2), 70),
+        (checked("web/s3", 10), 40),
+        (checked("web/s4", 11), 30),
         (ServerLine { weight: 5, ..checked("web/canary", 3) }, 45),
         (ServerLine { backup: true, ..plain("web/backup", 4) }, 25),
         (ServerLine { disabled: true, ..checked("web/spare", 5) }, 20),
@@ -76,12 +78,14 @@ fn backends(dice: &mut Dice, more: usize, fully_up: bool) -> Vec<Backend> {
         vec![ServerLine { agent, ..plain("app/s1", 1) }, ServerLine { agent, ..checked("app/s2", 2) }];
     let mut slots = vec![slot("dns/slot1", 6), slot("dns/slot2", 7)];
     slots.extend(dice.chance(50).then(|| ServerLine { origin: None, ..slot("dns/slot3", 8) }));
+    let role = |row, origin, primary| ServerLine { as_primary: Some(primary), ..checked(row, origin) };
     let mut all = dice.some([
         (web, 100),
         (vec![plain("api/s1", 1), checked("api/s2", 2)], 35),
         (vec![tracker("echo/s1", 1, "web/s1"), tracker("echo/twin", 1, "web/s1")], 25),
         (agents, 20),
         (slots, 20),
+        (vec![role("writes/s1", 1, true), role("writes/s2", 2, true)], 8),
         (vec![plain("off/s1", 1)], 15),
     ]);
     all.extend(
@@ -92,6 +96,7 @@ fn backends(dice: &mut Dice, more: usize, fully_up: bool) -> Vec<Backend> {
         let name = servers[0].row.backend.clone();
         Backend {
             disabled: name.as_ref() == "off",
+            balance: dice.weighted(&[(Balance::RoundRobin, 10), (Balance::First, 1), (Balance::Cookie, 1)]),
             name,
             servers: servers.into_iter().map(Arc::new).collect(),
         }

@@ -14,13 +14,43 @@ use crate::model::Period;
 
 pub fn generate(seed: u64) -> Scenario {
     let mut dice = Dice(fastrand::Rng::with_seed(seed));
-    let site = dice.some([(SiteTrait::Etcd, 35), (SiteTrait::NoRotationHooks, 30), (SiteTrait::Guarded, 10)]);
+    let theme = dice.weighted(&[
+        (Theme::Mixed, 45),
+        (Theme::Healthy, 10),
+        (Theme::Races, 7),
+        (Theme::LateWrites, 15),
+        (Theme::DyingServers, 5),
+        (Theme::Crowds, 10),
+        (Theme::Releases, 9),
+    ]);
+    let site = dice.some([
+        (SiteTrait::Etcd, 35),
+        (SiteTrait::NoRotationHooks, 30),
+        (SiteTrait::Guarded, if theme == Theme::Crowds { 60 } else { 15 }),
+        (SiteTrait::Busy, if theme == Theme::Releases { 100 } else { 20 }),
+    ]);
     let (nodes, backends) = fleet::generate(&mut dice);
     let mut scenario = Scenario { jitter: seed, site, nodes, backends, operators: Vec::new(), watcher: None };
-    operators::add(&mut scenario, &mut dice);
-    faults::add(&mut scenario, &mut dice);
+    operators::add(&mut scenario, theme, &mut dice);
+    faults::add(&mut scenario, theme, &mut dice);
     operators::vary_restores(&mut scenario, &mut dice);
     scenario
+}
+
+/// What a scenario leans towards.
+#[derive(Clone, Copy, PartialEq)]
+enum Theme {
+    Mixed,
+    /// One operator, and only routine faults.
+    Healthy,
+    /// Drains, and a colleague who comes between their reads and their writes.
+    Races,
+    LateWrites,
+    DyingServers,
+    /// Many operators on few rows.
+    Crowds,
+    /// Rolls on a busy site, often of a bad release.
+    Releases,
 }
 
 struct Dice(fastrand::Rng);

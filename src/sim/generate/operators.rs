@@ -1,6 +1,14 @@
-//! What the operators type. Each does a few jobs: some steps, a time of holding, and an end.
+//! What the operators type. Each does a few pieces of work: a change of some steps, a roll or a drill.
 
+use super::Theme;
 use super::{Dice, millis};
+use crate::{
+    model::Weight,
+    sim::{
+        command::{Deploy, Release},
+        haproxy::Origin,
+    },
+};
 use crate::{
     model::{ChangeId, Period},
     sim::{
@@ -9,7 +17,7 @@ use crate::{
     },
 };
 
-pub fn add(scenario: &mut Scenario, dice: &mut Dice) {
+pub fn add(scenario: &mut Scenario, theme: Theme, dice: &mut Dice) {
     let large = scenario.nodes.len() > 20 || scenario.backends.len() > 60;
     let poll = Flag::Poll(millis(if large { 2000 } else { dice.pick(&[200, 500, 1000, 1000]) }));
     let mut patterns = vec!["s1".to_string(), "web/s1".into(), "web/*".into(), "s*".into()];
@@ -18,10 +26,18 @@ pub fn add(scenario: &mut Scenario, dice: &mut Dice) {
     patterns.extend(lines.map(|line| line.row.to_string()));
     // Few patterns, so that steps and changes meet on the same rows.
     let patterns = (0..dice.number(1..=4)).map(|_| dice.pick(&patterns)).collect();
-    let mut author = Author { dice, nodes: &scenario.nodes, patterns, poll: poll.clone() };
-    for own in &["A", "B"][..author.dice.number(1..=2)] {
+    let origins =
+        scenario.backends.iter().take(6).flat_map(|it| &it.servers).filter_map(|line| line.origin).collect();
+    let mut author =
+        Author { dice, theme, origins, jobs: 0, nodes: &scenario.nodes, patterns, poll: poll.clone() };
+    let operators = match theme {
+        Theme::Healthy | Theme::Races | Theme::Releases => 1,
+        Theme::Crowds if !large => author.dice.number(2..=4),
+        _ => author.dice.weighted(&[(1, 9), (2, 8), (3, 2), (4, 1)]),
+    };
+    for own in &["A", "B", "D", "E"][..operators] {
         let jobs = if large { 1 } else { author.dice.number(1..=3) };
-        scenario.operators.push((0..jobs).flat_map(|_| author.job(own)).collect());
+        scenario.operators.push((0..jobs).flat_map(|_| author.work(own)).collect());
     }
     let command =
         Command { verb: Verb::WatchForever, change: ChangeId::adhoc(), rows: Vec::new(), flags: vec![poll] };
@@ -39,7 +55,8 @@ pub fn vary_restores(scenario: &mut Scenario, dice: &mut Dice) {
             }
             let zone = Flag::Zone(dice.pick(&scenario.nodes).zone);
             if dice.chance(15) {
-                let command = Command { verb: Verb::Reapply, ..acts[at].command.clone() };
+                let mut command = Command { verb: Verb::Reapply, ..acts[at].command.clone() };
+                command.flags.retain(|flag| *flag != Flag::Ramp);
                 acts.insert(at + 1, Act { command, ..acts[at].clone() });
             }
             acts[at].command.flags.extend(dice.some([(Flag::TakeOver, 15), (zone, 15)]));
@@ -52,10 +69,95 @@ struct Author<'a> {
     nodes: &'a [NodeSpec],
     patterns: Vec<String>,
     poll: Flag,
+    theme: Theme,
+    origins: Vec<Origin>,
+    /// How many rolls and drills there have been.
+    jobs: usize,
 }
 
 impl Author<'_> {
-    fn job(&mut self, own: &str) -> Vec<Act> {
+    fn work(&mut self, own: &str) -> Vec<Act> {
+        let verb = match self.theme {
+            Theme::Races => None,
+            Theme::Releases => Some(Verb::Roll),
+            _ => self.dice.weighted(&[
+                (None, 13),
+                (Some(Verb::Roll), 4),
+                (Some(Verb::RollNodes), 2),
+                (Some(Verb::Drill), 1),
+            ]),
+        };
+        let Some(verb) = verb else { return self.steps(own) };
+        self.jobs += 1;
+        let change = if self.dice.chance(5) { own.into() } else { format!("J{}", self.jobs) };
+        let job = self.job(verb, change.parse().expect("it is a name"));
+        let mut commands = Vec::from_iter(
+            self.dice.some([(Verb::Verify, 25), (Verb::Resume, 15)]).into_iter().map(|verb| job.then(verb)),
+        );
+        commands.extend(self.dice.chance(50).then(|| self.restore(&job.change)));
+        [job].into_iter().chain(commands).map(|command| self.act(command)).collect()
+    }
+
+    /// Patterns, or an address.
+    fn rows(&mut self, flags: &mut Vec<Flag>) -> Vec<String> {
+        if self.dice.chance(12) && !self.origins.is_empty() {
+            flags.push(Flag::Address(self.dice.pick(&self.origins)));
+            return Vec::new();
+        }
+        (0..self.dice.weighted(&[(1, 4), (2, 1)])).map(|_| self.dice.pick(&self.patterns)).collect()
+    }
+
+    /// What watches over a move, and what happens if that fails.
+    fn watchfulness(&mut self, returns: bool) -> Vec<Flag> {
+        let soak = Flag::Soak(self.dice.period(300, 5000));
+        self.dice.some([
+            (Flag::Ramp, if returns { 20 } else { 0 }),
+            (soak, 12),
+            (Flag::TurnBack, if self.theme == Theme::Crowds { 40 } else { 15 }),
+        ])
+    }
+
+    fn job(&mut self, verb: Verb, change: ChangeId) -> Command {
+        let mut flags = self.pacing();
+        let rows = if verb == Verb::RollNodes { Vec::new() } else { self.rows(&mut flags) };
+        if verb != Verb::Drill {
+            flags.extend(self.watchfulness(verb == Verb::Roll));
+        }
+        let (dice, node) = (&mut *self.dice, self.nodes[0].id);
+        let (zone, takes, wait) =
+            (dice.pick(self.nodes).zone, dice.period(20, 12_000), Flag::Wait(dice.period(6000, 15_000)));
+        let bad = match self.theme {
+            Theme::Releases => 20,
+            Theme::Healthy => 0,
+            _ => 2,
+        };
+        let odd = if verb == Verb::Roll { (Release::Bad, bad) } else { (Release::Kernel, 5) };
+        let deploy = Flag::Run(Deploy {
+            release: dice.weighted(&[(Release::Good, 10), (Release::Flaky, bad.min(2)), odd]),
+            takes,
+        });
+        let size = Flag::Batch(dice.number(1..=2));
+        flags.extend(match verb {
+            Verb::Roll => dice.some([
+                (deploy, 100),
+                (size, 100),
+                (Flag::ByAddress, 25),
+                (wait, 30),
+                (Flag::AllowAgents, 90),
+            ]),
+            Verb::RollNodes => dice.some([
+                (deploy, 100),
+                (wait, 100),
+                (Flag::Node(node), if self.nodes.len() > 20 { 100 } else { 10 }),
+            ]),
+            _ => dice.some([(Flag::For(takes), 100), (wait, 20), (Flag::AllowAgents, 90)]),
+        });
+        flags.extend(dice.some([(Flag::Zone(zone), 15), (Flag::PauseConfig, 10)]));
+        Command { verb, change, rows, flags }
+    }
+
+    /// Some steps, a time of holding, and an end.
+    fn steps(&mut self, own: &str) -> Vec<Act> {
         let change: ChangeId =
             self.dice.weighted(&[(own, 14), ("adhoc", 3), ("A", 2), ("C", 1)]).parse().expect("it is a name");
         let steps: Vec<_> =
@@ -70,7 +172,12 @@ impl Author<'_> {
         }
         match self.dice.weighted(&[(Some(Verb::Restore), 15), (Some(Verb::Release), 1), (None, 4)]) {
             Some(Verb::Restore) => commands.push(self.restore(&change)),
-            ending => commands.extend(ending.map(|verb| steps[0].then(verb))),
+            Some(release) => {
+                let mut command = steps[0].then(release);
+                command.flags.extend(self.dice.chance(30).then(|| Flag::Node(self.dice.pick(self.nodes).id)));
+                commands.push(command);
+            }
+            None => {}
         }
         // Back out, from a restore that may be unfinished.
         if self.dice.chance(15) {
@@ -99,7 +206,7 @@ impl Author<'_> {
             Flag::CheckTimeout(Period::secs(10)),
         ];
         flags.extend(dice.some([
-            (Flag::Gate, 30),
+            (Flag::Gate, 35),
             (Flag::ParallelZones, 15),
             (Flag::MaxFailures(count.div_ceil(3)), 30),
             (Flag::Rate(count.div_ceil(6) as u32), 15),
@@ -109,24 +216,39 @@ impl Author<'_> {
     }
 
     fn restore(&mut self, change: &ChangeId) -> Command {
-        Command { verb: Verb::Restore, change: change.clone(), rows: Vec::new(), flags: self.pacing() }
+        Command {
+            verb: Verb::Restore,
+            change: change.clone(),
+            rows: Vec::new(),
+            flags: [self.pacing(), self.watchfulness(true)].concat(),
+        }
     }
 
     fn step(&mut self, change: &ChangeId) -> Command {
         let shutdowns = if change.is_adhoc() { 0 } else { 4 };
         let verb = self.dice.weighted(&[
             (Verb::Maint, 7),
-            (Verb::Drain, 6),
-            (Verb::Ready, 3),
+            (Verb::Drain, if self.theme == Theme::Races { 60 } else { 6 }),
+            (Verb::Ready, 4),
+            (Verb::Weight, 4),
             (Verb::Shutdown, shutdowns),
         ]);
-        let mut flags = self.pacing();
+        let mut flags = [self.pacing(), self.watchfulness(verb == Verb::Ready)].concat();
+        let rows = if verb == Verb::Shutdown { Vec::new() } else { self.rows(&mut flags) };
         let dice = &mut *self.dice;
+        let weights = [
+            Weight::Share(50),
+            Weight::Share(20),
+            Weight::Exactly(0),
+            Weight::Exactly(30),
+            Weight::CONFIGURED,
+        ];
+        flags.extend((verb == Verb::Weight).then(|| Flag::To(dice.pick(&weights))));
         let (node, stops) = (dice.pick(self.nodes), verb == Verb::Shutdown);
         flags.extend(
             dice.some([(Flag::Zone(node.zone), if stops { 100 } else { 30 }), (Flag::Node(node.id), 12)]),
         );
-        if stops || (verb != Verb::Ready && dice.chance(35)) {
+        if stops || (matches!(verb, Verb::Drain | Verb::Maint) && dice.chance(35)) {
             flags.push(Flag::Wait(dice.period(6000, 15_000)));
             flags.extend(dice.chance(35).then_some(Flag::CutSessions));
         }
@@ -137,12 +259,6 @@ impl Author<'_> {
             (Flag::PauseConfig, if stops || change.is_adhoc() { 0 } else { 15 }),
             (watch, if verb == Verb::Ready { 0 } else { 12 }),
         ]));
-        let patterns = if stops { 0 } else { dice.weighted(&[(1, 4), (2, 1)]) };
-        Command {
-            verb,
-            change: change.clone(),
-            rows: (0..patterns).map(|_| dice.pick(&self.patterns)).collect(),
-            flags,
-        }
+        Command { verb, change: change.clone(), rows, flags }
     }
 }

@@ -45,7 +45,7 @@ impl Servers {
         if !server.check_enabled || server.check_paused {
             return;
         }
-        let passed = server.origin.is_some_and(|origin| !origins.dead.contains(&origin));
+        let passed = server.origin.is_some_and(|origin| origins.passes_check(origin, server.line.as_primary));
         let rise = server.line.rise_and_fall().0;
         server.last_check = Some(passed);
         server.health = match passed {

@@ -53,7 +53,18 @@ pub struct Backend {
     pub name: ProxyName,
     #[serde(default, skip_serializing_if = "is_default")]
     pub disabled: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub balance: Balance,
     pub servers: Vec<Arc<ServerLine>>,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub enum Balance {
+    #[default]
+    RoundRobin,
+    First,
+    /// Round robin, but every tenth request has a cookie for the first server.
+    Cookie,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -86,6 +97,9 @@ pub struct ServerLine {
     /// `init-state fully-up`.
     #[serde(default, skip_serializing_if = "is_default")]
     pub fully_up: bool,
+    /// Its check passes only while its machine is the primary, or only while it is not.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub as_primary: Option<bool>,
 }
 
 impl ServerLine {
@@ -101,6 +115,7 @@ impl ServerLine {
             agent: None,
             track: None,
             fully_up: false,
+            as_primary: None,
         }
     }
 

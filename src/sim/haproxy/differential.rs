@@ -1,5 +1,6 @@
 //! Sends the same seeded commands and reloads to the model and to the first haproxy on PATH.
 
+use crate::model::RowId;
 use std::{
     collections::BTreeMap,
     fs,
@@ -20,12 +21,13 @@ const DEAD: Origin = Origin(1);
 const SAYS_DOWN: Origin = Origin(2);
 const SAYS_DRAIN: Origin = Origin(3);
 /// Columns that count time or traffic, or that number things.
-const UNCOMPARED: [&str; 13] = [
+const UNCOMPARED: [&str; 14] = [
     "be_id",
     "srv_id",
     "srv_time_since_last_change",
     "srv_agent_port",
     "stot",
+    "econ",
     "rate",
     "lastsess",
     "hrsp_1xx",
@@ -74,6 +76,7 @@ fn config(version: Version, port: u16, checks: Checks) -> Config {
     let backend = |name: &str, servers: Vec<ServerLine>| Backend {
         name: name.parse().unwrap(),
         disabled: name == "off",
+        balance: Balance::RoundRobin,
         servers: servers.into_iter().map(Arc::new).collect(),
     };
     let backends = vec![backend("web", web), backend("echo", trackers), backend("off", vec![plain("off/a")])];
@@ -175,7 +178,7 @@ impl Pair {
         let (backends, global) = (Some(text(&config)), "max-spread-checks 1ms".into());
         let lab = Lab::start(Shape { nodes: 1, pins: true, backends, global, ..Shape::default() }).unwrap();
         let agents = [(SAYS_DOWN, AgentSays::Down), (SAYS_DRAIN, AgentSays::Drain)].into();
-        let (origins, now) = (Origins { dead: vec![DEAD], agents }, Duration::ZERO);
+        let (origins, now) = (Origins { dead: vec![DEAD], agents, ..Origins::default() }, Duration::ZERO);
         let model = Daemon::start(100, config.clone(), "1\n", now);
         let mut pair = Self { lab, model, config, origins, checks, now, history: Vec::new() };
         pair.run_checks(1);
@@ -358,6 +361,89 @@ fn an_old_worker_lives_for_its_sessions_and_is_reached_only_through_the_master()
     pair.run_checks(0);
     let mut gone = || (both(&mut pair, "show proc").map(old_workers) == [0, 0]).then_some(());
     lab::eventually(|| gone().ok_or(io::Error::other("an old worker is left"))).unwrap();
+}
+
+#[test]
+fn requests_go_to_the_same_servers_and_are_counted_alike() {
+    let servers = " server a {b} weight 30 cookie a\n server b {c} weight 10\n server c {dead} weight 10\n server d {d} backup\n server e {canary} backup\n";
+    let line = |name, origin, weight| ServerLine {
+        weight,
+        backup: weight == 1,
+        ..ServerLine::new(RowId::new("web", name).unwrap(), Origin(origin))
+    };
+    let lines = [line("a", 0, 30), line("b", 2, 10), line("c", 1, 10), line("d", 3, 1), line("e", 4, 1)]
+        .map(Arc::new);
+    let origins = Origins { dead: vec![DEAD], bad: [Origin(2)].into(), ..Origins::default() };
+    for (balance, words) in
+        [(Balance::RoundRobin, ""), (Balance::First, " balance first\n"), (Balance::Cookie, " cookie S\n")]
+    {
+        let lab = Lab::start(Shape {
+            nodes: 1,
+            backends: Some(format!(
+                "backend web\n no option allbackups\n timeout connect 20ms\n retries 0\n{words}{servers}"
+            )),
+            ..Shape::default()
+        })
+        .unwrap();
+        lab.origins.set_sick(lab::Origin::C, true);
+        let backends =
+            vec![Backend { name: "web".parse().unwrap(), disabled: false, balance, servers: lines.to_vec() }];
+        let config =
+            Config { version: Version::V2_6, backends, port: 80, grace: Duration::ZERO, side: Bind::Nothing };
+        let mut model = Daemon::start(100, Arc::new(config), "1\n", Duration::ZERO).current;
+        for state in [
+            "a state ready",
+            "a state drain",
+            "b weight 0",
+            "c state maint",
+            "a state maint",
+            "d state maint",
+            "e state drain",
+        ] {
+            let (line, mut reply) = (format!("set server web/{state}"), String::new());
+            model.answer(&Request::parse(&line), Duration::ZERO, &mut reply);
+            lab.nodes[0].ask(&line).and(lab.nodes[0].ask("clear counters all")).unwrap();
+            model
+                .servers
+                .all
+                .iter_mut()
+                .for_each(|it| (it.total_sessions, it.answered_500, it.refused) = (0, 0, 0));
+            model.answers[0] = Default::default();
+            model.balance(100, &origins, Duration::ZERO);
+            for at in 0..100 {
+                let mut client = TcpStream::connect(("127.0.0.1", lab.nodes[0].port)).unwrap();
+                let cookie = if at % 10 == 0 { "cookie: S=a\r\n" } else { "" };
+                client
+                    .write_all(
+                        format!("GET / HTTP/1.1\r\nhost: x\r\n{cookie}connection: close\r\n\r\n").as_bytes(),
+                    )
+                    .unwrap();
+                client.read_to_end(&mut Vec::new()).unwrap();
+            }
+            model.answer(&Request::parse("show stat"), Duration::ZERO, &mut reply);
+            let counters = |reply: &str| {
+                let mut lines = reply
+                    .lines()
+                    .skip_while(|line| !line.starts_with("# "))
+                    .map(|line| Vec::from_iter(line.split(',')));
+                let header = lines.next().unwrap();
+                let columns = ["stot", "hrsp_5xx", "econ"]
+                    .map(|name| header.iter().position(|it| *it == name).unwrap());
+                let wanted = |row: &Vec<&str>| {
+                    columns
+                        .map(|at| row[at].parse::<u32>().unwrap_or(0))
+                        .into_iter()
+                        .take(if row[1] == "BACKEND" { 2 } else { 3 })
+                };
+                Vec::from_iter(lines.filter(|row| row[0] == "web").flat_map(|row| wanted(&row)))
+            };
+            let (real, model) = (counters(&lab.nodes[0].ask("show stat").unwrap()), counters(&reply));
+            // HAProxy is somewhere in its round when the counting begins.
+            let are_close = real.len() == model.len()
+                && real.iter().zip(&model).all(|(real, model)| real.abs_diff(*model) <= 3);
+            assert!(are_close, "{balance:?}, after {state}: {real:?} against the model's {model:?}");
+        }
+    }
 }
 
 #[test]

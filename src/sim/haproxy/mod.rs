@@ -11,9 +11,10 @@ mod request;
 mod server;
 mod show;
 mod state_file;
+mod traffic;
 mod worker;
 
-pub use config::{Backend, Bind, Config, ServerLine, Timing, Version};
+pub use config::{Backend, Balance, Bind, Config, ServerLine, Timing, Version};
 pub use daemon::Daemon;
 pub use origin::{AgentSays, Origin, Origins};
 pub use request::{Request, RowWrite};

@@ -1,6 +1,9 @@
 //! The machines behind HAProxy, as its checks and agent checks find them.
 
-use std::{collections::BTreeMap, fmt};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+};
 
 use serde::{Deserialize, Serialize};
 
@@ -35,4 +38,16 @@ pub enum AgentSays {
 pub struct Origins {
     pub dead: Vec<Origin>,
     pub agents: BTreeMap<Origin, AgentSays>,
+    /// Those whose release answers 500.
+    pub bad: BTreeSet<Origin>,
+    /// The primary is the second machine, and not the first.
+    pub failed_over: bool,
+    pub busy: bool,
+}
+
+impl Origins {
+    pub fn passes_check(&self, origin: Origin, as_primary: Option<bool>) -> bool {
+        let primary = Origin(1 + u8::from(self.failed_over));
+        !self.dead.contains(&origin) && as_primary.is_none_or(|wanted| wanted == (origin == primary))
+    }
 }

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, ops::Index, sync::Arc, time::Duration};
 
 use super::{Config, Origin, ServerLine};
-use crate::model::{Admin, RowId};
+use crate::model::{Admin, ProxyName, RowId};
 
 pub const FORCED_MAINT: u8 = 0x01;
 pub const INHERITED_MAINT: u8 = 0x02;
@@ -42,6 +42,10 @@ pub struct Server {
     /// It is in a disabled backend.
     pub dormant: bool,
     pub total_sessions: u64,
+    pub answered_500: u64,
+    pub refused: u64,
+    /// The part of a request that the balancer owes it, in weights.
+    pub credit: u64,
     pub last_session: Option<Duration>,
 }
 
@@ -70,6 +74,9 @@ impl Server {
             trackers: Vec::new(),
             dormant,
             total_sessions: 0,
+            answered_500: 0,
+            refused: 0,
+            credit: 0,
             last_session: None,
         }
     }
@@ -149,6 +156,23 @@ impl Servers {
     /// The server at `at` and all that track it.
     pub fn with_trackers(&self, at: usize) -> Vec<usize> {
         self[at].trackers.iter().flat_map(|tracker| self.with_trackers(*tracker)).chain([at]).collect()
+    }
+
+    /// Of the backends of `row` and its trackers, those that have a usable server.
+    pub fn serving_beside(&self, row: &RowId) -> Vec<ProxyName> {
+        let backends = self
+            .find(row)
+            .into_iter()
+            .flat_map(|at| self.with_trackers(at))
+            .map(|at| &self[at].line.row.backend);
+        backends.filter(|name| self.of(name).any(Server::usable)).cloned().collect()
+    }
+
+    pub fn of<'a>(&'a self, backend: &'a ProxyName) -> impl Iterator<Item = &'a Server> {
+        self.places
+            .range(RowId::first_of(backend)..)
+            .take_while(move |(row, _)| row.backend == *backend)
+            .map(|(_, at)| &self[*at])
     }
 
     pub fn set_admin(&mut self, at: usize, admin: Admin) {

@@ -14,7 +14,7 @@ const STATE_HEADER: &str = "1\n# be_id be_name srv_id srv_name srv_addr srv_op_s
     srv_agent_state bk_f_forced_id srv_f_forced_id srv_fqdn srv_port srvrecord srv_use_ssl srv_check_port \
     srv_check_addr srv_agent_addr srv_agent_port\n";
 const STAT_HEADER: &str = "# pxname,svname,type,status,qcur,scur,stot,rate,hrsp_1xx,hrsp_2xx,hrsp_3xx,hrsp_4xx,\
-    hrsp_5xx,hrsp_other,bck,tracked,lastsess,check_status,check_health,check_rise,check_fall,agent_status,addr,\n";
+    hrsp_5xx,hrsp_other,bck,tracked,lastsess,check_status,check_health,check_rise,check_fall,agent_status,addr,econ,\n";
 
 impl Worker {
     pub(super) fn show_info(&self, now: Duration, out: &mut String) {
@@ -85,11 +85,11 @@ impl Worker {
             };
             let (sessions, total) = if at == 0 { (open.iter().sum(), self.requests) } else { (0, 0) };
             if kinds & 1 != 0 && wanted(name) {
-                let _ = writeln!(out, "{name},FRONTEND,0,{status},,{sessions},{total},0,,,,,,,,,,,,,,,,");
+                let _ = writeln!(out, "{name},FRONTEND,0,{status},,{sessions},{total},0,,,,,,,,,,,,,,,,,");
             }
         }
         let mut next = 0;
-        for backend in &self.config.backends {
+        for (backend, answers) in self.config.backends.iter().zip(&self.answers) {
             let places = next..next + backend.servers.len();
             next = places.end;
             if backend.disabled || !wanted(backend.name.as_ref()) {
@@ -101,10 +101,11 @@ impl Worker {
             if kinds & 2 != 0 {
                 let serving = self.servers.all[places.clone()].iter().any(Server::usable);
                 let (name, status) = (&backend.name, if serving { "UP" } else { "DOWN" });
-                let (sessions, total) = (open[places].iter().sum::<u32>(), self.requests);
+                let (sessions, total) = (open[places].iter().sum::<u32>(), answers.requests);
+                let (good, errors) = (total.saturating_sub(answers.errors), answers.errors);
                 let _ = writeln!(
                     out,
-                    "{name},BACKEND,1,{status},0,{sessions},{total},0,0,{total},0,0,0,0,,,,,,,,,,"
+                    "{name},BACKEND,1,{status},0,{sessions},{total},0,0,{good},0,0,{errors},0,,,,,,,,,,,"
                 );
             }
         }
@@ -116,7 +117,13 @@ impl Worker {
         self.status(server, out);
         let idle = server.last_session.map_or(-1, |last| (now - last).as_secs().cast_signed());
         let rate = if idle == 0 { 10 } else { 0 };
-        let _ = write!(out, ",0,{open},{},{rate},,,,,,,{},", server.total_sessions, u8::from(line.backup));
+        let _ = write!(
+            out,
+            ",0,{open},{},{rate},,,,,{},,{},",
+            server.total_sessions,
+            server.answered_500,
+            u8::from(line.backup)
+        );
         let _ = line.track.as_ref().map(|tracked| write!(out, "{tracked}"));
         let _ = write!(out, ",{idle},");
         if server.check_enabled && !server.check_paused {
@@ -133,7 +140,7 @@ impl Worker {
             (true, true, false) => "L7STS,",
         });
         let _ = server.origin.map(|origin| write!(out, "{origin}:{}", server.port));
-        out.push_str(",\n");
+        let _ = writeln!(out, ",{},", server.refused);
     }
 
     fn status(&self, server: &Server, out: &mut String) {

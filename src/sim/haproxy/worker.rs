@@ -1,5 +1,6 @@
 //! One worker process: its servers, frontends and sessions, and what commands do to them.
 
+use super::traffic::Answers;
 use std::{fmt::Write, sync::Arc, time::Duration};
 
 use super::{
@@ -9,8 +10,8 @@ use super::{
 };
 use crate::model::RowId;
 
-/// Clients make one short request to each backend this often.
-const BETWEEN_REQUESTS: Duration = Duration::from_millis(100);
+/// Clients make one short request to each backend this often, on a quiet site and on a busy one.
+const BETWEEN_REQUESTS: [Duration; 2] = [Duration::from_millis(100), Duration::from_millis(2)];
 
 /// What a worker meets outside itself.
 #[derive(Clone, Copy)]
@@ -42,6 +43,8 @@ pub struct Worker {
     /// For each of [`Config::FRONTENDS`].
     pub paused: [bool; 3],
     pub requests: u64,
+    /// For each backend of the config.
+    pub answers: Vec<Answers>,
     /// Rows whose state an agent has changed, for the caller to take.
     pub moved_by_agents: Vec<(RowId, RowState)>,
     advanced: Duration,
@@ -67,6 +70,7 @@ impl Worker {
         let longest_inter = inters.flatten().map(|inter| inter.0).max().unwrap_or_default();
         let mut worker = Self {
             pid,
+            answers: vec![Answers::default(); config.backends.len()],
             config,
             started: now,
             stopping: None,
@@ -115,21 +119,21 @@ impl Worker {
                 }
             }
         }
-        let ticks = |time: Duration| (time.as_millis() / BETWEEN_REQUESTS.as_millis()) as u64;
+        let ticks = |time: Duration| {
+            (time.as_millis() / BETWEEN_REQUESTS[usize::from(around.origins.busy)].as_millis()) as u64
+        };
         if self.takes_clients(around) && ticks(now) > ticks(from) {
-            self.balance(ticks(now) - ticks(from), now);
+            self.balance(ticks(now) - ticks(from), around.origins, now);
         }
     }
 
-    fn balance(&mut self, requests: u64, now: Duration) {
+    pub(super) fn balance(&mut self, requests: u64, origins: &Origins, now: Duration) {
         self.requests += requests;
-        for backend in self.servers.all.chunk_by_mut(|a, b| a.line.row.backend == b.line.row.backend) {
-            let backups = !backend.iter().any(|server| server.usable() && !server.line.backup);
-            for server in backend.iter_mut().filter(|server| server.usable() && server.line.backup == backups)
-            {
-                server.total_sessions += requests;
-                server.last_session = Some(now);
-            }
+        let mut rest = &mut self.servers.all[..];
+        for (backend, answers) in self.config.backends.iter().zip(&mut self.answers) {
+            let servers;
+            (servers, rest) = rest.split_at_mut(backend.servers.len());
+            answers.balance(backend.balance, servers, requests, origins, now);
         }
     }
 

@@ -5,8 +5,9 @@ use std::{
     time::Duration,
 };
 
+use super::{Judged, history::Sample};
 use crate::{
-    model::{Admin, ChangeId, RowId},
+    model::{Admin, ChangeId, Field, Part, RowId, StepNo, Value},
     sim::{
         command::{Command, Verb},
         haproxy::Origin,
@@ -14,6 +15,15 @@ use crate::{
         trace::Pid,
     },
 };
+
+#[derive(Default)]
+pub struct Waves {
+    pub gates_passed: usize,
+    pub gate_is_failing: bool,
+    pub begun: usize,
+    /// The nodes on which the run has done what only a wave may do.
+    pub moved: BTreeSet<NodeId>,
+}
 
 pub struct Run {
     pub command: Command,
@@ -27,11 +37,18 @@ pub struct Run {
     /// The journal has its step.
     pub taken_on: bool,
     pub wrote: bool,
-    pub gates_passed: usize,
-    pub gate_is_failing: bool,
-    pub waves: usize,
-    /// The nodes on which it has done what only a wave may do.
-    pub moved: BTreeSet<NodeId>,
+    /// How many steps and restores it has recorded.
+    pub moves: usize,
+    pub waves: Waves,
+    /// The part that its latest move undoes.
+    pub part: Option<Part>,
+    /// The change as it was before its first move, and when it began to undo that.
+    pub found: Option<Account>,
+    pub turned_back: Option<Duration>,
+    /// The change as it was each time that another run turned it, and how this one's promise stood then.
+    pub overtaken: Vec<(Account, Judged)>,
+    /// What is wrong if it exits 0, from earlier in the run.
+    pub owes: Judged,
     /// Rows on which it has lowered a colleague's state, and when.
     pub lowered: Vec<(NodeId, RowId, Duration)>,
     /// How many faults had been injected when it began.
@@ -49,10 +66,13 @@ impl Run {
             ended: None,
             taken_on: false,
             wrote: false,
-            gates_passed: 0,
-            gate_is_failing: false,
-            waves: 0,
-            moved: BTreeSet::new(),
+            moves: 0,
+            waves: Waves::default(),
+            part: None,
+            found: None,
+            turned_back: None,
+            overtaken: Vec::new(),
+            owes: Ok(()),
             lowered: Vec::new(),
             faults_before,
         }
@@ -63,34 +83,77 @@ impl Run {
     }
 }
 
-/// A step that was taken on.
+/// A step that was taken on. A job's has the command that would have made it.
+#[derive(Clone)]
 pub struct Ask {
     pub command: Command,
+    pub number: StepNo,
     pub run: Pid,
     pub began: Duration,
     /// The nodes that it selected then.
     pub nodes: BTreeSet<NodeId>,
+    /// The nodes that it has been taken back from, and the rows that it passes over.
+    pub gone: BTreeSet<NodeId>,
+    pub passed_over: BTreeSet<(NodeId, RowId)>,
+    pub turned_back: bool,
+    pub under_command: bool,
+    /// The machines that it follows to any slot, and the slots that they have had.
+    pub follows: Vec<Origin>,
+    pub slots: BTreeSet<(NodeId, RowId)>,
 }
 
 impl Ask {
+    /// Whether it may have touched the row.
     pub fn selects(&self, node: &NodeSpec, row: &RowId) -> bool {
-        self.command.selects_node(node) && self.command.selects_row(row)
+        self.command.selects_node(node)
+            && (self.command.selects_row(row) || self.slots.contains(&(node.id, row.clone())))
     }
 
+    /// Whether it still asks something of that field.
+    pub fn decides(&self, node: &NodeSpec, row: &RowId, field: Field) -> bool {
+        self.command.value().is_some_and(|value| value.field() == field)
+            && self.reaches(node)
+            && self.selects(node, row)
+            && !self.passed_over.contains(&(node.id, row.clone()))
+    }
+
+    pub fn reaches(&self, node: &NodeSpec) -> bool {
+        self.command.selects_node(node) && !self.turned_back && !self.gone.contains(&node.id)
+    }
+
+    /// Whether it may have taken the node out.
     pub fn stops(&self, node: &NodeSpec) -> bool {
-        self.command.verb == Verb::Shutdown && self.command.selects_node(node)
+        matches!(self.command.verb, Verb::Shutdown | Verb::RollNodes) && self.command.selects_node(node)
     }
 }
 
-/// A hold that an exit 0 has vouched for, and that nobody has asked to end.
+pub type HoldKey = (NodeId, RowId, Field);
+
+/// What an ask wants of a row. In an account, one that has been vouched for and that nobody has asked to end.
+#[derive(Clone)]
 pub struct Hold {
-    pub level: Admin,
+    pub want: Value,
+    /// It is about the row only while that has one of these machines, if any are named.
+    pub addresses: Vec<Origin>,
     pub since: Duration,
     /// When its step began.
     pub asked: Duration,
     /// The machine that it held, unless that changed under the step.
     pub origin: Option<Origin>,
     pub pinned: bool,
+}
+
+impl Hold {
+    pub fn stands(&self, row: Sample) -> bool {
+        let is_another =
+            !self.addresses.is_empty() && row.origin.is_none_or(|it| !self.addresses.contains(&it));
+        is_another
+            || match self.want {
+                Value::State(Admin::Ready) => row.own.admin == Admin::Ready,
+                Value::State(level) => row.effective >= level,
+                weight => weight.weight(row.configured) == Some(row.own.weight),
+            }
+    }
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -102,27 +165,28 @@ pub enum Phase {
     Released,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Account {
     pub asks: Vec<Ask>,
     /// The first ask since the change was last closed, and the first that no restore has overtaken.
     opened: usize,
     live: usize,
     pub phase: Phase,
+    /// The roll or drill that it is the change of, and what that has run its command for with success.
+    pub job: Option<(Command, Duration)>,
+    pub deployed: Vec<(String, Option<Origin>)>,
     /// The latest step, restore or closing.
     pub turned: Option<(Pid, Duration)>,
-    /// A step has followed an unfinished restore, so some baselines were taken afresh.
-    pub went_back_out: bool,
-    pub ever_released: bool,
-    /// When a `reapply` began on the closed change. A row that the restore had left has a new baseline then.
-    pub reopened: Vec<Duration>,
-    /// When each row was first written or pinned.
-    pub touched: BTreeMap<(NodeId, RowId), Duration>,
-    pub holds: BTreeMap<(NodeId, RowId), Hold>,
+    /// When a step followed a restore. A row that the restore had finished with has a new baseline then.
+    pub went_back_out: Vec<Duration>,
+    pub released: BTreeSet<NodeId>,
+    /// When each field was first written or pinned.
+    pub touched: BTreeMap<HoldKey, Duration>,
+    pub holds: BTreeMap<HoldKey, Hold>,
     /// Nodes whose stop an exit 0 has vouched for.
     pub stops: BTreeSet<NodeId>,
-    /// The holds that a restore has ended, and that `reapply` has to put back. A step empties it.
-    pub undone: BTreeMap<(NodeId, RowId), Hold>,
+    /// The holds that a restore has ended, and that `reapply` has to put back. A new step empties it.
+    pub undone: BTreeMap<HoldKey, Hold>,
 }
 
 impl Account {
@@ -138,28 +202,31 @@ impl Account {
         &self.asks[self.live..]
     }
 
-    pub fn add(&mut self, ask: Ask) {
-        if !self.is_open() {
-            (self.opened, self.went_back_out) = (self.asks.len(), false);
-            self.touched.clear();
-            self.reopened.clear();
+    pub fn add(&mut self, ask: Ask, repeats: bool, now: Duration) {
+        if !self.is_open() && !repeats {
+            self.opened = self.asks.len();
+            (self.touched, self.went_back_out) = Default::default();
+        } else if self.phase != Phase::Open || repeats {
+            self.went_back_out.push(now);
         }
-        self.went_back_out |= self.phase == Phase::Restoring;
         self.phase = Phase::Open;
-        self.undone.clear();
+        self.undone.retain(|_, _| repeats);
         self.asks.push(ask);
     }
 
-    /// The change is open again with its first baselines, or stays open without some of its nodes.
-    /// Which steps still reach where is the engine's to say, so only the vouched holds are judged.
-    pub fn rearrange(&mut self) {
-        (self.phase, self.live, self.went_back_out) = (Phase::Open, self.asks.len(), true);
+    /// No live step asks anything of these nodes any more.
+    pub fn take_back_from(&mut self, nodes: &BTreeSet<NodeId>) {
+        self.asks[self.live..].iter_mut().for_each(|ask| ask.gone.extend(nodes));
+        let undone: BTreeMap<_, _>;
+        (undone, self.holds) =
+            std::mem::take(&mut self.holds).into_iter().partition(|((node, ..), _)| nodes.contains(node));
+        self.undone.extend(undone);
+        self.stops.retain(|node| !nodes.contains(node));
     }
 
     /// No step counts any more.
     pub fn wind_up(&mut self, phase: Phase) {
         (self.phase, self.live) = (phase, self.asks.len());
-        self.ever_released |= phase == Phase::Released;
         self.undone.append(&mut self.holds);
         self.stops.clear();
     }

@@ -2,29 +2,53 @@
 
 use std::time::Duration;
 
-use super::{Judge, Judged, require};
+use super::{Judge, Judged, history::Sample, worker};
 use crate::{
-    model::{ChangeId, RowId},
-    sim::{fleet::Fleet, haproxy::Backend, scenario::NodeTrait},
+    model::{Admin, ChangeId, Field, RowId},
+    sim::{
+        command::Flag,
+        fleet::Fleet,
+        haproxy::{Backend, RowState},
+        scenario::NodeTrait,
+    },
 };
 
 /// A watcher stops fighting over a row that is changed this often.
 const CONTESTED: usize = 5;
 
 impl Judge {
-    pub fn nothing_to_repair(&self) -> bool {
-        let counted = self.tested.take();
-        let in_place = self.holds_in_place().is_ok();
-        self.tested.replace(counted);
-        in_place
+    pub fn nothing_to_repair(&self, fleet: &Fleet) -> bool {
+        self.uncounted(|| self.holds_in_place(fleet).is_ok())
     }
 
-    pub(super) fn holds_in_place(&self) -> Judged {
+    pub(super) fn holds_in_place(&self, fleet: &Fleet) -> Judged {
         for (change, account) in &self.accounts {
-            for ((node, row), hold) in &account.holds {
+            for ((node, row, field), hold) in &account.holds {
                 let history = &self.nodes[node];
                 if history.meddlings(row, Duration::ZERO) < CONTESTED {
-                    let held = history.now(row).is_none_or(|it| it.effective >= hold.level);
+                    // A weight of 0 is somebody's stricter state, and a ramp that was cut short stays at its share.
+                    let is_lighter = |it: Sample| {
+                        it.own.weight == 0
+                            || self
+                                .runs
+                                .iter()
+                                .any(|run| run.command.change == *change && run.command.has(&Flag::Ramp))
+                    };
+                    let is_needed = || {
+                        self.guarded
+                            && worker(fleet, *node).is_some_and(|it| {
+                                it.servers.of(&row.backend).filter(|it| it.usable()).all(|it| {
+                                    account
+                                        .asks
+                                        .iter()
+                                        .any(|ask| ask.selects(&fleet.machines[node].spec, &it.line.row))
+                                })
+                            })
+                    };
+                    let held = history
+                        .now(row)
+                        .is_none_or(|it| hold.stands(it) || (*field == Field::Weight && is_lighter(it)))
+                        || is_needed();
                     require!(
                         self,
                         WatcherRepairs,
@@ -63,12 +87,20 @@ impl Judge {
                     .chain(machine.daemon.iter().flat_map(|it| it.current.config.lines()))
                     .any(|line| line.row == *row && line.disabled)
             };
+            let fails_its_check = |row: &RowId| {
+                machine.config.lines().any(|line| {
+                    line.row == *row
+                        && line.origin.is_some_and(|it| !fleet.origins.passes_check(it, line.as_primary))
+                })
+            };
             let kept_out = |row: &&RowId| {
-                self.is_kept_out(change, spec, row) || (history.config_edited && disabled(row))
+                self.is_kept_out(change, spec, row)
+                    || fails_its_check(row)
+                    || (history.config_edited && disabled(row))
             };
             // A node that a released change has left stopped is nobody's to start.
-            let abandoned =
-                history.down.is_some() && self.accounts.values().any(|account| account.ever_released);
+            let abandoned = history.down.is_some()
+                && self.accounts.values().any(|account| account.released.contains(&spec.id));
             let emptied =
                 |backend: &Backend| backend.servers.iter().all(|line| line.backup || line.origin.is_none());
             let config = machine.daemon.as_ref().map_or(&machine.config, |daemon| &daemon.current.config);
@@ -82,11 +114,15 @@ impl Judge {
     }
 
     pub(super) fn nothing_left(&self, fleet: &Fleet) -> Judged {
-        for (change, _) in self.accounts.iter().filter(|(_, account)| !account.is_open()) {
-            self.no_pins(change, fleet.machines.values())?;
+        for (change, account) in &self.accounts {
+            require!(self, EverythingEnds, !account.is_open(), "{change} is left open");
+            self.no_pins(
+                change,
+                fleet.machines.values().filter(|it| !account.released.contains(&it.spec.id)),
+            )?;
         }
         // A release leaves everything as it is.
-        if self.accounts.values().any(|account| account.ever_released || account.is_open()) {
+        if self.accounts.values().any(|account| !account.released.is_empty()) {
             return Ok(());
         }
         for (node, machine) in &fleet.machines {
@@ -96,6 +132,30 @@ impl Judge {
                 machine.daemon.is_some() && !machine.is_out(),
                 "{node} is left out of service"
             );
+            // Whatever nobody but hafleet has touched is as the config has it.
+            let history = &self.nodes[node];
+            let only_ours = !history.config_edited && !machine.spec.has(NodeTrait::DumpsState);
+            for line in machine
+                .config
+                .lines()
+                .filter(|line| only_ours && history.meddlings(&line.row, Duration::ZERO) == 0)
+            {
+                let (row, usual) = (
+                    &line.row,
+                    RowState {
+                        admin: if line.disabled { Admin::Maint } else { Admin::Ready },
+                        weight: line.weight,
+                        agent_muted: false,
+                    },
+                );
+                let is = history.now(row).map_or(usual, |it| it.own);
+                require!(
+                    self,
+                    BackAtBaseline,
+                    is == usual,
+                    "every change is restored, and {row} on {node} is {is:?}"
+                );
+            }
             let (is, was) = (machine.config_paused, machine.spec.has(NodeTrait::ConfigPaused));
             require!(
                 self,

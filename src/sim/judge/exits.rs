@@ -3,30 +3,29 @@
 //! A node can change between a run's last look and its exit. So exit 0 promises that each row was
 //! as asked at some moment after the run's waves were over.
 
+use super::history::Sample;
 use std::time::Duration;
 
 use super::{
-    Judge, Judged,
-    account::{Account, Ask, Hold, Phase},
+    Judge, Judged, Violation,
+    account::{Account, Ask, Hold, HoldKey, Phase},
     history::Author,
-    require,
 };
 use crate::{
-    model::{Admin, RowId},
+    model::{Admin, ChangeId, Field, Part, RowId, Value},
     sim::{
         command::{Verb, flag},
         fleet::{Fleet, Machine},
-        scenario::{NodeId, NodeTrait},
+        scenario::{NodeId, NodeSpec, NodeTrait},
         trace::Pid,
     },
 };
 
 /// A record reaches the store up to this long after the run has gone on.
 const RECORDING: Duration = Duration::from_millis(50);
-/// More routine faults than this in one run may use up its patience.
-const MOST_ROUTINE_FAULTS: usize = 3;
 
-type Vouched = Vec<((NodeId, RowId), Hold)>;
+/// The holds and the stops that a promise vouches for.
+type Vouched = (Vec<(HoldKey, Hold)>, Vec<NodeId>);
 
 impl Judge {
     pub(super) fn ended(&mut self, pid: Pid, exit: Option<u8>, fleet: &Fleet) -> Judged {
@@ -44,133 +43,188 @@ impl Judge {
         if exit == 0 { self.done(pid, fleet) } else { Ok(()) }
     }
 
-    /// Whether nothing in the scenario so far gives the run a reason to fail.
-    fn had_it_easy(&self, pid: Pid, fleet: &Fleet) -> bool {
-        let run = self.run(pid);
-        let plain_rows = || {
-            let mut lines = fleet.machines.values().take(1).flat_map(|machine| machine.config.lines());
-            lines.all(|line| line.origin.is_some() && !line.disabled)
-        };
-        // A connection that was cut can keep an old worker alive for longer than a wait lasts.
-        let sessions_can_be_counted = || {
-            flag!(run.command, Wait).is_none()
-                || self.faults == 0
-                || fleet.machines.values().all(|it| it.spec.has(NodeTrait::MasterSocket))
-        };
-        self.only_routine_faults
-            && self.faults - run.faults_before <= MOST_ROUTINE_FAULTS
-            && self.one_operator
-            && self.runs.iter().all(|it| it.command.verb != Verb::Reapply)
-            && !self.guarded
-            && matches!(run.command.verb, Verb::Drain | Verb::Maint | Verb::Shutdown | Verb::Restore)
-            && flag!(run.command, For).is_none()
-            && self.accounts.iter().all(|(id, account)| {
-                (*id == run.command.change || !account.is_open()) && !account.ever_released
-            })
-            && self
-                .accounts
-                .get(&run.command.change)
-                .is_some_and(|account| account.turned.is_some_and(|(by, _)| by == pid))
-            && self.runs.iter().all(|it| it.command.verb != Verb::Ready)
-            && fleet.machines.values().all(|machine| !machine.spec.has(NodeTrait::DumpsState))
-            && plain_rows()
-            && !(run.command.verb.target().is_some()
-                && fleet.machines.keys().any(|node| self.nodes[node].down.is_some()))
-            && sessions_can_be_counted()
-            && !self.missed_a_reload(pid, fleet)
-    }
-
-    /// Without the master socket, a drain cannot see a reload that is under way as it ends. That may
-    /// load the MAINT pin of an earlier step, which a later run cannot tell from a colleague's MAINT.
-    fn missed_a_reload(&self, pid: Pid, fleet: &Fleet) -> bool {
-        let earlier = &self.runs[..pid.0 as usize - 1];
-        let after_maint = earlier.iter().skip_while(|run| run.command.verb != Verb::Maint);
-        let blind = |machine: &&Machine| {
-            machine.spec.has(NodeTrait::Pins) && !machine.spec.has(NodeTrait::MasterSocket)
-        };
-        after_maint.filter(|run| run.command.verb == Verb::Drain).any(|run| {
-            let mut loads =
-                fleet.machines.values().filter(blind).flat_map(|it| &self.nodes[&it.spec.id].loads);
-            loads
-                .any(|(read, came_up)| Some(*read) <= run.waves_ended && run.advanced <= *came_up + RECORDING)
-        })
-    }
-
+    /// Where another run has turned the change meanwhile, the promise is about the change as this run had it.
     fn done(&mut self, pid: Pid, fleet: &Fleet) -> Judged {
         let run = self.run(pid);
-        let (verb, change) = (run.command.verb, run.command.change.clone());
-        let Some(account) = self.accounts.get(&change).filter(|_| verb != Verb::WatchForever) else {
+        let Some(account) =
+            self.accounts.get(&run.command.change).filter(|_| run.command.verb != Verb::WatchForever)
+        else {
             return Ok(());
         };
-        // Another run has asked for something else since.
-        if account.turned.is_some_and(|(by, at)| by != pid && at >= run.began) {
-            return Ok(());
+        run.owes.clone()?;
+        if let Some((_, stood)) = run.overtaken.first() {
+            // One that only looks may have read the change at any of those times.
+            let only_looks = run.moves == 0 || flag!(run.command, For).is_some();
+            let mut versions = run.overtaken.iter().take(if only_looks { usize::MAX } else { 1 });
+            let kept = versions.any(|(then, stood)| stood.is_ok() || self.promise(pid, then, fleet).is_ok())
+                || (only_looks && self.promise(pid, account, fleet).is_ok());
+            return if kept { Ok(()) } else { stood.clone() };
         }
-        let watch_ends =
-            flag!(run.command, For).map(|length| run.waves_ended.unwrap_or(run.began) + length.0);
-        let watched_until = watch_ends.filter(|ends| *ends <= self.now);
-        let since = watched_until.unwrap_or(run.advanced).saturating_sub(RECORDING);
-        match (verb, account.phase) {
-            (Verb::Watch, _) if watched_until.is_none() || account.phase != Phase::Open => return Ok(()),
-            (Verb::Release, _) => return self.no_pins(&change, fleet.machines.values()),
-            (Verb::Unpin, _) | (_, Phase::Released) => return Ok(()),
-            (Verb::Reapply, Phase::Open) if account.turned.is_some_and(|(by, _)| by == pid) => {
-                return self.reapplied(pid, account, since);
-            }
-            (Verb::Reapply, _) => return Ok(()),
-            (Verb::Restore, _) | (_, Phase::Restoring | Phase::Restored) => {
-                return self.restored(pid, since, fleet);
-            }
-            (_, Phase::Open) => {}
-        }
-        let judged = |ask: &Ask| ask.run == pid || !verb.is_step();
-        let (mut holds, mut stops) = (Vouched::new(), Vec::new());
-        for machine in fleet.machines.values() {
-            let node = machine.spec.id;
-            let reaches = |ask: &Ask| judged(ask) && self.has_to_reach(ask, pid, node);
-            if account.live().iter().any(|ask| ask.stops(&machine.spec) && reaches(ask)) {
-                self.is_stopped(pid, machine, since)?;
-                stops.extend(
-                    account
-                        .live()
-                        .iter()
-                        .any(|ask| ask.stops(&machine.spec) && ask.nodes.contains(&node))
-                        .then_some(node),
-                );
-            }
-            for row in self.nodes[&node].rows() {
-                let decider = account.live().iter().rfind(|ask| ask.selects(&machine.spec, row));
-                if let Some(ask) = decider.filter(|ask| reaches(ask)) {
-                    let hold = self.is_as_asked(pid, account, ask, machine, row, since)?;
-                    holds.extend(hold.map(|hold| ((node, row.clone()), hold)));
-                }
-            }
-        }
-        // A step answers for its change's earlier holds too, but adhoc steps are strangers.
-        if !verb.is_step() || !change.is_adhoc() {
-            self.earlier_holds_stand(pid, account, since, fleet)?;
-        }
-        self.colleagues_prevail(pid)?;
-        if verb == Verb::Drain && flag!(run.command, Wait).is_some() && watch_ends.is_none() {
-            self.is_idle(pid, since, fleet)?;
-        }
-        if let Some(account) =
-            self.accounts.get_mut(&change).filter(|_| verb.is_step() || verb == Verb::Resume)
-        {
+        let (holds, stops) = self.promise(pid, account, fleet)?;
+        let (change, vouches) =
+            (run.command.change.clone(), !matches!(run.command.verb, Verb::Verify | Verb::Watch));
+        if let Some(account) = self.accounts.get_mut(&change).filter(|_| vouches) {
             holds.into_iter().for_each(|(key, hold)| _ = account.holds.entry(key).or_insert(hold));
             account.stops.extend(stops);
         }
+        let latest = fleet
+            .machines
+            .values()
+            .filter_map(|machine| Some((machine, *self.nodes[&machine.spec.id].loads.last()?)));
+        latest.into_iter().try_for_each(|(machine, load)| self.done_stands(pid, machine, load))
+    }
+
+    /// When the run's watch was over, if it has one and that has come.
+    fn watched_until(&self, pid: Pid) -> Option<Duration> {
+        let run = self.run(pid);
+        let length = flag!(run.command, For).filter(|_| run.command.verb != Verb::Drill)?;
+        Some(run.waves_ended.unwrap_or(run.began) + length.0).filter(|ends| *ends <= self.now)
+    }
+
+    /// The earliest that the run can have taken the look on which its verdict rests.
+    pub(super) fn last_look(&self, pid: Pid) -> Duration {
+        self.watched_until(pid).unwrap_or(self.run(pid).advanced).saturating_sub(RECORDING)
+    }
+
+    /// What an exit 0 of the run says, if the change is as `account` has it.
+    pub(super) fn promise(&self, pid: Pid, account: &Account, fleet: &Fleet) -> Result<Vouched, Violation> {
+        let (run, since) = (self.run(pid), self.last_look(pid));
+        let nothing = |judged: Judged| judged.map(|()| Vouched::default());
+        match (run.command.verb, account.phase) {
+            (Verb::Watch, _) if self.watched_until(pid).is_none() || account.phase != Phase::Open => {
+                return nothing(Ok(()));
+            }
+            (Verb::Release, _) if flag!(run.command, Node).is_none() => {
+                return nothing(self.no_pins(&run.command.change, fleet.machines.values()));
+            }
+            (Verb::Unpin | Verb::Release | Verb::WatchForever, _) | (_, Phase::Released) => {
+                return nothing(Ok(()));
+            }
+            (_, Phase::Restoring | Phase::Restored) if run.part.is_none() => {
+                self.restored(pid, account, &|_| true, since, fleet)?;
+                return nothing(if run.moves > 0 { self.all_deployed(pid, account, fleet) } else { Ok(()) });
+            }
+            _ => {}
+        }
+        if let Some(part) = &run.part {
+            let is_in_it = |node: NodeId| matches!(part, Part::Nodes(nodes) if nodes.iter().any(|name| NodeId::named(name) == node));
+            return nothing(self.restored(pid, account, &is_in_it, since, fleet));
+        }
+        let vouched = self.as_asked(pid, account, since, fleet)?;
+        // A step answers for its change's earlier holds too, but adhoc steps are strangers.
+        if !(run.taken_on && run.command.change.is_adhoc()) {
+            self.earlier_holds_stand(pid, account, since, fleet)?;
+        }
+        for ((node, row, field), hold) in
+            account.undone.iter().filter(|_| run.command.verb == Verb::Reapply && run.taken_on)
+        {
+            let is_asked_otherwise = account
+                .live()
+                .iter()
+                .filter(|ask| ask.decides(&fleet.machines[node].spec, row, *field))
+                .any(|ask| ask.command.value() != Some(hold.want));
+            let held = is_asked_otherwise || self.nodes[node].has_been(row, since, |it| hold.stands(it));
+            require!(self, DoneIsDone, held, "{pid} exited 0 with {row} on {node} not held again");
+        }
+        self.colleagues_prevail(pid)?;
+        if run.command.verb == Verb::Drain
+            && flag!(run.command, Wait).is_some()
+            && flag!(run.command, For).is_none()
+        {
+            self.is_idle(pid, since, fleet)?;
+        }
+        Ok(vouched)
+    }
+
+    /// Every node and row is as the run's own steps ask, or if it has none, as all the live ones do.
+    pub(super) fn as_asked(
+        &self,
+        pid: Pid,
+        account: &Account,
+        since: Duration,
+        fleet: &Fleet,
+    ) -> Result<Vouched, Violation> {
+        let judged = |ask: &Ask| ask.run == pid || !self.run(pid).taken_on;
+        let (mut holds, mut stops) = Vouched::default();
+        for machine in fleet.machines.values() {
+            let (spec, node) = (&machine.spec, machine.spec.id);
+            let reaches = |ask: &&Ask| judged(ask) && ask.reaches(spec) && self.has_to_reach(ask, pid, node);
+            let shutdowns =
+                || account.live().iter().filter(|ask| ask.command.verb == Verb::Shutdown).filter(reaches);
+            if shutdowns().next().is_some() {
+                self.is_stopped(pid, machine, since)?;
+                stops.extend(shutdowns().any(|ask| ask.nodes.contains(&node)).then_some(node));
+            }
+            for (row, field) in
+                self.nodes[&node].rows().flat_map(|row| [(row, Field::State), (row, Field::Weight)])
+            {
+                if let Some(ask) =
+                    account.live().iter().rfind(|ask| ask.decides(spec, row, field)).filter(reaches)
+                {
+                    let hold = self.is_as_asked(pid, account, ask, machine, row, since)?;
+                    holds.extend(hold.map(|hold| ((node, row.clone(), field), hold)));
+                }
+            }
+        }
+        Ok((holds, stops))
+    }
+
+    /// A worker that had read its files before the run's last look has come up, before its exit 0 or after.
+    pub(super) fn done_stands(
+        &self,
+        pid: Pid,
+        machine: &Machine,
+        (read, came_up): (Duration, Duration),
+    ) -> Judged {
+        let (run, node, history) = (self.run(pid), machine.spec.id, &self.nodes[&machine.spec.id]);
+        let Some((change, account)) = self
+            .accounts
+            .get_key_value(&run.command.change)
+            .filter(|_| run.command.verb != Verb::WatchForever)
+        else {
+            return Ok(());
+        };
+        let was_under_way = read + RECORDING < run.advanced && run.advanced < came_up;
+        // News of the reload may be stuck on its way from the master.
+        if !was_under_way || history.disturbed >= read || run.moves == 0 || self.watched_until(pid).is_some()
+        {
+            return Ok(());
+        }
+        for (_, row, field) in account.touched.keys().filter(|key| key.0 == node) {
+            let entries = history.since(row, came_up);
+            let Some(before) =
+                entries.first().filter(|it| it.at < came_up).or(entries.first()).and_then(|it| it.sample)
+            else {
+                continue;
+            };
+            let stands = |now: Sample| match account.holds.get(&(node, row.clone(), *field)) {
+                Some(hold) => hold.asked < run.began || hold.stands(now),
+                None if account.phase != Phase::Restored
+                    || self.is_asked_for_by_another(change, &machine.spec, row) =>
+                {
+                    true
+                }
+                None if *field == Field::State => now.own.admin <= before.own.admin || now.disabled,
+                None => [before.own.weight, now.configured].contains(&now.own.weight),
+            };
+            let stood = history.has_been(row, came_up + Duration::from_nanos(1), stands)
+                || history.meddlings(row, run.began) > 0;
+            require!(
+                self,
+                DoneStands,
+                stood,
+                "a reload that was under way has undone the exit 0 of {pid}, for {row} on {node}"
+            );
+        }
         Ok(())
     }
 
-    fn reapplied(&self, pid: Pid, account: &Account, since: Duration) -> Judged {
-        for ((node, row), hold) in
-            account.undone.iter().filter(|((node, _), _)| self.run(pid).listed.contains(node))
-        {
-            let held = self.nodes[node].has_been(row, since, |it| it.effective >= hold.level);
-            require!(self, DoneIsDone, held, "{pid} exited 0 with {row} on {node} not held again");
-        }
-        Ok(())
+    pub(super) fn is_asked_for_by_another(&self, change: &ChangeId, node: &NodeSpec, row: &RowId) -> bool {
+        self.accounts
+            .iter()
+            .filter(|(id, _)| *id != change)
+            .flat_map(|(_, other)| &other.asks)
+            .any(|ask| ask.selects(node, row))
     }
 
     /// A step has to reach the nodes that it selected, and a hold those that have joined since.
@@ -208,47 +262,53 @@ impl Judge {
         machine: &Machine,
         row: &RowId,
         since: Duration,
-    ) -> Result<Option<Hold>, super::Violation> {
-        let (spec, node) = (&machine.spec, machine.spec.id);
-        let (history, level) = (&self.nodes[&node], ask.command.verb.target().unwrap_or(Admin::Ready));
+    ) -> Result<Option<Hold>, Violation> {
+        let (spec, node, history) = (&machine.spec, machine.spec.id, &self.nodes[&machine.spec.id]);
+        let Some(want) = ask.command.value() else { return Ok(None) };
+        let origin = history.now(row).and_then(|it| it.origin);
+        let hold = Hold {
+            want,
+            addresses: if ask.command.selects_row(row) { Vec::new() } else { ask.follows.clone() },
+            since: self.now,
+            asked: ask.began,
+            origin: origin.filter(|_| !history.has_been(row, ask.began, |it| it.origin != origin)),
+            pinned: machine.state_file_listed && !spec.has(NodeTrait::DumpsState),
+        };
+        // A row that a roll has only followed its machine to is judged under the command.
+        let is_named = ask.command.selects_row(row) || !ask.command.addresses().is_empty();
+        let present =
+            history.present_since(row, ask.began) && (hold.addresses.is_empty() || hold.origin.is_some());
+        let (is_adhoc, is_ready) = (ask.command.change.is_adhoc(), want == Value::State(Admin::Ready));
+        // `adhoc` lets go of what is as usual, and once it holds nothing its steps select no new rows.
+        let is_let_go = is_adhoc && (is_ready || want.field() == Field::Weight);
+        if !is_named || (is_ready && !present) || (is_adhoc && ask.run != pid && (is_let_go || !present)) {
+            return Ok(None);
+        }
         let shut_down = account.since_opened().iter().any(|ask| ask.stops(spec));
-        let present = history.present_since(row, ask.began);
-        if level == Admin::Ready {
-            // An adhoc `ready` lets go of the row, so only its own run answers for it.
-            if present && (ask.run == pid || !ask.command.change.is_adhoc()) {
-                let ready = history.has_been(row, since, |it| it.own.admin == Admin::Ready);
-                require!(self, DoneIsDone, ready, "{pid} exited 0 with {row} on {node} not ready");
-            }
-            return Ok(None);
-        }
-        // Once `ready` has ended all that adhoc held, its steps select no new rows.
-        if !present && ask.run != pid && ask.command.change.is_adhoc() {
-            return Ok(None);
-        }
         require!(
             self,
             DoneIsDone,
             shut_down || !history.down_ever_since(since),
             "{pid} exited 0 with {node} down"
         );
-        let held = history.has_been(row, since, |it| it.effective >= level);
-        require!(self, DoneIsDone, held, "{pid} exited 0 with {row} on {node} not in {level}");
-        let origin = history.now(row).and_then(|it| it.origin);
-        Ok((present && ask.nodes.contains(&node)).then(|| Hold {
-            level,
-            since: self.now,
-            asked: ask.began,
-            origin: origin.filter(|_| !history.has_been(row, ask.began, |it| it.origin != origin)),
-            pinned: machine.state_file_listed && !spec.has(NodeTrait::DumpsState),
-        }))
+        require!(
+            self,
+            DoneIsDone,
+            history.has_been(row, since, |it| hold.stands(it)),
+            "{pid} exited 0 with {row} on {node} not at {want}"
+        );
+        Ok((present && !is_ready && !is_let_go && ask.nodes.contains(&node)).then_some(hold))
     }
 
     fn earlier_holds_stand(&self, pid: Pid, account: &Account, since: Duration, fleet: &Fleet) -> Judged {
-        for ((node, row), hold) in &account.holds {
+        for ((node, row, field), hold) in &account.holds {
             let (history, spec) = (&self.nodes[node], &fleet.machines[node].spec);
-            let held = history.has_been(row, since, |it| it.effective >= hold.level);
+            let held = history.has_been(row, since, |it| hold.stands(it));
             require!(self, DoneIsDone, held, "{pid} exited 0 with the hold on {row} on {node} lapsed");
-            if hold.origin.is_none() || history.has_been(row, since, |it| it.origin == hold.origin) {
+            if *field == Field::Weight
+                || hold.origin.is_none()
+                || history.has_been(row, since, |it| it.origin == hold.origin)
+            {
                 continue;
             }
             let unselected =
@@ -298,7 +358,9 @@ impl Judge {
             for worker in machine.daemon.iter().flat_map(|daemon| daemon.workers()) {
                 let drained = |at: &usize| {
                     let row = &worker.servers[*at].line.row;
-                    run.command.selects_row(row) && history.present_since(row, run.began)
+                    (run.command.selects_row(row)
+                        || worker.servers[*at].origin.is_some_and(|it| run.command.addresses().contains(&it)))
+                        && history.present_since(row, run.began)
                 };
                 let rows: Vec<_> = (0..worker.servers.all.len())
                     .filter(drained)

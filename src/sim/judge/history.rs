@@ -23,6 +23,9 @@ pub enum Author {
 pub struct Sample {
     pub own: RowState,
     pub effective: Admin,
+    pub configured: u32,
+    pub disabled: bool,
+    pub is_slot: bool,
     pub origin: Option<Origin>,
 }
 
@@ -43,6 +46,8 @@ pub struct History {
     pub came_up: Duration,
     /// When a worker last came or went by no act of hafleet's.
     pub replaced: Duration,
+    /// When its link was last cut, frozen or slow, or its worker hung.
+    pub disturbed: Duration,
     /// When each worker read its files, and when it came up.
     pub loads: Vec<(Duration, Duration)>,
     /// When the state file last lost its pins by no act of hafleet's.
@@ -57,6 +62,9 @@ fn sample(server: &Server) -> Option<Sample> {
     (!server.dormant).then(|| Sample {
         own: server.state(),
         effective: server.effective(),
+        configured: server.line.weight,
+        disabled: server.line.disabled,
+        is_slot: server.line.slot,
         origin: server.origin,
     })
 }

@@ -1,26 +1,19 @@
 //! The invariants. They are judged from the command lines, the exit codes and the simulated nodes.
 //! Of a journal the judge knows only which requests it took on and when their waves advanced.
 
-mod account;
-mod calm;
-mod exits;
-mod history;
-mod restores;
-mod writes;
-
 use std::{collections::BTreeMap, fmt, time::Duration};
 
-use account::{Account, Ask, Phase, Run};
+use account::{Account, Ask, Run};
 use history::{Author, History};
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    command::{Flag, Verb},
+    command::Verb,
     fault::{Fault, NodeFault},
     fleet::Fleet,
     haproxy::{Origin, Worker},
     scenario::{NodeId, Scenario, SiteTrait},
-    trace::{Happening, Mark, Pid},
+    trace::{Happening, Pid},
 };
 use crate::model::ChangeId;
 
@@ -28,6 +21,16 @@ use crate::model::ChangeId;
 pub enum Invariant {
     /// Exit 0 means that the fleet is as asked.
     DoneIsDone,
+    /// And it still is once the reloads that were under way have ended.
+    DoneStands,
+    /// No request reaches a machine or node while a roll's command runs for it.
+    OutUnderCommand,
+    /// No write takes the last usable server from a backend.
+    NoBackendEmptied,
+    /// A release that answers 500 to enough traffic never ends in exit 0.
+    BadReleaseFails,
+    /// Turning back takes nothing further out than the run found it.
+    BackIsBack,
     /// After `drain --wait` exits 0, and when HAProxy is stopped, no session is left.
     DrainedIsIdle,
     /// Exits 2 and 3 mean that no node was changed.
@@ -83,7 +86,17 @@ macro_rules! require {
         }
     }};
 }
-use require;
+
+// After the macro, which they use.
+mod account;
+mod calm;
+mod commands;
+mod ease;
+mod exits;
+mod history;
+mod requests;
+mod restores;
+mod writes;
 
 #[derive(Default)]
 pub struct Judge {
@@ -104,7 +117,10 @@ pub struct Judge {
     lossy: bool,
     inventory_broke: bool,
     guarded: bool,
-    one_operator: bool,
+    /// The commands that are running, each with the ask that has its subject out.
+    commands: Vec<commands::Running>,
+    /// When the machines last changed their roles.
+    failed_over: Option<Duration>,
 }
 
 impl Judge {
@@ -113,7 +129,7 @@ impl Judge {
             nodes: scenario.nodes.iter().map(|node| (node.id, History::default())).collect(),
             only_routine_faults: true,
             guarded: scenario.site.contains(&SiteTrait::Guarded),
-            one_operator: scenario.operators.len() == 1,
+
             ..Self::default()
         }
     }
@@ -147,6 +163,14 @@ impl Judge {
         }
     }
 
+    /// Judges without adding to the counts of what has been put to the test.
+    fn uncounted<T>(&self, judge: impl FnOnce() -> T) -> T {
+        let counted = self.tested.take();
+        let judged = judge();
+        self.tested.replace(counted);
+        judged
+    }
+
     fn run(&self, pid: Pid) -> &Run {
         &self.runs[pid.0 as usize - 1]
     }
@@ -174,10 +198,15 @@ impl Judge {
                 self.runs.push(Run::new(command.clone(), now, listed, self.faults));
             }
             Happening::Ended { run, exit, .. } => return self.ended(run, exit, fleet),
-            Happening::Recorded(run, ref change, mark) => return self.recorded(run, change, mark, fleet),
+            Happening::Recorded(run, ref change, ref mark) => return self.recorded(run, change, mark, fleet),
+            Happening::CommandBegan(run, ref subject) => return self.command_began(run, subject, fleet),
+            Happening::CommandEnded { run, ref subject, failed } => {
+                return self.command_ended(run, subject, failed, fleet);
+            }
             Happening::Gate { run, passed } => {
-                let run = self.run_mut(run);
-                (run.gates_passed, run.gate_is_failing) = (run.gates_passed + usize::from(passed), !passed);
+                let waves = &mut self.run_mut(run).waves;
+                (waves.gates_passed, waves.gate_is_failing) =
+                    (waves.gates_passed + usize::from(passed), !passed);
             }
             Happening::Did(run, node, ref deed) => return self.did(run, &fleet.machines[&node], deed, fleet),
             Happening::Moved { node, ref row, by_agent, .. } => {
@@ -188,9 +217,20 @@ impl Judge {
                 let history = self.history(node);
                 history.came_up = history.down.take().map_or(history.came_up, |_| now);
                 history.replaced = by.map_or(now, |_| history.replaced);
+
                 history.loads.push((read_its_files, now));
                 history.worker_changed(worker(fleet, node), now);
-                return self.pins_held(node, read_its_files);
+                self.accounts
+                    .values_mut()
+                    .flat_map(|it| &mut it.asks)
+                    .for_each(|ask| ask.follow(&fleet.machines[&node]));
+                self.pins_held(node, read_its_files)?;
+                let has_exited = |pid: &Pid| self.run(*pid).ended.is_some_and(|(_, exit)| exit == Some(0));
+                let mut latest =
+                    self.accounts.values().filter_map(|account| Some(account.turned?.0)).filter(has_exited);
+                return latest.try_for_each(|pid| {
+                    self.done_stands(pid, &fleet.machines[&node], (read_its_files, now))
+                });
             }
             Happening::Stopped { node, by } => {
                 let history = self.history(node);
@@ -200,7 +240,7 @@ impl Judge {
                 return by.map_or(Ok(()), |run| self.stopped_idle(run, &fleet.machines[&node]));
             }
             Happening::FaultsEnded => {}
-            Happening::WatcherHadTime => return self.holds_in_place(),
+            Happening::WatcherHadTime => return self.holds_in_place(fleet),
             Happening::Stuck(ref change) => return self.stuck(change, fleet),
             Happening::Over => return self.nothing_left(fleet),
         }
@@ -218,78 +258,29 @@ impl Judge {
             Fault::OriginDies(origin, _) => return self.died.extend([(*origin, now)]),
             Fault::Agent(origin, _) => return self.agent_spoke.extend([(*origin, now)]),
             Fault::BrokenInventory(_) => return self.inventory_broke = true,
-            Fault::Process(_) | Fault::FullDisk(_) | Fault::StoreOutage(_) | Fault::GateFails(_) => return,
+            Fault::Failover(_) => return self.failed_over = Some(now),
+            Fault::ColleagueRaces
+            | Fault::Process(_)
+            | Fault::FullDisk(_)
+            | Fault::StoreOutage(_)
+            | Fault::GateFails(_) => return,
         };
-        for (_, history) in self.nodes.iter_mut().filter(|(node, _)| only.is_none_or(|only| only == *node)) {
+        for (node, history) in self.nodes.iter_mut().filter(|(node, _)| only.is_none_or(|only| only == *node))
+        {
             match fault {
+                NodeFault::Reboot(_) => self.commands.retain(|it| !it.is_on(*node)),
                 NodeFault::WipeStateFile => history.wiped = now,
                 NodeFault::Inventory(_) => history.inventory_edited = now,
                 NodeFault::Config(_) => history.config_edited = true,
+                NodeFault::Freeze(length)
+                | NodeFault::Hang(length)
+                | NodeFault::Cut(length)
+                | NodeFault::Slow { lasts: length, .. } => {
+                    history.disturbed = history.disturbed.max(now + length.0)
+                }
                 _ => {}
             }
         }
-    }
-
-    fn recorded(&mut self, pid: Pid, change: &ChangeId, mark: Mark, fleet: &Fleet) -> Judged {
-        let (now, run) = (self.now, &mut self.runs[pid.0 as usize - 1]);
-        let account = self.accounts.entry(change.clone()).or_default();
-        match mark {
-            // It is `reapply`, or a run that goes on with one.
-            Mark::Step if !run.command.verb.is_step() => {
-                account.reopened.extend((!account.is_open()).then_some(run.began));
-                account.rearrange();
-                account.undone.append(&mut account.holds);
-            }
-            Mark::RestoreOfPart if run.command.verb == Verb::Restore => {
-                let stays = |node: &NodeId| !run.command.selects_node(&fleet.machines[node].spec);
-                account.rearrange();
-                account.undone.clear();
-                account.holds.retain(|(node, _), _| stays(node));
-                account.stops.retain(stays);
-            }
-            Mark::RestoreOfPart => {}
-            Mark::Step => {
-                let selected = |node: &NodeId| run.command.selects_node(&fleet.machines[node].spec);
-                account.holds.retain(|(node, row), _| !(selected(node) && run.command.selects_row(row)));
-                let nodes = run.listed.iter().copied().filter(selected).collect();
-                account.add(Ask { command: run.command.clone(), run: pid, began: run.began, nodes });
-                run.taken_on = true;
-            }
-            Mark::Restore => account.wind_up(Phase::Restoring),
-            Mark::Closed if run.command.verb == Verb::Release => account.wind_up(Phase::Released),
-            Mark::Closed => account.wind_up(Phase::Restored),
-            Mark::Wave => run.waves += 1,
-            Mark::Done => {}
-            Mark::Ended => run.waves_ended = run.waves_ended.or(Some(now)),
-        }
-        if matches!(mark, Mark::Step | Mark::Restore | Mark::RestoreOfPart | Mark::Closed) {
-            account.turned = Some((pid, now));
-        }
-        if matches!(mark, Mark::Step | Mark::Restore | Mark::RestoreOfPart | Mark::Wave | Mark::Done)
-            && run.waves_ended.is_none()
-        {
-            run.advanced = now;
-        }
-        if mark == Mark::Wave { self.wave_was_gated(pid) } else { Ok(()) }
-    }
-
-    fn wave_was_gated(&self, pid: Pid) -> Judged {
-        let run = self.run(pid);
-        if run.command.has(&Flag::Gate) {
-            require!(
-                self,
-                GatesHold,
-                run.gates_passed >= run.waves,
-                "{pid} began a wave with no gate passed for it"
-            );
-        }
-        // Side by side, one zone's gate can fail just after the other's has passed. A resume
-        // inherits that flag from whichever run it goes on with.
-        let mut runs = self.runs.iter().filter(|other| other.command.change == run.command.change);
-        if !runs.any(|other| other.command.has(&Flag::ParallelZones)) {
-            require!(self, GatesHold, !run.gate_is_failing, "{pid} began a wave after its gate had failed");
-        }
-        Ok(())
     }
 }
 

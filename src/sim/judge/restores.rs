@@ -5,11 +5,10 @@ use std::time::Duration;
 use super::{
     Judge, Judged,
     account::{Account, Ask},
-    history::{Author, Entry},
-    require,
+    history::{Author, Entry, Sample},
 };
 use crate::{
-    model::{Admin, ChangeId, RowId},
+    model::{Admin, ChangeId, Field, RowId},
     sim::{
         command::Verb,
         fleet::{Fleet, Machine},
@@ -20,32 +19,87 @@ use crate::{
 };
 
 impl Judge {
-    pub(super) fn restored(&self, pid: Pid, since: Duration, fleet: &Fleet) -> Judged {
+    pub(super) fn restored(
+        &self,
+        pid: Pid,
+        account: &Account,
+        asked: &dyn Fn(NodeId) -> bool,
+        since: Duration,
+        fleet: &Fleet,
+    ) -> Judged {
         let change = &self.run(pid).command.change;
-        let account = &self.accounts[change];
-        let asked = |node: &NodeId| self.run(pid).command.selects_node(&fleet.machines[node].spec);
-        for ((node, row), touched) in account.touched.iter().filter(|((node, _), _)| asked(node)) {
+        for ((node, row, field), touched) in account.touched.iter().filter(|((node, ..), _)| asked(*node)) {
             let (history, spec) = (&self.nodes[node], &fleet.machines[node].spec);
-            // An adhoc `ready` has let go of the row, whatever it was before.
-            let lets_go = |ask: &Ask| ask.command.verb == Verb::Ready && ask.selects(spec, row);
+            // An adhoc step that asks for nothing unusual has let go of the row, whatever it was before.
+            let lets_go =
+                |ask: &Ask| matches!(ask.command.verb, Verb::Ready | Verb::Weight) && ask.selects(spec, row);
             if change.is_adhoc() && account.since_opened().iter().any(lets_go) {
                 continue;
             }
+            let another_has_it_out = || {
+                self.accounts
+                    .iter()
+                    .any(|(id, other)| id != change && other.asks.iter().any(|ask| ask.stops(spec)))
+            };
             require!(
                 self,
                 BackAtBaseline,
-                !history.down_ever_since(since),
+                !history.down_ever_since(since) || another_has_it_out(),
                 "{pid} exited 0 with {node} down"
             );
-            let mut admins = self.baselines(change, spec, row, *touched, |state| state.admin);
+            let is = history.now(row).map(|it| it.own);
+            if *field == Field::Weight {
+                // `None` is the configured weight, which follows the config.
+                let weights = self.baselines(change, account, spec, row, *touched, |it| {
+                    Some(it.own.weight).filter(|weight| *weight != it.configured)
+                });
+                let is_anothers = self.is_asked_for_by_another(change, spec, row);
+                let back = history.has_been(row, since, |it| {
+                    weights.iter().any(|weight| weight.unwrap_or(it.configured) == it.own.weight)
+                        || (is_anothers && it.own.weight == it.configured)
+                });
+                require!(
+                    self,
+                    BackAtBaseline,
+                    back,
+                    "{pid} exited 0 with {row} on {node} as {is:?}, not {weights:?}"
+                );
+                continue;
+            }
+            let mut admins = self.baselines(change, account, spec, row, *touched, |it| it.own.admin);
             // A restore leaves a row that the config has disabled, and a later step finds it so.
             let disabled = fleet.machines[node].config.lines().any(|line| line.row == *row && line.disabled);
-            admins.extend((disabled && account.went_back_out).then_some(Admin::Maint));
-            let agents = self.baselines(change, spec, row, *touched, |state| state.agent_muted);
+            admins.extend((disabled && !account.went_back_out.is_empty()).then_some(Admin::Maint));
+            // A MAINT that was only the config's follows the config.
+            let was_disabled =
+                self.baselines(change, account, spec, row, *touched, |it| it.disabled).contains(&true);
+            admins.extend(
+                (was_disabled && history.has_been(row, self.run(pid).began, |it| !it.disabled))
+                    .then_some(Admin::Ready),
+            );
+            let mut agents = self.baselines(change, account, spec, row, *touched, |it| it.own.agent_muted);
+            // A row that is shared stays with the change that still has it, or has that one's baseline.
+            for (id, other) in self.accounts.iter().filter(|(id, _)| *id != change) {
+                let shares = |ask: &&Ask| {
+                    ask.selects(spec, row)
+                        && (ask.under_command || account.since_opened().iter().any(|it| it.under_command))
+                };
+                let Some(ask) = other.asks.iter().rfind(shares) else { continue };
+                admins.extend(self.baselines(id, other, spec, row, ask.began, |it| it.own.admin));
+                let found = other
+                    .asks
+                    .iter()
+                    .filter(shares)
+                    .filter_map(|ask| history.since(row, ask.began).first()?.sample);
+                admins.extend(found.map(|it| it.own.admin));
+                if other.is_open() || other.turned.is_some_and(|(_, at)| at >= self.run(pid).began) {
+                    admins.extend([Admin::Drain, Admin::Maint]);
+                    agents.push(true);
+                }
+            }
             let back = history.has_been(row, since, |it| {
                 admins.contains(&it.own.admin) && (!it.own.agent_muted || agents.contains(&true))
             });
-            let is = history.now(row).map(|it| it.own);
             require!(
                 self,
                 BackAtBaseline,
@@ -53,15 +107,19 @@ impl Judge {
                 "{pid} exited 0 with {row} on {node} as {is:?}, not {admins:?}"
             );
         }
-        if account.turned.is_some_and(|(by, _)| by == pid) {
-            for machine in fleet.machines.values().filter(|machine| asked(&machine.spec.id)) {
-                if let Some(ask) = account.since_opened().iter().find(|ask| ask.stops(&machine.spec)) {
-                    self.serves_again(pid, machine)?;
-                    self.lost_nothing(pid, account, ask, machine)?;
-                }
+        let machines = || {
+            fleet
+                .machines
+                .values()
+                .filter(|machine| asked(machine.spec.id) && !account.released.contains(&machine.spec.id))
+        };
+        for machine in machines().filter(|_| account.turned.is_some_and(|(by, _)| by == pid)) {
+            if let Some(ask) = account.since_opened().iter().find(|ask| ask.stops(&machine.spec)) {
+                self.serves_again(pid, machine)?;
+                self.lost_nothing(pid, account, ask, machine)?;
             }
         }
-        self.no_pins(change, fleet.machines.values().filter(|machine| asked(&machine.spec.id)))
+        self.no_pins(change, machines())
     }
 
     /// The values that a field may rightly be restored to: the one that it had when the change came,
@@ -69,22 +127,20 @@ impl Judge {
     fn baselines<T: PartialEq>(
         &self,
         change: &ChangeId,
+        account: &Account,
         node: &NodeSpec,
         row: &RowId,
         touched: Duration,
-        field: fn(RowState) -> T,
+        field: fn(Sample) -> T,
     ) -> Vec<T> {
-        let account = &self.accounts[change];
         let Some(first) = account.since_opened().iter().find(|ask| ask.selects(node, row) || ask.stops(node))
         else {
             return Vec::new();
         };
-        let mut others =
-            self.accounts.iter().filter(|(id, _)| *id != change).flat_map(|(_, other)| &other.asks);
-        let shared = others.any(|ask| ask.selects(node, row));
+        let shared = self.is_asked_for_by_another(change, node, row);
         let by_another = |entry: &Entry| match entry.by {
             Author::Colleague | Author::Agent => true,
-            Author::Worker => entry.at <= touched || account.went_back_out,
+            Author::Worker => entry.at <= touched || !account.went_back_out.is_empty(),
             Author::Run(_) if entry.at < touched => true,
             Author::Run(pid) if self.run(pid).command.verb == Verb::WatchForever => shared,
             // A node that returns from a shutdown is given the other changes' holds.
@@ -95,14 +151,20 @@ impl Judge {
         };
         let (mut values, mut last) = (Vec::new(), None);
         for entry in self.nodes[&node.id].since(row, first.began) {
-            let value = || entry.sample.map(|it| field(it.own));
+            let value = || entry.sample.map(field);
             if value() != last && (entry.at < first.began || by_another(entry)) {
                 values.extend(value());
             }
             last = value();
         }
+        let is_ours = |at: &Duration| {
+            self.nodes[&node.id]
+                .since(row, *at)
+                .first()
+                .is_some_and(|it| matches!(it.by, Author::Run(_)) && it.at >= touched)
+        };
         let found = |at: &Duration| self.nodes[&node.id].since(row, *at).first()?.sample;
-        values.extend(account.reopened.iter().filter_map(found).map(|it| field(it.own)));
+        values.extend(account.went_back_out.iter().filter(|at| !is_ours(at)).filter_map(found).map(field));
         values
     }
 
@@ -112,7 +174,7 @@ impl Judge {
         let mut others =
             self.accounts.iter().filter(|(id, _)| *id != change).flat_map(|(_, other)| &other.asks);
         // Another change may have the node by now, or have been released with it out.
-        if others.any(|ask| ask.stops(&machine.spec)) || self.accounts[change].ever_released {
+        if others.any(|ask| ask.stops(&machine.spec)) || self.accounts[change].released.contains(&node) {
             return Ok(());
         }
         let stopped = history.down.is_some_and(|(_, by)| by.is_some());
@@ -126,7 +188,11 @@ impl Judge {
         let (spec, history) = (&machine.spec, &self.nodes[&machine.spec.id]);
         let asks = || self.accounts.values().flat_map(|account| &account.asks);
         let strangers = asks().any(|ask| ask.stops(spec) && ask.command.change != shutdown.command.change);
-        if history.replaced >= shutdown.began || history.config_edited || account.ever_released || strangers {
+        if history.replaced >= shutdown.began
+            || history.config_edited
+            || account.released.contains(&spec.id)
+            || strangers
+        {
             return Ok(());
         }
         for line in machine.config.lines().filter(|line| line.agent.is_none()) {
@@ -168,11 +234,16 @@ impl Judge {
     pub(super) fn is_kept_out(&self, change: &ChangeId, node: &NodeSpec, row: &RowId) -> bool {
         let Some(now) = self.nodes[&node.id].now(row) else { return false };
         let theirs = |touched: &Duration| {
-            self.baselines(change, node, row, *touched, |it| it.admin).iter().any(|it| *it != Admin::Ready)
+            self.baselines(change, &self.accounts[change], node, row, *touched, |it| it.own.admin)
+                .iter()
+                .any(|it| *it != Admin::Ready)
         };
         now.own.weight == 0
             || now.effective > now.own.admin
             || (now.own.admin != Admin::Ready
-                && self.accounts[change].touched.get(&(node.id, row.clone())).is_none_or(theirs))
+                && self.accounts[change]
+                    .touched
+                    .get(&(node.id, row.clone(), Field::State))
+                    .is_none_or(theirs))
     }
 }

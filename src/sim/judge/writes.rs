@@ -4,12 +4,12 @@ use std::time::Duration;
 
 use super::{
     Judge, Judged,
-    account::{Account, Ask},
+    account::{Account, Ask, Phase},
     history::{Author, Sample},
-    require, worker,
+    worker,
 };
 use crate::{
-    model::{Admin, ChangeId, Hook, RowId},
+    model::{Admin, ChangeId, Field, Hook, ProxyName, RowId},
     sim::{
         command::{Flag, Verb, flag},
         fleet::{Fleet, Machine},
@@ -19,22 +19,37 @@ use crate::{
     },
 };
 
+/// The longest that a write can come after the read that it was decided on, with a check's `fall` on top.
+const READ_TO_WRITE: Duration = Duration::from_secs(20);
+const LONGEST_FAULT: Duration = Duration::from_secs(45);
+
 impl Judge {
     pub(super) fn did(&mut self, pid: Pid, machine: &Machine, deed: &Deed, fleet: &Fleet) -> Judged {
         let (now, node) = (self.now, &machine.spec);
         self.run_mut(pid).wrote = true;
         require!(self, OnlyTheSelection, self.run(pid).command.verb != Verb::Verify, "{pid} only verifies");
         match deed {
-            Deed::Row { row, write, before, after, sent } => {
+            Deed::Row { row, write, before, after, emptied, sent } => {
                 self.row_is_selected(pid, machine, row, write, *after)?;
                 self.row_in_its_wave(pid, node, row, write)?;
                 if after.admin < before.admin {
                     self.lowered(pid, node, row, *after)?;
                     self.fit_to_return(pid, node.id, row, *sent, fleet)?;
                 }
+                if after.admin > before.admin || after.weight < before.weight {
+                    self.not_further_out(pid, node, row, *before, *after)?;
+                }
+                if matches!(write, RowWrite::State(_) | RowWrite::Weight(_)) && before != after {
+                    self.leaves_them_serving(pid, node, emptied, fleet)?;
+                }
                 if before != after {
                     self.not_late(pid, node, Some(row))?;
-                    self.touch(pid, node, row);
+                    self.touch(
+                        pid,
+                        node,
+                        row,
+                        Some(if before.weight == after.weight { Field::State } else { Field::Weight }),
+                    );
                 }
                 worker(fleet, node.id)
                     .inspect(|it| self.history(node.id).row_changed(row, it, Author::Run(pid), now));
@@ -49,7 +64,7 @@ impl Judge {
                         self.asks_of(pid).any(|ask| ask.command.change == change && ask.selects(node, &row));
                     require!(self, OnlyTheSelection, asked, "{pid} pinned {row} on {} for {change}", node.id);
                     self.not_late(pid, node, Some(&row))?;
-                    self.touch(pid, node, &row);
+                    self.touch(pid, node, &row, None);
                 }
                 for (change, row) in only_in(before, after) {
                     let own = self.run(pid).acts_for(&change);
@@ -60,9 +75,16 @@ impl Judge {
                         "{pid} removed the pin of {change} from {row} on {}",
                         node.id
                     );
-                    let releases = self.run(pid).command.verb == Verb::Release;
-                    let hold =
-                        self.accounts.get_mut(&change).and_then(|it| it.holds.get_mut(&(node.id, row)));
+                    // A lapsed hold whose repair would empty its backend loses its pin too.
+                    let is_needed = self.guarded
+                        && worker(fleet, node.id).is_some_and(|it| {
+                            it.servers.of(&row.backend).any(|it| it.line.row == row && it.usable())
+                        });
+                    let releases = is_needed || self.run(pid).command.verb == Verb::Release;
+                    let hold = self
+                        .accounts
+                        .get_mut(&change)
+                        .and_then(|it| it.holds.get_mut(&(node.id, row, Field::State)));
                     hold.into_iter().for_each(|hold| hold.pinned &= !releases);
                 }
             }
@@ -93,6 +115,9 @@ impl Judge {
                     let first = self.asks_of(pid).filter(|ask| ask.stops(node)).all(|ask| ask.run == pid);
                     first.then(|| self.in_a_wave(pid, node.id)).transpose()?;
                 }
+                if matches!(deed, Deed::Hook(Hook::JoinRotation) | Deed::Frontend { enabled: true, .. }) {
+                    self.not_under_command(pid, node, None)?;
+                }
                 if leaves {
                     self.history(node.id).left = Some((now, pid));
                 }
@@ -101,17 +126,93 @@ impl Judge {
         Ok(())
     }
 
-    fn touch(&mut self, pid: Pid, node: &NodeSpec, row: &RowId) {
+    /// A pin does not say which field it is for.
+    fn touch(&mut self, pid: Pid, node: &NodeSpec, row: &RowId, field: Option<Field>) {
         let run = &self.runs[pid.0 as usize - 1];
         let ours = |(id, account): &(&ChangeId, &mut Account)| {
             run.acts_for(id)
                 && account.is_open()
+                && !account.released.contains(&node.id)
                 && account.since_opened().iter().any(|ask| ask.selects(node, row))
         };
         // A watcher's write does not show which of two changes it is for.
         if let [(_, account)] = &mut self.accounts.iter_mut().filter(ours).collect::<Vec<_>>()[..] {
-            account.touched.entry((node.id, row.clone())).or_insert(self.now);
+            let mut asked = account
+                .since_opened()
+                .iter()
+                .filter(|ask| ask.selects(node, row))
+                .filter_map(|ask| Some(ask.command.value()?.field()));
+            let only = asked.next().filter(|first| asked.all(|it| it == *first));
+            field
+                .or(only)
+                .map(|field| account.touched.entry((node.id, row.clone(), field)).or_insert(self.now));
         }
+    }
+
+    fn leaves_them_serving(&self, pid: Pid, node: &NodeSpec, emptied: &[ProxyName], fleet: &Fleet) -> Judged {
+        let (history, since) = (&self.nodes[&node.id], self.now.saturating_sub(READ_TO_WRITE));
+        let is_allowed = self
+            .runs
+            .iter()
+            .any(|run| self.run(pid).acts_for(&run.command.change) && run.command.has(&Flag::AllowAnyShare));
+        if !self.guarded || is_allowed || fleet.machines[&node.id].is_out() {
+            return Ok(());
+        }
+        // HAProxy has no compare-and-set, so the backend's other servers may have gone since the read.
+        let has_just_lost_others = |backend: &ProxyName| {
+            let rows = || history.rows().filter(|row| row.backend == *backend);
+            let died = |row| {
+                history
+                    .now(row)
+                    .and_then(|it| self.died.get(&it.origin?).max(self.agent_spoke.get(&it.origin?)))
+                    .is_some_and(|at| *at >= since)
+            };
+            rows().any(|row| history.meddlings(row, since) > 0 || died(row))
+                || self.failed_over.is_some_and(|at| at + LONGEST_FAULT >= since)
+        };
+        let emptied = emptied.iter().find(|backend| !has_just_lost_others(backend));
+        require!(self, NoBackendEmptied, emptied.is_none(), "{pid} has emptied {emptied:?} on {}", node.id);
+        Ok(())
+    }
+
+    /// While a run turns back, it may put a row only where the run found it, or where the change then wanted it.
+    fn not_further_out(
+        &self,
+        pid: Pid,
+        node: &NodeSpec,
+        row: &RowId,
+        before: RowState,
+        after: RowState,
+    ) -> Judged {
+        let run = self.run(pid);
+        let Some((turned, found)) =
+            run.turned_back.zip(run.found.as_ref()).filter(|_| after.admin > before.admin)
+        else {
+            return Ok(());
+        };
+        let past = self.nodes[&node.id]
+            .since(row, run.began)
+            .iter()
+            .filter(|it| it.at <= turned)
+            .filter_map(|it| it.sample);
+        let holding = if found.phase == Phase::Open { found.live() } else { found.since_opened() };
+        let wanted = holding
+            .iter()
+            .filter(|ask| ask.decides(node, row, Field::State))
+            .filter_map(|ask| ask.command.verb.target());
+        // A row returns through DRAIN, and one that was absent or under another change's hold has no place of its own.
+        let furthest = past.map(|it| it.own.admin).chain(wanted).chain([Admin::Drain]).max();
+        let is_unknown = !self.nodes[&node.id].present_since(row, run.began)
+            || self.nodes[&node.id].meddlings(row, run.began) > 0
+            || self.asks_of(pid).any(|ask| ask.stops(node) || !ask.follows.is_empty());
+        require!(
+            self,
+            BackIsBack,
+            is_unknown || Some(after.admin) <= furthest,
+            "{pid} turned back, and took {row} on {} further out",
+            node.id
+        );
+        Ok(())
     }
 
     fn row_is_selected(
@@ -145,7 +246,9 @@ impl Judge {
     /// A repair needs no wave, so this is only about what no earlier step can account for.
     fn row_in_its_wave(&mut self, pid: Pid, node: &NodeSpec, row: &RowId, write: &RowWrite) -> Judged {
         let run = self.run(pid);
-        let Some(target) = run.command.verb.target() else { return Ok(()) };
+        let Some(target) = run.command.verb.target().filter(|_| run.turned_back.is_none()) else {
+            return Ok(());
+        };
         let is_new = self
             .asks_of(pid)
             .filter(|ask| ask.selects(node, row) || ask.stops(node))
@@ -165,10 +268,17 @@ impl Judge {
 
     fn in_a_wave(&mut self, pid: Pid, node: NodeId) -> Judged {
         let run = self.run_mut(pid);
-        if run.command.has(&Flag::Gate) && run.waves_ended.is_none() && run.listed.contains(&node) {
-            run.moved.insert(node);
-            let (moved, passed) = (run.moved.len(), run.gates_passed);
-            let most = flag!(run.command, Wave).unwrap_or(usize::MAX).saturating_mul(passed);
+        if run.command.has(&Flag::Gate)
+            && run.waves_ended.is_none()
+            && run.moves == 1
+            && run.listed.contains(&node)
+        {
+            run.waves.moved.insert(node);
+            let (moved, passed) = (run.waves.moved.len(), run.waves.gates_passed);
+            let most = flag!(run.command, Wave)
+                .filter(|_| run.command.verb.is_step())
+                .unwrap_or(usize::MAX)
+                .saturating_mul(passed);
             require!(
                 self,
                 GatesHold,
@@ -180,9 +290,15 @@ impl Judge {
     }
 
     fn lowered(&mut self, pid: Pid, node: &NodeSpec, row: &RowId, after: RowState) -> Judged {
+        let now = self.nodes[&node.id].now(row);
+        now.map_or(Ok(()), |is| self.not_under_command(pid, node, Some((row, is))))?;
         for (change, account) in &self.accounts {
-            if let Some(hold) = account.holds.get(&(node.id, row.clone())) {
-                let (level, to) = (hold.level, after.admin);
+            if let Some(hold) = account.holds.get(&(node.id, row.clone(), Field::State)).filter(|hold| {
+                now.is_some_and(|it| {
+                    hold.addresses.is_empty() || it.origin.is_some_and(|at| hold.addresses.contains(&at))
+                })
+            }) {
+                let (level, to) = (hold.want.admin(), after.admin);
                 require!(
                     self,
                     HoldsStay,
@@ -196,7 +312,7 @@ impl Judge {
         let only_ours = self.asks_of(pid).filter(|ask| ask.selects(node, row)).all(|ask| ask.run == pid);
         if self.run(pid).command.verb == Verb::Drain
             && only_ours
-            && last.is_some_and(|it| it.by == Author::Colleague)
+            && last.is_some_and(|it| it.by == Author::Colleague && self.nodes[&node.id].replaced < it.at)
         {
             let now = self.now;
             self.run_mut(pid).lowered.push((node.id, row.clone(), now));
@@ -209,8 +325,10 @@ impl Judge {
         let Some((server, origin)) = server.and_then(|it| Some((it, it.origin?))) else { return Ok(()) };
         let history = &self.nodes[&node];
         let dead = server.line.check.is_some() && fleet.origins.dead.contains(&origin);
-        let says_down =
-            server.line.agent.is_some() && fleet.origins.agents.get(&origin) == Some(&AgentSays::Down);
+        // An agent that a release has left switched off is not heard.
+        let says_down = server.line.agent.is_some()
+            && self.accounts.values().all(|it| !it.released.contains(&node))
+            && fleet.origins.agents.get(&origin) == Some(&AgentSays::Down);
         for (unfit, since, by_agent) in [(dead, &self.died, false), (says_down, &self.agent_spoke, true)] {
             let Some(&since) = since.get(&origin).filter(|since| unfit && **since < sent) else { continue };
             let held = |it: Sample| {
@@ -292,9 +410,11 @@ impl Judge {
     pub(super) fn pins_held(&self, node: NodeId, read_its_files: Duration) -> Judged {
         let history = &self.nodes[&node];
         for (change, account) in &self.accounts {
-            for ((_, row), hold) in account.holds.iter().filter(|((on, _), _)| *on == node) {
+            for ((_, row, _), hold) in
+                account.holds.iter().filter(|((on, _, field), _)| *on == node && *field == Field::State)
+            {
                 if hold.pinned && hold.since < read_its_files && history.wiped < hold.asked {
-                    let held = history.now(row).is_none_or(|it| it.effective >= hold.level);
+                    let held = history.now(row).is_none_or(|it| hold.stands(it));
                     require!(
                         self,
                         PinnedNeverServes,
