@@ -40,6 +40,15 @@ fn setting(name: &str, default: u64) -> u64 {
     std::env::var(name).map_or(default, |value| value.parse().expect("a number"))
 }
 
+/// Runs a line on the hafleet that `BESIDE` names, if it names one. It may not read this one's journals.
+fn beside(rig: &support::Rig) -> Option<impl Fn(&str)> {
+    let binary = std::env::var("BESIDE").ok()?;
+    Some(move |line: &str| {
+        let _ = std::fs::remove_dir_all(rig.state_folder().join("changes"));
+        support::Running::start(rig.program(&binary).args(support::words(line))).finish().exits(0);
+    })
+}
+
 fn soak() {
     let seed = setting("SOAK_SEED", 1);
     let soak = support::soak::run(seed, setting("SOAK_FAULTS", 1000) as usize);

@@ -51,10 +51,17 @@ pub fn run() {
         let write = format!("%h 'socat - UNIX-CONNECT:{folder}/%h/admin.sock < {folder}/%h/commands'");
         let shell = |script: String| drop(sh(&rig.folder, &script));
         // pdsh has no pacing either.
-        let maint = || timed(&rig, rows, || drop(rig.ok(&format!("maint {ROWS} --rate 100000"))));
+        let line = format!("maint {ROWS} --rate 100000");
+        let maint = || timed(&rig, rows, || drop(rig.ok(&line)));
+        let other = crate::beside(&rig);
+        let others_maint = || timed(&rig, rows, || other.iter().for_each(|run| run(&line)));
         // A relay is one more round trip to start.
         let more = u32::from(relayed);
 
+        let race = |title: &str, entrants: &[Entrant]| match &other {
+            Some(_) => race(title, &[("hafleet maint", 0, &maint), ("the one beside it", 0, &others_maint)]),
+            None => race(title, entrants),
+        };
         let cold_pdsh = || {
             let script = format!("{SSH} cold -MNf bastion; {}", pdsh(&rig, "cold", &write));
             let took = timed(&rig, rows, || shell(script));

@@ -63,7 +63,18 @@ pub fn run() {
         );
         took
     };
-    let ours = timed(&|| drop(rig.ok("roll 'm*' --run true --yes")));
+    let line = "roll 'm*' --run true --yes";
+    let roll = || timed(&|| drop(rig.ok(line)));
+    if let Some(other) = crate::beside(&rig) {
+        let pairs = (0..setting("RUNS", 3)).map(|_| (roll(), timed(&|| other(line))));
+        let (ours, theirs) = pairs.unzip();
+        return println!(
+            "hafleet {:.1} s, the one beside it {:.1} s",
+            crate::median(ours),
+            crate::median(theirs)
+        );
+    }
+    let ours = roll();
     let theirs = timed(&|| {
         drop(lab::run(rig.program("ansible-playbook").arg("roll.yml").env("LC_ALL", "C.UTF-8")).unwrap())
     });
