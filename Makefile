@@ -3,7 +3,7 @@ TEST := $(LAB) ansible-core etcd-server fish netcat-openbsd openssl prometheus p
 FUZZ_SECONDS ?= 120
 SIM ?= run --seeds 10000 --faults 1000000
 
-.PHONY: demo test lint bench sim soak fuzz deb picture
+.PHONY: demo test lint bench sim plants soak fuzz deb picture
 
 demo:
 	scripts/install-packages $(LAB)
@@ -29,6 +29,10 @@ bench:
 sim:
 	cargo run --locked --quiet --release --features sim --example sim \
 		--config profile.release.package.hafleet.overflow-checks=true -- $(SIM)
+
+plants:
+	scripts/install-packages build-essential
+	scripts/plants 300 $(PLANTS)
 
 soak:
 	scripts/install-packages $(LAB)
