@@ -37,12 +37,26 @@ pub fn lines<'a>(change: Option<&'a ChangeId>, Record { at, event }: &'a Record)
     };
     let worded = match event {
         Event::Intent { stage, node, worker, rows, load } => {
-            let about = |event, rows: Vec<Json>| json!({"event": event, "stage": stage, "node": node, "worker": worker, "rows": rows, "load": load});
+            let about = |event, rows: Vec<Json>| {
+                json!({
+                    "event": event,
+                    "stage": stage,
+                    "node": node,
+                    "worker": worker,
+                    "rows": rows,
+                    "load": load,
+                })
+            };
             let muted =
                 BTreeSet::from_iter(rows.iter().filter(|it| it.field() == Field::Agent).map(|it| &it.row));
             let of = |field| rows.iter().filter(move |it| it.field() == field);
             let mut all = vec![
-                json!({"event": "ramp", "step": stage.step(), "node": node, "rows": BTreeMap::from_iter(rows.iter().filter_map(ramp))}),
+                json!({
+                    "event": "ramp",
+                    "step": stage.step(),
+                    "node": node,
+                    "rows": BTreeMap::from_iter(rows.iter().filter_map(ramp)),
+                }),
                 about("weighing", of(Field::Weight).map(weighing).collect()),
                 about("intent", of(Field::State).map(|it| state(it, muted.contains(&it.row))).collect()),
             ];
@@ -54,9 +68,11 @@ pub fn lines<'a>(change: Option<&'a ChangeId>, Record { at, event }: &'a Record)
             .map(|(event, field)| json!({"event": event, "node": node, "rows": rows_of(holds, field)}))
             .filter(has_rows)
             .collect(),
-        Event::MovedOn { node, holds } => vec![
-            json!({"event": "vacated", "node": node, "rows": BTreeSet::from_iter(holds.iter().map(|id| &id.row))}),
-        ],
+        Event::MovedOn { node, holds } => vec![json!({
+            "event": "vacated",
+            "node": node,
+            "rows": BTreeSet::from_iter(holds.iter().map(|id| &id.row)),
+        })],
         Event::Left { node, hold, found: Value::State(found) } => {
             vec![json!({"event": "left", "node": node, "row": hold.row, "found": found})]
         }
@@ -74,7 +90,12 @@ fn has_rows(event: &Json) -> bool {
 }
 
 fn state(intent: &Intent, mute_agent: bool) -> Json {
-    let mut row = json!({"row": intent.row, "before": intent.before, "from": intent.from.admin(), "to": intent.to.admin()});
+    let mut row = json!({
+        "row": intent.row,
+        "before": intent.before,
+        "from": intent.from.admin(),
+        "to": intent.to.admin(),
+    });
     row["before"]["admin"] = json!(intent.baseline.admin());
     if mute_agent {
         row["mute_agent"] = json!(true);
@@ -85,7 +106,12 @@ fn state(intent: &Intent, mute_agent: bool) -> Json {
 fn weighing(intent: &Intent) -> Json {
     let configured = intent.before.configured_weight;
     with_back_to(
-        json!({"row": intent.row, "baseline": intent.baseline.weight(configured), "configured": configured, "to": intent.to.weight(configured)}),
+        json!({
+            "row": intent.row,
+            "baseline": intent.baseline.weight(configured),
+            "configured": configured,
+            "to": intent.to.weight(configured),
+        }),
         intent,
     )
 }
