@@ -70,7 +70,7 @@ impl Sharing<'_> {
                     .and_then(|it| it.live(&row, Field::Agent))
                     .is_some_and(|it| !it.is_leaving())
             };
-            if field == Field::State && in_the_way.iter().any(is_muted) {
+            if intent.to.admin() != Admin::Ready && in_the_way.iter().any(is_muted) {
                 fitted.push(intents::agent(&intent, Agent::Disabled));
             }
             fitted.push(intent);

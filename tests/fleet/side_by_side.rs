@@ -175,3 +175,14 @@ fn a_failed_roll_can_be_released_from_a_row_that_it_shares() {
     rig.ok(&format!("restore X {AT_ONCE}"));
     assert_eq!(rig.bits("web/a"), [0]);
 }
+
+#[test]
+fn a_roll_counts_the_requests_that_reached_its_machine_before_somebody_else_repaired_it() {
+    let rig = Rig::with(1, PAIR);
+    let roll = rig.roll_until("a", "a");
+    rig.nodes[0].ask("set server web/a state ready").unwrap();
+    (0..4).for_each(|_| drop(response(send(rig.entrances()[0], "/", ""))));
+    rig.nodes[0].ask("set server web/a state maint").unwrap();
+    rig.go();
+    roll.finish().exits(4).says("NOT held while the command ran: web/a");
+}

@@ -235,7 +235,10 @@ fn row_problem(
     snapshot: &Snapshot,
 ) -> Option<Problem> {
     let deviation = match snapshot.rows.get(id) {
-        Some(row) => deviation(id, hold, row, !change.step(hold.last_step).ended),
+        Some(row) => {
+            let step = change.step(hold.last_step);
+            deviation(id, hold, row, !step.ended && step.includes(&member.node.name))
+        }
         None => snapshot.odd(id).cloned().map(Problem::Odd),
     };
     deviation.or_else(|| moved(id, hold, member, snapshot))

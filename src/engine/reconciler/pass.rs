@@ -96,20 +96,20 @@ impl NodeReconciler {
         let observe = async {
             let mut state = self.state.lock().await;
             let snapshot = self.read_past_doubts(&mut state, freshness).await?;
-            let returning = self.member(|member| member.outage.as_ref().is_some_and(Outage::is_ending));
-            let others = if returning { self.session.others().await? } else { Vec::new() };
-            Ok::<_, Failure>((state, snapshot, others))
+            Ok::<_, Failure>((state, snapshot))
         };
-        let (mut state, mut snapshot, mut others) = self.unless_halted(observe).await??;
+        let (mut state, mut snapshot) = self.unless_halted(observe).await??;
         let mut effort =
             Effort { began: Instant::now(), workers: Vec::new(), sent: BTreeMap::new(), replies: Vec::new() };
         loop {
             if state.is_new(snapshot.worker) {
                 Box::pin(self.take_back(&mut state, &snapshot)).await?;
             }
-            if self.member(|member| sharing::has_to_ask(member, &snapshot)) {
-                others = self.session.others().await?;
-            }
+            // Asked anew in each round, since a write can take long.
+            let is_returning = |member: &Member| member.outage.as_ref().is_some_and(Outage::is_ending);
+            let has_to_ask =
+                self.member(|member| is_returning(member) || sharing::has_to_ask(member, &snapshot));
+            let others = if has_to_ask { self.session.others().await? } else { Vec::new() };
             let (mut moves, pins) = self.plan(&mut state, &snapshot, &others);
             if moves.commands.is_empty() {
                 if state.stalled_for(moves.waiting.len()) > self.session.check_timeout.get() {

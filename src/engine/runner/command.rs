@@ -1,18 +1,22 @@
 //! A batch's command, run once for each of its machines or nodes while they are out.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use futures::{FutureExt, future::join_all};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    change::{Change, Lifecycle},
+    change::Lifecycle,
     decide::verdict,
     engine::{
         Failure, pace::Halt, reconciler::NodeReconciler, reconcilers::Reconcilers, session::ChangeSession,
         stage,
     },
-    model::{Batch, Event, RollKind, RunEnd, RunMark, ServerName, Target, text},
+    model::{Batch, Event, NodeName, RollKind, RowId, RunEnd, RunMark, ServerName, Snapshot, Target, text},
     node::{NodeError, retry},
     transport::{Output, TransportError, quote},
 };
@@ -79,15 +83,33 @@ pub async fn run(reconcilers: &Reconcilers, batch: &Batch) -> Result<Option<Stri
     }
 }
 
-/// Rows of the batch in hand that were found in service again when their time to return had come.
-pub fn returned_by_others(change: &Change) -> Option<String> {
-    let began = change.roll()?.batch_began;
-    let states = change
-        .members
-        .iter()
-        .flat_map(|(node, it)| it.holds.states().iter().map(move |(row, hold)| (node, row, hold)));
-    let left = states.filter(|(.., hold)| hold.lifecycle == Lifecycle::Left && hold.last_step >= began);
-    name_not_held(left.map(|(node, row, _)| format!("{row} on {node}")).collect())
+/// Each node as it was last read.
+pub fn last_seen(reconcilers: &Reconcilers) -> BTreeMap<NodeName, Arc<Snapshot>> {
+    reconcilers.all().iter().filter_map(|it| Some((it.name().clone(), it.remote.worker.last()?))).collect()
+}
+
+/// Rows of the batch in hand that somebody has returned, or that have had requests since `before`
+/// whoever has repaired them since.
+pub fn served_since(reconcilers: &Reconcilers, before: &BTreeMap<NodeName, Arc<Snapshot>>) -> Option<String> {
+    let now = last_seen(reconcilers);
+    let has_had_requests = |node: &NodeName, row: &RowId| {
+        let (before, now) =
+            before.get(node).zip(now.get(node)).filter(|(before, now)| before.worker == now.worker)?;
+        Some(before.rows.get(row)?.total_sessions < now.rows.get(row)?.total_sessions)
+    };
+    reconcilers.session.ledger.read(|change| {
+        let began = change.roll()?.batch_began;
+        let states = change
+            .members
+            .iter()
+            .flat_map(|(node, it)| it.holds.states().iter().map(move |(row, hold)| (node, row, hold)));
+        let served = states.filter(|(node, row, hold)| {
+            hold.last_step >= began
+                && (hold.lifecycle == Lifecycle::Left
+                    || (hold.is_out() && has_had_requests(node, row) == Some(true)))
+        });
+        name_not_held(served.map(|(node, row, _)| format!("{row} on {node}")).collect())
+    })
 }
 
 fn name_not_held(rows: Vec<String>) -> Option<String> {

@@ -6,7 +6,7 @@ mod watching;
 
 pub use unknown_runs::{UnknownRun, UnknownRuns};
 
-use std::{ops::Range, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, ops::Range, sync::Arc, time::Duration};
 
 use futures::{FutureExt, future::LocalBoxFuture};
 use tokio::time::Instant;
@@ -26,8 +26,8 @@ use crate::{
     events::RunNews,
     journal::{Known, StoreError},
     model::{
-        Batch, ChangeId, Closure, Event, HolderRole, Instruction, Options, Outcome, Record, RollKind,
-        Summary, text,
+        Batch, ChangeId, Closure, Event, HolderRole, Instruction, NodeName, Options, Outcome, Record,
+        RollKind, Snapshot, Summary, text,
     },
     plan::{Plan, guards::Objection},
     program::Program,
@@ -152,6 +152,7 @@ fn run(cx: &Arc<Context>, Planned { program, first }: Planned) -> LocalBoxFuture
             program: &program,
             reconcilers: &reconcilers,
             is_judged: false,
+            before_command: None,
             went_wrong: None,
             summary: Summary::default(),
             rows_changed: 0,
@@ -187,6 +188,8 @@ struct Runner<'a> {
     rollout: Rollout<'a>,
     inverse: Option<Instruction>,
     is_judged: bool,
+    /// The nodes as they were when the latest command began, until the move after it.
+    before_command: Option<BTreeMap<NodeName, Arc<Snapshot>>>,
     /// What is to stop the job once its batch is back.
     went_wrong: Option<String>,
     /// The latest verdict.
@@ -247,8 +250,11 @@ impl<'a> Runner<'a> {
                 self.announce_batch(a_move).await?;
                 if at != self.program.start {
                     self.admit(a_move).await?;
-                    self.went_wrong =
-                        self.went_wrong.take().or(session.ledger.read(command::returned_by_others));
+                    let served = self
+                        .before_command
+                        .take()
+                        .and_then(|before| command::served_since(self.reconcilers, &before));
+                    self.went_wrong = self.went_wrong.take().or(served);
                     self.inverse =
                         self.program.inverse(at, &self.rollout.draft.change, &self.rollout.plan.stages);
                 }
@@ -257,6 +263,7 @@ impl<'a> Runner<'a> {
             Instruction::Gate => self.attending(true, Box::pin(self.rollout.gate())).await,
             Instruction::Verify { ends_batch } => self.verify(at, *ends_batch).await,
             Instruction::Run { batch } => {
+                self.before_command = Some(command::last_seen(self.reconcilers));
                 let run = Box::pin(command::run(self.reconcilers, batch));
                 self.went_wrong = self.attending(batch.kind == RollKind::Machines, run).await?;
                 Ok(())

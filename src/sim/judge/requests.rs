@@ -222,6 +222,10 @@ impl Ask {
         let named = servers().filter(|it| self.under_command && self.command.selects_row(&it.line.row));
         self.follows.extend(Vec::from_iter(named.filter_map(|it| it.origin)));
         let found = servers().filter(|it| it.origin.is_some_and(|origin| self.follows.contains(&origin)));
-        self.slots.extend(Vec::from_iter(found.map(|it| (machine.spec.id, it.line.row.clone()))));
+        let stopped = machine.config.lines().filter(|line| {
+            machine.daemon.is_none() && line.origin.is_some_and(|it| self.follows.contains(&it))
+        });
+        let rows = found.map(|it| &it.line.row).chain(stopped.map(|line| &line.row));
+        self.slots.extend(Vec::from_iter(rows.map(|row| (machine.spec.id, row.clone()))));
     }
 }

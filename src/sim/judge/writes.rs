@@ -202,7 +202,8 @@ impl Judge {
             .filter_map(|ask| ask.command.verb.target());
         // A row returns through DRAIN, and one that was absent or under another change's hold has no place of its own.
         let furthest = past.map(|it| it.own.admin).chain(wanted).chain([Admin::Drain]).max();
-        let is_unknown = !self.nodes[&node.id].present_since(row, run.began)
+        let is_unknown = self.is_asked_for_by_another(&run.command.change, node, row)
+            || !self.nodes[&node.id].present_since(row, run.began)
             || self.nodes[&node.id].meddlings(row, run.began) > 0
             || self.asks_of(pid).any(|ask| ask.stops(node) || !ask.follows.is_empty());
         require!(
