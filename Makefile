@@ -13,7 +13,7 @@ demo:
 # Most tests wait on other processes, so more of them run at once than there are cores.
 test:
 	scripts/install-packages $(TEST)
-	scripts/with-progress "still building or testing" cargo test --locked -- --test-threads=4
+	scripts/with-progress "still building or testing" cargo test --locked -- --test-threads=6
 
 lint:
 	scripts/install-packages build-essential shellcheck
