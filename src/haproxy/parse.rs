@@ -1,6 +1,8 @@
 //! Parsers for replies. Columns differ between versions, so they are found by header. A reply
 //! that is cut off is an error, never a shorter list; one row that makes no sense is set aside.
 
+use std::cell::RefCell;
+use std::io::{Cursor, SeekFrom};
 use std::{
     collections::{BTreeMap, BTreeSet},
     sync::Arc,
@@ -71,9 +73,20 @@ fn columns<const N: usize>(
 }
 
 pub fn stat(reply: &str) -> Result<Stat, ProtocolError> {
+    thread_local! {
+        /// Making a reader takes longer than reading a small node with it.
+        static READER: RefCell<Csv> = csv::ReaderBuilder::new().flexible(true).has_headers(false).from_reader(Cursor::default()).into();
+    }
+    READER.with_borrow_mut(|reader| stat_with(reader, reply))
+}
+
+type Csv = csv::Reader<Cursor<String>>;
+
+fn stat_with(reader: &mut Csv, reply: &str) -> Result<Stat, ProtocolError> {
     const COMMAND: &str = "show stat";
     let body = reply.strip_prefix("# ").ok_or_else(|| garbled(COMMAND, message(reply)))?;
-    let header: Vec<_> = body.lines().next().unwrap_or_default().split(',').collect();
+    let (header, body) = body.split_once('\n').unwrap_or((body, ""));
+    let header = Vec::from_iter(header.trim_end().split(','));
     let [proxy, name, kind, status, qcur, scur, stot, rate, bck, tracked, lastsess] = columns(
         COMMAND,
         &header,
@@ -93,7 +106,10 @@ pub fn stat(reply: &str) -> Result<Stat, ProtocolError> {
 
     let mut stat = Stat::default();
     let mut statuses = BTreeMap::<String, Arc<str>>::new();
-    let mut reader = csv::ReaderBuilder::new().flexible(true).from_reader(body.as_bytes());
+    *reader.get_mut() = Cursor::new(body.into());
+    reader
+        .seek_raw(SeekFrom::Start(0), csv::Position::new())
+        .map_err(|error| garbled(COMMAND, error.to_string()))?;
     let mut line = csv::StringRecord::new();
     while reader.read_record(&mut line).map_err(|error| garbled(COMMAND, error.to_string()))? {
         if line.len() < header.len() {
@@ -185,6 +201,7 @@ pub fn stat(reply: &str) -> Result<Stat, ProtocolError> {
             _ => {}
         }
     }
+    *reader.get_mut() = Cursor::default();
     Ok(stat)
 }
 
