@@ -23,7 +23,8 @@ pub struct Situation<'a> {
     pub drives: &'a dyn Fn(&RowId, &Hold) -> bool,
     /// The holds have not been confirmed on this worker yet.
     pub new_worker: bool,
-    pub has_pins: bool,
+    /// Whether the worker may have started with the hold's pin.
+    pub may_be_pinned: &'a dyn Fn(&RowId, &Hold) -> bool,
     /// An earlier write may still land.
     pub in_doubt: bool,
     pub evidence: &'a Evidence,
@@ -74,7 +75,7 @@ impl Situation<'_> {
     /// Not every DRAIN can be pinned as one, so a new worker's MAINT may be our own.
     fn is_our_pin(&self, id: &RowId, hold: &Hold, row: &Row) -> bool {
         self.new_worker
-            && self.has_pins
+            && (self.may_be_pinned)(id, hold)
             && hold.is_out()
             && (self.kept_by_others)(id) < row.bits.own()
             && pins::pinned_as(id, hold, self.snapshot) == row.bits.own()
@@ -135,8 +136,11 @@ impl Situation<'_> {
             let fitness = if hold.is_returning() { self.judge().fitness(id) } else { Fitness::Fit };
             let waits = hold.is_returning() && (behind_heavier || fitness != Fitness::Fit);
             let goal = if waits {
-                // Checks run in DRAIN. A row that was serving anyway is not taken out to wait.
-                let serving = now == Admin::Ready && row.health.takes_traffic() && !self.new_worker;
+                // Checks run in DRAIN. A row that was serving anyway is not taken out to wait, nor is the last one.
+                let is_the_last =
+                    || self.snapshot.backend(&id.backend).all(|(other, it)| it.usable() == (other == id));
+                let serving =
+                    now == Admin::Ready && row.health.takes_traffic() && (!self.new_worker || is_the_last());
                 if serving { Admin::Ready } else { Admin::Drain }
             } else if hold.passes {
                 if hold.strictest() > want { now.min(want) } else { now }
@@ -241,7 +245,7 @@ mod tests {
             snapshot: &snapshot,
             drives: &|_, _| true,
             new_worker: false,
-            has_pins: false,
+            may_be_pinned: &|_, _| false,
             in_doubt: false,
             evidence,
         }

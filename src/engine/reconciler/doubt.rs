@@ -3,6 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use super::{Freshness, NodeReconciler, state::ReconcileState};
+use crate::change::Outage;
 use crate::{
     change::{Change, Hold, Member, OutageState},
     decide::{doubt::SOCKET_LIMIT, reads},
@@ -62,6 +63,33 @@ pub(super) fn given_up(ledger: &Ledger, node: &NodeName, failed: WriteError) -> 
 impl NodeReconciler {
     pub(super) fn given_up(&self, failed: WriteError) -> NodeError {
         given_up(&self.session.ledger, self.name(), failed)
+    }
+
+    /// A change that brings a restarted node back gives it our holds, as it last read them. Such a write may
+    /// be on its way still, so this records a doubt, once for each settling. Returns whether it has.
+    pub(super) async fn doubts_a_return(
+        &self,
+        state: &mut ReconcileState,
+        snapshot: &Snapshot,
+    ) -> Result<bool, Failure> {
+        if std::mem::take(&mut state.has_doubted_a_return) || self.member(|member| member.reloads == 0) {
+            return Ok(false);
+        }
+        let is_returning_it = |other: &Arc<Change>| {
+            other.members.get(self.name()).is_some_and(|theirs| {
+                theirs.outage.as_ref().is_some_and(Outage::is_ending)
+                    && (other.writer.is_some() || theirs.doubt.is_some())
+            })
+        };
+        if self.session.others().await?.iter().any(is_returning_it) {
+            let socket = Some(self.remote.worker.doubt(snapshot));
+            self.session.ledger.record(Event::Doubt {
+                node: self.name().clone(),
+                doubt: Doubt { socket, commands: Vec::new() },
+            });
+            state.has_doubted_a_return = true;
+        }
+        Ok(state.has_doubted_a_return)
     }
 
     /// How long it is worth waiting for a doubt to be ruled out.

@@ -209,7 +209,11 @@ impl NodeReconciler {
                     && (self.session.drives(hold.last_step) || is_from_a_pin(id, hold))
             },
             new_worker,
-            has_pins,
+            may_be_pinned: &|id, hold| {
+                let is_first_write = hold.from == Some(hold.baseline) && !hold.is_leaving();
+                has_pins
+                    && (!is_first_write || state.pinned_before.as_ref().is_none_or(|rows| rows.contains(id)))
+            },
             in_doubt,
             evidence: &state.evidence,
             kept_by_others: &|id| {
@@ -281,8 +285,8 @@ impl NodeReconciler {
                 Some(ChangedMeanwhile::NewBaseline(intent)) => {
                     // Another change's state is no baseline. That change lets go of it.
                     let others = self.session.others().await?;
-                    let is_a_changes =
-                        others.iter().any(|other| sharing::kept_in(other, self.name(), &id) >= *found);
+                    let is_a_changes = *found != Admin::Ready
+                        && others.iter().any(|other| sharing::kept_in(other, self.name(), &id) >= *found);
                     let intent =
                         if is_a_changes { Intent { baseline: hold.baseline, ..intent } } else { intent };
                     self.intend(Stage::Do(hold.last_step), planned, vec![intent])
@@ -350,7 +354,10 @@ impl NodeReconciler {
         let let_go_of_pins = self.unpinned(&moves);
         let awaits_reload = !let_go_of_pins.is_empty()
             && self.unless_halted(Box::pin(self.is_reloading(&snapshot))).await? == Some(true);
-        if !moves.settled.is_empty() && !awaits_reload {
+        if !moves.settled.is_empty()
+            && !awaits_reload
+            && !Box::pin(self.doubts_a_return(state, &snapshot)).await?
+        {
             let let_go = || {
                 moves
                     .settled

@@ -23,6 +23,12 @@ pub struct Pinned {
     failure: Option<PinError>,
 }
 
+impl Pinned {
+    pub fn rows(&self) -> Option<BTreeSet<RowId>> {
+        self.failure.is_none().then(|| self.pins.held.iter().map(|pin| pin.row.clone()).collect())
+    }
+}
+
 impl NodeReconciler {
     /// Returns whether a file had to be edited. A file that the inventory no longer names only
     /// loses pins.

@@ -44,8 +44,12 @@ pub struct ReconcileState {
     pub earlier_writers: Option<EarlierWriters>,
     /// Other people's states that a write of ours has lowered.
     pub put_back: Vec<Command>,
-    /// The worker that `evidence` and `frontends` are about.
+    /// A doubt has been recorded over another change's return of the node, and nothing has settled since.
+    pub has_doubted_a_return: bool,
+    /// The worker that the fields below are about.
     told: Option<Worker>,
+    /// The rows that were pinned when it was first seen, if that is known.
+    pub pinned_before: Option<BTreeSet<RowId>>,
     pub evidence: Evidence,
     pub frontends: Frontends,
 }
@@ -71,6 +75,7 @@ impl ReconcileState {
     pub fn turn_to(&mut self, worker: Worker) {
         if self.told.replace(worker) != Some(worker) {
             (self.evidence, self.frontends, self.put_back) = Default::default();
+            self.pinned_before = self.pinned.as_ref().and_then(Pinned::rows);
         }
     }
 

@@ -224,7 +224,7 @@ impl WorkerConnection {
     }
 
     /// For a write that is sent now. Part of it may arrive as late as we wait for its answer.
-    fn doubt(&self, planned: &Snapshot) -> SocketDoubt {
+    pub fn doubt(&self, planned: &Snapshot) -> SocketDoubt {
         let age = self
             .last_read()
             .map_or(planned.uptime + self.timeout, |read| read.snapshot.uptime + read.asked.elapsed());
