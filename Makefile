@@ -20,6 +20,7 @@ lint:
 	cargo fmt --check
 	cargo clippy --locked --all-targets --all-features -- -D warnings
 	shellcheck .ci/run scripts/*
+	for plant in benches/sim/plants/*.patch; do patch --dry-run --silent -p1 --input $$plant || exit 1; done
 
 bench:
 	scripts/install-packages $(TEST) ansible pdsh time

@@ -148,6 +148,16 @@ impl Fault {
         }
     }
 
+    pub fn can_hold_up(&self) -> bool {
+        use NodeFault::{Freeze, Hang, Slow, Snag};
+        match self {
+            Self::Node(_, fault) | Self::Fleet(fault) => {
+                matches!(fault, Freeze(_) | Hang(_) | Slow { .. } | Snag(_))
+            }
+            other => matches!(other, Self::StoreOutage(_)),
+        }
+    }
+
     /// The name under which it is counted.
     pub fn kind(&self) -> String {
         let text = match self {

@@ -2,6 +2,7 @@
 
 use super::Dice;
 use super::Theme;
+use crate::model::Period;
 use crate::{
     model::{Admin, RowId},
     sim::{
@@ -68,6 +69,12 @@ pub fn add(scenario: &mut Scenario, theme: Theme, dice: &mut Dice) {
         Theme::DyingServers => kinds = vec![(Kind::Origins, 1)],
         Theme::Crowds => kinds = vec![(Kind::Colleagues, 1), (Kind::Reloads, 1), (Kind::Gates, 1)],
         Theme::Releases => (kinds, most) = (KINDS[..1].into(), most.min(1)),
+        Theme::Pairs | Theme::NewConfigs => {
+            kinds = vec![(Kind::Configs, 1), (Kind::Reloads, 2), (Kind::Sessions, 2)]
+        }
+        Theme::DyingJobs => kinds = vec![(Kind::Sessions, 3), (Kind::Reloads, 1)],
+        Theme::Upgrades => kinds = vec![(Kind::Restarts, 1), (Kind::Reloads, 3), (Kind::Sessions, 6)],
+        Theme::WaysBack => kinds = vec![(Kind::Gates, 1), (Kind::Reloads, 4), (Kind::Sessions, 10)],
     }
     let rows =
         scenario.backends.iter().take(7).flat_map(|it| &it.servers).map(|line| line.row.clone()).collect();
@@ -82,7 +89,9 @@ pub fn add(scenario: &mut Scenario, theme: Theme, dice: &mut Dice) {
             );
             let (when, kind) =
                 (gremlin.dice.weighted(&[(record, 2), (pause, 3)]), gremlin.dice.weighted(&kinds));
-            act.faults.push((when, gremlin.fault(kind)));
+            let fault = gremlin.fault(kind);
+            let sequel = gremlin.sequel(when, &fault);
+            act.faults.extend([(when, fault)].into_iter().chain(sequel));
         }
     }
 }
@@ -94,6 +103,21 @@ struct Gremlin<'a> {
 }
 
 impl Gremlin<'_> {
+    /// What often follows: a reload on a new config, and a crash while a write is held up.
+    fn sequel(&mut self, when: When, fault: &Fault) -> Option<(When, Fault)> {
+        let reload = NodeFault::Reload(self.dice.period(10, 2000));
+        let sequel = match (when, fault) {
+            (_, Fault::Node(node, NodeFault::Config(_))) => (when, Fault::Node(*node, reload)),
+            (_, Fault::Fleet(NodeFault::Config(_))) => (when, Fault::Fleet(reload)),
+            (When::After(at), Fault::Node(_, NodeFault::Snag(Snag::Late(..) | Snag::Sluggish(_)))) => (
+                When::After(Period(at.0 + self.dice.period(100, 3000).0)),
+                Fault::Process(ProcessFault::Crash),
+            ),
+            _ => return None,
+        };
+        self.dice.chance(40).then_some(sequel)
+    }
+
     fn fault(&mut self, kind: Kind) -> Fault {
         use NodeFault::{ColleagueSets, ColleagueWeighs, Config, Cut, Freeze, Hang, Hook, Inventory};
         let dice = &mut *self.dice;
@@ -184,7 +208,7 @@ impl Gremlin<'_> {
             }
         };
         let fault = dice.weighted(on_a_node);
-        if dice.chance(10) {
+        if dice.chance(if matches!(kind, Kind::Configs) { 40 } else { 10 }) {
             Fault::Fleet(fault)
         } else {
             Fault::Node(NodeId(dice.number(0..=self.nodes - 1) as u16), fault)

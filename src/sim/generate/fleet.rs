@@ -2,13 +2,14 @@
 
 use std::sync::Arc;
 
+use super::Theme;
 use super::{Dice, millis};
 use crate::sim::{
     haproxy::{Backend, Balance, Origin, ServerLine, Timing, Version},
     scenario::{NodeId, NodeSpec, NodeTrait},
 };
 
-pub fn generate(dice: &mut Dice) -> (Vec<NodeSpec>, Vec<Backend>) {
+pub fn generate(theme: Theme, dice: &mut Dice) -> (Vec<NodeSpec>, Vec<Backend>) {
     let (nodes, more_backends) = dice.weighted(&[
         ((1..=3, 0..=0), 1500),
         ((4..=6, 0..=1), 400),
@@ -20,7 +21,7 @@ pub fn generate(dice: &mut Dice) -> (Vec<NodeSpec>, Vec<Backend>) {
     // `init-state` came with HAProxy 3.1.
     let fully_up = dice.chance(12);
     let (count, more_backends) = (dice.number(nodes), dice.number(more_backends));
-    (self::nodes(dice, count, fully_up), backends(dice, more_backends, fully_up))
+    (self::nodes(dice, count, fully_up), backends(theme, dice, more_backends, fully_up))
 }
 
 fn nodes(dice: &mut Dice, count: usize, newest: bool) -> Vec<NodeSpec> {
@@ -54,7 +55,7 @@ fn nodes(dice: &mut Dice, count: usize, newest: bool) -> Vec<NodeSpec> {
     (0..count).map(node).collect()
 }
 
-fn backends(dice: &mut Dice, more: usize, fully_up: bool) -> Vec<Backend> {
+fn backends(theme: Theme, dice: &mut Dice, more: usize, fully_up: bool) -> Vec<Backend> {
     let timing = Timing {
         inter: millis(dice.pick(&[200, 500, 2000])),
         rise: dice.pick(&[1, 2, 2]),
@@ -65,15 +66,16 @@ fn backends(dice: &mut Dice, more: usize, fully_up: bool) -> Vec<Backend> {
     let checked = |row: &str, origin| ServerLine { check, fully_up, ..plain(row, origin) };
     let slot = |row, origin| ServerLine { slot: true, ..checked(row, origin) };
     let tracker = |row, origin, of: &str| ServerLine { track: of.parse().ok(), ..plain(row, origin) };
-    let web = dice.some([
+    let mut web = dice.some([
         (checked("web/s1", 1), 100),
-        (checked("web/s2", 2), 70),
+        (checked("web/s2", 2), if theme == Theme::Pairs { 100 } else { 70 }),
         (checked("web/s3", 10), 40),
         (checked("web/s4", 11), 30),
         (ServerLine { weight: 5, ..checked("web/canary", 3) }, 45),
         (ServerLine { backup: true, ..plain("web/backup", 4) }, 25),
         (ServerLine { disabled: true, ..checked("web/spare", 5) }, 20),
     ]);
+    web.truncate(if theme == Theme::Pairs { 2 } else { usize::MAX });
     let agents =
         vec![ServerLine { agent, ..plain("app/s1", 1) }, ServerLine { agent, ..checked("app/s2", 2) }];
     let mut slots = vec![slot("dns/slot1", 6), slot("dns/slot2", 7)];
@@ -84,7 +86,7 @@ fn backends(dice: &mut Dice, more: usize, fully_up: bool) -> Vec<Backend> {
         (vec![plain("api/s1", 1), checked("api/s2", 2)], 35),
         (vec![tracker("echo/s1", 1, "web/s1"), tracker("echo/twin", 1, "web/s1")], 25),
         (agents, 20),
-        (slots, 20),
+        (slots, if theme == Theme::NewConfigs { 80 } else { 20 }),
         (vec![role("writes/s1", 1, true), role("writes/s2", 2, true)], 8),
         (vec![plain("off/s1", 1)], 15),
     ]);

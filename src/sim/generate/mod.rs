@@ -15,21 +15,33 @@ use crate::model::Period;
 pub fn generate(seed: u64) -> Scenario {
     let mut dice = Dice(fastrand::Rng::with_seed(seed));
     let theme = dice.weighted(&[
-        (Theme::Mixed, 45),
-        (Theme::Healthy, 10),
+        (Theme::Mixed, 40),
+        (Theme::Healthy, 5),
         (Theme::Races, 7),
-        (Theme::LateWrites, 15),
-        (Theme::DyingServers, 5),
-        (Theme::Crowds, 10),
-        (Theme::Releases, 9),
+        (Theme::LateWrites, 10),
+        (Theme::DyingServers, 4),
+        (Theme::Crowds, 6),
+        (Theme::Releases, 8),
+        (Theme::Pairs, 5),
+        (Theme::NewConfigs, 5),
+        (Theme::DyingJobs, 3),
+        (Theme::Upgrades, 4),
+        (Theme::WaysBack, 3),
     ]);
     let site = dice.some([
         (SiteTrait::Etcd, 35),
         (SiteTrait::NoRotationHooks, 30),
-        (SiteTrait::Guarded, if theme == Theme::Crowds { 60 } else { 15 }),
+        (
+            SiteTrait::Guarded,
+            match theme {
+                Theme::Pairs => 100,
+                Theme::Crowds => 60,
+                _ => 15,
+            },
+        ),
         (SiteTrait::Busy, if theme == Theme::Releases { 100 } else { 20 }),
     ]);
-    let (nodes, backends) = fleet::generate(&mut dice);
+    let (nodes, backends) = fleet::generate(theme, &mut dice);
     let mut scenario = Scenario { jitter: seed, site, nodes, backends, operators: Vec::new(), watcher: None };
     operators::add(&mut scenario, theme, &mut dice);
     faults::add(&mut scenario, theme, &mut dice);
@@ -51,6 +63,16 @@ enum Theme {
     Crowds,
     /// Rolls on a busy site, often of a bad release.
     Releases,
+    /// A backend of two servers, and two operators who begin at once with one each.
+    Pairs,
+    /// Weights and rolls on DNS slots, while the config changes.
+    NewConfigs,
+    /// Rolls that die under their commands, and are restored.
+    DyingJobs,
+    /// A roll of nodes, beside weights and ramps.
+    Upgrades,
+    /// Restores of a part and then of the rest, which a gate turns back.
+    WaysBack,
 }
 
 struct Dice(fastrand::Rng);

@@ -2,6 +2,8 @@
 
 use super::Theme;
 use super::{Dice, millis};
+use crate::sim::fault::{Fault, ProcessFault};
+use crate::sim::scenario::When;
 use crate::{
     model::Weight,
     sim::{
@@ -25,19 +27,34 @@ pub fn add(scenario: &mut Scenario, theme: Theme, dice: &mut Dice) {
         scenario.backends.iter().take(6).filter(|backend| !backend.disabled).flat_map(|it| &it.servers);
     patterns.extend(lines.map(|line| line.row.to_string()));
     // Few patterns, so that steps and changes meet on the same rows.
-    let patterns = (0..dice.number(1..=4)).map(|_| dice.pick(&patterns)).collect();
+    let mut patterns = Vec::from_iter((0..dice.number(1..=4)).map(|_| dice.pick(&patterns)));
+    if theme == Theme::NewConfigs {
+        patterns = ["s*", "web/*", "dns/*", "dns/*"].map(String::from).into();
+    }
     let origins =
         scenario.backends.iter().take(6).flat_map(|it| &it.servers).filter_map(|line| line.origin).collect();
     let mut author =
         Author { dice, theme, origins, jobs: 0, nodes: &scenario.nodes, patterns, poll: poll.clone() };
     let operators = match theme {
-        Theme::Healthy | Theme::Races | Theme::Releases => 1,
+        Theme::Healthy
+        | Theme::Races
+        | Theme::Releases
+        | Theme::NewConfigs
+        | Theme::DyingJobs
+        | Theme::WaysBack => 1,
+        Theme::Pairs | Theme::Upgrades => 2,
         Theme::Crowds if !large => author.dice.number(2..=4),
         _ => author.dice.weighted(&[(1, 9), (2, 8), (3, 2), (4, 1)]),
     };
-    for own in &["A", "B", "D", "E"][..operators] {
+    for (number, own) in (1..=operators).zip(["A", "B", "D", "E"]) {
+        if theme == Theme::Pairs {
+            author.patterns = vec![format!("web/s{number}")];
+        }
         let jobs = if large { 1 } else { author.dice.number(1..=3) };
         scenario.operators.push((0..jobs).flat_map(|_| author.work(own)).collect());
+    }
+    if theme == Theme::Pairs && dice.chance(50) {
+        scenario.operators[1][0].after = scenario.operators[0][0].after;
     }
     let command =
         Command { verb: Verb::WatchForever, change: ChangeId::adhoc(), rows: Vec::new(), flags: vec![poll] };
@@ -56,7 +73,7 @@ pub fn vary_restores(scenario: &mut Scenario, dice: &mut Dice) {
             let zone = Flag::Zone(dice.pick(&scenario.nodes).zone);
             if dice.chance(15) {
                 let mut command = Command { verb: Verb::Reapply, ..acts[at].command.clone() };
-                command.flags.retain(|flag| *flag != Flag::Ramp);
+                command.flags.retain(|flag| !matches!(flag, Flag::Ramp | Flag::Node(_)));
                 acts.insert(at + 1, Act { command, ..acts[at].clone() });
             }
             acts[at].command.flags.extend(dice.some([(Flag::TakeOver, 15), (zone, 15)]));
@@ -78,8 +95,11 @@ struct Author<'a> {
 impl Author<'_> {
     fn work(&mut self, own: &str) -> Vec<Act> {
         let verb = match self.theme {
-            Theme::Races => None,
+            Theme::Races | Theme::WaysBack => None,
             Theme::Releases => Some(Verb::Roll),
+            Theme::NewConfigs => self.dice.pick(&[None, Some(Verb::Roll)]),
+            Theme::DyingJobs => self.dice.pick(&[Some(Verb::Roll), Some(Verb::RollNodes)]),
+            Theme::Upgrades => (own == "A").then_some(Verb::RollNodes),
             _ => self.dice.weighted(&[
                 (None, 13),
                 (Some(Verb::Roll), 4),
@@ -94,7 +114,11 @@ impl Author<'_> {
         let mut commands = Vec::from_iter(
             self.dice.some([(Verb::Verify, 25), (Verb::Resume, 15)]).into_iter().map(|verb| job.then(verb)),
         );
-        commands.extend(self.dice.chance(50).then(|| self.restore(&job.change)));
+        commands.extend(
+            self.dice
+                .chance(if self.theme == Theme::DyingJobs { 100 } else { 50 })
+                .then(|| self.restore(&job.change)),
+        );
         [job].into_iter().chain(commands).map(|command| self.act(command)).collect()
     }
 
@@ -111,9 +135,23 @@ impl Author<'_> {
     fn watchfulness(&mut self, returns: bool) -> Vec<Flag> {
         let soak = Flag::Soak(self.dice.period(300, 5000));
         self.dice.some([
-            (Flag::Ramp, if returns { 20 } else { 0 }),
+            (
+                Flag::Ramp,
+                match self.theme {
+                    _ if !returns => 0,
+                    Theme::Upgrades => 70,
+                    _ => 20,
+                },
+            ),
             (soak, 12),
-            (Flag::TurnBack, if self.theme == Theme::Crowds { 40 } else { 15 }),
+            (
+                Flag::TurnBack,
+                match self.theme {
+                    Theme::WaysBack if returns => 100,
+                    Theme::Crowds => 40,
+                    _ => 15,
+                },
+            ),
         ])
     }
 
@@ -124,8 +162,11 @@ impl Author<'_> {
             flags.extend(self.watchfulness(verb == Verb::Roll));
         }
         let (dice, node) = (&mut *self.dice, self.nodes[0].id);
-        let (zone, takes, wait) =
-            (dice.pick(self.nodes).zone, dice.period(20, 12_000), Flag::Wait(dice.period(6000, 15_000)));
+        let (zone, takes, wait) = (
+            dice.pick(self.nodes).zone,
+            dice.period(if self.theme == Theme::DyingJobs { 6000 } else { 20 }, 12_000),
+            Flag::Wait(dice.period(6000, 15_000)),
+        );
         let bad = match self.theme {
             Theme::Releases => 20,
             Theme::Healthy => 0,
@@ -171,6 +212,14 @@ impl Author<'_> {
             commands.push(command);
         }
         match self.dice.weighted(&[(Some(Verb::Restore), 15), (Some(Verb::Release), 1), (None, 4)]) {
+            Some(Verb::Restore) if self.theme == Theme::WaysBack => {
+                let part = [Flag::Node(self.dice.pick(self.nodes).id)];
+                commands.push(Command {
+                    flags: [&steps[0].then(Verb::Restore).flags[..], &part].concat(),
+                    ..steps[0].then(Verb::Restore)
+                });
+                commands.push(self.restore(&change));
+            }
             Some(Verb::Restore) => commands.push(self.restore(&change)),
             Some(release) => {
                 let mut command = steps[0].then(release);
@@ -187,12 +236,15 @@ impl Author<'_> {
     }
 
     fn act(&mut self, command: Command) -> Act {
-        let retries = if matches!(command.verb, Verb::Verify | Verb::Watch) {
+        let gives_up = self.theme == Theme::DyingJobs && command.verb.is_job();
+        let retries = if gives_up || matches!(command.verb, Verb::Verify | Verb::Watch) {
             0
         } else {
             self.dice.pick(&[0, 1, 2, 3])
         };
-        Act { after: self.dice.period(10, 4000), command, retries, faults: Vec::new() }
+        let dies = gives_up
+            .then(|| (When::After(self.dice.period(1000, 8000)), Fault::Process(ProcessFault::Crash)));
+        Act { after: self.dice.period(10, 4000), command, retries, faults: Vec::from_iter(dies) }
     }
 
     fn pacing(&mut self) -> Vec<Flag> {
@@ -206,7 +258,7 @@ impl Author<'_> {
             Flag::CheckTimeout(Period::secs(10)),
         ];
         flags.extend(dice.some([
-            (Flag::Gate, 35),
+            (Flag::Gate, if self.theme == Theme::WaysBack { 100 } else { 35 }),
             (Flag::ParallelZones, 15),
             (Flag::MaxFailures(count.div_ceil(3)), 30),
             (Flag::Rate(count.div_ceil(6) as u32), 15),
@@ -229,8 +281,8 @@ impl Author<'_> {
         let verb = self.dice.weighted(&[
             (Verb::Maint, 7),
             (Verb::Drain, if self.theme == Theme::Races { 60 } else { 6 }),
-            (Verb::Ready, 4),
-            (Verb::Weight, 4),
+            (Verb::Ready, if self.theme == Theme::Crowds { 12 } else { 4 }),
+            (Verb::Weight, if matches!(self.theme, Theme::NewConfigs | Theme::Upgrades) { 20 } else { 4 }),
             (Verb::Shutdown, shutdowns),
         ]);
         let mut flags = [self.pacing(), self.watchfulness(verb == Verb::Ready)].concat();

@@ -16,6 +16,8 @@ use crate::{
 
 /// With nothing worse than a blip, a roll repairs a reload well within this.
 const REPAIR_TAKES: Duration = Duration::from_secs(6);
+/// From the last look at a node to the start of its command, unless something holds the run up.
+const LOOK_TO_COMMAND: Duration = Duration::from_secs(1);
 /// A gate that watches for 200 ms on a busy site sees at least 20 answers of a server with this share.
 const SHARE_TO_JUDGE_BY: u32 = 25;
 
@@ -37,9 +39,7 @@ impl Running {
         let by_name = !self.ask.command.has(&Flag::ByAddress);
         let is_it = origin.is_some()
             && is.origin == *origin
-            && (!by_name
-                || row.server.as_ref() == name
-                || (is.is_slot && self.ask.slots.contains(&(node.id, row.clone()))));
+            && (!by_name || row.server.as_ref() == name || is.is_slot);
         is_it && self.ask.reaches(node)
     }
 }
@@ -62,9 +62,13 @@ impl Judge {
         match subject {
             Subject::Node(node) => {
                 // A reboot or a reload since the last look puts it back in rotation.
+                let since =
+                    if self.held_up { since } else { since.max(self.now.saturating_sub(LOOK_TO_COMMAND)) };
+                let is_just_back = fleet.machines[node].booted >= Some(since)
+                    || (self.closes_frontends && self.nodes[node].replaced >= since);
                 let out = fleet.machines[node].is_out()
                     || self.nodes[node].down.is_some()
-                    || self.nodes[node].replaced >= since
+                    || is_just_back
                     || account.turned.is_some_and(|(by, _)| by != pid);
                 require!(
                     self,

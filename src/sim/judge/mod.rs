@@ -115,8 +115,11 @@ pub struct Judge {
     only_routine_faults: bool,
     /// A reply or a record may have been lost.
     lossy: bool,
+    /// A link, a node or the store may have been slow.
+    held_up: bool,
     inventory_broke: bool,
     guarded: bool,
+    closes_frontends: bool,
     /// The commands that are running, each with the ask that has its subject out.
     commands: Vec<commands::Running>,
     /// When the machines last changed their roles.
@@ -129,6 +132,7 @@ impl Judge {
             nodes: scenario.nodes.iter().map(|node| (node.id, History::default())).collect(),
             only_routine_faults: true,
             guarded: scenario.site.contains(&SiteTrait::Guarded),
+            closes_frontends: scenario.site.contains(&SiteTrait::NoRotationHooks),
 
             ..Self::default()
         }
@@ -252,6 +256,7 @@ impl Judge {
         self.faults += 1;
         self.only_routine_faults &= fault.is_routine();
         self.lossy |= fault.can_lose_words();
+        self.held_up |= fault.can_hold_up();
         let (only, fault) = match fault {
             Fault::Node(node, fault) => (Some(node), fault),
             Fault::Fleet(fault) => (None, fault),

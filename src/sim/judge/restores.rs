@@ -67,9 +67,13 @@ impl Judge {
                 continue;
             }
             let mut admins = self.baselines(change, account, spec, row, *touched, |it| it.own.admin);
-            // A restore leaves a row that the config has disabled, and a later step finds it so.
+            // A restore leaves a row that the config has disabled, and a later step finds it so. A slot that its
+            // machine has left is the config's again.
             let disabled = fleet.machines[node].config.lines().any(|line| line.row == *row && line.disabled);
-            admins.extend((disabled && !account.went_back_out.is_empty()).then_some(Admin::Maint));
+            let is_let_go = account.since_opened().iter().all(|ask| !ask.command.selects_row(row));
+            admins.extend(
+                (disabled && (is_let_go || !account.went_back_out.is_empty())).then_some(Admin::Maint),
+            );
             // A MAINT that was only the config's follows the config.
             let was_disabled =
                 self.baselines(change, account, spec, row, *touched, |it| it.disabled).contains(&true);

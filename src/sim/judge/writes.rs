@@ -396,7 +396,11 @@ impl Judge {
 
     pub(super) fn stopped_idle(&self, pid: Pid, machine: &Machine) -> Judged {
         let node = &machine.spec;
-        if self.asks_of(pid).any(|ask| ask.stops(node) && ask.command.has(&Flag::CutSessions)) {
+        // Nothing holds a command back once it runs, whoever a new worker has let in since.
+        let is_too_late = self.commands.iter().any(|it| it.is_on(node.id))
+            && self.nodes[&node.id].replaced >= self.last_look(pid);
+        if is_too_late || self.asks_of(pid).any(|ask| ask.stops(node) && ask.command.has(&Flag::CutSessions))
+        {
             return Ok(());
         }
         // After a reload or a reboot clients may come back in the last moment.
