@@ -10,6 +10,7 @@ use super::{
     import::{Findings, Found, find},
 };
 use crate::model::{Invalid, text};
+use crate::model::{Zone, range};
 
 #[derive(Serialize, Deserialize)]
 struct Answer {
@@ -41,8 +42,16 @@ pub async fn discover(inventory: Inventory, cache: &Path, keep: bool) -> Result<
     let fresh = ask(&discovery, &folder.unwrap_or(".".into())).await;
     let failure = match fresh.and_then(|found| Ok((inventory.clone().with_discovered(&found.nodes)?, found)))
     {
-        Ok((mut merged, Findings { nodes, warnings, .. })) => {
-            merged.lists_every_pod = discovery.format == Format::Pods;
+        Ok((mut merged, Findings { nodes, mut warnings, unusable, .. })) => {
+            merged.lists_every_pod = discovery.format == Format::Pods && unusable == 0;
+            let zoneless = nodes
+                .iter()
+                .filter(|found| found.zone.is_none() && merged.nodes[&found.name].zone == Zone::default());
+            let zoneless = range::fold(zoneless.map(|found| &found.name));
+            warnings.extend(
+                (!zoneless.is_empty())
+                    .then(|| format!("{zoneless}: no zone is found, so it is `{}`", Zone::default())),
+            );
             let answer = Answer { at: Timestamp::now(), command: discovery.command, nodes };
             let unsaved = keep.then(|| save(&answer, cache).err()).flatten();
             let trouble = unsaved
@@ -77,7 +86,7 @@ async fn ask(discovery: &Discovery, folder: &Path) -> Result<Findings, Invalid> 
         role: discovery.role_from.clone(),
         host: discovery.host_from.clone(),
     };
-    find(discovery.format, &String::from_utf8_lossy(&output.stdout), &mapping)
+    find(discovery.format, &String::from_utf8_lossy(&output.stdout), &mapping, true)
 }
 
 fn save(answer: &Answer, cache: &Path) -> std::io::Result<()> {

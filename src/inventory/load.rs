@@ -122,7 +122,7 @@ impl Inventory {
     pub fn with_discovered(mut self, found: &[Found]) -> Result<Self, Invalid> {
         for Found { name, zone, role, host, port, user, pod } in found {
             let keys = NodeKeys {
-                zone: zone.clone(),
+                zone: zone.clone().or(self.defaults.zone.is_none().then(Zone::default)),
                 role: role.clone(),
                 port: *port,
                 user: user.clone(),

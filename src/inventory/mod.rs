@@ -45,6 +45,10 @@ pub struct Inventory {
 }
 
 impl Inventory {
+    pub fn may_lack_pods(&self) -> bool {
+        self.discovery.as_ref().is_some_and(|it| it.format == Format::Pods) && !self.lists_every_pod
+    }
+
     pub fn site(&self) -> Site<'_> {
         Site { nodes: &self.nodes, guards: &self.guards, hooks: &self.hooks }
     }

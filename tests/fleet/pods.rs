@@ -4,7 +4,7 @@ use std::fs;
 
 use serde_json::json;
 
-use crate::support::*;
+use crate::support::{clients::*, *};
 
 const KUBECTL: &str = r#"cd "${0%/*}"
 if [ "$1" = get ]; then echo >>asked; exec cat pods.json; fi
@@ -167,4 +167,21 @@ fn an_imported_pod_is_reached_in_its_namespace_and_container() {
         .never_says("sudo");
     import(&pods.replace("\"Pod\"", "\"Deployment\"")).exits(2).says("not a pod");
     import("NAME READY STATUS\n").exits(2).says("kubectl get pods -o json");
+}
+
+#[test]
+fn one_bad_pod_hides_no_other() {
+    let cluster = Cluster::new(3, &["p-0"]);
+    let rig = &cluster.0;
+    rig.ok(&format!("maint a --change C {AT_ONCE}"));
+    cluster.start("p-1", 1);
+    cluster.start("p-2", 2);
+    cluster.list(&["p-0", "p-1", "p-2", "no name"]);
+    edit(&rig.folder.join("pods.json"), |list| list.replacen("zone", "other", 2));
+    rig.run("verify --no-traffic a").exits(4).says("p-[1-2]: web/a takes new requests");
+    rig.ok("resume C --interval 0 --yes");
+    assert_eq!([1, 2].map(|node| landings(&rig.nodes[node], "")), [only([Origin::C]), only([Origin::C])]);
+    rig.run("verify --no-traffic a").exits(4).says("others may be serving");
+    cluster.list(&["p-0", "p-1", "p-2"]);
+    rig.ok("verify --no-traffic a");
 }

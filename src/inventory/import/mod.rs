@@ -54,6 +54,8 @@ pub struct Findings {
     pub nodes: Vec<Found>,
     /// Instances left out because they are not running.
     pub dead: usize,
+    /// Entries that could not be made nodes. Only discovery goes on without them.
+    pub unusable: usize,
     /// What the input says that the nodes do not.
     pub warnings: Vec<String>,
 }
@@ -71,6 +73,8 @@ struct Collector<'a> {
     mapping: &'a Mapping,
     nodes: BTreeMap<NodeName, Found>,
     dead: usize,
+    /// `None` if one is an error.
+    unusable: Option<usize>,
     /// Each warning, and the nodes that it is about.
     warnings: BTreeMap<String, BTreeSet<String>>,
 }
@@ -93,7 +97,24 @@ impl Collector<'_> {
                 .any(|field| matches!(field, Some(Field::Path(path)) if path.eq_ignore_ascii_case(key)))
     }
 
+    /// Where one bad entry must not hide the others, it is only counted and told of.
+    fn unless_tolerated(&mut self, added: Result<(), Invalid>) -> Result<(), Invalid> {
+        let (Err(Invalid(why)), Some(count)) = (&added, &mut self.unusable) else { return added };
+        *count += 1;
+        self.warn(format!("left out: {why}"));
+        Ok(())
+    }
+
     fn add(&mut self, record: Record) -> Result<(), Invalid> {
+        let added = self.add_node(record);
+        self.unless_tolerated(added)?;
+        if self.nodes.len() > range::MOST_NODES {
+            return Err(Invalid(format!("more than {} nodes", range::MOST_NODES)));
+        }
+        Ok(())
+    }
+
+    fn add_node(&mut self, record: Record) -> Result<(), Invalid> {
         if !record.alive {
             self.dead += 1;
             return Ok(());
@@ -129,24 +150,32 @@ impl Collector<'_> {
         if self.nodes.insert(found.name.clone(), found.clone()).is_some_and(|earlier| earlier != found) {
             return Err(Invalid(format!("two different nodes are both named {}", found.name)));
         }
-        if self.nodes.len() > range::MOST_NODES {
-            return Err(Invalid(format!("more than {} nodes", range::MOST_NODES)));
-        }
         Ok(())
     }
 }
 
-pub(super) fn find(format: Format, input: &str, mapping: &Mapping) -> Result<Findings, Invalid> {
+pub(super) fn find(
+    format: Format,
+    input: &str,
+    mapping: &Mapping,
+    tolerant: bool,
+) -> Result<Findings, Invalid> {
     let source = &sources::of(format);
     let unexpected = |why: &str| Invalid(format!("{why}; expected {}", source.expected));
     let input = text::without_bom(input);
     if input.trim().is_empty() {
         return Err(unexpected("the input is empty"));
     }
-    let mut collector =
-        Collector { source, mapping, nodes: BTreeMap::new(), dead: 0, warnings: BTreeMap::new() };
+    let mut collector = Collector {
+        source,
+        mapping,
+        nodes: BTreeMap::new(),
+        dead: 0,
+        unusable: tolerant.then_some(0),
+        warnings: BTreeMap::new(),
+    };
     (source.read)(input, &mut collector).map_err(|Invalid(why)| unexpected(&why))?;
-    let Collector { nodes, dead, warnings, .. } = collector;
+    let Collector { nodes, dead, unusable, warnings, .. } = collector;
     if nodes.is_empty() {
         return Err(unexpected(&format!("no running node is listed ({dead} dead)")));
     }
@@ -156,7 +185,7 @@ pub(super) fn find(format: Format, input: &str, mapping: &Mapping) -> Result<Fin
         _ => format!("{}: {warning}", range::fold(about)),
     };
     let warnings = warnings.into_iter().map(warning).collect();
-    Ok(Findings { nodes: nodes.into_values().collect(), dead, warnings })
+    Ok(Findings { nodes: nodes.into_values().collect(), dead, unusable: unusable.unwrap_or(0), warnings })
 }
 
 fn parsed<T: std::str::FromStr<Err: std::fmt::Display>>(text: Option<String>) -> Result<Option<T>, Invalid> {
@@ -170,7 +199,7 @@ pub fn import(
     mapping: &Mapping,
     name: &FleetName,
 ) -> Result<(String, Findings), Invalid> {
-    let findings = find(format, input, mapping)?;
+    let findings = find(format, input, mapping, false)?;
     let zoneless: Vec<_> =
         findings.nodes.iter().filter(|node| node.zone.is_none()).map(|node| &node.name).collect();
     if !zoneless.is_empty() {

@@ -45,14 +45,20 @@ pub(super) fn read(input: &str, out: &mut Collector) -> Result<(), Invalid> {
         items => Json::list(items, "`items`")?.collect(),
     };
     for pod in pods {
-        let data = pod.tree()?;
-        let name = at(&data, "metadata.name").ok_or(Invalid("an entry has no `metadata.name`".into()))?;
-        if let Some(kind) = at(&data, "kind").filter(|kind| !kind.eq_ignore_ascii_case("pod")) {
-            return Err(Invalid(format!("{name:?} is a {kind:?}, not a pod")));
+        match pod.tree().and_then(record) {
+            Ok(record) => out.add(record)?,
+            Err(why) => out.unless_tolerated(Err(why))?,
         }
-        let is = |phase: &str| at(&data, "status.phase").is_some_and(|it| it.eq_ignore_ascii_case(phase));
-        let alive = !["Pending", "Succeeded", "Failed"].into_iter().any(is);
-        out.add(Record { name, alive, data })?;
     }
     Ok(())
+}
+
+fn record(data: Value) -> Result<Record, Invalid> {
+    let name = at(&data, "metadata.name").ok_or(Invalid("an entry has no `metadata.name`".into()))?;
+    if let Some(kind) = at(&data, "kind").filter(|kind| !kind.eq_ignore_ascii_case("pod")) {
+        return Err(Invalid(format!("{name:?} is a {kind:?}, not a pod")));
+    }
+    let is = |phase: &str| at(&data, "status.phase").is_some_and(|it| it.eq_ignore_ascii_case(phase));
+    let alive = !["Pending", "Succeeded", "Failed"].into_iter().any(is);
+    Ok(Record { name, alive, data })
 }
