@@ -54,6 +54,7 @@ fn benches(criterion: &mut Criterion) {
             let mut change = Change::new(ChangeId::adhoc(), inventory.name.clone());
             change.apply(&Record { at: Timestamp::now(), event: Event::Step { step: step.clone().into() } });
             let inputs = Inputs {
+                configs: &Default::default(),
                 site: inventory.site(),
                 change: &change,
                 others: &[],

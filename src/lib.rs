@@ -36,7 +36,7 @@ pub mod unstable {
         change::Change,
         cli::Cli,
         engine::query_claims,
-        haproxy::{config::StateLoading, parse, state_file},
+        haproxy::{config, parse, state_file},
         inventory::{Format, Inventory, Mapping, import},
         journal::{Key, format},
         plan::{Inputs, Plan},

@@ -4,7 +4,7 @@
 use std::{collections::BTreeSet, path::Path, sync::LazyLock};
 
 use hafleet::unstable::{
-    Format, Inventory, Key, KnownHosts, Mapping, StateLoading, format, import, model::*, parse, query_claims,
+    Format, Inventory, Key, KnownHosts, Mapping, config, format, import, model::*, parse, query_claims,
     state_file,
 };
 
@@ -16,7 +16,7 @@ static PARSER: LazyLock<fn(&[u8], &str)> =
     LazyLock::new(|| match std::env::var("FUZZ_PARSER").unwrap_or_default().as_str() {
         "replies" => |_, text| replies(text),
         "processes" => |_, text| drop(ProcessList::parse(text).map(|list| list.relatives(1))),
-        "config" => |_, text| _ = StateLoading::read(text).of("web"),
+        "config" => |_, text| _ = config::read(text),
         "state-file" => |_, text| pins(text),
         "journal" => journal,
         "inventory" => |_, text| drop(Inventory::parse(Path::new("fuzz.toml"), text)),
@@ -42,16 +42,14 @@ fn replies(text: &str) {
 }
 
 fn pins(text: &str) {
-    let held = [Pin {
-        row: "b/up".parse().unwrap(),
-        state: Admin::Maint,
-        port: 80,
-        enables: false,
-        mute_agent: false,
-        weight: None,
-    }];
-    let ready = ["b/down".parse().unwrap()].into();
-    let pins = Pins { held: held.into(), ready, ..Default::default() };
+    let pin = |row: &str| Pin::new(row.parse().unwrap(), 80);
+    let (held, neighbours) = (vec![Pin { state: Admin::Maint, ..pin("b/up") }], vec![pin("b/slot")]);
+    let let_go = [(
+        "b/down".parse().unwrap(),
+        LetGo { state: Some(Admin::Ready), weight: Some(1), ..Default::default() },
+    )]
+    .into();
+    let pins = Pins { held, neighbours, let_go, ..Default::default() };
     let rewrite = |file: &str| state_file::rewrite(file, &ChangeId::adhoc(), &pins);
     if let Ok(once) = rewrite(text) {
         assert_eq!(rewrite(&once).unwrap(), once);

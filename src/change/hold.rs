@@ -268,8 +268,9 @@ impl Holds {
             self.0.entry(Field::Weight).or_default().insert(row.clone(), weight);
         }
         self.edit(row, field.claimed_as()).into_iter().for_each(|hold| hold.lifecycle = Lifecycle::Left);
-        if let Some(agent) = self.edit(row, Field::Agent).filter(|it| it.is_live() && *field == Field::State)
-        {
+        let is_needed =
+            self.live(row, Field::Weight).or(self.live(row, Field::State).filter(|it| it.is_out())).is_some();
+        if let Some(agent) = self.edit(row, Field::Agent).filter(|it| it.is_live() && !is_needed) {
             agent.head_for(agent.baseline, Lifecycle::Restoring);
         }
     }

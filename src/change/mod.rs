@@ -17,6 +17,7 @@ use std::{
 
 use jiff::Timestamp;
 
+use crate::model::Guard;
 use crate::model::{
     ChangeId, Closure, Field, FleetName, Holder, Load, Node, NodeName, Options, Part, ProxyName, RowId, Step,
     StepKind, StepNo, keyword,
@@ -154,6 +155,10 @@ impl Change {
 
     pub fn holds(&self) -> bool {
         self.members.values().any(Member::holds)
+    }
+
+    pub fn accepts_persistent_clients(&self, hold: &Hold) -> bool {
+        self.step(hold.last_step).step.options.allow.contains(&Guard::PersistentClients)
     }
 
     pub fn pauses(&self) -> bool {

@@ -20,7 +20,14 @@ impl OldWorkers {
     pub fn none() -> Self {
         Self::Counted([].into())
     }
+
+    pub fn stats(&self) -> &[Stat] {
+        if let Self::Counted(stats) = self { stats } else { &[] }
+    }
 }
+
+/// Stands for every `log-forward` section among the frontends that are ignored.
+const LOG_FORWARD: &str = "log-forward";
 
 /// What is to be idle.
 #[derive(Debug, Clone)]
@@ -73,11 +80,23 @@ impl Subject {
                 Usage {
                     worker,
                     open: sum(|it| it.sessions),
-                    total: sum(|it| it.total_sessions),
+                    total: sum(|it| it.total_sessions)
+                        + if Glob::any(ignored, LOG_FORWARD) { 0 } else { snapshot.logs_received },
                     unused_for: Duration::ZERO,
                 }
             }
         }
+    }
+
+    /// Whether an old worker has had something new within `length`, on a connection that it kept or accepted.
+    pub fn is_used_on(&self, old: &OldWorkers, snapshot: &Snapshot, length: Duration) -> bool {
+        old.stats().iter().any(|stat| match self {
+            Self::Rows(ids) => with_trackers(ids, snapshot)
+                .iter()
+                .filter_map(|id| stat.rows.get(id))
+                .any(|row| row.was_used_within(length)),
+            Self::FrontendsBut(ignored) => clients(ignored, &stat.frontends).any(|it| it.open && it.rate > 0),
+        })
     }
 
     /// What is open now. `None` stands for old workers that nobody has looked at.

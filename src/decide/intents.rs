@@ -98,7 +98,7 @@ fn forward(id: &RowId, row: &Row, mut now: RowCondition, holds: &Holds, value: V
     Intent::new(id, before, Value::State(baseline), Value::State(from), Value::State(to))
 }
 
-/// Adds what the intents mean for agents: one is off for as long as its row is held out.
+/// Adds what the intents mean for agents: one is off for as long as its row is held out, or has a held weight.
 pub fn with_agents(
     mut intents: Vec<Intent>,
     stage: Stage,
@@ -106,15 +106,25 @@ pub fn with_agents(
     snapshot: &Snapshot,
 ) -> Vec<Intent> {
     let given = BTreeSet::from_iter(intents.iter().filter(|it| it.field() == Field::Agent).map(|it| &it.row));
-    let follows = |state: &Intent| {
-        let stays_out =
-            state.to.admin() != Admin::Ready && (matches!(stage, Stage::Do(_)) || state.back_to.is_some());
-        let is_on = snapshot.rows.get(&state.row).is_some_and(|row| row.agent == Agent::Enabled);
-        (holds.live(&state.row, Field::Agent).is_some() || (stays_out && is_on))
-            .then(|| agent(state, if stays_out { Agent::Disabled } else { Agent::Enabled }))
+    let set = intents.iter().filter(|it| it.field().is_set_by_steps() && !given.contains(&it.row));
+    let next = BTreeMap::from_iter(set.clone().map(|it| ((&it.row, it.field()), it)));
+    let needs_it_off = |row: &RowId, field| {
+        let earlier = holds.get(row, field);
+        let hold =
+            next.get(&(row, field)).map(|intent| Hold::intended(stage, intent, earlier)).or(earlier.cloned());
+        hold.is_some_and(|hold| {
+            hold.is_live() && !hold.is_leaving() && (field == Field::Weight || hold.is_out())
+        })
     };
-    let states = intents.iter().filter(|it| it.field() == Field::State && !given.contains(&it.row));
-    let agents = Vec::from_iter(states.filter_map(follows));
+    let follows = |intent: &Intent| {
+        let stays_off = needs_it_off(&intent.row, Field::State) || needs_it_off(&intent.row, Field::Weight);
+        let is_on = snapshot.rows.get(&intent.row).is_some_and(|row| row.agent == Agent::Enabled);
+        (holds.live(&intent.row, Field::Agent).is_some() || (stays_off && is_on)).then(|| Intent {
+            passes: intent.passes && !stays_off,
+            ..agent(intent, if stays_off { Agent::Disabled } else { Agent::Enabled })
+        })
+    };
+    let agents = Vec::from_iter(set.filter_map(follows));
     intents.extend(agents);
     intents
 }

@@ -6,8 +6,9 @@ use std::{
     sync::Arc,
 };
 
+use super::pins;
 use crate::{
-    change::{Change, Hold, Holds, Member, OutageState},
+    change::{Change, Member, OutageState},
     model::{
         Admin, Agent, Command, Field, ProxyName, Reply, Row, RowId, RowSettings, RuntimeState, Snapshot,
         Value,
@@ -41,10 +42,12 @@ impl Frontends {
     }
 }
 
-/// What a stop would lose of each row. What is in one of `held` is a change's to set.
-pub fn runtime_states(snapshot: &Snapshot, held: &[&Holds]) -> BTreeMap<RowId, RuntimeState> {
-    let claimed =
-        |id: &RowId| held.iter().any(|holds| holds.get(id, Field::State).is_some_and(Hold::is_held));
+/// What a stop would lose of each row. What one of `members` holds is a change's to set.
+pub fn runtime_states(snapshot: &Snapshot, members: &[&Member]) -> BTreeMap<RowId, RuntimeState> {
+    let held = Vec::from_iter(members.iter().map(|member| &member.holds));
+    let claimed = |id: &RowId| {
+        members.iter().any(|it| it.holds.has_held(id, Field::State) || pins::stands_in(id, it, snapshot))
+    };
     let state = |(id, row): (&RowId, &Row)| {
         let weighed =
             held.iter().find_map(|holds| holds.live(id, Field::Weight).or(holds.live(id, Field::Ramp)));
@@ -58,7 +61,9 @@ pub fn runtime_states(snapshot: &Snapshot, held: &[&Holds]) -> BTreeMap<RowId, R
             weight: weighed
                 .map_or(Some(row.weight), |hold| hold.baseline.weight(row.configured_weight))
                 .filter(|weight| *weight != row.configured_weight && row.agent != Agent::Enabled),
-            agent: Some(row.agent).filter(|agent| *agent == Agent::Disabled && !claimed(id)),
+            agent: Some(row.agent).filter(|agent| {
+                *agent == Agent::Disabled && !held.iter().any(|holds| holds.live(id, Field::Agent).is_some())
+            }),
             check_off: row.check_off,
             address: row.address().filter(|_| config_disabled && (filled || claimed(id))),
         };

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use crate::{change::Holds, model::Command};
 use crate::{
     change::{Change, Hold, Member},
     model::{Admin, Agent, Field, Glob, Guard, Guards, Intent, Row, RowId, Snapshot, Stage},
@@ -19,9 +20,11 @@ pub fn withheld(change: &Change, member: &Member, snapshot: &Snapshot, limits: &
     };
     let would_empty =
         |(id, hold): &(&RowId, &Hold)| {
-            let was_serving = !hold.before.failing && hold.baseline.admin() == Admin::Ready;
+            // A config that has enabled the row since may count on it.
+            let would_serve = !hold.before.failing
+                && (hold.baseline.admin() == Admin::Ready || hold.before.config_disabled);
             snapshot.rows.get(*id).is_some_and(|row| {
-                was_serving && hold.has_lapsed(row) && takes_out(hold, row) && row.usable()
+                would_serve && hold.has_lapsed(row) && takes_out(hold, row) && row.usable()
             }) && !snapshot.backend(&id.backend).any(stays)
                 && !Glob::any(&limits.may_empty, &id.backend)
                 && ![hold.owner, hold.last_step]
@@ -56,4 +59,40 @@ pub fn came_from_an_old_pin(hold: &Hold, row: &Row) -> bool {
         }
         Field::Agent => !hold.passes && row.agent == Agent::Disabled,
     }
+}
+
+/// The commands that give an `old` worker the change's rows as the `current` one has them. Rows return first,
+/// so that no backend is empty in between.
+pub fn to_match(holds: &Holds, current: &Snapshot, old: &Snapshot) -> Vec<Command> {
+    let (mut first, mut last) = (Vec::new(), Vec::new());
+    for (id, hold) in holds.iter() {
+        let Some((now, was)) = current.rows.get(id).zip(old.rows.get(id)) else { continue };
+        // A slot may be another machine on the old worker.
+        let at = |(_, row): &(&RowId, &Row)| row.ip == was.ip && row.name.is_some();
+        let now = if now.ip == was.ip {
+            now
+        } else {
+            current.backend(&id.backend).find(at).map_or(now, |(_, row)| row)
+        };
+        // A row that is still proving itself would take sticky clients.
+        let state = if hold.is_returning() && now.bits.own() == Admin::Drain {
+            was.bits.own()
+        } else {
+            now.bits.own()
+        };
+        let (command, returns) = match hold.field() {
+            Field::State if state != was.bits.own() => {
+                (Command::SetState(id.clone(), state), state < was.bits.own())
+            }
+            Field::Weight | Field::Ramp if now.weight != was.weight => {
+                (Command::SetWeight(id.clone(), now.weight), now.weight > was.weight)
+            }
+            Field::Agent if (now.agent, was.agent) == (Agent::Disabled, Agent::Enabled) => {
+                (Command::DisableAgent(id.clone()), true)
+            }
+            _ => continue,
+        };
+        if returns { &mut first } else { &mut last }.push(command);
+    }
+    [first, last].concat()
 }

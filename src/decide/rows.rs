@@ -23,8 +23,7 @@ pub struct Situation<'a> {
     pub drives: &'a dyn Fn(&RowId, &Hold) -> bool,
     /// The holds have not been confirmed on this worker yet.
     pub new_worker: bool,
-    /// Whether the worker may have started with the hold's pin.
-    pub may_be_pinned: &'a dyn Fn(&RowId, &Hold) -> bool,
+    pub has_pins: bool,
     /// An earlier write may still land.
     pub in_doubt: bool,
     pub evidence: &'a Evidence,
@@ -51,6 +50,13 @@ impl Situation<'_> {
         Judge { holds: self.holds, snapshot: self.snapshot, evidence: self.evidence }
     }
 
+    /// The weight with which the row is to serve.
+    fn weight(&self, id: &RowId, row: &Row) -> u32 {
+        let proving =
+            self.holds.live(id, Field::Ramp).filter(|ramp| weights::is_weightless(id, ramp, row, self.holds));
+        proving.and_then(|ramp| ramp.weight(row.configured_weight)).unwrap_or(row.weight)
+    }
+
     /// For each backend, the weight below which an active row must not return yet.
     fn barriers(&self) -> BTreeMap<&ProxyName, u32> {
         let mut barriers = BTreeMap::<_, u32>::new();
@@ -62,7 +68,7 @@ impl Situation<'_> {
                     && !self.judge().has_stand_in(id, row, |_, it| it.usable());
                 if missed { row.weight / CANARY_RATIO } else { 0 }
             } else if hold.is_returning() && self.judge().fitness(id) != Fitness::Fit {
-                row.weight
+                self.weight(id, row)
             } else {
                 continue;
             };
@@ -74,8 +80,11 @@ impl Situation<'_> {
 
     /// Not every DRAIN can be pinned as one, so a new worker's MAINT may be our own.
     fn is_our_pin(&self, id: &RowId, hold: &Hold, row: &Row) -> bool {
+        // At a first write, the worker may be older than the pin.
+        let is_first_write = hold.from == Some(hold.baseline) && !hold.is_leaving();
         self.new_worker
-            && (self.may_be_pinned)(id, hold)
+            && self.has_pins
+            && (!is_first_write || self.snapshot.has_loaded(row))
             && hold.is_out()
             && (self.kept_by_others)(id) < row.bits.own()
             && pins::pinned_as(id, hold, self.snapshot) == row.bits.own()
@@ -93,9 +102,22 @@ impl Situation<'_> {
             && (stricter || (restoring && newly_disabled && hold.want.admin() != Admin::Maint))
     }
 
+    fn loosening(&self, id: &RowId, goal: Admin) -> Vec<Command> {
+        let (row, set) = (&self.snapshot.rows[id], |state| Command::SetState(id.clone(), state));
+        match goal {
+            // HAProxy calls a server up as it leaves MAINT, and would let sticky clients in.
+            Admin::Drain if row.check.is_some() => vec![set(goal), Command::MarkDown(id.clone())],
+            // Only a server that goes from MAINT to READY has its `slowstart` and its `on-marked-up`.
+            Admin::Ready if self.judge().returns_as_by_hand(id) => {
+                vec![set(Admin::Maint), set(goal), Command::MarkUp(id.clone())]
+            }
+            _ => vec![set(goal)],
+        }
+    }
+
     pub fn moves(&self) -> Moves {
         let mut moves = Moves::default();
-        let (barriers, mut unproven) = (self.barriers(), Vec::new());
+        let barriers = self.barriers();
         let (mut mute, mut unmute, mut tighten, mut loosen) =
             (Vec::new(), Vec::new(), Vec::new(), Vec::new());
         for (id, hold) in self.holds.states().iter().filter(|(id, hold)| (self.drives)(id, hold)) {
@@ -110,12 +132,7 @@ impl Situation<'_> {
                     .filter(|it| it.from.is_some())
                     .map(|it| HoldId::new(id, it.field()))
             };
-            if !hold.is_live() && agent.is_some_and(Hold::is_leaving) {
-                match row.map(|row| row.agent) {
-                    Some(Agent::Disabled) => unmute.push(id.clone()),
-                    _ => moves.settled.push(HoldId::new(id, Field::Agent)),
-                }
-            }
+
             let Some(row) = row.filter(|_| hold.is_live()) else {
                 // The config no longer has the server, so it takes no traffic and needs no restoring.
                 if hold.is_live() && self.snapshot.odd(id).is_none() {
@@ -128,11 +145,12 @@ impl Situation<'_> {
             if self.is_theirs(id, hold, row) {
                 moves.left.push((HoldId::new(id, Field::State), Value::State(now)));
                 moves.letting_go.insert(id.clone());
-                unmute.extend((agent.is_some() && row.agent == Agent::Disabled).then(|| id.clone()));
+                let is_muted = agent.is_some_and(Hold::is_leaving) && row.agent == Agent::Disabled;
+                unmute.extend(is_muted.then(|| id.clone()));
                 continue;
             }
-            let behind_heavier =
-                !row.backup && barriers.get(&id.backend).is_some_and(|barrier| row.weight < *barrier);
+            let behind_heavier = !row.backup
+                && barriers.get(&id.backend).is_some_and(|barrier| self.weight(id, row) < *barrier);
             let fitness = if hold.is_returning() { self.judge().fitness(id) } else { Fitness::Fit };
             let waits = hold.is_returning() && (behind_heavier || fitness != Fitness::Fit);
             let goal = if waits {
@@ -176,11 +194,7 @@ impl Situation<'_> {
                         .extend((hold.from.is_none() || (waits && self.new_worker)).then(|| id.clone()));
                 }
                 _ if goal < now => {
-                    loosen.push(((row.backup, Reverse(row.weight)), id, goal));
-                    // `init-state fully-up` leaves a hold looking passed, and its return would believe that.
-                    let stays_held = goal == Admin::Drain && !hold.is_returning();
-                    let may_look_passed = row.check.is_some() && self.snapshot.release() >= (3, 1);
-                    unproven.extend((stays_held && may_look_passed).then(|| id.clone()));
+                    loosen.push(((row.backup, Reverse(self.weight(id, row))), id, goal));
                 }
                 Fitness::Needs(Command::EnableAgent(_) | Command::MarkAgentDown(_)) if behind_heavier => {}
                 // A tracker's needs are those of the tracked row, which speaks for itself.
@@ -196,8 +210,7 @@ impl Situation<'_> {
         loosen.sort();
         moves.commands.extend(mute.into_iter().map(Command::DisableAgent));
         moves.commands.extend(tighten.into_iter().map(|(_, id, goal)| Command::SetState(id.clone(), goal)));
-        moves.commands.extend(loosen.into_iter().map(|(_, id, goal)| Command::SetState(id.clone(), goal)));
-        moves.commands.extend(unproven.into_iter().map(Command::MarkDown));
+        moves.commands.extend(loosen.into_iter().flat_map(|(_, id, goal)| self.loosening(id, goal)));
         moves.commands.extend(unmute.into_iter().map(Command::EnableAgent));
         weights::add_moves(self, &mut moves);
         moves
@@ -245,7 +258,7 @@ mod tests {
             snapshot: &snapshot,
             drives: &|_, _| true,
             new_worker: false,
-            may_be_pinned: &|_, _| false,
+            has_pins: false,
             in_doubt: false,
             evidence,
         }
@@ -288,13 +301,19 @@ mod tests {
         let check = |score| Some(Check { last_passed: Some(true), score, rise: 2, fall: 3 });
         assert_eq!(
             plan(backend(1, check(0)), &back).0,
-            ["w/a-main drain", "w/c-canary drain", "w/b-backup ready"]
+            ["w/a-main drain", "w/a-main health down", "w/c-canary drain", "w/b-backup ready"]
         );
         let evidence = &mut Evidence::default();
         assert_eq!(plan_with(evidence, backend(8, check(2)), &back).0, ["w/b-backup ready"]);
         assert_eq!(
             plan_with(evidence, backend(8, check(4)), &back).0,
-            ["w/a-main ready", "w/c-canary ready", "w/b-backup ready"]
+            [
+                "w/a-main maint",
+                "w/a-main ready",
+                "w/a-main health up",
+                "w/c-canary ready",
+                "w/b-backup ready"
+            ]
         );
     }
 

@@ -4,6 +4,7 @@
 use std::sync::Arc;
 
 use super::intents;
+use super::pins;
 use crate::{
     change::{
         Change, Hold, JobProgress, Member,
@@ -37,6 +38,10 @@ pub fn kept_in(other: &Change, node: &NodeName, row: &RowId) -> Admin {
     }
 }
 
+pub fn is_out_in(other: &Change, node: &NodeName, row: &RowId) -> bool {
+    other.holds_on(node).and_then(|holds| holds.get(row, Field::State)).is_some_and(Hold::is_out)
+}
+
 impl Sharing<'_> {
     /// Whether the intent has a field in hand that the change does not hold yet.
     pub fn is_new(change: &Change, node: &NodeName, intent: &Intent) -> bool {
@@ -64,6 +69,12 @@ impl Sharing<'_> {
                     clashes.add(other, self.node, Some(&row));
                 }
             }
+            if matches!(self.stage, Stage::Do(_))
+                && Self::is_new(self.change, self.node, &intent)
+                && field.is_set_by_steps()
+            {
+                self.fit_to_other_fields(&mut intent, snapshot, clashes);
+            }
             let is_muted = |other: &&Arc<Change>| {
                 other
                     .holds_on(self.node)
@@ -76,6 +87,24 @@ impl Sharing<'_> {
             fitted.push(intent);
         }
         fitted
+    }
+
+    /// Another change may hold the row's weight beside its state, or the reverse.
+    fn fit_to_other_fields(&self, intent: &mut Intent, snapshot: &Snapshot, clashes: &mut Clashes) {
+        let (row, field) = (intent.row.clone(), intent.field());
+        for (other, member) in
+            self.others.iter().filter_map(|other| Some((other, other.members.get(self.node)?)))
+        {
+            // Whichever let go first would switch the agent on under the other.
+            if member.holds.live(&row, Field::Agent).is_some() && !member.holds.has_held(&row, field) {
+                clashes.add(other, self.node, Some(&row));
+            }
+
+            let is_shared = || self.others.iter().any(|other| is_out_in(other, self.node, &row));
+            if field == Field::State && pins::stands_in(&row, member, snapshot) && !is_shared() {
+                intent.baseline = Value::State(Admin::Ready);
+            }
+        }
     }
 
     /// Returns whether the intent can stand beside `other`, which has its field too.

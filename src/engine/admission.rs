@@ -1,5 +1,6 @@
 //! The moment at which a plan becomes a run.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::prepare::Prepared;
@@ -24,7 +25,7 @@ pub async fn admit(cx: &Context, ledger: &Ledger, prepared: &Prepared) -> Result
         let others = if draft.adds_steps { others.all()? } else { others.open };
         let mut overrides = plan.overrides.clone();
         if !others.is_empty() {
-            let again = draft.plan(cx, observations, &others, plan.unreachable.clone())?;
+            let again = draft.plan(cx, observations, &BTreeMap::new(), &others, plan.unreachable.clone())?;
             if !again.refusals.is_empty() {
                 return Err(Objection(again.refusals).into());
             }

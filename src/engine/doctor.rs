@@ -6,12 +6,10 @@ use std::{
 };
 
 use super::{Context, evidence};
+use crate::model::Loads;
 use crate::{
     decide::verdict::{self, Problem},
-    haproxy::{
-        ProtocolError,
-        config::{Loads, RELEVANT_LINES, StateLoading},
-    },
+    haproxy::ProtocolError,
     model::{Agent, Diagnosis, Node, NodeName, Oddity, Severity, Snapshot, Topic, Via, text},
     node::{NodeError, RemoteNode, retry},
     transport::{NodeCommand, Relay, Route, TransportError, quote},
@@ -63,6 +61,14 @@ pub async fn examine(cx: &Context, nodes: &[Node]) -> Vec<Diagnosis> {
                 );
             }
         }
+    }
+    for (name, problem) in evidence::odd_processes(cx, nodes) {
+        seen.entry(name).or_default().1.push((
+            Severity::Error,
+            Topic::Route,
+            problem.to_string(),
+            "check `host` and `socket`",
+        ));
     }
     for (name, finding) in orphans(cx, nodes).await {
         seen.get_mut(&name).into_iter().for_each(|(_, all)| all.push(finding.clone()));
@@ -168,7 +174,7 @@ async fn examine_node(remote: Arc<RemoteNode>) -> (Option<Arc<Snapshot>>, Vec<Se
         Ok(Some(old)) => (
             Warning,
             Topic::OldWorkers,
-            format!("{} still running, which no command can change", text::count(old.len(), "old worker")),
+            format!("{} still running", text::count(old.len(), "old worker")),
             "wait for their sessions, or set `hard-stop-after`",
         ),
         Err(failure) => {
@@ -262,43 +268,33 @@ async fn pins(remote: &RemoteNode, snapshot: &Snapshot) -> Seen {
             "remove `state_file`, or use ssh",
         );
     }
-    // HAProxy reads a folder's *.cfg in the C locale's order, and takes files after `--` too.
     let script = format!(
-        "export LC_ALL=C; f={}; p={}; if [ -n '{}' ]; then sudo -n -l mv -f \"$f.hafleet\" \"$f\" >/dev/null; else [ -w \"${{f%/*}}\" ]; fi || echo unwritable; \
-         show() {{ grep -hsE {} \"$1\"; [ $? -le 1 ] || echo unreadable; }}; last=; \
-         for word in $(ps -ww -o args= -p $p); do case $last in -f|--) \
-           case $word in /*) c=$word;; *) c=/proc/$p/cwd/$word;; esac; \
-           if [ -d \"$c\" ] && [ -r \"$c\" ]; then for c in \"$c\"/*.cfg; do [ ! -e \"$c\" ] || show \"$c\"; done; else show \"$c\"; fi;; \
-         esac; [ \"$last\" = -- ] || last=$word; done",
+        "f={}; if [ -n '{}' ]; then sudo -n -l mv -f \"$f.hafleet\" \"$f\" >/dev/null; else [ -w \"${{f%/*}}\" ]; fi || echo unwritable",
         quote(file),
-        snapshot.worker.pid,
-        remote.node.sudo_prefix(),
-        quote(RELEVANT_LINES),
+        remote.node.sudo_prefix()
     );
     let look = async {
         remote.pins([file]).await?;
-        Ok::<_, NodeError>(
-            remote.transport.run(&NodeCommand::Inspect(script), remote.timeout).await?.success()?,
-        )
+        let printed = remote.transport.run(&NodeCommand::Inspect(script), remote.timeout).await?.success()?;
+        Ok::<_, NodeError>((printed, remote.config(snapshot.worker).await?.unwrap_or_default()))
     };
-    let printed = match look.await {
-        Ok(printed) => printed,
+    let (printed, config) = match look.await {
+        Ok(read) => read,
         Err(failure) => {
             return (Severity::Error, Topic::Pins, failure.to_string(), "docs/ssh.md has the sudoers lines");
         }
     };
-    let has = |word: &str| printed.lines().any(|line| line == word);
-    let config = StateLoading::read(&printed);
+
     let backends = |loads: Loads| -> BTreeSet<_> {
         snapshot
             .rows
             .keys()
             .map(|row| &row.backend)
-            .filter(|name| config.of(name.as_ref()) == loads)
+            .filter(|name| config.backend(name).map_or(Loads::Unknown, |it| it.loads) == loads)
             .collect()
     };
     let ours = std::path::Path::new(file);
-    let names_it = match &config.file {
+    let names_it = match &config.state_file {
         // Such as /var/run for /run.
         Some(theirs) if theirs != ours && theirs.file_name() == ours.file_name() => {
             let [a, b] = [theirs, ours].map(|path| quote(&path.with_file_name(".").to_string_lossy()));
@@ -307,17 +303,17 @@ async fn pins(remote: &RemoteNode, snapshot: &Snapshot) -> Seen {
         }
         theirs => theirs.as_deref() == Some(ours),
     };
-    let by_variable = config.file.as_ref().is_some_and(|theirs| theirs.to_string_lossy().contains('$'));
+    let by_variable = config.state_file.as_ref().is_some_and(|theirs| theirs.to_string_lossy().contains('$'));
     let warning = |finding: String| (Severity::Warning, Topic::Pins, finding, LINES);
     let (unloaded, unknown) = (backends(Loads::No), backends(Loads::Unknown));
-    if has("unwritable") {
+    if printed.contains("unwritable") {
         (
             Severity::Error,
             Topic::Pins,
             "the state file cannot be replaced".into(),
             "set `sudo = true`; docs/ssh.md has the sudoers lines",
         )
-    } else if has("unreadable") || by_variable || printed.trim().is_empty() {
+    } else if by_variable || config.backends.is_empty() {
         warning(
             "the state file can be written, but the config cannot be read to see that it is loaded".into(),
         )

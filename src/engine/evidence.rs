@@ -1,10 +1,20 @@
 //! The looks at a node on which a verdict rests. Nothing here writes.
 
+use std::collections::BTreeMap;
 use std::{sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 
 use super::Context;
+use crate::{
+    change::Holds,
+    decide::{
+        pins,
+        verdict::{Problem, processes},
+    },
+    model::{Node, Snapshot},
+    node::NodeError,
+};
 use crate::{
     change::{Change, Member},
     decide::{
@@ -92,5 +102,32 @@ pub async fn gather(cx: &Context, id: &ChangeId, member: &Member, mut observatio
         let others = cx.catalog.others(&cx.key(id)).await.map_err(|error| error.to_string())?;
         Ok(unaccounted(pins, &member.node.name, &others.open))
     };
-    Observed { pins: pins.await, observation, in_doubt, in_use: None }
+    Observed { pins: pins.await, observation, in_doubt, in_use: None, beneath: Vec::new() }
+}
+
+/// The ports that the change's pins keep rows from. `None` if the config that the worker has read cannot be seen.
+pub async fn masked_ports(
+    remote: &RemoteNode,
+    holds: &Holds,
+    snapshot: &Snapshot,
+) -> Result<Option<BTreeMap<RowId, u16>>, NodeError> {
+    let Some(config) = remote.config(snapshot.worker).await? else { return Ok(None) };
+    let mut ports = pins::masked_ports(holds, snapshot, &config);
+    if !ports.is_empty() {
+        // A line of the site's own keeps its port with or without a pin.
+        let saved = remote.saved().await?;
+        ports.retain(|row, _| !saved.contains_key(row));
+    }
+    Ok((ports.is_empty() || config.was_read_by(snapshot.worker)).then_some(ports))
+}
+
+/// What is wrong with the inventory's idea of these nodes, by their last reads.
+pub fn odd_processes<'a>(
+    cx: &Context,
+    nodes: impl IntoIterator<Item = &'a Node>,
+) -> BTreeMap<NodeName, Problem> {
+    let read = Vec::from_iter(
+        nodes.into_iter().filter_map(|node| Some((node, cx.fleet.remote(node).worker.last()?))),
+    );
+    processes::problems(&read, cx.inventory().nodes.values())
 }

@@ -6,6 +6,7 @@
 //! for the one verdict. The views get everything through the [`EventSink`].
 
 mod admission;
+mod counters;
 mod departures;
 pub mod doctor;
 mod elsewhere;

@@ -308,6 +308,7 @@ mod tests {
         let mut change = Change::new(ChangeId::adhoc(), inventory.name.clone());
         change.apply(&Record { at: Timestamp::MIN, event: Event::Step { step: step.into() } });
         let inputs = Inputs {
+            configs: &Default::default(),
             site: inventory.site(),
             change: &change,
             others: &[],

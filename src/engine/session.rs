@@ -1,10 +1,12 @@
 //! The time during which this process is the one writer of a change.
 
+use std::collections::BTreeSet;
 use std::{sync::Arc, time::Duration};
 
 use tokio_util::sync::CancellationToken;
 
 use super::{Context, pace::Halt};
+use crate::model::Guard;
 use crate::{
     change::Change,
     journal::{Key, Ledger, StoreError},
@@ -20,6 +22,8 @@ pub struct ChangeSession {
     /// Move only this step's rows: an adhoc step is no reason to enforce unrelated adhoc holds.
     pub only: Latest<Option<StepNo>>,
     pub check_timeout: Latest<Duration>,
+    /// The guards that the move in hand overrides.
+    pub allowed: Latest<BTreeSet<Guard>>,
     /// Ends the waits of everything in the session. One that has to go on after that gets a new one.
     pub halt: Latest<CancellationToken>,
 }
@@ -44,6 +48,7 @@ impl ChangeSession {
             key,
             ledger,
             only: Latest::default(),
+            allowed: Latest::default(),
             check_timeout: Latest::new(check_timeout),
             halt: Latest::new(cx.stop.child_token()),
         })
@@ -51,6 +56,10 @@ impl ChangeSession {
 
     pub fn is_rollout(&self) -> bool {
         self.ledger.holder.doing == HolderRole::Rollout
+    }
+
+    pub fn allows(&self, guard: Guard) -> bool {
+        self.allowed.get().contains(&guard)
     }
 
     pub fn drives(&self, step: StepNo) -> bool {

@@ -7,15 +7,21 @@ use std::{
 };
 
 use futures::future::join_all;
+use tokio::time::Instant;
 
+use super::counters;
 use super::{Context, Refusal, elsewhere, every_word_matches, evidence};
 use crate::{
     change::{Change, Member},
     decide::verdict::{self, Problem, Scope, Verdict, traffic},
     model::{FailedVerify, Node, NodeName, Observation, Outcome, RowFilter, RowId, range, text},
 };
+use crate::{
+    decide::verdict::traffic::Look,
+    model::{Admin, Snapshot},
+    node::{RemoteNode, retry},
+};
 
-const SECOND_LOOK_AFTER: Duration = Duration::from_secs(2);
 const MOST_FAILURES_KEPT: usize = 50;
 
 #[derive(Default)]
@@ -39,17 +45,23 @@ pub struct Verified {
 }
 
 pub async fn verify(cx: &Context, question: &Question) -> Result<Verified, Refusal> {
-    let mut verified = Verified::default();
-    if let Some(change) = &question.change {
-        let change = cx.without_departed(cx.up_to_date(Change::clone(change), &Scope::whole())).await;
+    let on_the_change = async {
+        let change = cx
+            .without_departed(cx.up_to_date(Change::clone(question.change.as_ref()?), &Scope::whole()))
+            .await;
         let steps =
             change.live_steps().filter(|_| question.no_traffic.is_empty()).map(|it| it.step.number).collect();
-        (verified.verdict, verified.elsewhere) =
+        let (verdict, elsewhere) =
             elsewhere::look(cx, &change, steps, of_change(cx, &change, question.holding)).await;
-        verified.change = Some(change);
-    }
-    if !question.no_traffic.is_empty() {
-        of_traffic(cx, &question.no_traffic, &mut verified).await?;
+        Some(Verified { change: Some(change), verdict, elsewhere, ..Verified::default() })
+    };
+    let (verified, on_traffic) =
+        futures::future::join(on_the_change, of_traffic(cx, &question.no_traffic)).await;
+    let (mut verified, on_traffic) = (verified.unwrap_or_default(), on_traffic?);
+    verified.standing_by = on_traffic.standing_by;
+    for (name, problems) in on_traffic.verdict.0 {
+        let all = verified.verdict.0.entry(name).or_default();
+        all.extend(Vec::from_iter(problems.into_iter().filter(|it| !all.contains(it))));
     }
     if let Some(change) = &question.change {
         // Only a courtesy to the next shift; the answer stands without it.
@@ -60,14 +72,30 @@ pub async fn verify(cx: &Context, question: &Question) -> Result<Verified, Refus
 
 async fn of_change(cx: &Context, change: &Change, holding: bool) -> Verdict {
     let judge = async |member: &Member| {
-        let observed =
-            evidence::gather(cx, &change.id, member, cx.fleet.remote(&member.node).look().await).await;
+        let remote = cx.fleet.remote(&member.node);
+        let (seen, old) = counters::look_at_rest(&remote, false).await;
+        let mut observed = evidence::gather(cx, &change.id, member, seen).await;
+        if let Observation::Up(current) = observed.observation.clone() {
+            let kept = traffic::kept_from_clients(&member.holds, &current, |hold| {
+                !change.accepts_persistent_clients(hold)
+            });
+            (observed.observation, observed.beneath) = counters::reached(
+                &remote,
+                &kept,
+                None,
+                Look { current: current.clone(), old },
+                Duration::ZERO,
+            )
+            .await;
+            observed.beneath.extend(old_ports(&remote, member, &current).await);
+        }
         let mut problems = verdict::problems(change, &Scope::whole(), member, &observed);
         problems.extend(change.roll().map(|_| Problem::Rolling));
         problems.extend(holding.then(|| verdict::short_of_holding(change, &member.node.name)).flatten());
         (member.node.name.clone(), problems)
     };
     let mut verdict = Verdict(join_all(change.members.values().map(judge)).await.into_iter().collect());
+    verdict.add(evidence::odd_processes(cx, change.members.values().map(|member| &member.node)));
     // A node that was let go holds nothing either.
     for progress in change.live_steps().filter(|it| holding && !it.turned_back) {
         let gone = progress.forgotten.iter().filter(|node| {
@@ -79,12 +107,30 @@ async fn of_change(cx: &Context, change: &Change, holding: bool) -> Verdict {
     verdict
 }
 
-async fn of_traffic(
-    cx: &Context,
-    words: &[(String, RowFilter)],
-    verified: &mut Verified,
-) -> Result<(), Refusal> {
-    let filter = RowFilter::joined(words.iter().map(|(_, filter)| filter));
+/// A row in MAINT is put right before it returns.
+async fn old_ports(remote: &RemoteNode, member: &Member, snapshot: &Snapshot) -> Vec<Problem> {
+    let has_reloaded =
+        member.reloads > 0 || member.worker.is_some_and(|(worker, _)| worker != snapshot.worker);
+    if !(member.holds() && member.may_have_pins() && has_reloaded) {
+        return Vec::new();
+    }
+    match retry::briefly(remote.timeout, || evidence::masked_ports(remote, &member.holds, snapshot)).await {
+        Ok(ports) => ports
+            .into_iter()
+            .flatten()
+            .filter(|(row, _)| snapshot.rows[row].bits.effective() != Admin::Maint)
+            .map(|(row, port)| Problem::OldPort { row, port })
+            .collect(),
+        Err(error) => vec![Problem::Unknown(error.to_string())],
+    }
+}
+
+async fn of_traffic(cx: &Context, words: &[(String, RowFilter)]) -> Result<Verified, Refusal> {
+    let (filter, mut verified) =
+        (RowFilter::joined(words.iter().map(|(_, filter)| filter)), Verified::default());
+    if words.is_empty() {
+        return Ok(verified);
+    }
     let known = cx.catalog.current(|key| key.fleet == cx.inventory().name).await.unwrap_or_default();
     let changes: Vec<_> =
         known.into_iter().filter_map(|known| known.change.ok()).filter(|change| change.is_open()).collect();
@@ -92,57 +138,56 @@ async fn of_traffic(
     let mut nodes: BTreeMap<_, _> =
         members().map(|member| (member.node.name.clone(), member.node.clone())).collect();
     nodes.extend(cx.inventory().nodes.clone());
+    let selected = |look: &Look| {
+        BTreeSet::from_iter(
+            look.current
+                .rows
+                .iter()
+                .filter(|(id, row)| filter.matches(id, row.address()))
+                .map(|(id, _)| id.clone()),
+        )
+    };
     let judge = async |node: &Node| {
         let remote = cx.fleet.remote(node);
-        let first = remote.look().await;
-        let selected = |seen: &Observation| {
-            BTreeSet::from_iter(
-                seen.snapshot()
-                    .into_iter()
-                    .flat_map(|it| &it.rows)
-                    .filter(|(id, row)| filter.matches(id, row.address()))
-                    .map(|(id, _)| id.clone()),
-            )
-        };
-        let mut last = first.clone();
-        if first.snapshot().is_some_and(|snapshot| traffic::needs_second_look(&selected(&first), snapshot)) {
-            tokio::time::sleep(SECOND_LOOK_AFTER).await;
-            last = remote.look().await;
-        }
-        let (problems, standing_by) = match (&first, &last) {
-            (Observation::Up(earlier), Observation::Up(now)) => {
-                let (mut problems, standing_by) = traffic::of_rows(
-                    &selected(&last),
-                    earlier,
-                    now,
-                    &remote.old_workers(now.worker.pid).await,
-                );
-                problems.extend(verdict::selected_odd_row(&filter, now));
-                (problems, standing_by)
-            }
-            (Observation::Stopped(_), _)
+        let first = match counters::look_at_rest(&remote, true).await {
+            (Observation::Up(current), old) => Look { current, old },
+            (seen @ Observation::Stopped(_), _)
                 if members().any(|member| member.node.name == node.name && member.is_stopped()) =>
             {
-                Default::default()
+                return (seen, Default::default());
             }
-            _ => (
-                vec![Problem::Unknown(last.problem().or(first.problem()).unwrap_or_default().into())],
-                Vec::new(),
-            ),
+            (seen, _) => {
+                return (
+                    seen.clone(),
+                    (vec![Problem::Unknown(seen.problem().unwrap_or_default().into())], Vec::new()),
+                );
+            }
         };
-        (node.name.clone(), last, problems, standing_by)
+        let last = match traffic::needs_second_look(&selected(&first), &first) {
+            true => counters::second_look(&remote, &first, Instant::now()).await,
+            false => Ok(first.clone()),
+        };
+        match last {
+            Ok(last) => {
+                let (mut problems, standing_by) = traffic::of_rows(&selected(&last), &first, &last);
+                problems.extend(verdict::selected_odd_row(&filter, &last.current));
+                (Observation::Up(last.current), (problems, standing_by))
+            }
+            Err(why) => (Observation::Unknown(why.clone()), (vec![Problem::Unknown(why)], Vec::new())),
+        }
     };
     let judged = join_all(nodes.values().map(judge)).await;
-    if judged.iter().all(|(_, _, problems, _)| problems.is_empty()) {
-        every_word_matches(words, judged.iter().map(|(_, seen, ..)| seen))?;
+    if judged.iter().all(|(_, (problems, _))| problems.is_empty()) {
+        every_word_matches(words, judged.iter().map(|(seen, _)| seen))?;
     }
-    for (name, _, problems, standing_by) in judged {
+    for (name, (_, (problems, standing_by))) in nodes.keys().zip(judged) {
         verified.standing_by.extend((!standing_by.is_empty()).then(|| (name.clone(), standing_by)));
-        let all = verified.verdict.0.entry(name).or_default();
-        all.extend(problems);
-        all.dedup();
+        verified.verdict.0.insert(name.clone(), problems);
     }
-    Ok(())
+    verified.verdict.add(evidence::odd_processes(cx, nodes.values()));
+    let unlisted = Problem::Unknown("the list of pods is old or incomplete, so others may be serving".into());
+    verified.verdict.add("discovery".parse().ok().zip(cx.inventory().may_lack_pods().then_some(unlisted)));
+    Ok(verified)
 }
 
 async fn leave_word(cx: &Context, change: &Change, verdict: &Verdict) -> Result<(), Refusal> {

@@ -1,8 +1,11 @@
 //! The master socket: the only view of old workers, and the earliest sign of a reload.
 
+use jiff::Timestamp;
+
 use std::time::Duration;
 
 use super::{ProtocolError, Reader, Writer, frame::Framed, parse};
+use crate::model::{Command, Snapshot};
 use crate::model::{Processes, RowId, Stat};
 
 pub struct Master {
@@ -37,7 +40,7 @@ impl Master {
             // A worker that is exiting stops answering a moment before it leaves the list.
             for tries_left in (0..4).rev() {
                 match parse::stat(&self.ask(&format!("@!{pid} show stat")).await?) {
-                    Ok(stat) => stats.push(stat),
+                    Ok(stat) => stats.push(Stat { pid, ..stat }),
                     Err(_) if !self.processes().await?.old_workers.contains(&pid) => {}
                     Err(error) if tries_left == 0 => return Err(error),
                     Err(_) => {
@@ -49,6 +52,22 @@ impl Master {
             }
         }
         Ok(stats)
+    }
+
+    /// All of one old worker, after `commands`. It takes them only during `grace`. `None` if it has gone.
+    pub async fn on_old_worker(
+        &mut self,
+        pid: u32,
+        commands: &[Command],
+        at: Timestamp,
+    ) -> Result<Option<Snapshot>, ProtocolError> {
+        let reads = ["show servers state", "show stat", "show info float"].map(String::from);
+        let lines = String::from_iter(
+            commands.iter().map(Command::to_string).chain(reads).map(|line| format!("@!{pid} {line}\n")),
+        );
+        let replies = self.framed.exchange(&lines, commands.len() + 3).await?;
+        let [.., state, stat, info] = &replies[..] else { return Ok(None) };
+        Ok(parse::info(info).and_then(|info| parse::snapshot(at, info, true, state, stat)).ok())
     }
 
     /// Old workers refuse `shutdown sessions server`, so their sessions are ended one by one.

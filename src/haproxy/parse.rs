@@ -16,6 +16,7 @@ use crate::model::{
     Admin, AdminBits, Agent, AgentWord, Check, Frontend, Health, Load, OddRow, Oddity, Processes, ProxyName,
     Row, RowId, Snapshot, Stat, Worker,
 };
+use crate::model::{DnsName, Weighting};
 
 fn garbled(command: &'static str, why: impl AsRef<str>) -> ProtocolError {
     ProtocolError::Garbled { command, why: why.as_ref().chars().take(160).collect() }
@@ -33,14 +34,25 @@ pub struct Info {
     pub uptime: Duration,
     pub version: String,
     pub stopping: bool,
+    pub logs_received: u64,
+    pub process: (u32, u32),
 }
 
 pub fn info(reply: &str) -> Result<Info, ProtocolError> {
-    let mut values = [None; 5];
+    let mut values = [None; 8];
     for (key, value) in reply.lines().filter_map(|line| line.split_once(':')) {
-        if let Some(at) = ["Pid", "Stopping", "Version", "Uptime_sec", "Start_time_sec"]
-            .iter()
-            .position(|name| *name == key)
+        if let Some(at) = [
+            "Pid",
+            "Stopping",
+            "Version",
+            "Uptime_sec",
+            "Start_time_sec",
+            "CumRecvLogs",
+            "Process_num",
+            "Nbproc",
+        ]
+        .iter()
+        .position(|name| *name == key)
         {
             values[at] = Some(value.trim());
         }
@@ -53,6 +65,8 @@ pub fn info(reply: &str) -> Result<Info, ProtocolError> {
             stopping: values[1]? != "0",
             version: values[2]?.into(),
             uptime: seconds(values[3])?,
+            logs_received: values[5].and_then(|it| it.parse().ok()).unwrap_or(0),
+            process: [6, 7].map(|at| values[at].and_then(|it| it.parse().ok()).unwrap_or(1)).into(),
         })
     };
     parsed().ok_or_else(|| garbled("show info", message(reply)))
@@ -102,7 +116,7 @@ fn stat_with(reader: &mut Csv, reply: &str) -> Result<Stat, ProtocolError> {
 
     let optional = |name: &str| header.iter().position(|column| *column == name);
     let (last_agent, errors) = (optional("agent_status"), ["hrsp_5xx", "econ", "eresp"].map(optional));
-    let algorithm = optional("algo");
+    let [algorithm, last_change, effective, given] = ["algo", "lastchg", "weight", "uweight"].map(optional);
 
     let mut stat = Stat::default();
     let mut statuses = BTreeMap::<String, Arc<str>>::new();
@@ -133,13 +147,20 @@ fn stat_with(reader: &mut Csv, reply: &str) -> Result<Stat, ProtocolError> {
             }
             ("1", Ok(proxy)) => {
                 // A backend follows its servers. A hash may be static too, which this column does not tell.
-                if algorithm.is_some_and(|at| &line[at] == "static-rr") {
+                let weighting = match algorithm.map(|at| &line[at]) {
+                    Some("static-rr") => Some(Weighting::Static),
+                    Some("first") => Some(Weighting::First),
+                    Some("leastconn") => Some(Weighting::Connections),
+                    _ => None,
+                };
+                if let Some(weighting) = weighting {
                     let servers = stat
                         .rows
                         .range_mut(RowId::first_of(&proxy)..)
                         .take_while(|(id, _)| id.backend == proxy);
-                    servers.for_each(|(_, row)| row.fixed_weight = true);
+                    servers.for_each(|(_, row)| row.weighting = weighting);
                 }
+                stat.unpublished.extend(line[status].ends_with("(UNPUB)").then(|| proxy.clone()));
                 let total = responses.map(counter).into_iter().fold(0, u64::saturating_add);
                 stat.backends.insert(
                     proxy,
@@ -168,9 +189,16 @@ fn stat_with(reader: &mut Csv, reply: &str) -> Result<Stat, ProtocolError> {
                         .entry(line[status].into())
                         .or_insert_with(|| line[status].into())
                         .clone(),
-                    weight: 0,
+                    weight: effective.map_or(0, small),
                     configured_weight: 0,
-                    fixed_weight: false,
+                    weighting: if effective.zip(given).is_some_and(|(a, b)| line[a] != line[b]) {
+                        Weighting::Static
+                    } else {
+                        Weighting::Requests
+                    },
+                    place: stat.rows.len() as u32,
+                    name: None,
+                    unchanged_for: Duration::from_secs(last_change.map_or(0, counter)),
                     backup: &line[bck] == "1",
                     tracks: Some(&line[tracked])
                         .filter(|name| !name.is_empty())
@@ -231,7 +259,7 @@ pub fn own_states(reply: &str) -> Result<BTreeMap<RowId, Admin>, ProtocolError> 
     Ok(state_lines(reply, ["srv_admin_state"])?.into_iter().filter_map(own).collect())
 }
 
-const STATE_COLUMNS: [&str; 8] = [
+const STATE_COLUMNS: [&str; 10] = [
     "srv_addr",
     "srv_port",
     "srv_op_state",
@@ -240,15 +268,27 @@ const STATE_COLUMNS: [&str; 8] = [
     "srv_iweight",
     "srv_check_state",
     "srv_agent_state",
+    "srv_fqdn",
+    "srvrecord",
 ];
 
-fn with_state(row: Row, fields: [&str; 8]) -> Option<Row> {
-    let [ip, port, health, admin, weight, configured_weight, check, agent] = fields;
-    // In both of the last columns 0x02 is "configured" and 0x04 "enabled".
+fn with_state(row: Row, fields: [&str; 10]) -> Option<Row> {
+    let [ip, port, health, admin, weight, configured_weight, check, agent, host, record] = fields;
+    let [host, srv_record] = [host, record].map(|name| (name != "-").then(|| name.to_owned()));
+    // In both of these columns 0x02 is "configured" and 0x04 "enabled".
     let (check, agent) = (check.parse::<u32>().ok()? & 0x06, agent.parse::<u32>().ok()? & 0x06);
+    // A static backend shows a weight from the state file, and balances by the one in `show stat`. Those two
+    // also differ in a slow start, which is over once the server is up.
+    let weighting = match row.weighting {
+        _ if srv_record.is_some() => Weighting::SrvRecord,
+        Weighting::Static if health != "2" && weight.parse() != Ok(row.weight) => Weighting::Requests,
+        shown => shown,
+    };
     Some(Row {
         bits: AdminBits(admin.parse().ok()?),
-        weight: weight.parse().ok()?,
+        weight: if weighting == Weighting::Static { row.weight } else { weight.parse().ok()? },
+        weighting,
+        name: (host.is_some() || srv_record.is_some()).then(|| DnsName { host, srv_record }.into()),
         configured_weight: configured_weight.parse().ok()?,
         ip: ip.parse().ok(),
         // A port that is an offset from the client's, such as `:-1000`, is shown with its sign or wrapped.
@@ -276,7 +316,12 @@ pub fn rows_as_in(snapshot: &Snapshot, reply: &str) -> Option<usize> {
     let mut same = 0;
     for (id, fields) in state_lines(reply, STATE_COLUMNS).ok()? {
         match snapshot.rows.get(&id) {
-            Some(row) if with_state(row.clone(), fields).as_ref() == Some(row) => same += 1,
+            Some(row)
+                if fields[4].parse() == Ok(row.weight)
+                    && with_state(row.clone(), fields).as_ref() == Some(row) =>
+            {
+                same += 1
+            }
             None if snapshot.odd_rows.iter().any(|odd| odd.is(&id)) => {}
             _ => return None,
         }
@@ -292,7 +337,7 @@ pub fn snapshot(
     state: &str,
     stat_reply: &str,
 ) -> Result<Snapshot, ProtocolError> {
-    let Stat { rows: mut unjoined, mut odd_rows, backends, frontends } = stat(stat_reply)?;
+    let Stat { rows: mut unjoined, mut odd_rows, backends, frontends, unpublished, .. } = stat(stat_reply)?;
     let mut set_aside = |id: &RowId, why| {
         odd_rows.push(OddRow { backend: id.backend.to_string(), server: id.server.to_string(), why })
     };
@@ -307,7 +352,7 @@ pub fn snapshot(
         }
     }
     unjoined.keys().for_each(|id| set_aside(id, Oddity::Disputed));
-    let Info { worker, uptime, version, .. } = info;
+    let Info { worker, uptime, version, logs_received, process, .. } = info;
     Ok(Snapshot {
         at,
         worker,
@@ -318,6 +363,9 @@ pub fn snapshot(
         odd_rows,
         backends,
         frontends,
+        unpublished,
+        logs_received,
+        process,
         is_partly_old: false,
     })
 }

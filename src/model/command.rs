@@ -13,6 +13,7 @@ pub enum Command {
     SetState(RowId, Admin),
     /// Makes a server earn its way up through passed checks.
     MarkDown(RowId),
+    MarkUp(RowId),
     /// The same, until its agent says `up`.
     MarkAgentDown(RowId),
     SetWeight(RowId, u32),
@@ -30,6 +31,7 @@ impl fmt::Display for Command {
         match self {
             Self::SetState(row, state) => write!(f, "set server {row} state {state}"),
             Self::MarkDown(row) => write!(f, "set server {row} health down"),
+            Self::MarkUp(row) => write!(f, "set server {row} health up"),
             Self::MarkAgentDown(row) => write!(f, "set server {row} agent down"),
             Self::SetWeight(row, weight) => write!(f, "set server {row} weight {weight}"),
             Self::SetAddress(row, to) => write!(f, "set server {row} addr {} port {}", to.ip(), to.port()),

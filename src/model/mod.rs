@@ -3,6 +3,7 @@
 mod argv;
 mod clock;
 mod command;
+mod config;
 mod diagnosis;
 mod event;
 mod filter;
@@ -27,6 +28,7 @@ mod weight;
 pub use argv::Argv;
 pub use clock::Clock;
 pub use command::{CLI_TIMEOUT, Command, Reply};
+pub use config::{BackendConfig, Config, Loads, ServerConfig};
 pub use diagnosis::{Diagnosis, Severity, Topic};
 pub use event::{
     Cause, Closure, Doubt, Event, FailedVerify, Holder, HolderRole, Milestone, Notice, Outcome, Part, Record,
@@ -39,14 +41,14 @@ pub(crate) use keyword::{keyword, serde_as_text};
 pub use name::{ChangeId, FleetName, Host, NodeName, ProxyName, Role, RowId, ServerName, Zone};
 pub use node::{Hook, Node, Socket, Via};
 pub use operator::{Control, Touch};
-pub use pin::{Pin, Pins};
+pub use pin::{LetGo, Pin, Pins, Saved, StartsAs};
 pub use policy::{Gates, Guards, Hooks, Shutdown};
 pub use processes::{ProcessList, Processes};
 pub use quantity::{Amount, Period, WaveSizes};
 pub use roll::{Roll, RollKind, RunEnd, RunMark, Target};
 pub use row::{
-    Admin, AdminBits, Agent, AgentWord, Check, Frontend, Health, Load, Observation, OddRow, Oddity, Row,
-    RowCondition, Snapshot, Stat, Worker, release_of,
+    Admin, AdminBits, Agent, AgentWord, Check, DnsName, Frontend, Health, Load, Observation, OddRow, Oddity,
+    Row, RowCondition, Snapshot, Stat, Weighting, Worker, release_of,
 };
 pub use settings::{RowSettings, RuntimeState};
 pub use step::{Ask, Guard, Options, Stage, Step, StepKind, StepNo};

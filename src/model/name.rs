@@ -86,6 +86,12 @@ impl Default for Role {
     }
 }
 
+impl Default for Zone {
+    fn default() -> Self {
+        Self("default".into())
+    }
+}
+
 impl From<&NodeName> for Host {
     fn from(name: &NodeName) -> Self {
         Self(name.0.clone())

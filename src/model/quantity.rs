@@ -65,6 +65,14 @@ impl Amount {
             Self::Percent(share) => (total as f64 * share / 100.0).ceil() as usize,
         }
     }
+
+    /// How many of `total` have to stay. A share of less than all lets at least one of several go.
+    pub fn to_stay_of(self, total: usize) -> usize {
+        match self {
+            Self::Percent(share) if share < 100.0 && total > 1 => self.of(total).min(total - 1),
+            _ => self.of(total),
+        }
+    }
 }
 
 impl FromStr for Amount {

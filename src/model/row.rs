@@ -104,6 +104,44 @@ pub struct Check {
     pub fall: u32,
 }
 
+/// What a row's weight does.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Weighting {
+    /// It sets the share of the requests, as far as is known.
+    Requests,
+    /// `leastconn`: the share of the open connections.
+    Connections,
+    /// The backend takes only all of the weight or none.
+    Static,
+    /// `balance first` asks only whether it is 0.
+    First,
+    /// Each answer from DNS sets it again.
+    SrvRecord,
+}
+
+impl Weighting {
+    /// Why a weight other than the configured one would do nothing, if so.
+    pub fn objection(self, weight: u32) -> Option<&'static str> {
+        match self {
+            Self::SrvRecord => Some("its SRV record sets the weight again"),
+            Self::Static if weight > 0 => {
+                Some("its backend balances statically, and takes only all of the weight or none")
+            }
+            Self::First if weight > 0 => {
+                Some("its backend has `balance first`, which ignores any weight but 0")
+            }
+            _ => None,
+        }
+    }
+}
+
+/// The name from which a row has its address.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct DnsName {
+    pub host: Option<String>,
+    pub srv_record: Option<String>,
+}
+
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Row {
     pub bits: AdminBits,
@@ -112,8 +150,9 @@ pub struct Row {
     pub status: Arc<str>,
     pub weight: u32,
     pub configured_weight: u32,
-    /// Its backend is known to take only all of the weight or none.
-    pub fixed_weight: bool,
+    pub weighting: Weighting,
+    /// Where it comes in the config, among the rows of one read.
+    pub place: u32,
     pub backup: bool,
     pub tracks: Option<RowId>,
     pub check: Option<Check>,
@@ -121,6 +160,7 @@ pub struct Row {
     pub check_off: bool,
     pub agent: Agent,
     pub agent_word: AgentWord,
+    pub name: Option<Arc<DnsName>>,
     pub ip: Option<IpAddr>,
     pub port: u16,
     /// Open and queued sessions.
@@ -128,7 +168,9 @@ pub struct Row {
     pub total_sessions: u64,
     /// Its 5xx responses, failed connections and broken responses since the worker started.
     pub errors: u64,
+    /// Since its last session, and since its state or health last changed. Both count the clock's whole seconds.
     pub idle_for: Option<Duration>,
+    pub unchanged_for: Duration,
     /// Sessions in the last second.
     pub rate: u64,
 }
@@ -143,6 +185,16 @@ impl Row {
             && self.check.is_none_or(|check| {
                 check.last_passed == Some(true) && (check.score > check.rise || check.fall == 1)
             })
+    }
+
+    /// Whether its last check has failed.
+    pub fn has_failed(&self) -> bool {
+        self.check.is_some_and(|check| check.last_passed == Some(false))
+    }
+
+    /// Whether it has had a session within about that long.
+    pub fn was_used_within(&self, length: Duration) -> bool {
+        self.idle_for.is_some_and(|idle| idle <= length)
     }
 
     /// Where its requests go.
@@ -251,6 +303,9 @@ impl std::fmt::Display for OddRow {
 /// `show stat`. Its rows lack what only `show servers state` knows.
 #[derive(Debug, Default)]
 pub struct Stat {
+    /// Of an old worker.
+    pub pid: u32,
+    pub unpublished: Vec<ProxyName>,
     pub rows: BTreeMap<RowId, Row>,
     pub odd_rows: Vec<OddRow>,
     pub backends: BTreeMap<ProxyName, Load>,
@@ -270,6 +325,12 @@ pub struct Snapshot {
     pub odd_rows: Vec<OddRow>,
     pub backends: BTreeMap<ProxyName, Load>,
     pub frontends: BTreeMap<ProxyName, Frontend>,
+    /// Backends that `unpublish backend` keeps traffic from.
+    pub unpublished: Vec<ProxyName>,
+    /// By `log-forward` sections, whose clients are in no frontend's row.
+    pub logs_received: u64,
+    /// With `nbproc`: the process's number from 1, and how many there are.
+    pub process: (u32, u32),
     /// Only some backends were read at that time, and the rest earlier. No plan or verdict rests on it.
     pub is_partly_old: bool,
 }
@@ -295,6 +356,11 @@ impl Snapshot {
         const LONGEST: usize = 16;
         let tracked = |(_, row): &(&RowId, &Row)| self.rows.get_key_value(row.tracks.as_ref()?);
         std::iter::successors(self.rows.get_key_value(id), tracked).take(LONGEST)
+    }
+
+    /// Whether the row has been as it is for longer than the worker has run, and so is as a state file has it.
+    pub fn has_loaded(&self, row: &Row) -> bool {
+        row.unchanged_for > self.uptime + Duration::from_secs(2)
     }
 
     /// Major and minor version.

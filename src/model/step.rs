@@ -50,6 +50,9 @@ keyword!(Guard {
     MinServers = "min-servers",
     ZeroWeight = "zero-weight",
     DifferentMachines = "different-machines",
+FailingCheck = "failing-check",
+LosesState = "loses-state",
+PersistentClients = "persistent-clients",
 });
 
 /// A step's place in its change, from 1.
@@ -115,6 +118,7 @@ pub struct Options {
 }
 
 impl Options {
+    pub const CHECK_TIMEOUT: Period = Period::secs(30);
     pub const SHUTDOWN_WAIT: Period = Period::secs(600);
     /// For a way back, which goes on past every node that fails.
     pub const ANY_FAILURES: usize = u32::MAX as usize;
@@ -144,7 +148,7 @@ impl Default for Options {
             max_failures: 0,
             wait: None,
             cut_sessions: false,
-            check_timeout: Period::secs(30),
+            check_timeout: Self::CHECK_TIMEOUT,
             gates: Vec::new(),
             gate_queries: Vec::new(),
             gate_timeout: Period::secs(300),

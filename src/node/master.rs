@@ -3,6 +3,7 @@
 use tracing::Instrument;
 
 use super::{NodeError, RemoteNode, retry, span};
+use crate::model::{Command, Snapshot};
 use crate::{
     decide::idle::OldWorkers,
     haproxy::Master,
@@ -68,6 +69,55 @@ impl RemoteNode {
                 Ok(None) | Err(_) => OldWorkers::Unknowable,
             },
         }
+    }
+
+    /// Whether the process list shows a reload under way: a process that is to take over from the worker, or
+    /// an old one that may still take requests and cannot be asked. `None` if the look was cut off.
+    pub async fn is_changing_workers(&self, seen: &Snapshot) -> Option<bool> {
+        if !self.node.has_shell() {
+            return Some(false);
+        }
+        let running = match self.processes().await {
+            Ok(running) => running,
+            Err(error) => return (!error.may_pass()).then_some(false),
+        };
+        if running.is_being_replaced(seen.worker.pid, seen.release()) {
+            return Some(true);
+        }
+        if self.node.master_socket.is_some()
+            || running.relatives(seen.worker.pid).is_none_or(|(_, old)| old.is_empty())
+        {
+            return Some(false);
+        }
+        match self.config(seen.worker).await {
+            Ok(config) => {
+                Some(config.is_some_and(|it| seen.uptime < it.grace.saturating_add(it.close_spread)))
+            }
+            Err(error) => (!error.may_pass()).then_some(false),
+        }
+    }
+
+    /// Gives each old worker that still accepts clients the commands that `decide` has for it. Returns
+    /// whether there is such a worker.
+    pub async fn steer_old_workers(
+        &self,
+        _: &Permit<'_>,
+        current: &Snapshot,
+        decide: impl Fn(&Snapshot) -> Vec<Command>,
+    ) -> Result<bool, NodeError> {
+        let Some(mut master) = self.master().await? else { return Ok(false) };
+        let steer = async {
+            let mut listening = master.old_workers(Some(current.worker.pid)).await?;
+            listening.retain(|stat| stat.frontends.values().any(|frontend| frontend.open));
+            for Stat { pid, .. } in &listening {
+                let commands = master.on_old_worker(*pid, &[], current.at).await?.map(|old| decide(&old));
+                if let Some(commands) = commands.filter(|it| !it.is_empty()) {
+                    master.on_old_worker(*pid, &commands, current.at).await?;
+                }
+            }
+            Ok(!listening.is_empty())
+        };
+        steer.instrument(span(&self.node)).await
     }
 
     pub async fn cut_old_sessions(&self, _: &Permit<'_>, rows: &[RowId]) -> Result<(), NodeError> {

@@ -11,6 +11,7 @@ mod worker;
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
+use crate::model::{Config, Worker};
 use crate::{
     events::EventSink,
     journal::Permit,
@@ -30,6 +31,8 @@ pub struct RemoteNode {
     pub worker: WorkerConnection,
     /// By path, as last seen.
     state_files: tokio::sync::Mutex<BTreeMap<String, state_file::StateFile>>,
+    /// As it was when that worker was first asked about.
+    config: tokio::sync::Mutex<Option<(Worker, Option<Arc<Config>>)>>,
 }
 
 /// A write that did not get its answer.
@@ -65,7 +68,7 @@ impl RemoteNode {
         timeout: Duration,
     ) -> Self {
         let worker = WorkerConnection::new(node.clone(), transport.clone(), sink, timeout);
-        Self { node, transport, timeout, worker, state_files: Default::default() }
+        Self { node, transport, timeout, worker, state_files: Default::default(), config: Default::default() }
     }
 
     /// A read with brief retries, as a result for people.
@@ -92,6 +95,17 @@ impl RemoteNode {
         let listed = self.run(&NodeCommand::ListProcesses, self.timeout * 2).await?.success();
         let listed = listed.map_err(|error| NodeError::NoProcessList(error.to_string()))?;
         ProcessList::parse(&listed).map_err(|error| NodeError::NoProcessList(error.0))
+    }
+
+    /// What the worker's config files say. `None` where the login user cannot find or read them.
+    pub async fn config(&self, worker: Worker) -> Result<Option<Arc<Config>>, NodeError> {
+        let mut known = self.config.lock().await;
+        if known.as_ref().is_none_or(|(of, _)| *of != worker) && self.node.has_shell() {
+            let printed =
+                self.run(&NodeCommand::ReadConfig { pid: worker.pid }, self.timeout * 2).await?.stdout;
+            *known = Some((worker, crate::haproxy::config::read(&printed).map(Arc::new)));
+        }
+        Ok(known.as_ref().and_then(|(_, config)| config.clone()))
     }
 
     /// How long ago the machine booted, if it will say.

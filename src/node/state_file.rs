@@ -3,7 +3,10 @@
 //! A file is edited here and swapped in on the node only if it has not changed meanwhile, so
 //! two changes cannot lose each other's lines.
 
+use std::collections::BTreeSet;
+
 use super::{MayLand, NodeError, RemoteNode, WriteError, retry};
+use crate::model::Saved;
 use crate::{
     haproxy::state_file,
     journal::Permit,
@@ -81,6 +84,25 @@ impl RemoteNode {
             self.state_files.lock().await.insert(path.clone(), file);
         }
         Ok(pins)
+    }
+
+    /// The site's own lines in the node's state file, read now.
+    pub async fn saved(&self) -> Result<Saved, NodeError> {
+        self.look_into(state_file::saved_in).await
+    }
+
+    /// The rows that any line of it names.
+    pub async fn rows_with_lines(&self) -> Result<BTreeSet<RowId>, NodeError> {
+        self.look_into(state_file::rows_in).await
+    }
+
+    async fn look_into<T: Default>(&self, read: fn(&str) -> Result<T, Invalid>) -> Result<T, NodeError> {
+        let Some(path) = &self.node.state_file else { return Ok(T::default()) };
+        // HAProxy ignores a file that cannot be understood.
+        match self.read_state_file(path).await {
+            Err(NodeError::Pins(_)) => Ok(T::default()),
+            file => Ok(read(&file?.text).unwrap_or_default()),
+        }
     }
 
     /// Brings `change`'s pins in the file in line with `pins`. Returns whether that took an edit.

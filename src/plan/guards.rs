@@ -11,6 +11,7 @@ use super::{
     Proposal, Site, announced,
     traffic::{self, percent},
 };
+use crate::model::{Config, Row, Snapshot};
 use crate::{
     change::Change,
     model::{
@@ -18,6 +19,9 @@ use crate::{
         Weight, range, text,
     },
 };
+
+/// A server that is given a weight is taken to have had at least this share, so that a canary can begin at 0.
+const SMALL_SHARE: f64 = 0.025;
 
 /// One objection, with all the nodes that it holds for.
 #[derive(Debug, Clone, PartialEq, Serialize)]
@@ -78,6 +82,19 @@ impl Findings {
             .map(|it| (&it.row, f64::from(it.before.share) / 100.0))
             .collect();
         let overlay = proposal.overlay();
+        // A database's primary fails the replicas' check, and is not one of them.
+        let passing = BTreeMap::from_iter(
+            snapshot
+                .rows
+                .iter()
+                .filter(|(_, row)| row.check.is_some() && row.usable())
+                .map(|(id, row)| (row.address(), &id.backend)),
+        );
+        let is_in_another_role = |id: &RowId, row: &Row| {
+            row.has_failed()
+                && !row.usable()
+                && passing.get(&row.address()).is_some_and(|it| **it != id.backend)
+        };
         for shift in traffic::shifts(snapshot, &overlay) {
             let traffic::Shift { backend, before, after, rows } = &shift;
             if after.shares.is_empty() && !Glob::any(&limits.may_empty, backend) {
@@ -88,13 +105,17 @@ impl Findings {
             // Servers that somebody has taken out are not counted; those that are down are.
             let in_service = rows
                 .iter()
-                .filter(|(_, row)| !row.backup && !row.bits.unresolved() && row.weight > 0)
+                .filter(|(id, row)| {
+                    !row.backup && !row.bits.unresolved() && row.weight > 0 && !is_in_another_role(id, row)
+                })
                 .filter(|(id, row)| {
                     row.bits.effective() == Admin::Ready || announced::is_being_rolled(id, row, node, others)
                 })
                 .count();
-            let (left, needed) =
-                (if after.backups { 0 } else { after.shares.len() }, limits.min_servers_up.of(in_service));
+            let (left, needed) = (
+                if after.backups { 0 } else { after.shares.len() },
+                limits.min_servers_up.to_stay_of(in_service),
+            );
             if proposal.under_command && forward && left < needed && !Glob::any(&limits.may_empty, backend) {
                 self.add(
                     Guard::MinServers,
@@ -121,6 +142,7 @@ impl Findings {
                     } else {
                         usual
                     };
+                    let usual = if overlay.weights.contains_key(id) { usual.max(SMALL_SHARE) } else { usual };
                     Some((
                         &id.server,
                         usual.max(had.get(id).copied().unwrap_or(0.0)),
@@ -139,9 +161,7 @@ impl Findings {
                 self.add(Guard::Concentration, detail, node);
             }
         }
-        for (Intent { row: id, to: asked, .. }, row, to) in
-            proposal.weights().filter(|(_, row, to)| forward && row.weight != *to)
-        {
+        for (Intent { row: id, to: asked, .. }, row, to) in proposal.weights().filter(|_| forward) {
             if to == 0 && matches!(asked, Value::Weight(Weight::Share(1..))) {
                 self.add(
                     Guard::ZeroWeight,
@@ -149,7 +169,7 @@ impl Findings {
                     node,
                 );
             }
-            if row.agent == Agent::Enabled {
+            if row.agent == Agent::Enabled && (row.weight != to || to != row.configured_weight) {
                 self.add(
                     Guard::AgentManaged,
                     format!("{id} has an agent check that could undo the write"),
@@ -170,6 +190,40 @@ impl Findings {
             }
             if lifts && row.bits.own() == Admin::Maint && row.bits.config_disabled() {
                 self.add(Guard::ConfigDisabled, format!("{} is disabled in the config", intent.row), node);
+            }
+        }
+    }
+
+    /// What a restart of the node would lose that its return cannot put back. The rows `with_lines` in its state
+    /// file have their ports from there.
+    pub fn check_restart(
+        &mut self,
+        node: &NodeName,
+        snapshot: &Snapshot,
+        config: Option<&Config>,
+        with_lines: &BTreeSet<RowId>,
+    ) {
+        let mut lost = |detail| self.add(Guard::LosesState, detail, node);
+        snapshot
+            .unpublished
+            .iter()
+            .for_each(|backend| lost(format!("{backend} is unpublished, and would take traffic again")));
+        // An edit that waits for the restart is meant to change things.
+        let Some(config) = config.filter(|config| config.was_read_by(snapshot.worker)) else { return };
+        for (id, row) in &snapshot.rows {
+            let Some(backend) = config.backend(&id.backend).filter(|it| !it.is_conditional) else { continue };
+            match (backend.servers.get(id.server.as_ref()), row.address()) {
+                (None, _) => lost(format!("{id} is not in the config, and would be gone")),
+                (Some(server), Some(at)) if !row.bits.config_disabled() => {
+                    let has_moved = server.ip.is_some_and(|ip| ip != at.ip())
+                        || (server.port.is_some_and(|port| port != at.port()) && !with_lines.contains(id));
+                    has_moved.then(|| {
+                        lost(format!(
+                            "{id} has been moved to {at}, and would go back to the config's address"
+                        ))
+                    });
+                }
+                _ => {}
             }
         }
     }
@@ -198,7 +252,7 @@ impl Findings {
             let left =
                 all.iter().copied().filter(serving).filter(|node| !gone.contains_key(&node.name)).count();
             let now = left + going.iter().copied().filter(serving).count();
-            let (total, needed) = (all.len(), site.guards.min_nodes_up.of(all.len()));
+            let (total, needed) = (all.len(), site.guards.min_nodes_up.to_stay_of(all.len()));
             load.push(match left {
                 0 => format!("{role}: no node is left serving"),
                 _ => format!(

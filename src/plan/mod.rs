@@ -18,6 +18,7 @@ use std::{
 use guards::{Finding, Findings};
 use serde::Serialize;
 
+use crate::model::Config;
 use crate::{
     change::{
         Change,
@@ -67,7 +68,7 @@ pub struct TrafficShift {
     pub backend: crate::model::ProxyName,
     pub before: String,
     pub after: String,
-    /// Several backups take over, and the runtime API cannot tell whether all do or the first.
+    /// Several backups take over, and the config cannot be read to tell whether all do or the first.
     pub uncertain: bool,
     pub nodes: Vec<NodeName>,
 }
@@ -105,6 +106,8 @@ pub struct Inputs<'a> {
     pub change: &'a Change,
     pub others: &'a [Arc<Change>],
     pub observations: &'a BTreeMap<NodeName, Observation>,
+    /// Those that have been read. One may stand for all the nodes of its role and zone.
+    pub configs: &'a BTreeMap<NodeName, Arc<Config>>,
     pub unreachable: BTreeMap<NodeName, String>,
     /// Whether the run also keeps the holds of earlier steps in place.
     pub holds_everything: bool,
@@ -178,12 +181,12 @@ impl Plan {
             for traffic::Shift { backend, before, after, .. } in
                 traffic::shifts(proposal.snapshot, &proposal.overlay())
             {
-                let uncertain = after.backups && after.shares.len() > 1;
+                let all_backups =
+                    inputs.configs.get(*node).and_then(|it| it.backend(backend)).map(|it| it.all_backups);
+                let uncertain = all_backups.is_none() && after.backups && after.shares.len() > 1;
+                let (before, after) = (before.shown(all_backups), after.shown(all_backups));
                 if before != after {
-                    shifts
-                        .entry((backend, before.to_string(), after.to_string(), uncertain))
-                        .or_default()
-                        .push((*node).clone());
+                    shifts.entry((backend, before, after, uncertain)).or_default().push((*node).clone());
                 }
             }
         }

@@ -41,6 +41,7 @@ impl<'a> Proposal<'a> {
 
     pub(super) fn overlay(&self) -> Overlay<'_> {
         Overlay {
+            failing: self.states().filter(|it| it.before.failing).map(|it| &it.row).collect(),
             states: self.states().map(|intent| (&intent.row, intent.to.admin())).collect(),
             weights: self.weights().map(|(intent, _, weight)| (&intent.row, weight)).collect(),
         }

@@ -53,8 +53,7 @@ pub fn of<'a>(
             let others_serve =
                 || snapshot.backend(&id.backend).any(|(_, other)| other.usable() && !other.backup);
             let why = match points.iter().any(|it| it.row == *id) {
-                false if row.fixed_weight => "the backend balances statically",
-                false => "the weight is 1 or 0",
+                false => row.weighting.objection(1).unwrap_or("the weight is 1 or 0"),
                 true if row.backup => continue,
                 true if !others_serve() => {
                     "no other active server shares the backend; there, the waves are the ramp"

@@ -1,9 +1,11 @@
 //! Who gets each backend's requests, now and after a set of moves.
 
 use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 
 use serde::Serialize;
 
+use crate::model::Weighting;
 use crate::model::{Admin, ProxyName, Row, RowId, ServerName, Snapshot, text};
 
 /// States and weights that rows are about to be given.
@@ -11,6 +13,8 @@ use crate::model::{Admin, ProxyName, Row, RowId, ServerName, Snapshot, text};
 pub struct Overlay<'a> {
     pub states: BTreeMap<&'a RowId, Admin>,
     pub weights: BTreeMap<&'a RowId, u32>,
+    /// Rows whose checks failed before they were taken out.
+    pub failing: BTreeSet<&'a RowId>,
 }
 
 impl Overlay<'_> {
@@ -23,12 +27,30 @@ impl Overlay<'_> {
 pub struct Split {
     /// Each usable server's share, from 0 to 1.
     pub shares: Vec<(ServerName, f64)>,
-    /// No active server is usable. The runtime API does not say whether `option allbackups` is
-    /// set; without it the first backup takes everything.
+    /// No active server is usable.
     pub backups: bool,
+    /// The one that comes first in the config.
+    #[serde(skip)]
+    first: Option<ServerName>,
+    /// `balance first`.
+    #[serde(skip)]
+    fills_in_order: bool,
 }
 
 impl Split {
+    /// As the plan shows it. The runtime API does not say whether a backend has `option allbackups`, and without
+    /// that its first backup takes all.
+    pub fn shown(&self, all_backups: Option<bool>) -> String {
+        match (self.first.as_ref().filter(|_| self.shares.len() > 1), self.backups, all_backups) {
+            (Some(_), true, None) => {
+                format!("the backups ({})", text::some_of(self.shares.iter().map(|(server, _)| server), 4))
+            }
+            (Some(first), true, Some(false)) => format!("{first} 100%"),
+            (Some(first), ..) if self.fills_in_order => format!("{first} 100%, up to its maxconn"),
+            _ => self.to_string(),
+        }
+    }
+
     pub fn share(&self, server: &ServerName) -> Option<f64> {
         self.shares.binary_search_by(|(name, _)| name.cmp(server)).ok().map(|at| self.shares[at].1)
     }
@@ -78,10 +100,11 @@ pub fn shifts<'a>(snapshot: &'a Snapshot, overlay: &Overlay) -> Vec<Shift<'a>> {
 fn usable_after(snapshot: &Snapshot, overlay: &Overlay, id: &RowId, row: &Row) -> bool {
     let mut chain =
         std::iter::once((id, row)).chain(row.tracks.iter().flat_map(|tracked| snapshot.chain(tracked)));
-    // A returning server is taken to be well: if it is not, the safe return keeps it out.
+    // A returning server is taken to be as well as it was: if it is not, the safe return keeps it out.
     overlay.weight(id, row) > 0
         && !row.bits.unresolved()
-        && (row.health.takes_traffic() || row.bits.effective() != Admin::Ready)
+        && (row.health.takes_traffic()
+            || (row.bits.effective() != Admin::Ready && !overlay.failing.contains(id)))
         && chain.all(|(id, row)| overlay.states.get(id).copied().unwrap_or(row.bits.own()) == Admin::Ready)
 }
 
@@ -97,5 +120,7 @@ fn split(rows: &[(&RowId, &Row)], overlay: &Overlay, usable: impl Fn(&RowId, &Ro
             .map(|(id, row)| (id.server.clone(), f64::from(overlay.weight(id, row)) / total))
             .collect(),
         backups,
+        first: taking.iter().min_by_key(|(_, row)| row.place).map(|(id, _)| id.server.clone()),
+        fills_in_order: taking.iter().any(|(_, row)| row.weighting == Weighting::First),
     }
 }

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Inputs, nodes_of};
+use crate::model::{Row, RowId, Weighting};
 use crate::{
     change::Change,
     decide::intents,
@@ -53,12 +54,16 @@ pub fn of(inputs: &Inputs, stages: &[(Stage, Options)]) -> Vec<String> {
                 name,
                 "HAProxy before 2.8 cannot safely load a DRAIN pin, so it is pinned as MAINT: after a reload the row is MAINT until a watcher lowers it",
             );
+            let by_connections = |(id, row): (&RowId, &Row)| {
+                row.weighting == Weighting::Connections
+                    && change.step(stage.step()).step.selects(name, id, row.address())
+            };
             warn(
-                (!forward || kind == StepKind::Ready)
-                    && node.state_file.is_some()
-                    && change.members[name].reloads + usize::from(replaced(inputs, name)) > 0,
+                forward
+                    && kind == StepKind::Weight
+                    && snapshot.is_some_and(|it| it.rows.iter().any(by_connections)),
                 name,
-                "HAProxy was reloaded during the hold, and a pin keeps a server's old port: if a port changed in the config, reload once more after this",
+                "with `balance leastconn` the shares are of the open connections: while few are open, servers take turns whatever their weights",
             );
         }
     }
@@ -126,11 +131,4 @@ fn split_job(inputs: &Inputs, stages: &[(Stage, Options)]) -> Vec<String> {
         Some(format!("the open change {0} {why}; if this is one job, give --change {0}", other.id))
     };
     others.iter().filter_map(|other| warning(other)).collect()
-}
-
-fn replaced(inputs: &Inputs, node: &NodeName) -> bool {
-    let known = inputs.change.members[node].worker;
-    known
-        .zip(inputs.observations.get(node).and_then(Observation::snapshot))
-        .is_some_and(|((worker, _), now)| worker != now.worker)
 }

@@ -233,7 +233,8 @@ impl Command {
                 Flag::AllowAgents => " --allow agent-managed".into(),
                 Flag::AllowDisabled => " --allow config-disabled".into(),
                 Flag::AllowAnyShare => {
-                    " --allow empty-backend --allow concentration --allow min-servers".into()
+                    " --allow empty-backend --allow concentration --allow min-servers --allow failing-check"
+                        .into()
                 }
                 Flag::CheckTimeout(limit) => format!(" --check-timeout {limit}"),
                 Flag::TakeOver => " --take-over".into(),

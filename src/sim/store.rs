@@ -257,9 +257,7 @@ impl Lease for SimLease {
         let process = &self.store.process;
         let append = |state: &mut State| {
             let (kept, outcome) = self.write(state, at, &bytes);
-            for record in
-                bytes[..kept].split_inclusive(|byte| *byte == b'\n').filter(|it| it.ends_with(b"\n"))
-            {
+            for record in bytes[..kept].split_inclusive(|byte| *byte == b'\n') {
                 state.desks[process.desk].records += 1;
                 let Some(Record { event, .. }) = format::decode(record) else { continue };
                 if let Event::Intent { node, rows, .. } = &event

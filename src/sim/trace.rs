@@ -77,6 +77,8 @@ pub enum Deed {
         /// The backends that had a usable server before it, and have none now.
         emptied: Vec<ProxyName>,
         sent: Duration,
+        /// The next command, which has arrived with it, makes the row READY.
+        in_passing: bool,
     },
     Frontend {
         name: String,

@@ -48,7 +48,10 @@ pub fn row(weight: u32) -> Row {
         weight,
         configured_weight: weight,
         check_off: false,
-        fixed_weight: false,
+        weighting: crate::model::Weighting::Requests,
+        place: 0,
+        name: None,
+        unchanged_for: Duration::ZERO,
         agent_word: AgentWord::Other,
         ip: None,
         backup: false,
@@ -67,6 +70,9 @@ pub fn row(weight: u32) -> Row {
 pub fn snapshot(rows: impl IntoIterator<Item = (&'static str, Row)>) -> Snapshot {
     Snapshot {
         is_partly_old: false,
+        unpublished: Vec::new(),
+        logs_received: 0,
+        process: (1, 1),
         at: Timestamp::UNIX_EPOCH,
         worker: Worker { pid: 1, started_us: 1 },
         uptime: Duration::ZERO,

@@ -36,6 +36,8 @@ pub enum NodeCommand {
     Hook { hook: Hook, script: String, variables: Vec<(String, String)>, by: RunTag },
     /// Prints `PID PPID STATE ARGUMENTS` of every process.
     ListProcesses,
+    /// Prints the lines of that worker's config files that `haproxy::config` reads, and when each was written.
+    ReadConfig { pid: u32 },
     /// Prints the seconds since the machine booted, as its first word.
     Uptime,
     /// Prints a word that differs from one boot to the next.
@@ -50,6 +52,7 @@ impl fmt::Display for NodeCommand {
         match self {
             Self::ReadFile { path } => write!(f, "read {path}"),
             Self::SwapFile { path, .. } => write!(f, "replace {path}"),
+            Self::ReadConfig { pid } => write!(f, "read the config of {pid}"),
             Self::Hook { hook, .. } => write!(f, "hook {hook}"),
             Self::ListProcesses | Self::Uptime | Self::BootId | Self::Inspect(_) => {
                 f.write_str(&self.script("").line)
@@ -57,6 +60,11 @@ impl fmt::Display for NodeCommand {
         }
     }
 }
+
+/// For `grep -E`. The other lines may hold secrets, and stay on the node.
+const CONFIG_LINES: &str = "^[[:space:]]*(global|defaults|frontend|backend|listen|peers|ring|\\.if|\\.endif|zero-warning|grace|close-spread-time|\
+    server-state-(file|base)|load-server-state-from-file|(default-)?server(-template)?|\
+    (no[[:space:]]+)?option[[:space:]]+allbackups)([[:space:]#]|$)";
 
 pub(super) struct Script {
     pub line: String,
@@ -96,6 +104,16 @@ impl NodeCommand {
                 writes(by, &format!("{exports}sh -c {} {hook} </dev/null 2>&1", quote(script)))
             }
             Self::ListProcesses => looks("COLUMNS=4096 ps -A -o pid= -o ppid= -o stat= -o args=".into()),
+            // HAProxy reads a folder's *.cfg in the C locale's order, and takes files after `--` too.
+            Self::ReadConfig { pid } => looks(format!(
+                "export LC_ALL=C; set -f; last=; \
+                 show() {{ grep -hsE {} \"$1\"; [ $? -le 1 ] && echo && echo hafleet-written $(date -r \"$1\" +%s) || echo hafleet-unreadable; }}; \
+                 for word in $(ps -ww -o args= -p {pid}); do set +f; case $last in -f|--) \
+                 case $word in /*) c=$word;; *) c=/proc/{pid}/cwd/$word;; esac; \
+                 if [ -d \"$c\" ] && [ -r \"$c\" ]; then for c in \"$c\"/*.cfg; do [ ! -e \"$c\" ] || show \"$c\"; done; else show \"$c\"; fi;; \
+                 esac; [ \"$word\" != -dW ] || echo zero-warning; [ \"$last\" = -- ] || last=$word; done",
+                quote(CONFIG_LINES)
+            )),
             Self::Uptime => looks("cat /proc/uptime".into()),
             Self::BootId => looks("cat /proc/sys/kernel/random/boot_id".into()),
             Self::Inspect(script) => looks(script.clone()),

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use crate::model::RampPoint;
 use crate::model::{
     Cause, Event, Field, Hook, Milestone, NodeName, Outcome, RunEnd, Summary, Value, range,
     text::{self, count, some_of},
@@ -41,6 +42,8 @@ pub fn describe(event: &Event) -> Option<(Tone, String)> {
                 rows.iter()
                     .filter_map(|it| if let Value::Ramp(point) = it.to { Some(point.share) } else { None }),
             );
+            // A return with no ramp holds the whole weight only so as to prove the row without it.
+            shares.iter().find(|share| **share < RampPoint::END || rows.len() == shares.len())?;
             (
                 Tone::Plain,
                 format!("{node}: {} to {}% of the weight", count(shares.len(), "row"), shares.iter().min()?),

@@ -274,7 +274,9 @@ fn traffic(plan: &Plan, folded: bool) -> Vec<String> {
         ));
     }
     if plan.traffic.iter().any(|shift| shift.uncertain) {
-        lines.push("* with `option allbackups`; without it the first backup takes all, and the runtime API cannot tell".into());
+        lines.push(
+            "* the first takes all, unless `option allbackups` is set; the config cannot be read".into(),
+        );
     }
     lines
 }

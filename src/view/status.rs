@@ -177,8 +177,10 @@ impl<'a> Status<'a> {
     fn folded<K: Ord>(&self, key: impl Fn(&'a RowId) -> K) -> Vec<Line> {
         let mut alike = BTreeMap::<_, Vec<_>>::new();
         for (row, group) in self.groups() {
+            // A line that names nodes has to be true of each of its rows on each of them.
+            let nodes = Some(&group.nodes).filter(|_| !group.state.is_plain());
             alike
-                .entry((!group.state.lapsed, group.state.is_plain(), key(row), group.state))
+                .entry((!group.state.lapsed, group.state.is_plain(), key(row), group.state, nodes))
                 .or_default()
                 .push((row, group));
         }

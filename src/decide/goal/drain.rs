@@ -47,7 +47,8 @@ impl IdleWait {
         let old = (usage.open == 0 || over)
             .then(|| known(&facts.seen.old_workers, Probe::OldWorkers))
             .transpose()?;
-        let disturbed = self.quiet.disturbed(usage, facts.now, self.needed);
+        let on_old_workers = old.is_some_and(|old| self.subject.is_used_on(old, snapshot, self.needed));
+        let disturbed = self.quiet.disturbed(usage, facts.now, self.needed).or(on_old_workers.then_some(1));
         let sessions = idle::Sessions { new: disturbed.unwrap_or(0), ..self.subject.sessions(snapshot, old) };
         Ok(match sessions {
             none if none.are_none() && disturbed.is_none() => Waited::Idle,

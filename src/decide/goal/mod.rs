@@ -39,6 +39,8 @@ pub enum Action {
     Run(Hook),
     /// Ends the rows' sessions, on old workers too.
     CutSessions(BTreeSet<RowId>),
+    /// Has the servers rise again whose passes may be from a dump.
+    CheckAfresh,
     Note(Remark),
     /// Waits until no write that was given up can land.
     RuleOutDoubt,

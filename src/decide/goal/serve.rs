@@ -7,6 +7,10 @@ use crate::{
     change::{Hold, Outage, OutageState},
     model::{Admin, Field, Hook, Milestone, Observation, ProxyName, RowId, Snapshot, text},
 };
+use crate::{
+    decide::fitness,
+    model::{Row, Worker},
+};
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 pub enum Unfit {
@@ -33,11 +37,32 @@ enum Phase {
 pub struct Serving {
     check_timeout: Duration,
     phase: Phase,
+    /// The worker whose passes are known to be its own.
+    checked_afresh: Option<Worker>,
+    /// The fewest passes that have been missing.
+    missing: usize,
 }
 
 impl Serving {
     pub fn new(check_timeout: Duration) -> Self {
-        Self { check_timeout, phase: Phase::Deciding }
+        Self { check_timeout, phase: Phase::Deciding, checked_afresh: None, missing: usize::MAX }
+    }
+
+    fn meets_a_new_worker(&mut self, outage: &Outage, facts: &Facts) -> Result<bool, Blocked> {
+        let worker = facts
+            .worker()?
+            .snapshot()
+            .map(|snapshot| snapshot.worker)
+            .filter(|_| outage.state == OutageState::Returning);
+        let has_served = outage.stop.as_ref().is_none_or(|stop| stop.worker == worker);
+        Ok(worker.is_some() && !has_served && std::mem::replace(&mut self.checked_afresh, worker) != worker)
+    }
+
+    fn has_come_nearer(&mut self, facts: &Facts) -> Result<bool, Blocked> {
+        let Some(snapshot) = facts.worker()?.snapshot() else { return Ok(false) };
+        let missing = fitness::checks_to_pass(&Vec::from_iter(unchecked(snapshot).cloned()), snapshot);
+        let fewest = self.missing.min(missing);
+        Ok(missing > 0 && fewest < std::mem::replace(&mut self.missing, fewest))
     }
 }
 
@@ -48,7 +73,8 @@ impl Goal for Serving {
         if facts.member.doubt.is_some() {
             return Ok(Action::RuleOutDoubt);
         }
-        let (phase, action) = match self.phase {
+        let current = self.phase;
+        let (phase, action) = match current {
             Phase::Deciding => {
                 outage.by_hook.then(|| facts.require(Hook::JoinRotation)).transpose()?;
                 // One that may be serving already is not taken out to be checked again.
@@ -64,6 +90,12 @@ impl Goal for Serving {
                 None => (Phase::Checking { since: None }, Action::Run(Hook::Start)),
             },
 
+            Phase::Checking { .. } if self.meets_a_new_worker(outage, facts)? => {
+                (current, Action::CheckAfresh)
+            }
+            Phase::Checking { since: Some(_) } if self.has_come_nearer(facts)? => {
+                (Phase::Checking { since: None }, Action::Wait(Awaited::Checks))
+            }
             Phase::Checking { since } => match (unfit(outage, facts)?, since.unwrap_or(facts.now)) {
                 (None, _) => (Phase::Joining, Action::Record(Milestone::Joining)),
                 (Some(why), since) if facts.now - since > self.check_timeout => {
@@ -91,18 +123,28 @@ impl Goal for Serving {
     }
 }
 
+/// A server that has not been checked yet reads as up, unless `init-state` says otherwise, and one that is
+/// rising has no verdict yet either.
+fn unchecked(snapshot: &Snapshot) -> impl Iterator<Item = &RowId> {
+    let has_no_verdict = |row: &Row| {
+        row.check.is_some_and(|check| {
+            check
+                .last_passed
+                .is_none_or(|passed| passed && !row.health.takes_traffic() && check.score < check.rise)
+        })
+    };
+    let would_serve =
+        |row: &Row| row.bits.effective() == Admin::Ready && row.weight > 0 && !row.bits.unresolved();
+    snapshot.rows.iter().filter(move |(_, row)| would_serve(row) && has_no_verdict(row)).map(|(id, _)| id)
+}
+
 fn unfit(outage: &Outage, facts: &Facts) -> Result<Option<Unfit>, Blocked> {
     let snapshot = match facts.worker()? {
         Observation::Up(snapshot) => snapshot,
         Observation::Stopped(_) => return Ok(Some(Unfit::NotStarted)),
         Observation::Unknown(why) => return Ok(Some(Unfit::Unseen(why.clone()))),
     };
-    // A server that has not been checked yet reads as up.
-    let unchecked = snapshot
-        .rows
-        .iter()
-        .find(|(_, row)| row.usable() && row.check.is_some_and(|check| check.last_passed.is_none()));
-    if let Some((id, _)) = unchecked {
+    if let Some(id) = unchecked(snapshot).next() {
         return Ok(Some(Unfit::Unchecked(id.clone())));
     }
     // Rows that the change itself holds return after the node, through their own checks.

@@ -174,8 +174,8 @@ impl Goal for Stopped {
 
 fn runtime_states(facts: &Facts, snapshot: &Snapshot) -> Result<BTreeMap<RowId, RuntimeState>, Blocked> {
     let (others, member) = (known(&facts.seen.others, Probe::OtherChanges)?, facts.member);
-    let theirs = others.iter().filter_map(|other| other.holds_on(&member.node.name));
-    Ok(outage::runtime_states(snapshot, &Vec::from_iter(theirs.chain([&member.holds]))))
+    let theirs = others.iter().filter_map(|other| other.members.get(&member.node.name));
+    Ok(outage::runtime_states(snapshot, &Vec::from_iter(theirs.chain([member]))))
 }
 
 fn departure(facts: &Facts) -> Result<Milestone, Blocked> {

@@ -74,6 +74,7 @@ impl Machine {
                 Ok(Action::Done) => return log.join(" "),
                 Ok(Action::Wait(_)) => now += Duration::from_secs(1),
                 Ok(Action::RuleOutDoubt) => panic!("no write has been given up"),
+                Ok(Action::CheckAfresh) => {}
                 Ok(Action::Note(_)) => log.push("note".into()),
                 Ok(Action::CutSessions(_)) => {
                     self.story.snapshot.rows.values_mut().for_each(|row| row.sessions = 0);

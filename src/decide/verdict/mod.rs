@@ -16,6 +16,7 @@ use crate::{
 };
 
 mod problem;
+pub mod processes;
 #[cfg(test)]
 mod tests;
 pub mod traffic;
@@ -86,12 +87,14 @@ pub struct Observed {
     pub in_doubt: bool,
     /// What is using rows that the run has drained and was to leave idle.
     pub in_use: Option<Sessions>,
+    /// What further looks have found: at the counters, at old workers, at the config.
+    pub beneath: Vec<Problem>,
 }
 
 impl Observed {
     /// For a judgement by the worker alone.
     pub fn of_worker(observation: Observation) -> Self {
-        Self { observation, pins: Ok(Vec::new()), in_doubt: false, in_use: None }
+        Self { observation, pins: Ok(Vec::new()), in_doubt: false, in_use: None, beneath: Vec::new() }
     }
 }
 
@@ -125,6 +128,10 @@ impl Verdict {
         }
     }
 
+    pub fn add(&mut self, found: impl IntoIterator<Item = (NodeName, Problem)>) {
+        found.into_iter().for_each(|(node, problem)| self.0.entry(node).or_default().push(problem));
+    }
+
     /// The nodes that are not as they should be, and why in a line.
     pub fn summary(&self) -> BTreeMap<NodeName, String> {
         let wrong = self.0.iter().filter(|(_, problems)| !problems.is_empty());
@@ -153,6 +160,7 @@ pub fn problems(change: &Change, scope: &Scope, member: &Member, found: &Observe
     }
     problems.extend(found.in_doubt.then_some(Problem::InDoubt));
     problems.extend(found.in_use.clone().map(Problem::InUse));
+    problems.extend(found.beneath.iter().cloned());
     problems
 }
 
@@ -254,10 +262,13 @@ fn deviation(id: &RowId, hold: &Hold, now: &Row, live: bool) -> Option<Problem> 
         return (is != wanted).then_some(Problem::Left { row, is, wanted });
     }
     match (hold.want, &now.tracks) {
-        (Value::Weight(_) | Value::Ramp(_), _) => hold
-            .weight(now.configured_weight)
-            .filter(|it| *it != now.weight)
-            .map(|wanted| Problem::Weighs { row, is: now.weight, wanted }),
+        (Value::Weight(_) | Value::Ramp(_), _) => match hold.weight(now.configured_weight)? {
+            wanted if wanted != now.weight => Some(Problem::Weighs { row, is: now.weight, wanted }),
+            held if held != now.configured_weight && hold.is_live() && !hold.is_leaving() => {
+                now.weighting.objection(held).map(|why| Problem::Weightless { row, why })
+            }
+            _ => None,
+        },
         (Value::Agent(Agent::Enabled), _) => (now.agent == Agent::Disabled).then_some(Problem::AgentOff(row)),
         (Value::Agent(_), _) => {
             (hold.is_live() && now.agent == Agent::Enabled).then_some(Problem::AgentOn(row))
@@ -304,10 +315,17 @@ pub fn serves_under_another_name(
     BTreeSet::from_iter(held.filter_map(|(_, id, hold)| Some((id, hold.before.address?))))
         .into_iter()
         .find_map(|(id, address)| {
-            snapshot.rows.get(id).filter(|row| row.address() != Some(address))?;
+            // A new config may have moved the whole template to another port.
+            let named = snapshot.rows.get(id)?;
+            let is_at = |row: &Row| {
+                row.address().is_some_and(|at| {
+                    at.ip() == address.ip() && [address.port(), named.port].contains(&at.port())
+                })
+            };
+            (!is_at(named)).then_some(())?;
             let (other, _) = snapshot
                 .backend(&id.backend)
-                .find(|(_, row)| row.address() == Some(address) && row.bits.effective() != Admin::Maint)?;
+                .find(|(_, row)| is_at(row) && row.bits.effective() != Admin::Maint)?;
             Some(Problem::Moved { row: id.clone(), address, serves_as: other.clone() })
         })
 }

@@ -5,6 +5,7 @@ use std::{
     net::{IpAddr, SocketAddr},
 };
 
+use crate::model::NodeName;
 use crate::{
     change::Phase,
     decide::idle::Sessions,
@@ -39,8 +40,22 @@ pub enum Problem {
     Tracks { row: RowId, tracked: RowId, is: Admin },
     #[error("{row} has weight {is}, not {wanted}")]
     Weighs { row: RowId, is: u32, wanted: u32 },
-    #[error("the backend of {0} balances statically, and takes only all of the weight or none")]
-    FixedWeight(RowId),
+    #[error("that weight would do nothing for {row}: {why}")]
+    Weightless { row: RowId, why: &'static str },
+    #[error(
+        "{0} is in MAINT and still gets requests, as with `option persist` or `force-persist`; --allow persistent-clients accepts that"
+    )]
+    Persists(RowId),
+    #[error("an old worker still sends requests to {0}")]
+    OldWorkerServes(RowId),
+    #[error("a pin keeps {row} at its old port, and the config has {port}")]
+    OldPort { row: RowId, port: u16 },
+    #[error("it is the same HAProxy process as {0}; correct the inventory")]
+    SameProcess(NodeName),
+    #[error(
+        "it is one of {0} processes (nbproc), each with states of its own; list a socket of each as a node, and select them all"
+    )]
+    OneOfSeveral(u32),
     #[error("the roll is not over")]
     Rolling,
     #[error("{0} never got the command: its server's name changed during the roll")]
@@ -82,7 +97,10 @@ impl Problem {
     pub fn rows(&self) -> Vec<&RowId> {
         match self {
             Self::Weighs { row, .. }
-            | Self::FixedWeight(row)
+            | Self::Weightless { row, .. }
+            | Self::Persists(row)
+            | Self::OldWorkerServes(row)
+            | Self::OldPort { row, .. }
             | Self::Differs { row, .. }
             | Self::Left { row, .. }
             | Self::Tracks { row, .. }

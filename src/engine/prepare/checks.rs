@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use crate::model::Weighting;
 use crate::{
     change::Change,
     decide::verdict::{self, Problem},
@@ -107,10 +108,16 @@ pub fn obstacle(
         let orphans = || verdict::name_orphans(pins.iter().filter(in_the_way)).into_iter().next();
         let fixed = || {
             let proposal = Proposal::of(change, *stage, node, snapshot);
-            let refused = proposal
+            proposal
                 .weights()
-                .find(|(_, row, to)| row.fixed_weight && ![0, row.configured_weight].contains(to));
-            refused.map(|(intent, ..)| Problem::FixedWeight(intent.row.clone()))
+                .filter(|(_, row, to)| row.configured_weight != *to || row.weight != *to)
+                .find_map(|(intent, row, to)| {
+                    let why = row
+                        .weighting
+                        .objection(to)
+                        .filter(|_| to != row.configured_weight || row.weighting == Weighting::SrvRecord)?;
+                    Some(Problem::Weightless { row: intent.row.clone(), why })
+                })
         };
         verdict::selected_odd_row(&step(stage).rows, snapshot)
             .or_else(fixed)

@@ -1,6 +1,7 @@
 //! Everything before a move's first write: reach and read every node, look for other claims, and plan.
 
 mod checks;
+mod configs;
 mod draft;
 
 pub use checks::every_word_matches;
@@ -17,6 +18,10 @@ use crate::{
     plan::{Inputs, Plan, guards::Objection},
     program::Program,
 };
+use crate::{
+    decide::verdict::Problem,
+    model::{Config, range},
+};
 
 pub struct Prepared {
     pub plan: Plan,
@@ -29,6 +34,8 @@ struct Survey {
     observations: BTreeMap<NodeName, Observation>,
     /// The pins on each selected node that no other open change accounts for.
     pins: BTreeMap<NodeName, Result<Vec<(ChangeId, RowId)>, String>>,
+    configs: BTreeMap<NodeName, Arc<Config>>,
+    odd_processes: BTreeMap<NodeName, Problem>,
     others: Vec<Arc<Change>>,
     warnings: Vec<String>,
 }
@@ -53,9 +60,9 @@ impl Survey {
             cx.sink.progress(None, format!("reading {}", text::count(nodes.len(), "node")));
         }
         let selected = BTreeMap::from_iter(drafts().flat_map(Draft::selected));
-        let read_pins = cx
-            .fleet
-            .each(selected.into_values(), |remote| async move { remote.pins(&remote.node.state_file).await });
+        let read_pins = cx.fleet.each(selected.values().copied(), |remote| async move {
+            remote.pins(&remote.node.state_file).await
+        });
         let steps =
             first.stages.iter().filter(|_| first.adds_steps && is_first).map(|(stage, _)| stage.step());
         let read = futures::future::join(cx.fleet.survey(&nodes), read_pins);
@@ -68,7 +75,17 @@ impl Survey {
             (name, pins)
         };
         let pins = pins.into_iter().map(unaccounted).collect();
-        Ok(Self { observations, pins, others, warnings: elsewhere.into_iter().chain(unreadable).collect() })
+        let odd_processes = evidence::odd_processes(cx, selected.values().copied());
+        let configs =
+            if is_first { configs::of_backups(cx, &selected, &observations).await } else { BTreeMap::new() };
+        Ok(Self {
+            observations,
+            pins,
+            configs,
+            odd_processes,
+            others,
+            warnings: elsewhere.into_iter().chain(unreadable).collect(),
+        })
     }
 
     fn plan(&self, cx: &Context, draft: &Draft, others: &[Arc<Change>]) -> Result<Plan, Refusal> {
@@ -80,11 +97,17 @@ impl Survey {
                 name,
                 &self.observations[*name],
                 self.pins[*name].clone(),
-            )?;
+            )
+            .or_else(|| self.odd_processes.get(*name).map(Problem::to_string))?;
             Some(((*name).clone(), why))
         };
-        let plan =
-            draft.plan(cx, &self.observations, others, selected.keys().filter_map(obstructed).collect())?;
+        let plan = draft.plan(
+            cx,
+            &self.observations,
+            &self.configs,
+            others,
+            selected.keys().filter_map(obstructed).collect(),
+        )?;
         let budget = draft.stages.iter().map(|(_, options)| options.max_failures).min().unwrap_or(0);
         if plan.unreachable.len() > budget.min(selected.len().saturating_sub(1)) {
             let advice = "Nothing was changed. `hafleet doctor` looks closer; --max-failures N goes on without N nodes.";
@@ -99,6 +122,7 @@ impl Draft {
         &self,
         cx: &Context,
         observations: &BTreeMap<NodeName, Observation>,
+        configs: &BTreeMap<NodeName, Arc<Config>>,
         others: &[Arc<Change>],
         unreachable: BTreeMap<NodeName, String>,
     ) -> Result<Plan, Box<Conflict>> {
@@ -108,6 +132,7 @@ impl Draft {
             change: &self.change,
             others,
             observations,
+            configs,
             unreachable,
             holds_everything: self.only.is_none(),
         };
@@ -136,6 +161,15 @@ pub async fn first_move(
     let (overrides, refusals) = std::mem::take(&mut program.findings).split(&allowed);
     plan.overrides.extend(overrides);
     plan.refusals.splice(..0, refusals);
+    let leaving = [&draft]
+        .into_iter()
+        .chain(&later)
+        .flat_map(|it| it.leaving().filter(|node| it.change.members[&node.name].outage.is_none()));
+    let (lost, unread) = configs::lost_by_restarts(cx, leaving.collect(), &survey.observations).await;
+    let (overrides, refusals) = lost.split(&allowed);
+    plan.overrides.extend(overrides);
+    plan.refusals.extend(refusals);
+    plan.warnings.extend((!unread.is_empty()).then(|| format!("the config cannot be read, so servers that were added or moved at run time cannot be told; a restart loses them ({})", range::fold(unread))));
     // Another job will have moved on by then.
     let staying = Vec::from_iter(
         survey.others.iter().filter(|other| other.roll().is_none_or(JobProgress::has_failed)).cloned(),

@@ -6,13 +6,16 @@
 #![expect(clippy::disallowed_methods, reason = "this is the module that may write")]
 
 mod account;
+mod checks;
 mod doubt;
 mod hooks;
 mod old_pins;
+mod old_workers;
 mod pass;
 mod pins;
 mod pursue;
 mod reloads;
+mod side_effects;
 mod state;
 
 use std::{
@@ -76,6 +79,8 @@ pub struct NodeReconciler {
     pub in_order: Latest<bool>,
     /// Rows that have served against a hold for longer than a reload explains. A command clears and reads it.
     pub not_held: Latest<BTreeSet<RowId>>,
+    /// The read after its latest stage, from which the requests to held rows are counted.
+    pub counted_from: Latest<Option<Arc<Snapshot>>>,
     /// Held while the node is being shut down or brought back.
     pub in_transit: Mutex<()>,
     /// Held for a whole pass, so that a node is never reconciled twice at once.
@@ -93,6 +98,7 @@ impl NodeReconciler {
             master: Latest::default(),
             in_order: Latest::default(),
             not_held: Latest::default(),
+            counted_from: Latest::default(),
             in_transit: Mutex::default(),
             state: Mutex::new(state),
         };

@@ -1,14 +1,11 @@
 //! One pass over one node: observe, decide, write, read back, until there is nothing to send.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use tokio::time::Instant;
 
 use super::{Freshness, NodeReconciler, Pass, state::ReconcileState};
+use crate::decide::fitness;
 use crate::{
     change::{Change, Hold, Member, Outage},
     decide::{
@@ -112,8 +109,16 @@ impl NodeReconciler {
             let others = if has_to_ask { self.session.others().await? } else { Vec::new() };
             let (mut moves, pins) = self.plan(&mut state, &snapshot, &others);
             if moves.commands.is_empty() {
-                if state.stalled_for(moves.waiting.len()) > self.session.check_timeout.get() {
-                    self.keep_out(moves.waiting);
+                let side_effects = Box::pin(self.side_effects_of_pins(&mut state, &snapshot)).await?;
+                if !side_effects.is_empty() {
+                    effort.spend(snapshot.worker, &side_effects)?;
+                    Applied { snapshot, replies: effort.replies, .. } =
+                        self.send(&mut state, &snapshot, &side_effects).await?;
+                    continue;
+                }
+                let stalled = state.stalled_for(fitness::checks_to_pass(&moves.waiting, &snapshot));
+                if Box::pin(self.checks_are_overdue(stalled, &moves.waiting, &snapshot)).await {
+                    self.give_up_on_checks(&mut state, moves.waiting);
                     continue;
                 }
                 return self.conclude(&mut state, snapshot, moves, pins).await;
@@ -121,7 +126,7 @@ impl NodeReconciler {
             effort.spend(snapshot.worker, &moves.commands)?;
             // The file first, so that no reload can fall between; but a repair does not wait for it.
             if (moves.lapsed.is_empty() || !moves.letting_go.is_empty())
-                && let Some(cause) = self.pin(&mut state, pins).await?
+                && let Some(cause) = self.pin(&mut state, &snapshot, pins).await?
                 && !moves.letting_go.is_empty()
             {
                 // A pin that stays would bring the hold back, so nothing is let go.
@@ -156,27 +161,6 @@ impl NodeReconciler {
         }
     }
 
-    /// Gives up the return of rows that do not pass their checks. A step that was done is so no longer.
-    fn keep_out(&self, rows: Vec<RowId>) {
-        let (ledger, node) = (&self.session.ledger, self.name());
-        let undone = ledger.read(|change| {
-            let holds = rows
-                .iter()
-                .filter_map(|row| change.holds_on(node)?.get(row, Field::State))
-                .filter(|hold| hold.enables());
-            BTreeSet::from_iter(
-                holds.map(|hold| hold.last_step).filter(|step| !change.step(*step).pending.contains(node)),
-            )
-        });
-        let error = Failure::Kept { rows: rows.clone(), limit: self.session.check_timeout.get() }.to_string();
-        ledger.record(Event::Kept { node: node.clone(), rows });
-        ledger.record_all(undone.into_iter().map(|step| Event::Failed {
-            stage: Stage::Do(step),
-            node: node.clone(),
-            error: error.clone(),
-        }));
-    }
-
     fn decide(
         &self,
         state: &mut ReconcileState,
@@ -209,11 +193,7 @@ impl NodeReconciler {
                     && (self.session.drives(hold.last_step) || is_from_a_pin(id, hold))
             },
             new_worker,
-            may_be_pinned: &|id, hold| {
-                let is_first_write = hold.from == Some(hold.baseline) && !hold.is_leaving();
-                has_pins
-                    && (!is_first_write || state.pinned_before.as_ref().is_none_or(|rows| rows.contains(id)))
-            },
+            has_pins,
             in_doubt,
             evidence: &state.evidence,
             kept_by_others: &|id| {
@@ -271,7 +251,7 @@ impl NodeReconciler {
             return Ok(applied);
         }
         state.put_back.clear();
-        commands.iter().for_each(|command| state.evidence.sent(command));
+        commands.iter().for_each(|command| state.evidence.sent(command, &applied.snapshot));
         state.frontends.sent(commands, &applied.replies);
         self.give_up_refused_ramps(planned, &applied.replies);
         // Somebody may have changed a row between our read and our write.
@@ -339,9 +319,9 @@ impl NodeReconciler {
         let reloaded = state.is_new(snapshot.worker);
         let leaked = self.account(state, &snapshot).await;
         if reloaded {
-            Box::pin(self.check_pins_after_reload(state, &pins, leaked)).await?;
+            Box::pin(self.check_pins_after_reload(state, &snapshot, &pins, leaked)).await?;
         }
-        let unpinned = self.pin(state, pins).await?;
+        let unpinned = self.pin(state, &snapshot, pins).await?;
         if let Some(cause) = unpinned.clone().filter(|_| !moves.letting_go.is_empty()) {
             return Err(cause.into());
         }
@@ -387,6 +367,8 @@ impl NodeReconciler {
         }
 
         self.publish();
+        // A worker in `grace` is put right at the next pass, if not now.
+        let _ = Box::pin(self.steer_old_workers(state, &snapshot)).await;
         Ok(Pass {
             snapshot,
             waiting: moves.waiting,

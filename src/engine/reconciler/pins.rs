@@ -5,6 +5,7 @@ use std::{collections::BTreeSet, time::Duration};
 use tokio::time::Instant;
 
 use super::{NodeReconciler, doubt::given_up, state::ReconcileState};
+use crate::{decide::pins, model::Snapshot};
 use crate::{
     engine::Failure,
     journal::Ledger,
@@ -23,20 +24,21 @@ pub struct Pinned {
     failure: Option<PinError>,
 }
 
-impl Pinned {
-    pub fn rows(&self) -> Option<BTreeSet<RowId>> {
-        self.failure.is_none().then(|| self.pins.held.iter().map(|pin| pin.row.clone()).collect())
-    }
-}
-
 impl NodeReconciler {
     /// Returns whether a file had to be edited. A file that the inventory no longer names only
     /// loses pins.
-    async fn write_pins(&self, pins: &Pins) -> Result<bool, Failure> {
-        let only_drops = Pins { held: Vec::new(), ..pins.clone() };
+    async fn write_pins(&self, pins: &Pins, snapshot: &Snapshot) -> Result<bool, Failure> {
+        let config = if pins::need_the_config(pins, snapshot) {
+            self.remote.config(snapshot.worker).await?
+        } else {
+            None
+        };
+        let pins = &mut pins.clone();
+        pins::set_health(pins, snapshot, config.as_deref());
+        let only_drops = Pins { held: Vec::new(), neighbours: Vec::new(), ..pins.clone() };
         let mut edited = false;
         for path in self.member(|member| member.state_files.clone()) {
-            let pins = if self.node().state_file.as_ref() == Some(&path) { pins } else { &only_drops };
+            let pins = if self.node().state_file.as_ref() == Some(&path) { &*pins } else { &only_drops };
             if *pins != Pins::default() {
                 let permit = self.session.ledger.permit().await?;
                 edited |= self
@@ -53,6 +55,7 @@ impl NodeReconciler {
     pub(super) async fn pin(
         &self,
         state: &mut ReconcileState,
+        snapshot: &Snapshot,
         pins: Pins,
     ) -> Result<Option<PinError>, Failure> {
         if let Some(Pinned { at, pins: written, failure }) = &state.pinned
@@ -62,7 +65,7 @@ impl NodeReconciler {
             return Ok(failure.clone());
         }
         state.pinned = None;
-        let failure = match self.write_pins(&pins).await {
+        let failure = match self.write_pins(&pins, snapshot).await {
             Ok(_) => None,
             Err(Failure::Node(NodeError::Pins(failure))) => Some(failure),
             Err(other) => return Err(other),
@@ -75,6 +78,7 @@ impl NodeReconciler {
     pub(super) async fn check_pins_after_reload(
         &self,
         state: &mut ReconcileState,
+        snapshot: &Snapshot,
         pins: &Pins,
         leaked: bool,
     ) -> Result<(), Failure> {
@@ -84,7 +88,7 @@ impl NodeReconciler {
         else {
             return Ok(());
         };
-        let text = match self.write_pins(pins).await {
+        let text = match self.write_pins(pins, snapshot).await {
             Ok(true) => format!("the pins were not in {file} at the reload; they have been written again"),
             Ok(false) if !std::mem::replace(&mut state.pin_failure_told, true) => format!(
                 "the pins did not work: haproxy.cfg needs `server-state-file {file}` in global and \

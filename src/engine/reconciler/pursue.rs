@@ -6,10 +6,7 @@ use tokio::time::Instant;
 
 use super::{Freshness, NodeReconciler};
 use crate::{
-    decide::{
-        goal::{Action, Awaited, Blocked, Facts, Goal, Probe, Seen},
-        idle::OldWorkers,
-    },
+    decide::goal::{Action, Awaited, Blocked, Facts, Goal, Probe, Seen},
     engine::Failure,
     model::{Command, Event, Hook, Milestone, RowId, StepNo},
     node::{observation, retry},
@@ -58,6 +55,7 @@ impl NodeReconciler {
                 Ok(Action::Record(_)) => self.session.ledger.check().await?,
                 Ok(Action::Run(hook)) => drop(self.run_hook(hook, &[0]).await?),
                 Ok(Action::CutSessions(rows)) => self.cut_sessions(rows).await?,
+                Ok(Action::CheckAfresh) => Box::pin(self.check_afresh()).await?,
                 Ok(Action::RuleOutDoubt) => self.await_earlier(|_| true).await?,
                 Ok(Action::Note(remark)) => self.session.note(self.name(), remark),
                 Ok(Action::Wait(awaited)) => self.wait(&awaited, began, &mut said).await?,
@@ -98,15 +96,6 @@ impl NodeReconciler {
             }
         }
         Ok(())
-    }
-
-    pub async fn old_workers(&self) -> OldWorkers {
-        match self.remote.worker.last().map(|snapshot| snapshot.worker.pid) {
-            // Until the next reload, old workers only go.
-            Some(current) if self.master.get().shows_only(current) => OldWorkers::none(),
-            Some(current) => self.remote.old_workers(current).await,
-            None => OldWorkers::Unseen("the current worker has gone".into()),
-        }
     }
 
     /// What is left shows in the wait that follows.

@@ -49,11 +49,7 @@ impl NodeReconciler {
             MasterSignal::Unasked if self.node().master_socket.is_some() => Some(true),
             _ if self.reloading_for().is_some() => Some(true),
             MasterSignal::Running(_, found) if found.workers.contains(&seen.worker.pid) => Some(false),
-            _ if !self.node().has_shell() => Some(false),
-            _ => match self.remote.processes().await {
-                Ok(running) => Some(running.is_being_replaced(seen.worker.pid, seen.release())),
-                Err(error) => (!error.may_pass()).then_some(false),
-            },
+            _ => self.remote.is_changing_workers(seen).await,
         }
     }
 

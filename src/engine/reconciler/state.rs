@@ -37,7 +37,7 @@ pub struct ReconcileState {
     /// Rows whose repair would empty their backends, and why and when the first of them lapsed.
     pub withheld: BTreeSet<RowId>,
     pub withheld_since: Option<(Cause, Timestamp)>,
-    /// How many rows were waiting for checks, and since when no fewer.
+    /// How many passes the waiting rows still needed, and since when no fewer.
     pub returning: Option<(usize, Instant)>,
     pub strikes: BTreeMap<RowId, Vec<Instant>>,
     pub contested: BTreeSet<RowId>,
@@ -48,8 +48,11 @@ pub struct ReconcileState {
     pub has_doubted_a_return: bool,
     /// The worker that the fields below are about.
     told: Option<Worker>,
-    /// The rows that were pinned when it was first seen, if that is known.
-    pub pinned_before: Option<BTreeSet<RowId>>,
+
+    /// The ports that its pins keep rows from, once that has been looked into.
+    pub masked_ports: Option<BTreeMap<RowId, u16>>,
+    /// No worker before it accepts clients any more.
+    pub grace_is_over: bool,
     pub evidence: Evidence,
     pub frontends: Frontends,
 }
@@ -74,8 +77,8 @@ impl ReconcileState {
     /// What was said to one worker means nothing to the next.
     pub fn turn_to(&mut self, worker: Worker) {
         if self.told.replace(worker) != Some(worker) {
-            (self.evidence, self.frontends, self.put_back) = Default::default();
-            self.pinned_before = self.pinned.as_ref().and_then(Pinned::rows);
+            (self.evidence, self.frontends, self.put_back, self.masked_ports, self.grace_is_over) =
+                Default::default();
         }
     }
 
@@ -95,7 +98,7 @@ impl ReconcileState {
         lost
     }
 
-    /// How long it is since a waiting row last got through.
+    /// How long it is since the waiting rows came nearer to their return.
     pub fn stalled_for(&mut self, waiting: usize) -> Duration {
         self.returning.take_if(|(before, _)| waiting == 0 || waiting < *before);
         if waiting == 0 {

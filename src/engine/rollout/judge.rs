@@ -11,6 +11,15 @@ use tokio::time::Instant;
 
 use super::Rollout;
 use crate::{
+    change::Hold,
+    decide::{
+        idle::OldWorkers,
+        verdict::traffic::{self, Look},
+    },
+    engine::counters,
+    model::{Guard, RowId, Snapshot},
+};
+use crate::{
     change::{Change, Member},
     decide::{
         idle::{OldSessions, Sessions, Subject},
@@ -67,20 +76,19 @@ impl Rollout<'_> {
             join_all(sound().map(wait_again)).await;
         }
         let freshness = self.last_gate_looked.get().map_or(Freshness::Fresh, Freshness::Since);
-        let settle = async |reconciler: Arc<NodeReconciler>| {
-            (reconciler.name().clone(), last_pass(&reconciler, rolled.is_ok(), freshness).await)
-        };
-        let passes: BTreeMap<_, _> = join_all(sound().map(settle)).await.into_iter().collect();
+        let passes = last_passes(sound().collect(), rolled.is_ok(), freshness).await;
 
         let change = cx.up_to_date(self.ledger().read(Clone::clone), scope);
         let members = change.members.values().filter(|member| scope.covers(&change, member));
-        let judged = join_all(
-            members.map(|member| self.judge_node(&change, scope, member, passes.get(&member.node.name))),
-        )
+        let judged = join_all(members.map(|member| {
+            self.judge_node(&change, scope, member, passes.get(&member.node.name), rolled.is_ok())
+        }))
         .await;
         let sessions: Vec<_> = judged.iter().filter_map(|(_, _, sessions)| sessions.clone()).collect();
         let mut verdict = Verdict(judged.into_iter().map(|(name, problems, _)| (name, problems)).collect());
 
+        let members = Vec::from_iter(verdict.0.keys().map(|name| &change.members[name].node));
+        verdict.add(evidence::odd_processes(cx, members));
         if verdict.outcome() != Outcome::Done
             && let Ok(others) = self.session.others().await
         {
@@ -132,6 +140,7 @@ impl Rollout<'_> {
         scope: &Scope,
         member: &Member,
         last_pass: Option<&Result<Observation, Failure>>,
+        is_thorough: bool,
     ) -> (NodeName, Vec<Problem>, Option<Sessions>) {
         let (cx, name) = (self.cx(), &member.node.name);
         let failure = self.failed.borrow().get(name).map(|(_, failure)| failure.to_string());
@@ -143,6 +152,23 @@ impl Rollout<'_> {
                 (None, None) => Box::pin(cx.fleet.remote(&member.node).look()).await,
             };
             let mut observed = evidence::gather(cx, &change.id, member, observation).await;
+            if let Some((reconciler, current)) = self
+                .reconcilers
+                .get(name)
+                .zip(observed.observation.snapshot().cloned())
+                .filter(|_| is_thorough)
+            {
+                let is_judged = |hold: &Hold| {
+                    scope.has(hold.last_step)
+                        && !change.accepts_persistent_clients(hold)
+                        && !self.session.allows(Guard::PersistentClients)
+                };
+                let kept = traffic::kept_from_clients(&member.holds, &current, is_judged);
+                if !kept.is_empty() {
+                    (observed.observation, observed.beneath) =
+                        Box::pin(reached(&reconciler, &kept, current)).await;
+                }
+            }
             let sessions = self.sessions(member, &observed.observation, self.taking_out()).await;
             observed.in_use =
                 sessions.clone().filter(|it| !it.are_none() && self.waited_drains().count() > 0);
@@ -186,6 +212,59 @@ impl Rollout<'_> {
     }
 }
 
+/// Which of the rows that are `kept` from clients get some all the same. One that was in use when it was taken out
+/// is watched for the gate's window, as the built-in gate does anyway.
+async fn reached(
+    reconciler: &NodeReconciler,
+    kept: &BTreeMap<RowId, bool>,
+    mut current: Arc<Snapshot>,
+) -> (Observation, Vec<Problem>) {
+    let (cx, remote, confirmed) = (&reconciler.session.cx, &reconciler.remote, reconciler.counted_from.get());
+    let was_in_use = |then: &&Arc<Snapshot>| {
+        kept.iter().any(|(id, in_maint)| {
+            *in_maint && then.rows.get(id).is_some_and(|row| row.was_used_within(counters::QUIET))
+        })
+    };
+    let window = cx.inventory().gates.window.0;
+    let left = confirmed
+        .as_ref()
+        .filter(was_in_use)
+        .map_or(Duration::ZERO, |then| window.saturating_sub(current.uptime.saturating_sub(then.uptime)));
+    if left > window / 4 {
+        tokio::time::sleep(left).await;
+        current = remote.look().await.snapshot().cloned().unwrap_or(current);
+    }
+    let old = if remote.node.master_socket.is_some() {
+        reconciler.old_workers().await
+    } else {
+        OldWorkers::Unknowable
+    };
+    counters::reached(remote, kept, confirmed.as_deref(), Look { current, old }, counters::LONGEST_RELOAD)
+        .await
+}
+
+/// A node that reloads while the others come to rest may have to return rows again, and is waited for too.
+async fn last_passes(
+    mut nodes: Vec<Arc<NodeReconciler>>,
+    thorough: bool,
+    mut freshness: Freshness,
+) -> BTreeMap<NodeName, Result<Observation, Failure>> {
+    let (all, mut passes) = (nodes.clone(), BTreeMap::new());
+    while !nodes.is_empty() {
+        let pass =
+            async |it: &Arc<NodeReconciler>| (it.name().clone(), last_pass(it, thorough, freshness).await);
+        passes.extend(join_all(nodes.iter().map(pass)).await);
+        let moves_again = |it: &&Arc<NodeReconciler>| {
+            let judged = passes[it.name()].as_ref().ok().and_then(Observation::snapshot);
+            judged.zip(it.remote.worker.last()).is_some_and(|(judged, now)| judged.worker != now.worker)
+                && it.member(|member| member.holds.states().values().any(Hold::is_returning))
+        };
+        nodes = all.iter().filter(|_| thorough).filter(moves_again).cloned().collect();
+        freshness = Freshness::Fresh;
+    }
+    passes
+}
+
 /// The node once nothing is under way on it: no reload, no return, no doubt, no new row. After a
 /// run that has stopped, none of that is waited for.
 async fn last_pass(
@@ -200,14 +279,25 @@ async fn last_pass(
         let (began, mut unanswered) = (Instant::now(), 0);
         loop {
             drop(reconciler.unless_halted(reconciler.in_transit.lock()).await?);
+            // The node's own poll may take on a new row just after this pass.
+            let count_holds = || reconciler.member(|member| member.holds.iter().count());
+            let holds = count_holds();
             let snapshot =
                 reconciler.settle(std::mem::replace(&mut freshness, Freshness::Fresh)).await?.snapshot;
             let reloading = reconciler.unless_halted(reconciler.is_reloading(&snapshot)).await?;
             unanswered += usize::from(reloading.is_none());
             let reloading = reloading.unwrap_or(unanswered < MOST_UNANSWERED);
+            let is_unsteered = match reconciler.settle_old_workers(&snapshot).await {
+                Err(Failure::Node(error)) => {
+                    error.may_pass() && began.elapsed() < reconciler.remote.timeout * 2
+                }
+                steered => steered.map(|()| false)?,
+            };
             let busy = reloading
+                || is_unsteered
                 || stage::follow_up(reconciler, &snapshot).await?
-                || reconciler.in_transit.try_lock().is_err();
+                || reconciler.in_transit.try_lock().is_err()
+                || count_holds() > holds;
             if !busy || began.elapsed() > LONGEST_UNREST {
                 return if reloading {
                     Err(Problem::Reloading.into())

@@ -64,6 +64,7 @@ impl<'a> Rollout<'a> {
             nodes: change.members.keys().cloned().collect(),
         });
         session.only.set(draft.only);
+        session.allowed.set(plan.stages.iter().flat_map(|it| it.options.allow.clone()).collect());
         plan.stages.first().inspect(|it| session.check_timeout.set(it.options.check_timeout.0));
         draft.nodes().iter().for_each(|node| drop(reconcilers.of(&node.name)));
         Self {

@@ -58,6 +58,7 @@ impl Rollout<'_> {
             change: &change,
             others: &others,
             observations: &observations,
+            configs: &BTreeMap::new(),
             unreachable,
             holds_everything,
         };

@@ -62,6 +62,7 @@ impl<'a> Round<'a> {
 
     async fn done(&self, stage: Stage, reconciler: &NodeReconciler, changed: usize) {
         let (rollout, node, mark) = (self.rollout, reconciler.name(), reconciler.remote.worker.last());
+        reconciler.counted_from.set(mark.clone());
         let taken_out = Subject::Rows(reconciler.member(|member| member.held_by(stage.step())));
         let sessions = mark.as_ref().map_or(0, |snapshot| taken_out.usage(snapshot).open);
         rollout.ledger().record(Event::Done { stage, node: node.clone(), changed, sessions });

@@ -106,7 +106,9 @@ pub fn served_since(reconcilers: &Reconcilers, before: &BTreeMap<NodeName, Arc<S
         let served = states.filter(|(node, row, hold)| {
             hold.last_step >= began
                 && (hold.lifecycle == Lifecycle::Left
-                    || (hold.is_out() && has_had_requests(node, row) == Some(true)))
+                    || (hold.is_out()
+                        && !change.accepts_persistent_clients(hold)
+                        && has_had_requests(node, row) == Some(true)))
         });
         name_not_held(served.map(|(node, row, _)| format!("{row} on {node}")).collect())
     })

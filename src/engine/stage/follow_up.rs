@@ -65,7 +65,7 @@ async fn keep_runtime_current(reconciler: &NodeReconciler, snapshot: &Snapshot) 
     };
     let Some(recorded @ (step, worker, _)) = &session.ledger.read(runs_on) else { return Ok(()) };
     let others = session.others().await?;
-    let held = Vec::from_iter(others.iter().filter_map(|other| other.holds_on(node)));
+    let held = Vec::from_iter(others.iter().filter_map(|other| other.members.get(node)));
     let runtime_of = |seen: &Snapshot| {
         let now = outage::runtime_states(seen, &held);
         if Some(seen.worker) == *worker { now } else { outage::laid_over(&recorded.2, now) }

@@ -112,7 +112,10 @@ async fn with_checked_stand_ins(
         let is_unproven = |id: &RowId, row: &Row| {
             row.usable() && row.check.is_some_and(|it| it.last_passed != Some(true)) && !moved.contains(id)
         };
-        if !seen.rows.iter().any(|(id, row)| is_unproven(id, row)) {
+        let unproven = Vec::from_iter(
+            seen.rows.iter().filter(|(id, row)| is_unproven(id, row)).map(|(id, _)| id.clone()),
+        );
+        if unproven.is_empty() {
             return Ok(seen);
         }
         let mut doubting = Snapshot::clone(&seen);
@@ -124,7 +127,9 @@ async fn with_checked_stand_ins(
         match guard(reconciler, &Proposal { snapshot: &doubting, ..proposal }, work.options, work.has_rivals)
             .await
         {
-            Err(Failure::Guard(_)) if began.elapsed() < work.options.check_timeout.0 => {
+            Err(Failure::Guard(_))
+                if !reconciler.checks_are_overdue(began.elapsed(), &unproven, &seen).await =>
+            {
                 reconciler.working("awaiting first checks")
             }
             guarded => return guarded.map(|()| seen),
@@ -199,6 +204,9 @@ async fn carry_out(
                 .member(|member| weights::first_points(ramp, &member.holds, &proposal.intents, &snapshot));
             proposal.intents.extend(first);
         }
+        let proving =
+            reconciler.member(|member| weights::for_proving(&member.holds, &proposal.intents, &snapshot));
+        proposal.intents.extend(proving);
         match claim(reconciler, proposal, against, work.has_rivals).await {
             Err(Failure::Claimed(conflict))
                 if conflict.will_pass && began.elapsed() < session.check_timeout.get() =>

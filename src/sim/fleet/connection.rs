@@ -18,6 +18,8 @@ use tokio::{
 use tokio_util::{io::StreamReader, sync::CancellationToken};
 
 use super::link::Wire;
+use crate::model::Admin;
+use crate::sim::haproxy::RowWrite;
 use crate::{
     sim::{
         fault::Snag,
@@ -218,15 +220,18 @@ impl NodeEnd {
     fn run_lines(&mut self, state: &mut State, reply: &mut Reply) -> bool {
         let whole = memchr::memrchr(b'\n', &self.unread).map_or(0, |last| last + 1);
         let lines: Vec<_> = self.unread.drain(..whole).collect();
-        for line in String::from_utf8_lossy(&lines).lines() {
-            let request = Request::parse(line);
+        let lines = String::from_utf8_lossy(&lines);
+        let mut requests = lines.lines().map(|line| (line, Request::parse(line))).peekable();
+        while let Some((line, request)) = requests.next() {
             match request {
                 Request::Prompt => self.prompt = !self.prompt,
                 Request::SetTimeout(idle) => self.idle = idle,
                 Request::Unknown(_) => panic!("the simulated HAProxy does not know `{line}`"),
                 _ => {}
             }
-            let Some(prompt) = self.run(state, &request, reply) else { return false };
+            let Some(prompt) = self.run(state, &request, requests.peek().map(|(_, next)| next), reply) else {
+                return false;
+            };
             reply.text.push('\n');
             if !self.prompt || request == Request::Quit {
                 return false;
@@ -237,7 +242,13 @@ impl NodeEnd {
     }
 
     /// Returns the prompt that follows, or `None` if the connection has been ended.
-    fn run(&self, state: &mut State, request: &Request, reply: &mut Reply) -> Option<&'static str> {
+    fn run(
+        &self,
+        state: &mut State,
+        request: &Request,
+        next: Option<&Request>,
+        reply: &mut Reply,
+    ) -> Option<&'static str> {
         let (node, now) = (self.wire.node, state.now);
         let daemon = state.machine(node).daemon.as_mut()?;
         let Some((pid, handle)) = self.worker else {
@@ -263,7 +274,8 @@ impl NodeEnd {
                 after,
                 emptied,
                 sent: self.last_sent,
-            }),
+ in_passing: matches!(next, Some(Request::Row(it, RowWrite::State(Admin::Ready))) if it == row),
+ }),
             Request::Frontend { name, enabled } => {
                 Some(Deed::Frontend { name: name.clone(), enabled: *enabled })
             }

@@ -71,7 +71,7 @@ impl Machine {
             hook_fault: None,
             out_of_rotation: false,
             config_paused: spec.has(NodeTrait::ConfigPaused),
-            last_number: 1000,
+            last_number: 1000 + u32::from(spec.id.0) * 50_000,
             spec,
         }
     }

@@ -135,6 +135,24 @@ impl State {
             NodeCommand::ReadFile { .. } | NodeCommand::SwapFile { .. } => print(&machine.state_file),
             NodeCommand::Hook { hook, .. } => self.run_hook(node, run, *hook),
             NodeCommand::ListProcesses => exits(0, self.list_processes(node)),
+            NodeCommand::ReadConfig { pid } => {
+                let worker = machine
+                    .daemon
+                    .iter()
+                    .flat_map(|daemon| daemon.workers())
+                    .find(|worker| worker.pid == *pid);
+                let written = if worker.is_some_and(|it| Arc::ptr_eq(&it.config, &machine.config)) {
+                    0
+                } else {
+                    u32::MAX
+                };
+                exits(
+                    0,
+                    worker
+                        .map(|_| format!("{}hafleet-written {written}\n", machine.config.text()))
+                        .unwrap_or_default(),
+                )
+            }
             NodeCommand::Uptime => {
                 let up = machine.booted.map_or(UP_BEFORE + now, |booted| now.saturating_sub(booted));
                 exits(0, format!("{:.2} 0.00\n", up.as_secs_f64()))

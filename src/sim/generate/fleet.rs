@@ -98,7 +98,12 @@ fn backends(theme: Theme, dice: &mut Dice, more: usize, fully_up: bool) -> Vec<B
         let name = servers[0].row.backend.clone();
         Backend {
             disabled: name.as_ref() == "off",
-            balance: dice.weighted(&[(Balance::RoundRobin, 10), (Balance::First, 1), (Balance::Cookie, 1)]),
+            balance: dice.weighted(&[
+                (Balance::RoundRobin, 40),
+                (Balance::First, 3),
+                (Balance::Cookie, 4),
+                (Balance::Persist, 1),
+            ]),
             name,
             servers: servers.into_iter().map(Arc::new).collect(),
         }

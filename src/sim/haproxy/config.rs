@@ -65,6 +65,8 @@ pub enum Balance {
     First,
     /// Round robin, but every tenth request has a cookie for the first server.
     Cookie,
+    /// The same with `option persist`.
+    Persist,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -127,6 +129,39 @@ impl ServerLine {
 
 impl Config {
     pub const FRONTENDS: [&str; 3] = ["http", "health", "side"];
+
+    /// Its side frontend and its backends, as the real program reads them.
+    pub fn text(&self) -> String {
+        let mut out = String::from_iter(
+            (!self.grace.is_zero()).then(|| format!("global\n grace {}\n", self.grace.as_millis())),
+        );
+        out += "frontend side\n";
+        out.extend(
+            (self.side == Bind::Abstract).then(|| format!(" bind abns@hafleet-model-{}\n", self.port)),
+        );
+        for backend in &self.backends {
+            out += &format!("backend {}\n option tcp-check\n", backend.name);
+            out.extend(backend.disabled.then_some(" disabled\n"));
+            for line in &backend.servers {
+                let address = line.origin.map_or("none".into(), |origin| origin.to_string());
+                let host = if line.slot { "slot.invalid" } else { &address };
+                out += &format!(" server {} {host}:{} weight {}", line.row.server, self.port, line.weight);
+                out.extend(line.slot.then(|| format!(" init-addr last,{address}")));
+                out.extend(line.backup.then_some(" backup"));
+                out.extend(line.disabled.then_some(" disabled"));
+                out.extend(line.fully_up.then_some(" init-state fully-up"));
+                out.extend(line.track.as_ref().map(|row| format!(" track {row}")));
+                out.extend(line.check.map(|Timing { inter, rise, fall }| {
+                    format!(" check inter {0} downinter {0} rise {rise} fall {fall}", inter.0.as_millis())
+                }));
+                out.extend(line.agent.map(|inter| {
+                    format!(" agent-check agent-inter {} agent-port {}", inter.0.as_millis(), self.port + 1)
+                }));
+                out += "\n";
+            }
+        }
+        out
+    }
 
     pub fn lines(&self) -> impl Iterator<Item = &Arc<ServerLine>> {
         self.backends.iter().flat_map(|backend| &backend.servers)

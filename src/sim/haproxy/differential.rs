@@ -21,7 +21,8 @@ const DEAD: Origin = Origin(1);
 const SAYS_DOWN: Origin = Origin(2);
 const SAYS_DRAIN: Origin = Origin(3);
 /// Columns that count time or traffic, or that number things.
-const UNCOMPARED: [&str; 14] = [
+const UNCOMPARED: [&str; 15] = [
+    "lastchg",
     "be_id",
     "srv_id",
     "srv_time_since_last_change",
@@ -86,35 +87,6 @@ fn config(version: Version, port: u16, checks: Checks) -> Config {
     Config { version, backends, port, grace: Duration::ZERO, side }
 }
 
-fn text(config: &Config) -> String {
-    let mut out = String::from("frontend side\n");
-    out.extend(
-        (config.side == Bind::Abstract).then(|| format!(" bind abns@hafleet-model-{}\n", config.port)),
-    );
-    for backend in &config.backends {
-        out += &format!("backend {}\n option tcp-check\n", backend.name);
-        out.extend(backend.disabled.then_some(" disabled\n"));
-        for line in &backend.servers {
-            let address = line.origin.map_or("none".into(), |origin| origin.to_string());
-            let host = if line.slot { "slot.invalid" } else { &address };
-            out += &format!(" server {} {host}:{} weight {}", line.row.server, config.port, line.weight);
-            out.extend(line.slot.then(|| format!(" init-addr last,{address}")));
-            out.extend(line.backup.then_some(" backup"));
-            out.extend(line.disabled.then_some(" disabled"));
-            out.extend(line.fully_up.then_some(" init-state fully-up"));
-            out.extend(line.track.as_ref().map(|row| format!(" track {row}")));
-            out.extend(line.check.map(|Timing { inter, rise, fall }| {
-                format!(" check inter {0} downinter {0} rise {rise} fall {fall}", inter.0.as_millis())
-            }));
-            out.extend(line.agent.map(|inter| {
-                format!(" agent-check agent-inter {} agent-port {}", inter.0.as_millis(), config.port + 1)
-            }));
-            out += "\n";
-        }
-    }
-    out
-}
-
 /// Origins that keep a connection until its client leaves, and their agents.
 fn serve_origins(port: u16) {
     for (origin, says) in [(Origin(0), "up\n"), (SAYS_DOWN, "down\n"), (SAYS_DRAIN, "drain\n")] {
@@ -175,7 +147,7 @@ impl Pair {
         let port = taken.windows(2).find(|pair| pair[0] + 1 == pair[1]).unwrap()[0];
         serve_origins(port);
         let config = Arc::new(config(version, port, checks));
-        let (backends, global) = (Some(text(&config)), "max-spread-checks 1ms".into());
+        let (backends, global) = (Some(config.text()), "max-spread-checks 1ms".into());
         let lab = Lab::start(Shape { nodes: 1, pins: true, backends, global, ..Shape::default() }).unwrap();
         let agents = [(SAYS_DOWN, AgentSays::Down), (SAYS_DRAIN, AgentSays::Drain)].into();
         let (origins, now) = (Origins { dead: vec![DEAD], agents, ..Origins::default() }, Duration::ZERO);
@@ -287,10 +259,11 @@ impl Pair {
     fn random_state_file(&mut self, random: &mut fastrand::Rng) -> String {
         let mut file = String::from("1\n");
         for line in self.config.lines().filter(|_| random.u8(..3) == 0).collect::<Vec<_>>() {
-            let (admin, agent) = (random.choice([1, 8]).unwrap(), random.choice([0, 18]).unwrap());
+            let (admin, agent) = (random.choice([0, 1, 8]).unwrap(), random.choice([0, 18]).unwrap());
+            let (health, age) = if admin == 0 && line.check.is_some() { (1, 86_400) } else { (2, 0) };
             let (row, port) = (&line.row, self.config.port);
             let pin = format!(
-                "0 {} 0 {} - 2 {admin} 1 1 0 1 0 0 0 {agent} 0 0 - {port} -",
+                "0 {} 0 {} - {health} {admin} 1 1 {age} 1 0 0 0 {agent} 0 0 - {port} -",
                 row.backend, row.server
             );
             file += &format!("# hafleet A\n{pin}\n");
@@ -374,9 +347,12 @@ fn requests_go_to_the_same_servers_and_are_counted_alike() {
     let lines = [line("a", 0, 30), line("b", 2, 10), line("c", 1, 10), line("d", 3, 1), line("e", 4, 1)]
         .map(Arc::new);
     let origins = Origins { dead: vec![DEAD], bad: [Origin(2)].into(), ..Origins::default() };
-    for (balance, words) in
-        [(Balance::RoundRobin, ""), (Balance::First, " balance first\n"), (Balance::Cookie, " cookie S\n")]
-    {
+    for (balance, words) in [
+        (Balance::RoundRobin, ""),
+        (Balance::First, " balance first\n"),
+        (Balance::Cookie, " cookie S\n"),
+        (Balance::Persist, " cookie S\n option persist\n"),
+    ] {
         let lab = Lab::start(Shape {
             nodes: 1,
             backends: Some(format!(

@@ -47,6 +47,10 @@ pub struct Server {
     /// The part of a request that the balancer owes it, in weights.
     pub credit: u64,
     pub last_session: Option<Duration>,
+    /// When it entered MAINT, and how many requests it has had since.
+    pub in_maint: Option<(Duration, u64)>,
+    /// The age that a state file has given its state, until that changes.
+    pub loaded_age: u64,
 }
 
 impl Server {
@@ -78,6 +82,8 @@ impl Server {
             refused: 0,
             credit: 0,
             last_session: None,
+            in_maint: None,
+            loaded_age: 0,
         }
     }
 
@@ -200,6 +206,7 @@ impl Servers {
         if already {
             return;
         }
+        server.loaded_age = 0;
         if kind == MAINT {
             server.check_paused |= server.check_enabled;
             if server.check_enabled || server.up {
@@ -221,6 +228,7 @@ impl Servers {
         if !had || server.bits & kind != 0 {
             return;
         }
+        server.loaded_age = 0;
         if kind == MAINT {
             if server.check_enabled {
                 server.check_paused = false;

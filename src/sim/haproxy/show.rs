@@ -14,7 +14,7 @@ const STATE_HEADER: &str = "1\n# be_id be_name srv_id srv_name srv_addr srv_op_s
     srv_agent_state bk_f_forced_id srv_f_forced_id srv_fqdn srv_port srvrecord srv_use_ssl srv_check_port \
     srv_check_addr srv_agent_addr srv_agent_port\n";
 const STAT_HEADER: &str = "# pxname,svname,type,status,qcur,scur,stot,rate,hrsp_1xx,hrsp_2xx,hrsp_3xx,hrsp_4xx,\
-    hrsp_5xx,hrsp_other,bck,tracked,lastsess,check_status,check_health,check_rise,check_fall,agent_status,addr,econ,\n";
+    hrsp_5xx,hrsp_other,bck,tracked,lastsess,check_status,check_health,check_rise,check_fall,agent_status,addr,econ,lastchg,\n";
 
 impl Worker {
     pub(super) fn show_info(&self, now: Duration, out: &mut String) {
@@ -85,7 +85,7 @@ impl Worker {
             };
             let (sessions, total) = if at == 0 { (open.iter().sum(), self.requests) } else { (0, 0) };
             if kinds & 1 != 0 && wanted(name) {
-                let _ = writeln!(out, "{name},FRONTEND,0,{status},,{sessions},{total},0,,,,,,,,,,,,,,,,,");
+                let _ = writeln!(out, "{name},FRONTEND,0,{status},,{sessions},{total},0,,,,,,,,,,,,,,,,,,");
             }
         }
         let mut next = 0;
@@ -105,7 +105,7 @@ impl Worker {
                 let (good, errors) = (total.saturating_sub(answers.errors), answers.errors);
                 let _ = writeln!(
                     out,
-                    "{name},BACKEND,1,{status},0,{sessions},{total},0,0,{good},0,0,{errors},0,,,,,,,,,,,"
+                    "{name},BACKEND,1,{status},0,{sessions},{total},0,0,{good},0,0,{errors},0,,,,,,,,,,,,"
                 );
             }
         }
@@ -115,7 +115,7 @@ impl Worker {
         let line = &server.line;
         let _ = write!(out, "{},{},2,", line.row.backend, line.row.server);
         self.status(server, out);
-        let idle = server.last_session.map_or(-1, |last| (now - last).as_secs().cast_signed());
+        let idle = server.last_session.map_or(-1, |last| (now.as_secs() - last.as_secs()).cast_signed());
         let rate = if idle == 0 { 10 } else { 0 };
         let _ = write!(
             out,
@@ -140,7 +140,9 @@ impl Worker {
             (true, true, false) => "L7STS,",
         });
         let _ = server.origin.map(|origin| write!(out, "{origin}:{}", server.port));
-        let _ = writeln!(out, ",{},", server.refused);
+        let changed = server.in_maint.map_or(self.started, |(since, _)| since);
+        let _ =
+            writeln!(out, ",{},{},", server.refused, now.as_secs() - changed.as_secs() + server.loaded_age);
     }
 
     fn status(&self, server: &Server, out: &mut String) {

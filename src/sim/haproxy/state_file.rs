@@ -46,7 +46,12 @@ impl Servers {
             return None;
         }
 
-        self.all[at].health = if running { self[at].full_health() } else { 0 };
+        let rise = self[at].line.rise_and_fall().0;
+        self.all[at].health = match number(5)? {
+            0 => 0,
+            1 if rise > 1 => rise - 1,
+            _ => self[at].full_health(),
+        };
         self.set_up(at, running);
         let (disabled, was_disabled) = (self[at].line.disabled, bits & CONFIG_DISABLED != 0);
         match (disabled, was_disabled, bits & FORCED_MAINT != 0) {
@@ -62,6 +67,7 @@ impl Servers {
         }
 
         let server = &mut self.all[at];
+        server.loaded_age = number(9)?.into();
         server.last_check = (status > 1).then_some(status == 6);
         let switched_off = |state: u32| state & 0x06 == 0x02;
         server.check_enabled &= !switched_off(check);

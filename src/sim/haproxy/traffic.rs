@@ -25,7 +25,11 @@ impl Answers {
     ) {
         let with_cookie = (self.requests + requests) / COOKIE_EVERY - self.requests / COOKIE_EVERY;
         self.requests += requests;
-        let sticks = |first: &&mut Server| balance == Balance::Cookie && first.reachable();
+        let sticks = |first: &&mut Server| match balance {
+            Balance::Cookie => first.reachable(),
+            Balance::Persist => first.origin.is_some() && !first.dormant,
+            _ => false,
+        };
         if let Some(first) = servers.first_mut().filter(sticks) {
             self.errors += first.serve(with_cookie, origins, now);
             requests -= with_cookie;
@@ -51,6 +55,7 @@ impl Server {
     /// Returns how many of the requests fail.
     fn serve(&mut self, requests: u64, origins: &Origins, now: Duration) -> u64 {
         self.total_sessions += requests;
+        self.in_maint.iter_mut().for_each(|(_, had)| *had += requests);
         self.last_session = if requests > 0 { Some(now) } else { self.last_session };
         match self.origin.filter(|origin| !origins.dead.contains(origin)) {
             None => self.refused += requests,

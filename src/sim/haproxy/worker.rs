@@ -90,6 +90,9 @@ impl Worker {
     /// Something has changed that checks may react to.
     pub fn unsettle(&mut self) {
         self.settled = self.advanced + self.longest_inter * ROUNDS_TO_SETTLE;
+        for server in &mut self.servers.all {
+            server.in_maint = server.in_maintenance().then(|| server.in_maint.unwrap_or((self.advanced, 0)));
+        }
     }
 
     pub fn listening(&self, now: Duration) -> bool {

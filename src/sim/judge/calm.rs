@@ -87,16 +87,8 @@ impl Judge {
                     .chain(machine.daemon.iter().flat_map(|it| it.current.config.lines()))
                     .any(|line| line.row == *row && line.disabled)
             };
-            let fails_its_check = |row: &RowId| {
-                machine.config.lines().any(|line| {
-                    line.row == *row
-                        && line.origin.is_some_and(|it| !fleet.origins.passes_check(it, line.as_primary))
-                })
-            };
             let kept_out = |row: &&RowId| {
-                self.is_kept_out(change, spec, row)
-                    || fails_its_check(row)
-                    || (history.config_edited && disabled(row))
+                self.is_kept_out(change, spec, row) || (history.config_edited && disabled(row))
             };
             // A node that a released change has left stopped is nobody's to start.
             let abandoned = history.down.is_some()

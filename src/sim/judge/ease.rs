@@ -37,7 +37,7 @@ impl Judge {
         let deploys = self.runs.iter().filter_map(|it| flag!(it.command, Run));
         self.only_routine_faults
 && self.faults - run.faults_before <= MOST_ROUTINE_FAULTS
-&& is_alone && is_its_own && plain_rows && sessions_end()
+&& is_alone && is_its_own && plain_rows && backends().all(|it| it.balance != Balance::Persist) && sessions_end()
 && deploys.into_iter().all(|it| matches!(it.release, Release::Good | Release::Kernel))
 && (run.command.verb == Verb::Drill || flag!(run.command, For).is_none())
 // It cannot be known what is a colleague's, once a unit has dumped our holds as its own lines.

@@ -161,7 +161,7 @@ impl Judge {
                 if let Some(ask) =
                     account.live().iter().rfind(|ask| ask.decides(spec, row, field)).filter(reaches)
                 {
-                    let hold = self.is_as_asked(pid, account, ask, machine, row, since)?;
+                    let hold = self.is_as_asked(pid, account, ask, (machine, row), since, fleet)?;
                     holds.extend(hold.map(|hold| ((node, row.clone(), field), hold)));
                 }
             }
@@ -259,9 +259,9 @@ impl Judge {
         pid: Pid,
         account: &Account,
         ask: &Ask,
-        machine: &Machine,
-        row: &RowId,
+        (machine, row): (&Machine, &RowId),
         since: Duration,
+        fleet: &Fleet,
     ) -> Result<Option<Hold>, Violation> {
         let (spec, node, history) = (&machine.spec, machine.spec.id, &self.nodes[&machine.spec.id]);
         let Some(want) = ask.command.value() else { return Ok(None) };
@@ -297,7 +297,52 @@ impl Judge {
             history.has_been(row, since, |it| hold.stands(it)),
             "{pid} exited 0 with {row} on {node} not at {want}"
         );
+        self.gets_no_request(pid, machine, row, &hold, since, fleet)?;
         Ok((present && !is_ready && !is_let_go && ask.nodes.contains(&node)).then_some(hold))
+    }
+
+    /// A row in MAINT gets none from clients that persist, nor from a worker in `grace`.
+    fn gets_no_request(
+        &self,
+        pid: Pid,
+        machine: &Machine,
+        row: &RowId,
+        hold: &Hold,
+        since: Duration,
+        fleet: &Fleet,
+    ) -> Judged {
+        let (node, history) = (machine.spec.id, &self.nodes[&machine.spec.id]);
+        let stayed = history.since(row, since).len() <= 2
+            && history.replaced < since
+            && history.disturbed < since
+            && history.left.is_none();
+        let daemon = machine.daemon.as_ref().filter(|_| {
+            stayed
+                && hold.want == Value::State(Admin::Maint)
+                && hold.addresses.is_empty()
+                && self.run(pid).taken_on
+        });
+        for worker in
+            daemon.into_iter().flat_map(|daemon| daemon.workers()).filter(|worker| worker.listening(self.now))
+        {
+            let Some(server) = worker.servers.find(row).map(|at| &worker.servers[at]) else { continue };
+            let is_reached = match worker.stopping {
+                None => fleet.origins.busy && server.in_maint.is_some_and(|(_, had)| had > 0),
+                Some(_) => {
+                    machine.spec.has(NodeTrait::MasterSocket)
+                        && server.usable()
+                        && history.now(row).is_some_and(|it| it.origin == server.origin && hold.stands(it))
+                }
+            };
+            require!(
+                self,
+                DoneIsDone,
+                !is_reached,
+                "{pid} exited 0 while worker {} sends requests to {row} on {node}",
+                worker.pid
+            );
+        }
+        Ok(())
     }
 
     fn earlier_holds_stand(&self, pid: Pid, account: &Account, since: Duration, fleet: &Fleet) -> Judged {

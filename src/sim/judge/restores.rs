@@ -1,5 +1,6 @@
 //! What the exit 0 of a restore promises.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::{
@@ -7,6 +8,7 @@ use super::{
     account::{Account, Ask},
     history::{Author, Entry, Sample},
 };
+use crate::sim::scenario::NodeTrait;
 use crate::{
     model::{Admin, ChangeId, Field, RowId},
     sim::{
@@ -47,6 +49,27 @@ impl Judge {
                 !history.down_ever_since(since) || another_has_it_out(),
                 "{pid} exited 0 with {node} down"
             );
+            if let Some(worker) = fleet.machines[node]
+                .daemon
+                .as_ref()
+                .map(|it| &it.current)
+                .filter(|it| it.started < since && self.run(pid).moves > 0)
+            {
+                let is_known = Arc::ptr_eq(&worker.config, &fleet.machines[node].config)
+                    && !spec.has(NodeTrait::DumpsState)
+                    && !self.is_asked_for_by_another(change, spec, row);
+                let port = worker
+                    .servers
+                    .find(row)
+                    .filter(|at| is_known && worker.servers[*at].origin.is_some())
+                    .map(|at| worker.servers[at].port);
+                require!(
+                    self,
+                    BackAtBaseline,
+                    port.is_none_or(|port| port == worker.config.port),
+                    "{pid} exited 0 with {row} on {node} at its old port"
+                );
+            }
             let is = history.now(row).map(|it| it.own);
             if *field == Field::Weight {
                 // `None` is the configured weight, which follows the config.
@@ -101,8 +124,19 @@ impl Judge {
                     agents.push(true);
                 }
             }
+            // The pin of another change's weight of 0 starts the row out of service, where the weight keeps it.
+            let is_unweighed = |it: Sample| {
+                let others = self.accounts.iter().filter(|(id, _)| *id != change);
+                spec.has(NodeTrait::Pins)
+                    && it.own.weight == 0
+                    && others
+                        .flat_map(|(_, other)| &other.asks)
+                        .any(|ask| ask.decides(spec, row, Field::Weight))
+                    && history.meddlings(row, Duration::ZERO) == 0
+            };
             let back = history.has_been(row, since, |it| {
-                admins.contains(&it.own.admin) && (!it.own.agent_muted || agents.contains(&true))
+                (admins.contains(&it.own.admin) || (it.own.admin == Admin::Ready && is_unweighed(it)))
+                    && (!it.own.agent_muted || agents.contains(&true))
             });
             require!(
                 self,

@@ -29,14 +29,14 @@ impl Judge {
         self.run_mut(pid).wrote = true;
         require!(self, OnlyTheSelection, self.run(pid).command.verb != Verb::Verify, "{pid} only verifies");
         match deed {
-            Deed::Row { row, write, before, after, emptied, sent } => {
+            Deed::Row { row, write, before, after, emptied, sent, in_passing } => {
                 self.row_is_selected(pid, machine, row, write, *after)?;
                 self.row_in_its_wave(pid, node, row, write)?;
                 if after.admin < before.admin {
                     self.lowered(pid, node, row, *after)?;
                     self.fit_to_return(pid, node.id, row, *sent, fleet)?;
                 }
-                if after.admin > before.admin || after.weight < before.weight {
+                if (after.admin > before.admin && !in_passing) || after.weight < before.weight {
                     self.not_further_out(pid, node, row, *before, *after)?;
                 }
                 if matches!(write, RowWrite::State(_) | RowWrite::Weight(_)) && before != after {
@@ -44,12 +44,8 @@ impl Judge {
                 }
                 if before != after {
                     self.not_late(pid, node, Some(row))?;
-                    self.touch(
-                        pid,
-                        node,
-                        row,
-                        Some(if before.weight == after.weight { Field::State } else { Field::Weight }),
-                    );
+                    let field = if before.weight == after.weight { Field::State } else { Field::Weight };
+                    self.touch(pid, node, row, (!matches!(write, RowWrite::Agent { .. })).then_some(field));
                 }
                 worker(fleet, node.id)
                     .inspect(|it| self.history(node.id).row_changed(row, it, Author::Run(pid), now));
@@ -170,7 +166,16 @@ impl Judge {
             rows().any(|row| history.meddlings(row, since) > 0 || died(row))
                 || self.failed_over.is_some_and(|at| at + LONGEST_FAULT >= since)
         };
-        let emptied = emptied.iter().find(|backend| !has_just_lost_others(backend));
+        // The plan did not leave it serving, and a reload has undone somebody's states since.
+        let was_empty = |backend: &ProxyName| {
+            let rows = || history.rows().filter(|row| row.backend == *backend);
+            self.asks_of(pid).filter(|ask| rows().any(|row| ask.selects(node, row))).any(|ask| {
+                let mut found =
+                    rows().filter_map(|row| history.since(row, ask.began).first()?.sample).peekable();
+                found.peek().is_some() && found.all(|it| it.effective != Admin::Ready || it.own.weight == 0)
+            })
+        };
+        let emptied = emptied.iter().find(|backend| !has_just_lost_others(backend) && !was_empty(backend));
         require!(self, NoBackendEmptied, emptied.is_none(), "{pid} has emptied {emptied:?} on {}", node.id);
         Ok(())
     }
@@ -237,7 +242,10 @@ impl Judge {
                 || (past().any(|it| it.own.admin == after.admin)
                     && past().any(|it| it.own.weight == after.weight))
         };
+        // A pin's slot keeps its neighbours' ports too.
+        let is_ported = matches!(write, RowWrite::Address(_, port) if *port == machine.daemon.as_ref().map(|it| it.current.config.port));
         let allowed = selected(row)
+            || is_ported
             || (*write == RowWrite::CutSessions && tracked().any(selected))
             || (self.asks_of(pid).any(|ask| ask.stops(node)) && put_back());
         require!(self, OnlyTheSelection, allowed, "{pid} sent {write:?} to {row} on {}", node.id);

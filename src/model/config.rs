@@ -1,0 +1,64 @@
+//! What a node's haproxy.cfg says that the runtime API does not.
+
+use std::{collections::BTreeMap, net::IpAddr, path::PathBuf, time::Duration};
+
+use super::{ProxyName, RowId};
+
+/// Whether a backend reads the global state file.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum Loads {
+    Yes,
+    #[default]
+    No,
+    /// It hangs on an `.if` or a variable, or the backend is not in the text.
+    Unknown,
+}
+
+#[derive(Debug, Default)]
+pub struct Config {
+    /// When its newest file was written, in seconds since 1970.
+    pub written: u64,
+    /// `server-state-file`, under `server-state-base`.
+    pub state_file: Option<PathBuf>,
+    pub zero_warning: bool,
+    /// How long an old worker accepts clients, and how long it then keeps their connections.
+    pub grace: Duration,
+    pub close_spread: Duration,
+    pub backends: BTreeMap<String, BackendConfig>,
+}
+
+#[derive(Debug, Clone, Default)]
+pub struct BackendConfig {
+    pub loads: Loads,
+    pub all_backups: bool,
+    /// Which servers it has hangs on an `.if` or a variable.
+    pub is_conditional: bool,
+    pub default_server: ServerConfig,
+    pub servers: BTreeMap<String, ServerConfig>,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct ServerConfig {
+    /// Unless it is given by a name or a variable.
+    pub ip: Option<IpAddr>,
+    pub port: Option<u16>,
+    /// `init-state down` or `fully-down`.
+    pub starts_down: bool,
+    pub inter: Option<Duration>,
+    pub down_inter: Option<Duration>,
+}
+
+impl Config {
+    pub fn backend(&self, name: &ProxyName) -> Option<&BackendConfig> {
+        self.backends.get(name.as_ref())
+    }
+
+    pub fn server(&self, row: &RowId) -> Option<&ServerConfig> {
+        self.backend(&row.backend)?.servers.get(row.server.as_ref())
+    }
+
+    /// Whether it is what the worker has read, and not an edit that waits for a reload.
+    pub fn was_read_by(&self, worker: super::Worker) -> bool {
+        self.written <= worker.started_us / 1_000_000
+    }
+}
