@@ -14,11 +14,12 @@ mod support;
 
 fn main() {
     let named: Vec<_> = std::env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
-    let parts: [(&str, bool, fn()); 12] = [
+    let parts: [(&str, bool, fn()); 13] = [
         ("peers", true, peers::run),
         ("zone", true, speed::zone),
         ("round-trips", true, speed::round_trips),
         ("store", true, speed::store),
+        ("no-traffic", true, speed::no_traffic),
         ("exposure", true, exposure::run),
         ("idle", true, footprint::idle),
         ("large-node", true, footprint::large_node),

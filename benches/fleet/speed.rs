@@ -98,3 +98,18 @@ pub fn store() {
         })
     );
 }
+
+/// Servers that have had requests lately are watched for the quiet window.
+pub fn no_traffic() {
+    let rig = distant("");
+    let pool = rig.spawn("pool");
+    pool.wait_for("Later commands borrow them");
+    let _traffic = rig.traffic(rig.nodes.iter().map(|node| node.port).collect(), 200);
+    let once = |_| {
+        rig.ok(&format!("maint {ROWS} --change C"));
+        let took = seconds(|| drop(rig.ok("verify --no-traffic *-us-east1-b*")));
+        rig.ok("restore C --wave 100% --parallel-zones --yes");
+        took
+    };
+    println!("77 nodes at 80 ms, warm, under traffic: {:.2} s", median((0..3).map(once).collect()));
+}

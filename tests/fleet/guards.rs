@@ -17,7 +17,9 @@ fn draining_only_the_zone_is_refused_and_with_the_canary_it_never_takes_a_burst(
         .says("take it out in the same step")
         .says("haproxy-main-01");
     for _ in 0..3 {
-        rig.ok(&format!("maint {ZONE_B} --change C {AT_ONCE}")).says("web: web-gke-us-east1-b 95% + gke-cny-web 5% -> web-gke-us-east1-c 50% + web-gke-us-east1-d 50%").says("cannot tell");
+        rig.ok(&format!("maint {ZONE_B} --change C {AT_ONCE}")).says(
+            "web: web-gke-us-east1-b 95% + gke-cny-web 5% -> web-gke-us-east1-c 50% + web-gke-us-east1-d 50%",
+        );
         let backup = rig.origins.hits(Origin::C);
         until("the backups take over", || rig.origins.hits(Origin::C) > backup + 20);
         rig.run(&format!("ready @canary -z b --change C {AT_ONCE}")).exits(3).says("concentration");

@@ -3,10 +3,14 @@
 
 mod addresses;
 mod checks_before;
+mod counters;
 mod drains;
+mod fresh_checks;
 mod new_configs;
+mod pin_fields;
 mod side_by_side;
 mod slow_reloads;
+mod weights_that_work;
 mod whole_jobs;
 
 mod etcd_gateway;

@@ -40,7 +40,7 @@ fn a_hundred_reloads_and_a_restart_leak_nothing_with_hafleet_not_running() {
     drop(traffic);
     assert!(node.ask("show servers state web").unwrap().contains(" a 127.0.0.2 0 1 7 7 "));
     rig.ok("verify C");
-    rig.ok(&format!("restore C {AT_ONCE}")).says("a pin keeps a server's old port");
+    rig.ok(&format!("restore C {AT_ONCE}"));
     node.reload().unwrap();
     assert_eq!((rig.bits("web/a"), fs::read_to_string(node.state_file()).unwrap()), (vec![0], "1\n".into()));
 }

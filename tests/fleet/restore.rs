@@ -176,7 +176,7 @@ fn a_resumed_ready_takes_a_new_check_timeout() {
     rig.ok(&format!("maint a {AT_ONCE}"));
     rig.origins.set_dead(Origin::B, true);
     rig.run(&format!("ready a --check-timeout 0 {AT_ONCE}")).exits(4);
-    rig.run("resume adhoc --check-timeout 300ms --yes").exits(4).says("a check in 300ms");
+    rig.run("resume adhoc --check-timeout 300ms --yes").exits(4).says("its checks in 300ms");
 }
 
 #[test]

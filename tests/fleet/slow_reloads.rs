@@ -95,3 +95,16 @@ fn a_roll_returns_an_earlier_batch_again() {
     roll.finish().exits(0);
     assert_eq!([rig.bits("web/a"), rig.bits("web/b")], [[0], [0]]);
 }
+
+#[test]
+fn verify_outwaits_a_reload_that_will_undo_the_hold() {
+    for master in [true, false] {
+        let rig = Rig::new(Shape { nodes: 1, master, backends: Some(PAIR.into()), ..Shape::default() });
+        rig.ok(&format!("maint a --change C {AT_ONCE}"));
+        let reload = SlowReload::begin(&rig);
+        let verifies = ["verify C -vv", "verify --no-traffic a -vv"].map(|line| rig.spawn(line));
+        verifies.iter().for_each(|verify| _ = verify.wait_for_many("> show stat", 3));
+        reload.finish();
+        verifies.into_iter().for_each(|verify| drop(verify.finish().exits(4)));
+    }
+}

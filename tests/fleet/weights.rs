@@ -65,7 +65,7 @@ fn a_weight_that_cannot_work_is_refused_or_named() {
     let restore = rig.ok(&format!("restore C --ramp 50% --ramp-interval 0 {AT_ONCE}"));
     restore
         .says("do nothing for a: the weight is 1")
-        .says("do nothing for rr: the backend balances")
+        .says("do nothing for rr: its backend balances")
         .says("hash/hash returns without a ramp");
     assert_eq!((rig.bits("hash/hash"), rig.weights("hash/hash")), (vec![0], vec![10]));
 }

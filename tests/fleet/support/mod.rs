@@ -1,6 +1,8 @@
 //! Runs the real binary against a lab, and judges by the lab's sockets and origins.
 
 pub mod agent;
+pub mod clients;
+pub mod dns;
 mod haproxy;
 pub mod machines;
 pub mod servers;

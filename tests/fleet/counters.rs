@@ -1,0 +1,168 @@
+//! Requests that a state bit does not show: to a server in MAINT, through an old worker, to another process.
+
+use std::{
+    io::{Read, Write},
+    net::{TcpStream, UdpSocket},
+};
+
+use crate::support::{clients::*, *};
+
+const FOR_A: &str = "cookie: S=a\r\n";
+
+#[test]
+fn a_server_that_persistent_clients_still_reach_is_not_out_and_gets_no_command() {
+    let rig = Rig::with(1, &format!("{STICKY_PAIR} option persist\n"));
+    let client = Client::start(&rig.nodes[0], FOR_A);
+    rig.run("roll a --change R --run 'touch deployed' --yes")
+        .exits(4)
+        .says("web/a is in MAINT and still gets requests");
+    assert!(!rig.folder.join("deployed").exists());
+    rig.run("verify --no-traffic a").exits(4);
+    assert_eq!(client.answers(), only([Origin::B]));
+    rig.ok("resume R --allow persistent-clients --yes");
+    assert!(rig.folder.join("deployed").exists());
+}
+
+#[test]
+fn clients_that_begin_to_persist_later_fail_verify() {
+    let rig = Rig::with(1, &format!("{STICKY_PAIR} force-persist if TRUE\n"));
+    rig.ok(&format!("maint a --change C {AT_ONCE}"));
+    rig.ok("verify C --no-traffic a");
+    let _client = Client::start(&rig.nodes[0], FOR_A);
+    rig.run("verify C").exits(4).says("still gets requests");
+}
+
+fn begin_grace(rig: &Rig) {
+    let workers = || rig.nodes[0].ask_master("show proc").unwrap_or_default().matches(" worker ").count();
+    rig.nodes[0].signal("USR2").unwrap();
+    until("both workers accept", || workers() == 2);
+}
+
+#[test]
+fn a_worker_in_grace_follows_a_roll_out_and_back() {
+    let rig = Rig::new(Shape {
+        nodes: 1,
+        backends: Some(PAIR.into()),
+        global: "grace 5m".into(),
+        ..Shape::default()
+    });
+    begin_grace(&rig);
+    let old_worker = |command: &str| {
+        let listed = rig.nodes[0].ask_master("show proc").unwrap();
+        let pid = listed.split("# old workers\n").nth(1).unwrap().split(' ').next().unwrap().to_owned();
+        rig.nodes[0].ask_master(&format!("@!{pid} {command}")).unwrap()
+    };
+    let roll = rig.roll_until("b", "web/*");
+    assert_eq!(landings(&rig.nodes[0], ""), only([Origin::B]));
+    let statuses = || {
+        Vec::from_iter(
+            old_worker("show stat web 4 -1")
+                .lines()
+                .skip(1)
+                .filter_map(|line| Some(line.split(',').nth(17)?.starts_with("UP"))),
+        )
+    };
+    assert_eq!(statuses(), [true, false]);
+    rig.go();
+    roll.finish().exits(0);
+    assert_eq!(statuses(), [true, true]);
+}
+
+#[test]
+fn with_no_master_socket_a_run_outwaits_the_grace() {
+    let rig = Rig::new(Shape {
+        nodes: 1,
+        master: false,
+        backends: Some(PAIR.into()),
+        global: "grace 4s".into(),
+        ..Shape::default()
+    });
+    begin_grace(&rig);
+    rig.ok(&format!("maint a {AT_ONCE}"));
+    assert_eq!(landings(&rig.nodes[0], ""), only([Origin::C]));
+}
+
+#[test]
+fn a_connection_that_an_old_worker_keeps_is_traffic() {
+    let rig = Rig::new(Shape {
+        nodes: 1,
+        backends: Some(PAIR.into()),
+        global: "close-spread-time infinite".into(),
+        ..Shape::default()
+    });
+    let mut kept = TcpStream::connect(("127.0.0.1", rig.nodes[0].port)).unwrap();
+    let client = Client::doing(move || {
+        let mut reply = [0; 1024];
+        let read =
+            kept.write_all(b"GET / HTTP/1.1\r\nhost: lab\r\n\r\n").and_then(|()| kept.read(&mut reply));
+        String::from_utf8_lossy(&reply[..read.unwrap_or(0)]).into()
+    });
+    rig.nodes[0].reload().unwrap();
+    rig.run(&format!("drain a --wait 3s --change C {AT_ONCE}")).exits(4);
+    client.answers();
+    rig.run("verify C --no-traffic a").exits(4).says("an old worker still sends requests to web/a");
+    assert!(client.answers().contains(&Some(Origin::B)));
+}
+
+#[test]
+fn a_node_that_relays_logs_is_not_idle() {
+    let rig = Rig::with(2, PAIR);
+    let (node, port) = (&rig.nodes[0], rig.ports.take().unwrap());
+    node.edit_config(|text| {
+        format!("{text}log-forward logs\n dgram-bind 127.0.0.1:{port}\n log 127.0.0.1:9 local0\n")
+    })
+    .and_then(|()| node.reload())
+    .unwrap();
+    let socket = UdpSocket::bind("127.0.0.1:0").unwrap();
+    let _logs = Client::doing(move || {
+        socket.send_to(b"<14>Jan  1 00:00:00 h x: y\n", ("127.0.0.1", port)).unwrap().to_string()
+    });
+    rig.run(&format!("shutdown -z {} --node {} --wait 3s --change S {AT_ONCE}", node.zone, node.name))
+        .exits(4)
+        .says("left running");
+    rig.edit_inventory(|text| text.replace("[\"health\"]", "[\"health\", \"log-forward\"]"));
+    rig.ok("resume S --yes");
+    assert!(node.states().is_err());
+}
+
+#[test]
+fn two_entries_that_reach_one_process_are_refused() {
+    let rig = Rig::with(2, PAIR);
+    let [first, second] = [0, 1].map(|at| rig.nodes[at].folder.join("admin.sock"));
+    std::os::unix::fs::symlink(&first, rig.folder.join("alias.sock")).unwrap();
+    rig.edit_inventory(|text| text.replace(second.to_str().unwrap(), "alias.sock"));
+    rig.run(&format!("maint a {AT_ONCE}")).exits(3).says("the same HAProxy process");
+    rig.run("doctor").exits(4).says("the same HAProxy process");
+    rig.nodes[0].ask("set server web/a state maint").unwrap();
+    rig.run("verify --no-traffic a").exits(4);
+    assert!(landings(&rig.nodes[1], "").contains(&Some(Origin::B)));
+}
+
+#[test]
+fn a_restart_that_would_lose_an_added_or_a_moved_server_is_refused() {
+    let rig = Rig::with(2, PAIR);
+    let node = &rig.nodes[0];
+    let upgrade = format!("roll-nodes --node {} --run true --dry-run", node.name);
+    rig.ok(&upgrade);
+    let port = rig.origins.port(Origin::D);
+    node.ask(&format!(
+        "add server web/c 127.0.0.1:{port}; enable server web/c; set server web/a addr 127.0.0.1 port {port}"
+    ))
+    .unwrap();
+    rig.run(&upgrade).exits(3).says("web/c is not in the config").says("web/a has been moved");
+    rig.ok(&format!("{upgrade} --allow loses-state"));
+}
+
+#[test]
+fn a_folded_status_names_only_the_nodes_that_have_the_state() {
+    let servers = String::from_iter((1..=50).map(|at| format!(" server w{at} {{b}}\n")));
+    let rig = Rig::with(2, &format!("backend web\n{servers}"));
+    for (node, server) in rig.nodes.iter().zip(["w1", "w2"]) {
+        node.ask(&format!("set server web/{server} state maint")).unwrap();
+    }
+    let status = rig.ok("status").stdout;
+    let named = |row: &str| {
+        status.lines().find(|line| line.starts_with(row)).unwrap().split(' ').next_back().unwrap().to_owned()
+    };
+    assert_eq!(["web/w1 ", "web/w2 "].map(named), [0, 1].map(|at| rig.nodes[at].name.clone()));
+}
