@@ -3,17 +3,25 @@ TEST := $(LAB) ansible-core etcd-server fish netcat-openbsd openssl prometheus p
 FUZZ_SECONDS ?= 120
 SIM ?= run --seeds 10000 --faults 1000000
 
-.PHONY: demo test lint bench sim plants soak fuzz deb picture
+.PHONY: demo test test-units test-fleet lint bench sim plants soak fuzz deb picture
 
 demo:
 	scripts/install-packages $(LAB)
 	scripts/with-progress "still building" cargo build --locked
 	cargo run --locked --quiet -- demo
 
-# Most tests wait on other processes, so more of them run at once than there are cores.
 test:
 	scripts/install-packages $(TEST)
-	scripts/with-progress "still building or testing" cargo test --locked -- --test-threads=6
+	scripts/with-progress "still building" cargo test --locked --no-run
+	scripts/with-progress "still testing" $(MAKE) --no-print-directory --jobs=2 test-units test-fleet
+
+# These only compute, so they take the time that the others leave.
+test-units:
+	nice cargo test --locked --quiet --lib --bins --test layers
+
+# Most of these wait on other processes, so more of them run at once than there are cores.
+test-fleet:
+	cargo test --locked --test fleet -- --test-threads=8
 
 lint:
 	scripts/install-packages build-essential shellcheck
