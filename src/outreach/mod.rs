@@ -24,7 +24,7 @@ use self::{alertmanager::Api, http::Endpoint, receiver::Receiver, silences::Sile
 use crate::{
     inventory::{Inventory, SecretUrl},
     journal::Catalog,
-    latest::lock,
+    latest::{Latest, lock},
     model::{Clock, Diagnosis, Notice, Severity, Topic},
     view::notify::{Message, Teller},
 };
@@ -92,6 +92,8 @@ pub struct Outreach {
     silencer: Option<Arc<Silencer>>,
     tasks: Mutex<Vec<(JoinHandle<()>, Complaint)>>,
     closing: CancellationToken,
+    /// When a receiver that has answered 429 is tried again.
+    next_try: Arc<Latest<Option<Instant>>>,
 }
 
 impl Outreach {
@@ -103,7 +105,7 @@ impl Outreach {
         clock: Clock,
         warn: Warn,
     ) -> Self {
-        let closing = CancellationToken::new();
+        let (closing, next_try) = (CancellationToken::new(), Arc::<Latest<_>>::default());
         let complaint = |about| Complaint { about, made: Arc::default(), warn: warn.clone() };
         let (mut queues, mut unusable, mut tasks) = (Vec::new(), Vec::new(), Vec::new());
         for receiver in receivers(inventory, environment) {
@@ -111,7 +113,12 @@ impl Outreach {
                 Ok(receiver) => {
                     let ((queue, queued), complaint) =
                         (mpsc::channel(QUEUE_LENGTH), complaint(receiver.name()));
-                    let task = tokio::spawn(receiver.deliver(queued, closing.clone(), complaint.clone()));
+                    let task = tokio::spawn(receiver.deliver(
+                        queued,
+                        closing.clone(),
+                        complaint.clone(),
+                        next_try.clone(),
+                    ));
                     tasks.push((task, complaint.clone()));
                     queues.push((queue, complaint));
                 }
@@ -132,6 +139,7 @@ impl Outreach {
             unusable,
             tasks: tasks.into(),
             closing,
+            next_try,
         }
     }
 
@@ -151,12 +159,17 @@ impl Outreach {
     pub async fn finish(&self) -> Vec<String> {
         lock(&self.queues).clear();
         self.closing.cancel();
-        let (tasks, deadline) = (std::mem::take(&mut *lock(&self.tasks)), Instant::now() + LAST_CALL);
+        let (tasks, ended) = (std::mem::take(&mut *lock(&self.tasks)), Instant::now());
+        let deadline =
+            || self.next_try.get().unwrap_or(ended).clamp(ended, ended + receiver::LONGEST_WAIT) + LAST_CALL;
         for (mut task, complaint) in tasks {
-            if tokio::time::timeout_at(deadline, &mut task).await.is_err() {
-                complaint.make("it had not answered when the command ended");
-                task.abort();
-                let _ = task.await;
+            while tokio::time::timeout_at(deadline(), &mut task).await.is_err() {
+                if deadline() <= Instant::now() {
+                    complaint.make("it had not answered when the command ended");
+                    task.abort();
+                    let _ = task.await;
+                    break;
+                }
             }
         }
         self.silencer.iter().flat_map(|silencer| silencer.parting_words()).collect()

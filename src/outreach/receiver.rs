@@ -2,12 +2,13 @@
 
 use std::{
     path::{Path, PathBuf},
+    sync::Arc,
     time::Duration,
 };
 
-use reqwest::Method;
+use reqwest::{Method, StatusCode, header::RETRY_AFTER};
 use rustix::fs::Access;
-use tokio::{process::Command, sync::mpsc};
+use tokio::{process::Command, sync::mpsc, time::Instant};
 use tokio_util::sync::CancellationToken;
 
 use super::{
@@ -15,6 +16,7 @@ use super::{
     http::{Endpoint, TIMEOUT},
 };
 use crate::{
+    latest::Latest,
     model::Argv,
     transport::run_program,
     view::notify::{Happening, Message},
@@ -22,6 +24,15 @@ use crate::{
 
 /// How long a repair waits for others to share its message.
 const GATHERING: Duration = Duration::from_secs(1);
+
+pub const LONGEST_WAIT: Duration = Duration::from_secs(60);
+const MOST_TRIES: usize = 6;
+
+enum Sent {
+    Taken,
+    /// It was turned away, and can be sent again after this long.
+    TooSoon(Duration),
+}
 
 pub enum Receiver {
     Command { argv: Argv, folder: PathBuf },
@@ -37,7 +48,7 @@ impl Receiver {
     }
 
     /// Neither's reply is repeated, since it may quote the URL.
-    async fn send(&self, message: &Message) -> Result<(), String> {
+    async fn send(&self, message: &Message) -> Result<Sent, String> {
         match self {
             Self::Command { argv, folder } => {
                 let line = serde_json::to_string(message).map_err(|error| error.to_string())? + "\n";
@@ -45,15 +56,22 @@ impl Receiver {
                 command.args(argv.arguments()).current_dir(folder);
                 let ran = run_program(command, line.as_bytes(), TIMEOUT).await;
                 match ran.map_err(|error| error.to_string())?.status() {
-                    Some(0) => Ok(()),
+                    Some(0) => Ok(Sent::Taken),
                     Some(status) => Err(format!("it exited {status}")),
                     None => Err("a signal ended it".into()),
                 }
             }
             Self::Webhook(endpoint) => {
-                let status =
-                    endpoint.send(Method::POST, |_| {}, |request| request.json(message)).await?.status();
-                if status.is_success() { Ok(()) } else { Err(format!("it answered {status}")) }
+                let reply = endpoint.send(Method::POST, |_| {}, |request| request.json(message)).await?;
+                let asked =
+                    reply.headers().get(RETRY_AFTER).and_then(|it| it.to_str().ok()?.trim().parse().ok());
+                match reply.status() {
+                    status if status.is_success() => Ok(Sent::Taken),
+                    StatusCode::TOO_MANY_REQUESTS => {
+                        Ok(Sent::TooSoon(Duration::from_secs(asked.unwrap_or(1)).min(LONGEST_WAIT)))
+                    }
+                    status => Err(format!("it answered {status}")),
+                }
             }
         }
     }
@@ -64,6 +82,7 @@ impl Receiver {
         mut queue: mpsc::Receiver<Message>,
         closing: CancellationToken,
         complaint: Complaint,
+        next_try: Arc<Latest<Option<Instant>>>,
     ) {
         while let Some(first) = queue.recv().await {
             if first.event == Happening::Repair {
@@ -75,8 +94,26 @@ impl Receiver {
                     batch.push(next);
                 }
             }
-            for message in batch {
-                self.send(&message.worded()).await.unwrap_or_else(|why| complaint.make(&why));
+            let mut left = batch.into_iter().map(Message::worded).peekable();
+            while let Some(message) = left.next() {
+                for tries in 1..=MOST_TRIES {
+                    match self.send(&message).await {
+                        Ok(Sent::Taken) => {}
+                        Ok(Sent::TooSoon(_)) if tries == MOST_TRIES => {
+                            complaint.make("it goes on answering 429")
+                        }
+                        Ok(Sent::TooSoon(wait)) => {
+                            next_try.set(Some(Instant::now() + wait));
+                            tokio::time::sleep(wait).await;
+                            // A command that has ended waits only for its last message.
+                            if !closing.is_cancelled() || (left.peek().is_none() && queue.is_empty()) {
+                                continue;
+                            }
+                        }
+                        Err(why) => complaint.make(&why),
+                    }
+                    break;
+                }
             }
         }
     }

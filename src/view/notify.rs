@@ -96,6 +96,8 @@ fn quoted(words: &str) -> String {
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Run {
     Begun,
+    /// Its batches are not told of.
+    Rolling,
     Restored,
     PartRestored,
 }
@@ -115,7 +117,22 @@ impl Teller {
         let change = change.as_ref()?;
         let who = || quoted(&self.operator);
         let (mut nodes, mut reason, mut repairs) = (BTreeSet::new(), "", Repairs::default());
+        let is_rolling = self.runs.get(change) == Some(&Run::Rolling);
         let (event, words) = match &record.event {
+            Event::Roll { roll } => {
+                reason = &roll.reason;
+                let of = count(roll.batches.concat().len(), roll.kind.noun());
+                (Happening::Start, format!("{} starts a roll of {of}", who()))
+            }
+            Event::Job { job } if job.undoes => (Happening::Restore, format!("{} undoes the roll", who())),
+            Event::Step { .. } | Event::Restore { .. } | Event::Closed { how: Closure::Restored, .. }
+                if is_rolling =>
+            {
+                return None;
+            }
+            Event::Step { step } if step.under_command => {
+                (Happening::Start, format!("{} goes on with the roll", who()))
+            }
             Event::Step { step } => {
                 reason = &step.reason;
                 nodes.extend(step.nodes.iter().map(|node| node.name.clone()));
@@ -162,7 +179,11 @@ impl Teller {
             _ => return None,
         };
         if matches!(event, Happening::Start | Happening::Restore) {
-            self.runs.insert(change.clone(), Run::Begun);
+            let is_roll = match &record.event {
+                Event::Step { step } => step.under_command,
+                other => matches!(other, Event::Roll { .. } | Event::Job { .. }),
+            };
+            self.runs.insert(change.clone(), if is_roll { Run::Rolling } else { Run::Begun });
         }
         let because =
             if reason.trim().is_empty() { String::new() } else { format!(", for {}", quoted(reason)) };
@@ -187,7 +208,7 @@ fn ending(summary: &Summary, run: Option<Run>) -> (Happening, String) {
             let done = match run {
                 Some(Run::Restored) => "restored",
                 Some(Run::PartRestored) => "that part is restored and the rest is still open",
-                Some(Run::Begun) | None => "done",
+                Some(Run::Begun | Run::Rolling) | None => "done",
             };
             return (Happening::Finish, format!("{done}, {all} verified, {rows} changed"));
         }

@@ -10,7 +10,8 @@ use serde_json::Value;
 
 use crate::support::*;
 
-/// A webhook that keeps what is posted to /ok/SECRET, refuses at /bad/SECRET and hangs at /slow/SECRET.
+/// A webhook that keeps what is posted to /ok/SECRET, refuses at /bad/SECRET, hangs at /slow/SECRET, and turns
+/// every other post away at /busy/SECRET.
 struct Chat {
     port: u16,
     posts: Arc<Mutex<Vec<Value>>>,
@@ -22,7 +23,14 @@ impl Chat {
         let chat = Self { port: listener.local_addr().unwrap().port(), posts: Arc::default() };
         let posts = chat.posts.clone();
         let keep = async move |body: String| posts.lock().unwrap().push(serde_json::from_str(&body).unwrap());
+        let (posts, turns) = (chat.posts.clone(), Arc::new(Mutex::new([false, true].into_iter().cycle())));
+        let every_other = async move |body: String| {
+            let is_taken = turns.lock().unwrap().next() == Some(true);
+            posts.lock().unwrap().extend(is_taken.then(|| serde_json::from_str(&body).unwrap()));
+            (if is_taken { StatusCode::OK } else { StatusCode::TOO_MANY_REQUESTS }, [("retry-after", "4")])
+        };
         let routes = Router::new()
+            .route("/busy/SECRET", post(every_other))
             .route("/ok/SECRET", post(keep))
             .route("/bad/SECRET", post(async || (StatusCode::FORBIDDEN, "no hook at /bad/SECRET")))
             .route("/slow/SECRET", post(std::future::pending::<()>));
@@ -140,4 +148,18 @@ fn doctor_names_receivers_that_cannot_work_and_the_variable_alone_tells_nobody()
         .says("missing or not executable")
         .says("Connection refused")
         .never_says("SECRET");
+}
+
+#[test]
+fn a_roll_posts_its_start_and_its_end_and_a_rate_limit_does_not_lose_the_end() {
+    let rig = Rig::with(1, PAIR);
+    let chat = Chat::start(&rig);
+    rig.edit_inventory(|text| format!("{text}[notify]\nwebhook = '{}'\n", chat.url("ok")));
+    let events =
+        || Vec::from_iter(chat.posts().iter().map(|post| post["event"].as_str().unwrap().to_owned()));
+    rig.ok("roll '*' --run true --yes");
+    assert_eq!(events(), ["start", "finish"]);
+    rig.edit_inventory(|text| text.replace("/ok/", "/busy/"));
+    rig.run("roll '*' --run '[ $HAFLEET_SERVER = a ]' --yes").exits(4);
+    assert_eq!(events().last().unwrap(), "halt");
 }
