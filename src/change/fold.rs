@@ -4,11 +4,13 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
 
+use super::Rolled;
 use super::{Change, JobProgress, Member, Run, StepProgress, hold::Lifecycle};
 use crate::model::{
     Closure, Event, Field, Load, Node, NodeName, Outcome, ProxyName, Record, RunEnd, Stage, Step, StepKind,
     StepNo, Worker,
 };
+use crate::model::{JobKind, Milestone, Release};
 
 /// A writer that was cut short before the last few has long had its connections closed.
 const MOST_CUT_SHORT: usize = 8;
@@ -56,7 +58,16 @@ impl Change {
                 self.member(node, |member| rows.iter().for_each(|row| member.holds.keep_out(row)))
             }
             Event::Left { node, hold, .. } => self.member(node, |member| member.holds.leave(hold)),
-            Event::Job { job } => self.job = Some(JobProgress::new(job.clone(), self.next_step())),
+            Event::Roll { roll } => self.rolled = Some(Rolled::new(roll)),
+            Event::Job { job } => {
+                self.rolled.take_if(|_| job.kind != JobKind::Roll);
+                self.rolled.iter_mut().for_each(|it| it.is_undone = job.undoes);
+                self.job = Some(JobProgress::new(job.clone(), self.next_step()));
+            }
+            Event::Gate { unjudged: Some(_), .. } => self.note_unjudged(),
+            Event::BatchFailed { why } => {
+                self.rolled.iter_mut().for_each(|it| it.failed_gate = Some(why.clone()))
+            }
             Event::Position { next } => self.job.iter_mut().for_each(|job| job.position = *next),
             Event::GivenUp { .. } => self.give_up(),
             Event::RunStarted { target, boot, mark } => {
@@ -66,11 +77,14 @@ impl Change {
                     boot: boot.clone(),
                     mark: mark.clone(),
                 };
+                self.note_release(target, Release::Unsure);
                 self.job.as_mut().map(|job| job.runs.insert(target.to_string(), run));
             }
             Event::RunEnded { target, end, .. } => self.end_run(target, *end),
             Event::BatchDone { number, .. } => self.end_batch(*number),
             Event::Milestone { step, node, milestone } => {
+                let in_use = matches!(milestone, Milestone::Leaving { in_use: true, .. });
+                self.rolled.iter_mut().for_each(|it| it.had_traffic |= in_use);
                 self.member(node, |member| member.pass(*step, milestone))
             }
             Event::Done { stage: Stage::Do(step), node, .. } => self.finish(*step, node),
@@ -111,7 +125,6 @@ impl Change {
             Event::Closed { how, .. } => self.close(*how),
             // Evidence for people, which changes nothing that is wanted.
             Event::Opened { .. }
-            | Event::Roll { .. }
             | Event::Override { .. }
             | Event::Gate { .. }
             | Event::Wave { .. }
@@ -174,6 +187,7 @@ impl Change {
         }
         self.revision += 1;
         self.was_a_job = self.job.is_some();
+        self.rolled.take_if(|_| !step.under_command);
         self.load_before.clear();
         step.nodes.iter().for_each(|node| self.enroll(node));
         self.steps.push(StepProgress {

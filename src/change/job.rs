@@ -2,11 +2,14 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    net::SocketAddr,
     sync::Arc,
 };
 
 use super::{Change, Hold};
-use crate::model::{Batch, Job, JobKind, NodeName, RunEnd, RunMark, StepNo, Target};
+use crate::model::{
+    Batch, Job, JobKind, NodeName, ProxyName, Release, RowId, RunEnd, RunMark, StepNo, Target,
+};
 
 /// A command that was started. Until its end is on record, that is `Unknown`.
 #[derive(Debug, Clone)]
@@ -106,6 +109,18 @@ impl Change {
         }
     }
 
+    /// The ports and the backends of a machine that is out, in the order of the backends' names.
+    pub fn places_of(&self, target: &Target) -> (Vec<u16>, BTreeSet<ProxyName>) {
+        let is_its = |row: &RowId, hold: &Hold| match target {
+            Target::Name { server, .. } => row.server == *server,
+            _ => hold.before.address.map(|at| at.ip().to_canonical()) == target.address(),
+        };
+        let rows = self.held().filter(|(_, row, hold)| is_its(row, hold));
+        let places =
+            BTreeMap::from_iter(rows.map(|(_, row, hold)| (row.backend.clone(), hold.before.address)));
+        (places.values().flatten().map(SocketAddr::port).collect(), places.into_keys().collect())
+    }
+
     pub(super) fn give_up(&mut self) {
         self.job = self.job.take().and_then(|progress| {
             Some(JobProgress { position: progress.position.max(progress.job.way_back()?), ..progress })
@@ -115,6 +130,7 @@ impl Change {
     pub(super) fn end_batch(&mut self, number: usize) {
         let next = self.next_step();
         self.job.iter_mut().for_each(|job| (job.batches_done, job.batch_began) = (number, next));
+        self.rolled.iter_mut().for_each(|it| it.failed_gate = None);
         self.restoring = None;
         self.to_reapply.clear();
     }
@@ -123,5 +139,18 @@ impl Change {
         let Some(job) = &mut self.job else { return };
         let never_started = Run { target: target.clone(), end, boot: None, mark: None };
         job.runs.entry(target.to_string()).or_insert(never_started).end = end;
+        let release = if job.job.undoes { Release::Old } else { Release::New };
+        (end == RunEnd::Succeeded).then(|| self.note_release(target, release));
+    }
+
+    pub(super) fn note_unjudged(&mut self) {
+        let batch = self.job.as_ref().filter(|_| self.restoring.is_some()).and_then(JobProgress::batch);
+        if let Some((rolled, batch)) = self.rolled.as_mut().zip(batch) {
+            rolled.unjudged.extend(batch.targets.iter().map(ToString::to_string));
+        }
+    }
+
+    pub(super) fn note_release(&mut self, target: &Target, release: Release) {
+        self.rolled.as_mut().map(|it| it.releases.insert(target.to_string(), release));
     }
 }

@@ -49,6 +49,14 @@ pub enum OutageState {
 }
 
 impl Outage {
+    /// Otherwise the node serves on under a roll's command.
+    pub fn has_left(&self) -> bool {
+        self.by_hook
+            || !self.frontends.is_empty()
+            || !self.stuck_frontends.is_empty()
+            || self.state == OutageState::Stopped
+    }
+
     pub fn is_ending(&self) -> bool {
         matches!(self.state, OutageState::Returning | OutageState::Joining)
     }
@@ -163,7 +171,7 @@ impl Member {
             (Milestone::PausingConfig, _) => self.config_paused = self.config_paused.or(Some(step)),
             (Milestone::ConfigResumed | Milestone::ConfigLeftPaused, _) => self.config_paused = None,
             (Milestone::ConfigFoundPaused | Milestone::FoundRunning, _) => {}
-            (Milestone::Leaving { by_hook, frontends, serving, parked }, None) => {
+            (Milestone::Leaving { by_hook, frontends, serving, parked, .. }, None) => {
                 let parked = parked.iter().map(|(row, admin)| {
                     let settings = RowSettings { admin: Some(*admin), ..RowSettings::default() };
                     (row.clone(), RuntimeState { settings, ..RuntimeState::default() })

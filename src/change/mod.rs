@@ -7,6 +7,7 @@ mod hold;
 mod job;
 mod member;
 mod restore;
+mod rolled;
 #[cfg(test)]
 mod tests;
 
@@ -26,6 +27,7 @@ use crate::model::{
 pub use hold::{Hold, Holds, Lifecycle};
 pub use job::{JobProgress, Run};
 pub use member::{Member, Outage, OutageState, Stop};
+pub use rolled::Rolled;
 
 #[derive(Debug, Clone)]
 pub struct StepProgress {
@@ -78,6 +80,8 @@ pub struct Change {
     /// The steps that the latest restores have undone, until they are repeated.
     pub to_reapply: BTreeSet<StepNo>,
     pub job: Option<JobProgress>,
+    /// The latest roll, until a step that is not its own.
+    pub rolled: Option<Rolled>,
     /// The latest step was a job's.
     pub was_a_job: bool,
     pub closed: Option<Closure>,
@@ -102,6 +106,7 @@ impl Change {
             restoring: None,
             part: None,
             job: None,
+            rolled: None,
             was_a_job: false,
             to_reapply: BTreeSet::new(),
             closed: None,

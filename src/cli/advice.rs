@@ -4,9 +4,9 @@ use std::{collections::BTreeSet, time::Duration};
 
 use super::{exit::Exit, wiring::Shell};
 use crate::{
-    change::{Change, JobProgress, Phase},
+    change::{Change, JobProgress, Outage, Phase, Rolled},
     engine::Context,
-    model::{ChangeId, text},
+    model::{ChangeId, Release, range, text},
 };
 
 /// How long a watcher that gave way to the run may take to have the change again.
@@ -39,23 +39,30 @@ pub async fn advise(shell: &Shell, cx: &Context, id: &ChangeId, exit: Exit, was_
         true => " A watcher has it.",
         false => " Only a running watcher repairs its holds.",
     };
+    let releases = change.rolled.as_ref().map(releases).unwrap_or_default();
     let mut lines = match change.phase() {
         Phase::Released | Phase::Idle if exit == Exit::Done => return,
         Phase::Released | Phase::Idle => format!("{id} holds nothing.{}", line("the evidence", "report", "")),
         Phase::Restored if change.was_a_job => {
             let back = if exit == Exit::Done { ", and everything is back" } else { "" };
-            format!("{id} is over{back}.{}", line("the evidence", "report", ""))
+            format!("{id} is over{back}.{releases}{}", line("the evidence", "report", ""))
         }
         _ if change.roll().is_some() => {
             let out = change
                 .roll()
                 .and_then(JobProgress::batch)
-                .filter(|_| change.holds())
+                .filter(|_| {
+                    change.held().next().is_some()
+                        || change.members.values().any(|it| it.outage.as_ref().is_some_and(Outage::has_left))
+                })
                 .map(|it| format!(" Still out: {}.", text::some_of(&it.targets, 6)));
             format!(
-                "{id} is not over.{}{attended}{go_on}{}{hold}",
+                "{id} is not over.{}{attended}{releases}{go_on}{}{hold}",
                 out.unwrap_or_default(),
-                line("to give it up", "restore", "")
+                match change.rolled.as_ref().is_some_and(|it| it.roll.undo_run.is_some()) {
+                    true => line("to undo it", "restore", ""),
+                    false => line("to give it up", "restore", ""),
+                }
             )
         }
         Phase::Restored => format!("{id} is restored.{}{go_out}", line("the evidence", "report", "")),
@@ -85,6 +92,19 @@ pub async fn advise(shell: &Shell, cx: &Context, id: &ChangeId, exit: Exit, was_
         );
     }
     shell.console.remark(&lines);
+}
+
+fn releases(rolled: &Rolled) -> String {
+    let with = |release| Vec::from_iter(rolled.with(release).into_iter().map(ToString::to_string));
+    let unjudged = with(Release::New).into_iter().filter(|it| rolled.unjudged.contains(it)).collect();
+    let lines = [
+        ("new release:", with(Release::New)),
+        ("not judged:", unjudged),
+        ("not sure:", with(Release::Unsure)),
+        ("old release:", with(Release::Old)),
+    ];
+    let lines = lines.into_iter().filter(|(_, names)| !names.is_empty());
+    lines.map(|(label, names)| format!("\n  {label:<16} {}", range::fold(names))).collect()
 }
 
 fn still_held(other: &Change) -> String {

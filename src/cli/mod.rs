@@ -163,12 +163,8 @@ fn dispatch(shell: &Shell, command: Command) -> LocalBoxFuture<'_, Ending> {
         Command::Weight { weight, rows: given } => {
             Box::pin(async move { rows(StepKind::Weight, given, None, Some(weight)).await })
         }
-        Command::Roll { command, batch, by, drain, rows } => {
-            Box::pin(async move { roll::machines(shell, command, batch, by, drain, rows).await })
-        }
-        Command::RollNodes { command, reboot, wait, step } => {
-            Box::pin(async move { roll::nodes(shell, command, reboot, wait, step).await })
-        }
+        Command::Roll(args) => Box::pin(roll::machines(shell, args)),
+        Command::RollNodes(args) => Box::pin(roll::nodes(shell, args)),
         Command::Drill { drain, rows } => Box::pin(async move { rollout::drill(shell, rows, drain).await }),
         Command::Shutdown { wait, step } => Box::pin(async move {
             let wait = wait.or(Some(Options::SHUTDOWN_WAIT));
@@ -188,11 +184,7 @@ fn dispatch(shell: &Shell, command: Command) -> LocalBoxFuture<'_, Ending> {
         Command::Resume { id, wait, unknown_run, lock, run } => {
             Box::pin(async move { rollout::resume(shell, id, &lock, &run, wait, unknown_run).await })
         }
-        Command::Restore { id, reason, unknown_run, lock, select, run } => {
-            Box::pin(
-                async move { rollout::restore(shell, id, reason, &lock, &select, &run, unknown_run).await },
-            )
-        }
+        Command::Restore(args) => Box::pin(async move { rollout::restore(shell, &args).await }),
         Command::Reapply { id, run } => Box::pin(async move { rollout::reapply(shell, id, &run).await }),
         Command::Verify { id, holding, no_traffic, addresses } => {
             Box::pin(async move { inspect::verify(shell, id, holding, &no_traffic, &addresses.at).await })

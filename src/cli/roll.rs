@@ -1,9 +1,9 @@
 //! `roll` and `roll-nodes`, and their resumption.
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
 use super::{
-    args::{Joining, RollCommand, Rows, StepArgs},
+    args::{Joining, RollArgs, RollCommand, RollNodesArgs, StepArgs},
     exit::{Ending, Error, Exit},
     inspect,
     rollout::{self, Heading},
@@ -12,8 +12,11 @@ use super::{
 use crate::{
     change::Change,
     engine::{Context, Current, Refusal, UnknownRun, UnknownRuns},
-    model::{Amount, Batch, Instruction, Options, Period, Roll, RollKind, RowFilter, WaveSizes, text},
-    plan::{self, guards::Findings, roll::Identity},
+    model::{
+        Batch, Instruction, Node, NodeFilter, Options, Period, Roll, RollKind, RowFilter, Target, WaveSizes,
+        text,
+    },
+    plan::{self, guards::Findings},
     program::{self, Program},
 };
 
@@ -25,14 +28,7 @@ pub async fn own_change(cx: &Context, joining: &Joining, prefix: &str) -> Result
     Ok(cx.current_or_new(&joining.change.clone().map_or_else(new, Ok)?).await?)
 }
 
-pub async fn machines(
-    shell: &Shell,
-    command: RollCommand,
-    size: Amount,
-    by: Identity,
-    drain: Option<Period>,
-    rows: Rows,
-) -> Ending {
+pub async fn machines(shell: &Shell, RollArgs { command, batch, by, drain, rows }: RollArgs) -> Ending {
     let (args, cx) = (&rows.step, shell.wire(Nodes::Selected { dry_run: rows.step.run.dry_run }).await?);
     let inventory = cx.inventory();
     let (select, words) =
@@ -41,7 +37,7 @@ pub async fn machines(
     let (batches, findings) = plan::roll::machines(
         &RowFilter::joined(words.iter().map(|(_, filter)| filter)),
         by,
-        size,
+        &batch,
         &observations,
     );
     let unread = observations
@@ -53,53 +49,73 @@ pub async fn machines(
         return Err(Refusal::Preflight { nodes: unread, advice }.into());
     }
     let usual = Options { wave: WaveSizes::all_at_once(), interval: Period::secs(0), ..Options::default() };
-    let options = Options { wait: drain, pause_config: args.pause_config, ..args.run.over(usual) };
-    let (run, run_timeout, reason) = (command.command, command.run_timeout, args.joining.reason.clone());
-    begin(
-        shell,
-        &cx,
-        args,
-        Roll { kind: RollKind::Machines, select, batches, run, run_timeout, options, reason },
-        findings,
-    )
-    .await
+    let options = Options { wait: Some(drain).filter(|it| !it.0.is_zero()), ..options_of(args, usual) };
+    let patterns = text::join(words.iter().map(|(word, _)| word), " ");
+    let chosen_by = [("pattern", patterns), ("by", by.to_string()), ("batch", batch.to_string())]
+        .map(|(name, value)| (name.into(), value))
+        .into();
+    let roll = Roll { chosen_by, ..roll_of(RollKind::Machines, command, args, select, batches, options) };
+    begin(shell, &cx, args, roll, findings, None).await
 }
 
 pub async fn nodes(
     shell: &Shell,
-    command: RollCommand,
-    reboot: bool,
-    wait: Option<Period>,
-    args: StepArgs,
+    RollNodesArgs { command, check, reboot, in_rotation, wait, step: args }: RollNodesArgs,
 ) -> Ending {
     let cx = shell.wire(Nodes::Selected { dry_run: args.run.dry_run }).await?;
     let (inventory, kind) = (cx.inventory(), if reboot { RollKind::Reboots } else { RollKind::Nodes });
     let options = Options {
         wait: wait.or(Some(Options::SHUTDOWN_WAIT)),
-        pause_config: args.pause_config,
-        ..args.run.over(Options::default())
+        in_rotation,
+        ..options_of(&args, Options::default())
     };
     let select = args.select.filter(&inventory)?;
-    let batches = plan::roll::nodes(&inventory.select(&select), &options.wave);
-    let (run, run_timeout, reason) = (command.command, command.run_timeout, args.joining.reason.clone());
-    begin(
-        shell,
-        &cx,
-        &args,
-        Roll { kind, select, batches, run, run_timeout, options, reason },
-        Findings::default(),
-    )
-    .await
+    let nodes = inventory.select(&select);
+    let roll = roll_of(kind, command, &args, select, plan::roll::nodes(&nodes, &options.wave), options);
+    begin(shell, &cx, &args, roll, Findings::default(), check.map(|check| (check, nodes))).await
 }
 
-async fn begin(shell: &Shell, cx: &Arc<Context>, args: &StepArgs, roll: Roll, findings: Findings) -> Ending {
+/// Unless the flags say otherwise, a batch goes out again when its gates give up.
+fn options_of(args: &StepArgs, usual: Options) -> Options {
+    let back_after = Some(args.run.gate_timeout.unwrap_or(usual.gate_timeout));
+    Options { pause_config: args.pause_config, ..args.run.over(Options { back_after, ..usual }) }
+}
+
+fn roll_of(
+    kind: RollKind,
+    command: RollCommand,
+    args: &StepArgs,
+    select: NodeFilter,
+    batches: Vec<Vec<Target>>,
+    options: Options,
+) -> Roll {
+    let (RollCommand { command: run, undo_run, run_timeout }, reason) =
+        (command, args.joining.reason.clone());
+    Roll { kind, select, batches, run, run_timeout, options, reason, undo_run, chosen_by: BTreeMap::new() }
+}
+
+async fn begin(
+    shell: &Shell,
+    cx: &Arc<Context>,
+    args: &StepArgs,
+    roll: Roll,
+    findings: Findings,
+    check: Option<(String, Vec<Node>)>,
+) -> Ending {
     if args.run.watch || args.run.holding.length.is_some() {
         return Err(
             Exit::Usage.because("a roll holds nothing once it is over, so it takes no --watch or --for")
         );
     }
     let current = own_change(cx, &args.joining, "roll").await?;
-    let program = program::roll::new(&current.change, roll.clone(), findings)?;
+    let mut program = Program { check, ..program::roll::new(&current.change, roll.clone(), findings)? };
+    if current.change.roll().is_some() {
+        let heading = say_where(shell, &current.change);
+        if !args.run.dry_run {
+            settle_unknown_runs(shell, cx, &current.change, None, false, &mut program).await?;
+        }
+        return rollout::carry_out(shell, cx, current, program, &args.run, heading).await;
+    }
     let heading = Heading::Roll(
         program.instructions.iter().filter_map(Instruction::batch).cloned().collect(),
         Some(roll.into()),
@@ -118,6 +134,14 @@ pub fn say_where(shell: &Shell, change: &Change) -> Heading {
         ));
     }
     Heading::Roll(progress.job.batches().skip(progress.batches_done).cloned().collect(), None)
+}
+
+pub fn say_what_is_undone(shell: &Shell, undo: &Program) -> Heading {
+    let batches = Vec::from_iter(undo.instructions.iter().filter_map(Instruction::batch).cloned());
+    let (targets, command) =
+        (batches.iter().flat_map(|it| &it.targets), batches.first().map_or("", |it| &it.command));
+    shell.console.remark(&format!("The roll is undone for {}, by: {command}", text::some_of(targets, 6)));
+    Heading::Roll(batches, None)
 }
 
 /// Asks what has become of commands whose end is unknown, unless `word` says.
@@ -145,7 +169,11 @@ pub async fn settle_unknown_runs(
             false => {
                 let question = "Type `again` to run it again, or `done` if you have seen that it finished";
                 shell
-                    .choose(question, &["again", "done"], "--unknown-run again or --unknown-run done")
+                    .choose(
+                        question,
+                        &["again", "done"],
+                        "`resume` with --unknown-run again or --unknown-run done",
+                    )
                     .await?
             }
         };

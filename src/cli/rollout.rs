@@ -7,7 +7,7 @@ use serde_json::json;
 
 use super::{
     advice::advise,
-    args::{Lock, Rows, Run, Select, StepArgs},
+    args::{Lock, RestoreArgs, Rows, Run, StepArgs},
     exit::{Ending, Error, Exit},
     hold, inspect, roll,
     wiring::{Nodes, Shell},
@@ -111,22 +111,15 @@ pub async fn resume(
     carry_out(shell, &cx, current, program, run, heading).await
 }
 
-pub async fn restore(
-    shell: &Shell,
-    id: ChangeId,
-    reason: String,
-    lock: &Lock,
-    select: &Select,
-    run: &Run,
-    unknown: Option<UnknownRun>,
-) -> Ending {
+pub async fn restore(shell: &Shell, args: &RestoreArgs) -> Ending {
+    let RestoreArgs { id, reason, unknown_run, no_undo, lock, select, run } = args;
     let cx = shell.wire(Nodes::Recorded).await?;
     let mut part = None;
     if !select.is_everything() {
         // The words are matched against the change's own nodes, whether or not they are still listed.
         let mut members = Inventory::clone(&cx.inventory());
         members.nodes = cx
-            .find(&id)
+            .find(id)
             .await?
             .change?
             .members
@@ -137,13 +130,20 @@ pub async fn restore(
             members.select(&select.filter(&members)?).into_iter().map(|node| node.name).collect(),
         ));
     }
-    shell.take_over(&cx, &id, lock, run.dry_run).await?;
-    let current = cx.current(&id).await?;
-    let mut program = program::back::restore(&current.change, part, &reason, &|base| run.over(base))?;
+    shell.take_over(&cx, id, lock, run.dry_run).await?;
+    let (current, flags) = (cx.current(id).await?, |base| run.over(base));
+    let (mut program, heading) =
+        match program::roll::undo(&current.change, &flags).filter(|_| part.is_none() && !no_undo) {
+            Some(undo) => {
+                let heading = roll::say_what_is_undone(shell, &undo);
+                (undo, heading)
+            }
+            None => (program::back::restore(&current.change, part, reason, &flags)?, Heading::Plan),
+        };
     if !run.dry_run {
-        roll::settle_unknown_runs(shell, &cx, &current.change, unknown, true, &mut program).await?;
+        roll::settle_unknown_runs(shell, &cx, &current.change, *unknown_run, true, &mut program).await?;
     }
-    carry_out(shell, &cx, current, program, run, Heading::Plan).await
+    carry_out(shell, &cx, current, program, run, heading).await
 }
 
 pub async fn reapply(shell: &Shell, id: ChangeId, run: &Run) -> Ending {
@@ -197,6 +197,7 @@ pub async fn carry_out(
     confirm(shell, planned.plan(), &heading).await?;
 
     shell.open_screen(cx, false).await;
+    shell.signals.set_in_a_roll(matches!(heading, Heading::Roll(..)) && !run.watch);
     let Played { outcome, watched } = engine::play(cx, planned).await?;
     if let Some(watched) = watched {
         // What the watch finds last decides, since another terminal may have finished the rollout.

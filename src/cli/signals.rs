@@ -1,7 +1,10 @@
 //! The first Ctrl-C or SIGTERM stops the run in good order; the second aborts it. Neither undoes
-//! anything.
+//! anything. In a roll, the first SIGTERM lets the batch in hand finish.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::{
+    Arc, OnceLock,
+    atomic::{AtomicBool, Ordering::Relaxed},
+};
 
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
@@ -11,12 +14,14 @@ use super::{console, exit::Exit};
 #[derive(Clone, Default)]
 pub struct Signals {
     pub stop: CancellationToken,
+    pub wind_down: CancellationToken,
+    is_in_a_roll: Arc<AtomicBool>,
     first: Arc<OnceLock<Exit>>,
 }
 
 impl From<CancellationToken> for Signals {
     fn from(stop: CancellationToken) -> Self {
-        Self { stop, first: Arc::default() }
+        Self { stop, ..Self::default() }
     }
 }
 
@@ -47,7 +52,16 @@ impl Signals {
                 exit,
             );
         }
-        self.stop.cancel();
+        if exit == Exit::Terminated && self.is_in_a_roll.load(Relaxed) {
+            &self.wind_down
+        } else {
+            &self.stop
+        }
+        .cancel();
+    }
+
+    pub fn set_in_a_roll(&self, is_in_a_roll: bool) {
+        self.is_in_a_roll.store(is_in_a_roll, Relaxed);
     }
 
     pub fn received(&self) -> Option<Exit> {

@@ -156,6 +156,7 @@ impl Shell {
             sink,
             steering: Steering::default(),
             stop: self.signals.stop.child_token(),
+            wind_down: self.signals.wind_down.clone(),
             operator: world.operator(),
             takes_over: Latest::default(),
             pid: world.pid(),

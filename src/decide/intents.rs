@@ -20,14 +20,7 @@ pub fn intents(change: &Change, stage: Stage, node: &NodeName, snapshot: &Snapsh
     if stage == Stage::Undo(step) {
         let undo = |(row, hold): (&RowId, &Hold)| {
             let (back_to, to) = hold.earlier.filter(|_| !change.is_restoring(node)).unzip();
-            // A MAINT that was only the config's follows the config.
-            let is_enabled_now = hold.before.config_disabled
-                && snapshot.rows.get(row).is_some_and(|it| !it.bits.config_disabled());
-            let baseline = if is_enabled_now && hold.field() == Field::State {
-                Value::State(Admin::Ready)
-            } else {
-                hold.baseline
-            };
+            let baseline = baseline_now(row, hold, snapshot);
             Intent { baseline, to: to.unwrap_or(baseline), back_to, passes: false, ..hold.as_intent(row).1 }
         };
         return holds
@@ -48,6 +41,16 @@ pub fn intents(change: &Change, stage: Stage, node: &NodeName, snapshot: &Snapsh
             all.push(forward(id, row, now, holds, value));
         }
     }
+    // A row that the config has dropped during its drain may come back, and has to be in MAINT then.
+    let is_half_way = |(id, hold): &(&RowId, &Hold)| {
+        hold.last_step == step
+            && hold.is_out()
+            && !hold.is_leaving()
+            && hold.want.admin() < value.admin()
+            && !snapshot.rows.contains_key(id)
+    };
+    let half_way = holds.states().iter().filter(is_half_way);
+    all.extend(half_way.map(|(id, hold)| Intent { to: value, ..hold.as_intent(id).1 }));
     all
 }
 
@@ -193,9 +196,10 @@ pub fn left_by_their_machines(
                 || !hold.is_held()
                 || change.decider(node, id, hold.field(), Some(now)).is_some()
         };
-        let before = RowCondition { address: Some(now), ..hold.before };
+        let (before, baseline) =
+            (RowCondition { address: Some(now), ..hold.before }, baseline_now(id, hold, snapshot));
         (by_address && !stays())
-            .then(|| (hold.owner, Intent { to: hold.baseline, before, ..hold.as_intent(id).1 }))
+            .then(|| (hold.owner, Intent { to: baseline, baseline, before, ..hold.as_intent(id).1 }))
     };
     change.holds_on(node).into_iter().flat_map(Holds::set_by_steps).filter_map(to_let_go).collect()
 }
@@ -279,4 +283,11 @@ pub fn end_states(
         wanted.retain(|id, _| snapshot.rows.contains_key(id));
     }
     wanted.into_iter().collect()
+}
+
+/// A MAINT that was only the config's follows the config.
+fn baseline_now(id: &RowId, hold: &Hold, snapshot: &Snapshot) -> Value {
+    let is_enabled_now =
+        hold.before.config_disabled && snapshot.rows.get(id).is_some_and(|it| !it.bits.config_disabled());
+    if is_enabled_now && hold.field() == Field::State { Value::State(Admin::Ready) } else { hold.baseline }
 }

@@ -1,6 +1,6 @@
 //! Repairs that need more than a write: one that would empty a backend, and a row to enable again.
 
-use std::collections::BTreeSet;
+use std::{cell::LazyCell, collections::BTreeSet};
 
 use crate::{change::Holds, model::Command};
 use crate::{
@@ -8,8 +8,15 @@ use crate::{
     model::{Admin, Agent, Field, Glob, Guard, Guards, Intent, Row, RowId, Snapshot, Stage},
 };
 
-/// Lapsed rows that are all that serves their backends now, although the plan left those serving.
-pub fn withheld(change: &Change, member: &Member, snapshot: &Snapshot, limits: &Guards) -> BTreeSet<RowId> {
+/// Rows that are to be out and are all that serves their backends now, although the plan left those serving. A new
+/// config can do that between a guard and its write too, unless this run `may_empty` them.
+pub fn withheld(
+    change: &Change,
+    member: &Member,
+    snapshot: &Snapshot,
+    limits: &Guards,
+    may_empty: bool,
+) -> BTreeSet<RowId> {
     let takes_out = |hold: &Hold, row: &Row| {
         !hold.is_leaving()
             && (hold.is_out() || (hold.is_live() && hold.weight(row.configured_weight) == Some(0)))
@@ -18,19 +25,24 @@ pub fn withheld(change: &Change, member: &Member, snapshot: &Snapshot, limits: &
         let holds = [member.holds.get(id, Field::State), member.holds.get(id, Field::Weight)];
         row.usable() && !holds.into_iter().flatten().any(|hold| takes_out(hold, row))
     };
-    let would_empty =
-        |(id, hold): &(&RowId, &Hold)| {
-            // A config that has enabled the row since may count on it.
-            let would_serve = !hold.before.failing
-                && (hold.baseline.admin() == Admin::Ready || hold.before.config_disabled);
-            snapshot.rows.get(*id).is_some_and(|row| {
-                would_serve && hold.has_lapsed(row) && takes_out(hold, row) && row.usable()
-            }) && !snapshot.backend(&id.backend).any(stays)
-                && !Glob::any(&limits.may_empty, &id.backend)
-                && ![hold.owner, hold.last_step]
-                    .iter()
-                    .any(|it| change.step(*it).step.options.allow.contains(&Guard::EmptyBackend))
-        };
+    let kept = LazyCell::new(|| {
+        BTreeSet::from_iter(snapshot.rows.iter().filter(|it| stays(*it)).map(|(id, _)| &id.backend))
+    });
+    let would_empty = |(id, hold): &(&RowId, &Hold)| {
+        // A config that has enabled the row since may count on it.
+        let would_serve =
+            !hold.before.failing && (hold.baseline.admin() == Admin::Ready || hold.before.config_disabled);
+        snapshot.rows.get(*id).is_some_and(|row| {
+            would_serve
+                && (hold.has_lapsed(row) || (!hold.is_confirmed() && !may_empty))
+                && takes_out(hold, row)
+                && row.usable()
+        }) && !kept.contains(&id.backend)
+            && !Glob::any(&limits.may_empty, &id.backend)
+            && ![hold.owner, hold.last_step]
+                .iter()
+                .any(|it| change.step(*it).step.options.allow.contains(&Guard::EmptyBackend))
+    };
     member.holds.set_by_steps().filter(would_empty).map(|(id, _)| id.clone()).collect()
 }
 

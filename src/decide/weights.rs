@@ -96,7 +96,13 @@ pub fn add_moves(situation: &Situation, moves: &mut Moves) {
                 commands.extend((row.weight > 0).then(|| Command::SetWeight(id.clone(), 0)));
             }
             // Somebody has taken the row out, which is as much theirs to end as a stricter state.
-            Some((row, _)) if row.weight == 0 && hold.has_lapsed(row) && !new_worker && !in_doubt => {
+            Some((row, _))
+                if row.weight == 0
+                    && hold.has_lapsed(row)
+                    && !new_worker
+                    && !in_doubt
+                    && !is_proving(id, row, holds) =>
+            {
                 moves.left.extend(
                     (hold.field() == Field::Ramp).then(|| (hold_id(), Value::of(Field::Weight, row))),
                 );
@@ -129,7 +135,10 @@ pub fn add_moves(situation: &Situation, moves: &mut Moves) {
 pub fn is_weightless(id: &RowId, hold: &Hold, row: &Row, holds: &Holds) -> bool {
     hold.field() == Field::Ramp
         && !hold.is_confirmed()
-        && row.bits.own() != Admin::Ready
         && row.agent == Agent::None
-        && holds.get(id, Field::State).is_some_and(Hold::is_returning)
+        && is_proving(id, row, holds)
+}
+
+fn is_proving(id: &RowId, row: &Row, holds: &Holds) -> bool {
+    row.bits.own() != Admin::Ready && holds.get(id, Field::State).is_some_and(Hold::is_returning)
 }

@@ -25,7 +25,11 @@ pub const LONGEST_RELOAD: Duration = Duration::from_secs(60);
 pub async fn look_at_rest(remote: &RemoteNode, in_any_case: bool) -> (Observation, OldWorkers) {
     let began = Instant::now();
     loop {
-        let (seen, master) = futures::future::join(remote.look(), remote.ask_master()).await;
+        let processes = async {
+            if in_any_case && remote.node.has_shell() { remote.processes().await.ok() } else { None }
+        };
+        let (seen, master, processes) =
+            futures::future::join3(remote.look(), remote.ask_master(), processes).await;
         let Observation::Up(snapshot) = &seen else { return (seen, OldWorkers::Unknowable) };
         let master = master
             .ok()
@@ -53,7 +57,15 @@ pub async fn look_at_rest(remote: &RemoteNode, in_any_case: bool) -> (Observatio
             }
         };
         if !is_reloading {
-            return (seen, old);
+            let strays = processes.map_or(0, |it| it.strays(snapshot.worker.pid));
+            return (
+                seen,
+                if strays > 0 {
+                    OldWorkers::Unseen("a second HAProxy runs with the same config".into())
+                } else {
+                    old
+                },
+            );
         }
         if began.elapsed() > LONGEST_RELOAD {
             return (Observation::Unknown("a reload is still under way".into()), old);
@@ -108,4 +120,16 @@ pub async fn reached(
         look = next;
     }
     (Observation::Up(Arc::clone(&look.current)), found)
+}
+
+/// DRAIN and a weight of 0 let sticky clients in. These are the rows in use to which all clients stick.
+pub async fn stuck_on(remote: &RemoteNode, kept: &BTreeMap<RowId, bool>, now: &Snapshot) -> Vec<Problem> {
+    let is_used = |(id, in_maint): &(&RowId, &bool)| {
+        !**in_maint && now.rows.get(*id).is_some_and(|row| row.was_used_within(QUIET))
+    };
+    let used = Vec::from_iter(kept.iter().filter(is_used).map(|(id, _)| id.clone()));
+    let config = if used.is_empty() { None } else { remote.config(now.worker).await.ok().flatten() };
+    let sticks =
+        |id: &RowId| config.as_ref().and_then(|it| it.backend(&id.backend)).is_some_and(|it| it.all_stick);
+    used.into_iter().filter(sticks).map(Problem::EveryoneSticks).collect()
 }

@@ -79,6 +79,8 @@ pub struct Context {
     pub steering: Steering,
     /// Ends waits and waves. A write in flight is finished and read back.
     pub stop: CancellationToken,
+    /// Ends a roll once the batch in hand is back.
+    pub wind_down: CancellationToken,
     pub operator: String,
     /// The `since` of the holder that the operator has chosen to displace.
     pub takes_over: Latest<Option<jiff::Timestamp>>,

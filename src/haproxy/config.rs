@@ -69,6 +69,9 @@ pub fn read(printed: &str) -> Option<Config> {
             ["load-server-state-from-file", ..] => proxy.loads = Loads::Unknown,
             ["option", "allbackups"] => proxy.all_backups = true,
             ["no", "option", "allbackups"] => proxy.all_backups = false,
+            ["stick", "on" | "match", "dst" | "dst_port" | "be_id" | "be_name" | "int(1)"] => {
+                proxy.all_stick = true
+            }
             ["default-server", ref options @ ..] => {
                 proxy.default_server = with(proxy.default_server, options)
             }

@@ -7,6 +7,7 @@ mod frame;
 mod master;
 pub mod narrow;
 pub mod parse;
+mod stat;
 
 pub mod state_file;
 mod through_master;

@@ -1,24 +1,21 @@
 //! Parsers for replies. Columns differ between versions, so they are found by header. A reply
 //! that is cut off is an error, never a shorter list; one row that makes no sense is set aside.
 
-use std::cell::RefCell;
-use std::io::{Cursor, SeekFrom};
 use std::{
     collections::{BTreeMap, BTreeSet},
-    sync::Arc,
     time::Duration,
 };
 
 use jiff::Timestamp;
 
 use super::ProtocolError;
+pub use super::stat::stat;
 use crate::model::{
-    Admin, AdminBits, Agent, AgentWord, Check, Frontend, Health, Load, OddRow, Oddity, Processes, ProxyName,
-    Row, RowId, Snapshot, Stat, Worker,
+    Admin, AdminBits, Agent, DnsName, Health, OddRow, Oddity, Processes, Row, RowId, Snapshot, Stat,
+    Weighting, Worker,
 };
-use crate::model::{DnsName, Weighting};
 
-fn garbled(command: &'static str, why: impl AsRef<str>) -> ProtocolError {
+pub(super) fn garbled(command: &'static str, why: impl AsRef<str>) -> ProtocolError {
     ProtocolError::Garbled { command, why: why.as_ref().chars().take(160).collect() }
 }
 
@@ -73,7 +70,7 @@ pub fn info(reply: &str) -> Result<Info, ProtocolError> {
 }
 
 /// The places of `names` in a header.
-fn columns<const N: usize>(
+pub(super) fn columns<const N: usize>(
     command: &'static str,
     header: &[&str],
     names: [&str; N],
@@ -84,153 +81,6 @@ fn columns<const N: usize>(
         *place = found.ok_or_else(|| garbled(command, format!("it has no column {name}")))?;
     }
     Ok(places)
-}
-
-pub fn stat(reply: &str) -> Result<Stat, ProtocolError> {
-    thread_local! {
-        /// Making a reader takes longer than reading a small node with it.
-        static READER: RefCell<Csv> = csv::ReaderBuilder::new().flexible(true).has_headers(false).from_reader(Cursor::default()).into();
-    }
-    READER.with_borrow_mut(|reader| stat_with(reader, reply))
-}
-
-type Csv = csv::Reader<Cursor<String>>;
-
-fn stat_with(reader: &mut Csv, reply: &str) -> Result<Stat, ProtocolError> {
-    const COMMAND: &str = "show stat";
-    let body = reply.strip_prefix("# ").ok_or_else(|| garbled(COMMAND, message(reply)))?;
-    let (header, body) = body.split_once('\n').unwrap_or((body, ""));
-    let header = Vec::from_iter(header.trim_end().split(','));
-    let [proxy, name, kind, status, qcur, scur, stot, rate, bck, tracked, lastsess] = columns(
-        COMMAND,
-        &header,
-        ["pxname", "svname", "type", "status", "qcur", "scur", "stot", "rate", "bck", "tracked", "lastsess"],
-    )?;
-    let [last_check, score, rise, fall] =
-        columns(COMMAND, &header, ["check_status", "check_health", "check_rise", "check_fall"])?;
-    let responses = columns(
-        COMMAND,
-        &header,
-        ["hrsp_1xx", "hrsp_2xx", "hrsp_3xx", "hrsp_4xx", "hrsp_5xx", "hrsp_other"],
-    )?;
-
-    let optional = |name: &str| header.iter().position(|column| *column == name);
-    let (last_agent, errors) = (optional("agent_status"), ["hrsp_5xx", "econ", "eresp"].map(optional));
-    let [algorithm, last_change, effective, given] = ["algo", "lastchg", "weight", "uweight"].map(optional);
-
-    let mut stat = Stat::default();
-    let mut statuses = BTreeMap::<String, Arc<str>>::new();
-    *reader.get_mut() = Cursor::new(body.into());
-    reader
-        .seek_raw(SeekFrom::Start(0), csv::Position::new())
-        .map_err(|error| garbled(COMMAND, error.to_string()))?;
-    let mut line = csv::StringRecord::new();
-    while reader.read_record(&mut line).map_err(|error| garbled(COMMAND, error.to_string()))? {
-        if line.len() < header.len() {
-            return Err(garbled(COMMAND, format!("a row has {} of {} columns", line.len(), header.len())));
-        }
-        let counter = |at: usize| line[at].parse::<u64>().unwrap_or(0);
-        let small = |at: usize| line[at].parse::<u32>().unwrap_or(0);
-        let sessions =
-            || line[scur].parse::<u64>().map_err(|_| garbled(COMMAND, "a row has no session count"));
-        // By type, not by name: a server may be called BACKEND.
-        match (&line[kind], line[proxy].parse::<ProxyName>()) {
-            ("0", Ok(proxy)) => {
-                let open = matches!(&line[status], "OPEN" | "FULL");
-                let frontend = Frontend {
-                    open,
-                    sessions: sessions()?,
-                    total_sessions: counter(stot),
-                    rate: counter(rate),
-                };
-                stat.frontends.insert(proxy, frontend);
-            }
-            ("1", Ok(proxy)) => {
-                // A backend follows its servers. A hash may be static too, which this column does not tell.
-                let weighting = match algorithm.map(|at| &line[at]) {
-                    Some("static-rr") => Some(Weighting::Static),
-                    Some("first") => Some(Weighting::First),
-                    Some("leastconn") => Some(Weighting::Connections),
-                    _ => None,
-                };
-                if let Some(weighting) = weighting {
-                    let servers = stat
-                        .rows
-                        .range_mut(RowId::first_of(&proxy)..)
-                        .take_while(|(id, _)| id.backend == proxy);
-                    servers.for_each(|(_, row)| row.weighting = weighting);
-                }
-                stat.unpublished.extend(line[status].ends_with("(UNPUB)").then(|| proxy.clone()));
-                let total = responses.map(counter).into_iter().fold(0, u64::saturating_add);
-                stat.backends.insert(
-                    proxy,
-                    Load { responses: total, errors: counter(responses[4]), queue: counter(qcur) },
-                );
-            }
-            ("2", _) => {
-                let Some(id) =
-                    RowId::new(&line[proxy], &line[name]).ok().filter(|id| !stat.rows.contains_key(id))
-                else {
-                    stat.odd_rows.push(OddRow {
-                        backend: line[proxy].into(),
-                        server: line[name].into(),
-                        why: Oddity::Name,
-                    });
-                    continue;
-                };
-                let last_passed = match line[last_check].trim_start_matches("* ") {
-                    "" | "INI" | "UNK" => None,
-                    result => Some(matches!(result, "L4OK" | "L6OK" | "L7OK" | "L7OKC" | "PROCOK")),
-                };
-                let row = Row {
-                    bits: AdminBits(0),
-                    health: Health::Unknown,
-                    status: statuses
-                        .entry(line[status].into())
-                        .or_insert_with(|| line[status].into())
-                        .clone(),
-                    weight: effective.map_or(0, small),
-                    configured_weight: 0,
-                    weighting: if effective.zip(given).is_some_and(|(a, b)| line[a] != line[b]) {
-                        Weighting::Static
-                    } else {
-                        Weighting::Requests
-                    },
-                    place: stat.rows.len() as u32,
-                    name: None,
-                    unchanged_for: Duration::from_secs(last_change.map_or(0, counter)),
-                    backup: &line[bck] == "1",
-                    tracks: Some(&line[tracked])
-                        .filter(|name| !name.is_empty())
-                        .and_then(|name| name.parse().ok()),
-                    check: Some(Check {
-                        last_passed,
-                        score: small(score),
-                        rise: small(rise),
-                        fall: small(fall),
-                    }),
-                    check_off: false,
-                    agent: Agent::None,
-                    agent_word: match last_agent.map(|at| line[at].trim_start_matches("* ")) {
-                        Some("INI" | "UNK") => AgentWord::NotAskedYet,
-                        Some("L7OK" | "L7STS") => AgentWord::Health,
-                        _ => AgentWord::Other,
-                    },
-                    ip: None,
-                    port: 0,
-                    sessions: sessions()?.saturating_add(counter(qcur)),
-                    total_sessions: counter(stot),
-                    errors: errors.into_iter().flatten().map(counter).fold(0, u64::saturating_add),
-                    idle_for: line[lastsess].parse().ok().map(Duration::from_secs),
-                    rate: counter(rate),
-                };
-                stat.rows.insert(id, row);
-            }
-            _ => {}
-        }
-    }
-    *reader.get_mut() = Cursor::default();
-    Ok(stat)
 }
 
 /// The lines of `show servers state` that name a row, with the fields under `names`.

@@ -40,11 +40,15 @@ fn rename_in_step(step: &mut Json) -> Result<Option<JobKind>> {
 }
 
 fn drill(step: &Step) -> Arc<Job> {
-    Arc::new(Job { kind: JobKind::Drill, instructions: program::drill::instructions(step.ask.clone()) })
+    Arc::new(Job {
+        kind: JobKind::Drill,
+        instructions: program::drill::instructions(step.ask.clone()),
+        undoes: false,
+    })
 }
 
 fn roll(roll: &Roll) -> Arc<Job> {
-    Arc::new(Job { kind: JobKind::Roll, instructions: program::roll::instructions(roll) })
+    Arc::new(Job { kind: JobKind::Roll, instructions: program::roll::instructions(roll), undoes: false })
 }
 
 /// Where a roll stands in its batch: out or on its way out, coming back, and back.

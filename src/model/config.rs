@@ -31,6 +31,8 @@ pub struct Config {
 pub struct BackendConfig {
     pub loads: Loads,
     pub all_backups: bool,
+    /// `stick on dst` keeps every client on one server, as Galera's writers need.
+    pub all_stick: bool,
     /// Which servers it has hangs on an `.if` or a variable.
     pub is_conditional: bool,
     pub default_server: ServerConfig,

@@ -117,6 +117,9 @@ pub enum Milestone {
     /// Somebody else had paused it, so it is not ours to resume.
     ConfigFoundPaused,
     Leaving {
+        /// It has had a request in the last ten seconds.
+        #[serde(skip_serializing_if = "std::ops::Not::not")]
+        in_use: bool,
         /// Otherwise by disabling `frontends`.
         by_hook: bool,
         frontends: Vec<ProxyName>,
@@ -180,6 +183,13 @@ pub enum Event {
     Gate {
         passed: bool,
         detail: String,
+        /// Why the built-in gate has let the run go on without a verdict.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        unjudged: Option<String>,
+    },
+    /// The batch in hand has failed a gate on its way back.
+    BatchFailed {
+        why: String,
     },
     Wave {
         stage: Stage,

@@ -70,6 +70,8 @@ keyword!(JobKind { Roll = "roll", Drill = "drill" });
 pub struct Job {
     pub kind: JobKind,
     pub instructions: Vec<Instruction>,
+    /// It is the roll that takes another back.
+    pub undoes: bool,
 }
 
 impl Job {

@@ -45,10 +45,10 @@ pub use pin::{LetGo, Pin, Pins, Saved, StartsAs};
 pub use policy::{Gates, Guards, Hooks, Shutdown};
 pub use processes::{ProcessList, Processes};
 pub use quantity::{Amount, Period, WaveSizes};
-pub use roll::{Roll, RollKind, RunEnd, RunMark, Target};
+pub use roll::{Release, Roll, RollKind, RunEnd, RunMark, Target};
 pub use row::{
-    Admin, AdminBits, Agent, AgentWord, Check, DnsName, Frontend, Health, Load, Observation, OddRow, Oddity,
-    Row, RowCondition, Snapshot, Stat, Weighting, Worker, release_of,
+    Admin, AdminBits, Agent, AgentWord, Answers, Check, DnsName, Frontend, Health, Load, Observation, OddRow,
+    Oddity, Row, RowCondition, Snapshot, Stat, Weighting, Worker, release_of,
 };
 pub use settings::{RowSettings, RuntimeState};
 pub use step::{Ask, Guard, Options, Stage, Step, StepKind, StepNo};

@@ -44,6 +44,8 @@ pub struct Gates {
     pub max_queue_rise: u64,
     /// The shortest stretch of traffic that is judged.
     pub window: Period,
+    /// How long the gate waits for more requests, where it has too few to judge by.
+    pub max_wait: Period,
 }
 
 impl Default for Gates {
@@ -54,6 +56,7 @@ impl Default for Gates {
             min_errors: 3,
             max_queue_rise: 20,
             window: Period::secs(1),
+            max_wait: Period::secs(60),
         }
     }
 }

@@ -106,6 +106,18 @@ impl ProcessList {
             self.0.iter().filter(|(pid, it)| **pid != worker && earlier(it)).map(|(pid, _)| *pid).collect(),
         ))
     }
+
+    /// The workers of another master that has the same config. They may share the worker's ports, and no socket tells of them.
+    pub fn strays(&self, worker: u32) -> usize {
+        let (Some(current), Some((Some(master), _))) = (self.haproxy(worker), self.relatives(worker)) else {
+            return 0;
+        };
+        let same = |it: &Process| it.could_be_haproxy() && it.instance() == current.instance();
+        let is_stray = |it: &&Process| {
+            same(it) && ![master, worker].contains(&it.parent) && self.0.get(&it.parent).is_some_and(same)
+        };
+        self.0.values().filter(is_stray).count()
+    }
 }
 
 #[cfg(test)]
@@ -124,6 +136,8 @@ mod tests {
         let expected = [Some((Some(10), vec![11])), Some((None, vec![20])), Some((None, vec![])), None, None];
         assert_eq!([12, 21, 30, 8, 13].map(|worker| list.relatives(worker)), expected);
         assert!(ProcessList::parse("ps: bad option\n").is_err());
+        let twice = "7 1 S haproxy -W -f a.cfg\n8 7 S haproxy -W -f a.cfg\n17 1 S haproxy -W -f a.cfg\n18 17 S haproxy -W -f a.cfg\n";
+        assert_eq!((list.strays(12), ProcessList::parse(twice).unwrap().strays(18)), (0, 1));
     }
 
     #[test]

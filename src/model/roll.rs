@@ -1,6 +1,6 @@
 //! A command that is run for each batch of machines or nodes while they are out of service.
 
-use std::{fmt, net::IpAddr};
+use std::{collections::BTreeMap, fmt, net::IpAddr};
 
 use serde::Serialize;
 
@@ -72,7 +72,17 @@ pub struct Roll {
     /// Their interval is the pause between batches.
     pub options: Options,
     pub reason: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub undo_run: Option<String>,
+    /// The arguments from which the batches were made, by their names.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub chosen_by: BTreeMap<String, String>,
 }
+
+keyword!(
+    /// What a machine or node has, as far as its roll knows.
+    Release { Old = "old", New = "new", Unsure = "unsure" }
+);
 
 keyword!(RunEnd {
     Succeeded = "succeeded",

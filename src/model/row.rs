@@ -166,8 +166,9 @@ pub struct Row {
     /// Open and queued sessions.
     pub sessions: u64,
     pub total_sessions: u64,
-    /// Its 5xx responses, failed connections and broken responses since the worker started.
-    pub errors: u64,
+    /// Since the worker started. The errors are 5xx responses, failed connections, broken responses and requests that
+    /// were sent elsewhere after a failure.
+    pub answers: Answers,
     /// Since its last session, and since its state or health last changed. Both count the clock's whole seconds.
     pub idle_for: Option<Duration>,
     pub unchanged_for: Duration,
@@ -249,12 +250,56 @@ pub struct Worker {
     pub started_us: u64,
 }
 
-/// A backend's HTTP responses since the worker started, and its queue now.
+/// Requests that have been answered, and the errors among them. In TCP a request is a connection.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize)]
+pub struct Answers {
+    pub responses: u64,
+    pub errors: u64,
+}
+
+impl Answers {
+    pub fn since(self, earlier: Self) -> Self {
+        let responses = self.responses.saturating_sub(earlier.responses);
+        Self { responses, errors: self.errors.saturating_sub(earlier.errors).min(responses) }
+    }
+
+    /// In percent.
+    pub fn error_share(self) -> f64 {
+        100.0 * self.errors as f64 / self.responses.max(1) as f64
+    }
+}
+
+impl std::ops::Add for Answers {
+    type Output = Self;
+    fn add(self, other: Self) -> Self {
+        Self {
+            responses: self.responses.saturating_add(other.responses),
+            errors: self.errors.saturating_add(other.errors),
+        }
+    }
+}
+
+impl std::iter::Sum for Answers {
+    fn sum<I: Iterator<Item = Self>>(all: I) -> Self {
+        all.fold(Self::default(), std::ops::Add::add)
+    }
+}
+
+/// A backend's answers since the worker started, and its queue now.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize)]
 pub struct Load {
     pub responses: u64,
     pub errors: u64,
     pub queue: u64,
+    /// In the record of a step: the part that came in the moments before it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub lately: Option<Answers>,
+}
+
+impl Load {
+    pub fn answers(self) -> Answers {
+        Answers { responses: self.responses, errors: self.errors }
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -263,6 +308,7 @@ pub struct Frontend {
     pub sessions: u64,
     pub total_sessions: u64,
     pub rate: u64,
+    pub answers: Answers,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]

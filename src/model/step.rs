@@ -50,9 +50,10 @@ keyword!(Guard {
     MinServers = "min-servers",
     ZeroWeight = "zero-weight",
     DifferentMachines = "different-machines",
-FailingCheck = "failing-check",
-LosesState = "loses-state",
-PersistentClients = "persistent-clients",
+    FailingCheck = "failing-check",
+    LosesState = "loses-state",
+    PersistentClients = "persistent-clients",
+    FailedGate = "failed-gate",
 });
 
 /// A step's place in its change, from 1.
@@ -115,11 +116,15 @@ pub struct Options {
 
     #[serde(skip_serializing_if = "Option::is_none")]
     pub ramp: Option<Ramp>,
+    /// A roll's nodes go on serving while their command runs.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub in_rotation: bool,
 }
 
 impl Options {
     pub const CHECK_TIMEOUT: Period = Period::secs(30);
     pub const SHUTDOWN_WAIT: Period = Period::secs(600);
+
     /// For a way back, which goes on past every node that fails.
     pub const ANY_FAILURES: usize = u32::MAX as usize;
 
@@ -134,7 +139,7 @@ impl Options {
 
     /// For a run that undoes this one, or repeats it after its undoing: nothing may hold that up or turn it back.
     pub fn pace_only(&self) -> Self {
-        Self { soak: None, back_after: None, ramp: None, ..self.without_gates() }
+        Self { soak: None, back_after: None, ramp: None, in_rotation: false, ..self.without_gates() }
     }
 }
 
@@ -158,6 +163,7 @@ impl Default for Options {
             back_after: None,
 
             ramp: None,
+            in_rotation: false,
         }
     }
 }
@@ -251,7 +257,11 @@ impl fmt::Display for Step {
         write!(
             f,
             "{}",
-            if self.leaves_running() { "out of rotation".into() } else { self.kind.to_string() }
+            match (self.leaves_running(), self.options.in_rotation) {
+                (true, true) => "stay in rotation".into(),
+                (true, false) => "out of rotation".into(),
+                (false, _) => self.kind.to_string(),
+            }
         )?;
         self.weight.iter().try_for_each(|weight| write!(f, " {weight}"))?;
         self.rows.words().iter().try_for_each(|pattern| write!(f, " {pattern}"))?;

@@ -100,12 +100,19 @@ impl RemoteNode {
     /// What the worker's config files say. `None` where the login user cannot find or read them.
     pub async fn config(&self, worker: Worker) -> Result<Option<Arc<Config>>, NodeError> {
         let mut known = self.config.lock().await;
-        if known.as_ref().is_none_or(|(of, _)| *of != worker) && self.node.has_shell() {
-            let printed =
-                self.run(&NodeCommand::ReadConfig { pid: worker.pid }, self.timeout * 2).await?.stdout;
-            *known = Some((worker, crate::haproxy::config::read(&printed).map(Arc::new)));
+        if known.as_ref().is_none_or(|(of, _)| *of != worker) {
+            *known = Some((worker, self.read_config(worker).await?.map(Arc::new)));
         }
         Ok(known.as_ref().and_then(|(_, config)| config.clone()))
+    }
+
+    /// The same as the files are now.
+    pub async fn read_config(&self, worker: Worker) -> Result<Option<Config>, NodeError> {
+        if !self.node.has_shell() {
+            return Ok(None);
+        }
+        let printed = self.run(&NodeCommand::ReadConfig { pid: worker.pid }, self.timeout * 2).await?.stdout;
+        Ok(crate::haproxy::config::read(&printed))
     }
 
     /// How long ago the machine booted, if it will say.

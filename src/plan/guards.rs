@@ -46,7 +46,7 @@ pub struct Objection(pub Vec<Finding>);
 pub struct Findings(BTreeMap<(Guard, String), BTreeSet<NodeName>>);
 
 impl Findings {
-    pub(super) fn add(&mut self, guard: Guard, detail: String, node: &NodeName) {
+    pub fn add(&mut self, guard: Guard, detail: String, node: &NodeName) {
         self.0.entry((guard, detail)).or_default().insert(node.clone());
     }
 
@@ -116,7 +116,14 @@ impl Findings {
                 if after.backups { 0 } else { after.shares.len() },
                 limits.min_servers_up.to_stay_of(in_service),
             );
-            if proposal.under_command && forward && left < needed && !Glob::any(&limits.may_empty, backend) {
+            // Where one server is active, its backups are there to stand in for it.
+            let stands_in = in_service == 1 && after.backups && !after.shares.is_empty();
+            if proposal.under_command
+                && forward
+                && left < needed
+                && !stands_in
+                && !Glob::any(&limits.may_empty, backend)
+            {
                 self.add(
                     Guard::MinServers,
                     format!("{left} of {in_service} servers of {backend} would be up; {needed} must"),

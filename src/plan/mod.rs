@@ -272,7 +272,7 @@ impl Plan {
             findings.check(inputs.site.guards, &proposal, inputs.others);
             so_far.insert(&node.name, proposal);
         }
-        if step.kind == StepKind::Shutdown && stage == Stage::Do(step.number) {
+        if step.kind == StepKind::Shutdown && stage == Stage::Do(step.number) && !step.options.in_rotation {
             let changes: Vec<_> = inputs.others.iter().map(AsRef::as_ref).chain([change]).collect();
             self.load = findings.check_shutdown(inputs.site, &nodes, &changes, inputs.observations);
         }

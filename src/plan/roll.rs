@@ -1,9 +1,13 @@
 //! Cuts machines or nodes into a roll's batches.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::Ipv4Addr;
 
 use super::{guards::Findings, waves};
-use crate::model::{Amount, Guard, Node, NodeName, Observation, RowFilter, Target, WaveSizes, keyword, text};
+use crate::model::{
+    Admin, Guard, Node, NodeName, Observation, Row, RowFilter, RowId, Snapshot, Target, WaveSizes, keyword,
+    text,
+};
 
 keyword!(
     /// What makes rows one machine.
@@ -14,15 +18,17 @@ keyword!(
 pub fn machines(
     filter: &RowFilter,
     by: Identity,
-    size: Amount,
+    sizes: &WaveSizes,
     observations: &BTreeMap<NodeName, Observation>,
 ) -> (Vec<Vec<Target>>, Findings) {
     let snapshots = || observations.iter().filter_map(|(node, seen)| Some((node, seen.snapshot()?)));
-    // An empty slot is no machine.
     let rows = || {
-        snapshots()
-            .flat_map(|(node, it)| it.rows.iter().map(move |(id, row)| (node, id, row)))
-            .filter(|(.., row)| !row.bits.unresolved())
+        snapshots().flat_map(|(node, it)| {
+            it.rows
+                .iter()
+                .filter(|(id, row)| !is_empty_slot(id, row, it))
+                .map(move |(id, row)| (node, id, row))
+        })
     };
     let selected = rows().filter(|(_, id, row)| filter.matches(id, row.address()));
     let mut findings = Findings::default();
@@ -68,7 +74,25 @@ pub fn machines(
                 .collect()
         }
     };
-    (targets.chunks(size.of(targets.len()).max(1)).map(Vec::from).collect(), findings)
+    let (total, mut left) = (targets.len(), targets.into_iter());
+    let batches = (0..).map(|number| Vec::from_iter(left.by_ref().take(sizes.nth(number, total))));
+    (batches.take_while(|batch| !batch.is_empty()).collect(), findings)
+}
+
+/// Controllers fill a backend with disabled servers that point nowhere. A disabled spare has an address of its own, and is a machine.
+fn is_empty_slot(id: &RowId, row: &Row, snapshot: &Snapshot) -> bool {
+    let is_loopback = |row: &Row| row.ip == Some(Ipv4Addr::LOCALHOST.into());
+    let stands_out = |(other, it): (&RowId, &Row)| {
+        other != id
+            && (it.address() == row.address()
+                || (is_loopback(row) && !is_loopback(it) && !it.bits.config_disabled()))
+    };
+    row.bits.unresolved()
+        || (row.bits.config_disabled()
+            && row.bits.own() == Admin::Maint
+            && (row.configured_weight == 0
+                || row.ip.is_none_or(|ip| ip.is_unspecified())
+                || snapshot.backend(&id.backend).any(stands_out)))
 }
 
 pub fn nodes(nodes: &[Node], sizes: &WaveSizes) -> Vec<Vec<Target>> {

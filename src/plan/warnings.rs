@@ -28,7 +28,7 @@ pub fn of(inputs: &Inputs, stages: &[(Stage, Options)]) -> Vec<String> {
         for node in nodes_of(change, *stage) {
             let name = &node.name;
             warn(
-                shutdown && !hooks.has(Hook::LeaveRotation),
+                shutdown && !options.in_rotation && !hooks.has(Hook::LeaveRotation),
                 name,
                 "there is no leave_rotation hook, so frontends are disabled: clients are refused until the outer balancer notices",
             );
@@ -43,7 +43,7 @@ pub fn of(inputs: &Inputs, stages: &[(Stage, Options)]) -> Vec<String> {
                 "there is no config_is_paused hook: restore resumes config management even if somebody else had paused it",
             );
             warn(
-                forward && options.wait.is_some() && node.master_socket.is_none(),
+                forward && options.wait.is_some() && !options.in_rotation && node.master_socket.is_none(),
                 name,
                 "there is no master_socket: sessions on old workers cannot be counted, so the wait lasts while one is seen running",
             );
@@ -53,6 +53,19 @@ pub fn of(inputs: &Inputs, stages: &[(Stage, Options)]) -> Vec<String> {
                 pinned && kind == StepKind::Drain && snapshot.is_some_and(|it| it.release() < (2, 8)),
                 name,
                 "HAProxy before 2.8 cannot safely load a DRAIN pin, so it is pinned as MAINT: after a reload the row is MAINT until a watcher lowers it",
+            );
+            let is_stuck = |id: &RowId| {
+                inputs
+                    .configs
+                    .get(name)
+                    .and_then(|config| config.backend(&id.backend))
+                    .is_some_and(|it| it.all_stick)
+            };
+            warn(
+                (!forward || kind == StepKind::Ready)
+                    && change.members[name].holds.states().keys().any(is_stuck),
+                name,
+                "a stick table keeps all clients on the server that has them now, so a returning one gets none until that goes",
             );
             let by_connections = |(id, row): (&RowId, &Row)| {
                 row.weighting == Weighting::Connections

@@ -5,15 +5,15 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::{Flags, NotPossible, Program, if_closed, resume};
 use crate::{
     change::Change,
-    model::{Ask, Closure, Event, Instruction, NodeName, Options, Part, StepNo},
-    plan::StagePlan,
+    model::{Ask, Closure, Event, Guard, Instruction, NodeName, Options, Part, StepNo},
+    plan::{StagePlan, guards::Findings},
 };
 
 pub(super) fn let_go(part: Option<Part>, reason: &str, options: Options) -> Instruction {
     Instruction::LetGo { part, reason: reason.into(), options: options.into(), gates_waves: true }
 }
 
-/// It gives the change's job up, if there is one.
+/// It gives the change's job up, if there is one, and undoes no command.
 pub fn restore(
     change: &Change,
     part: Option<Part>,
@@ -23,7 +23,17 @@ pub fn restore(
     if_closed(change).unwrap_or_else(|| {
         let opening =
             Vec::from_iter(change.job.as_ref().map(|_| Event::GivenUp { why: "it was restored".into() }));
-        Ok(Program { opening, ..Program::of(let_go(part, reason, flags(Options::default()))) })
+        let mut findings = Findings::default();
+        if let Some(why) = change.rolled.as_ref().and_then(|it| it.failed_gate.as_ref()) {
+            for (node, _) in change.members.iter().filter(|(_, member)| member.holds()) {
+                findings.add(
+                    Guard::FailedGate,
+                    format!("the batch that is out would serve the release that failed: {why}"),
+                    node,
+                );
+            }
+        }
+        Ok(Program { opening, findings, ..Program::of(let_go(part, reason, flags(Options::default()))) })
     })
 }
 

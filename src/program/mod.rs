@@ -12,7 +12,10 @@ use std::sync::Arc;
 
 use crate::{
     change::Change,
-    model::{Ask, ChangeId, Closure, Event, Instruction, Job, JobKind, Options, Period, RowFilter, StepKind},
+    model::{
+        Ask, ChangeId, Closure, Event, Instruction, Job, JobKind, Node, Options, Period, RowFilter, StepKind,
+        text,
+    },
     plan::{StagePlan, guards::Findings},
 };
 
@@ -32,6 +35,10 @@ pub struct Program {
     pub words: Vec<(String, RowFilter)>,
     /// What guards have found while the program was made.
     pub findings: Findings,
+    /// A command that has to succeed on these nodes before the first write.
+    pub check: Option<(String, Vec<Node>)>,
+    /// Why the run is not done, however well this goes: it takes back what was asked for.
+    pub gives_up: Option<String>,
 }
 
 /// Why there is no such program for this change.
@@ -41,6 +48,11 @@ pub enum NotPossible {
         "a roll or a drill needs a change of its own, and {0} is in use: resume or restore it, or give another --change"
     )]
     InUse(ChangeId),
+    #[error(
+        "{id} is an unfinished roll with other arguments: {}\nGive the same ones or `resume {id}` to go on, or restore it.",
+        text::join(differences, "; ")
+    )]
+    AnotherRoll { id: ChangeId, differences: Vec<String> },
     #[error("{0} has been released, so it is closed")]
     Released(ChangeId),
 }
@@ -56,7 +68,7 @@ impl Program {
         if change.is_open() || change.id.is_adhoc() {
             return Err(NotPossible::InUse(change.id.clone()));
         }
-        let job = Arc::new(Job { kind, instructions: instructions.clone() });
+        let job = Arc::new(Job { kind, instructions: instructions.clone(), undoes: false });
         Ok(Self { instructions, opening: vec![Event::Job { job }], is_job: true, ..Self::default() })
     }
 

@@ -1,5 +1,7 @@
 //! `resume`: the rest of whatever the change was doing.
 
+use std::collections::BTreeSet;
+
 use super::{Flags, NotPossible, Program, back, if_closed};
 use crate::{
     change::{Change, JobProgress},
@@ -9,14 +11,17 @@ use crate::{
 
 /// The steps that have nodes left, each with its own options under the flags.
 pub(super) fn finish(change: &Change, flags: Flags) -> Instruction {
-    let steps = plan::stages(change).into_iter().map(Stage::step);
+    // A step that is done may find a new node.
+    let live = change.live_steps().map(|it| it.step.number);
+    let steps =
+        BTreeSet::from_iter(plan::stages(change).into_iter().map(Stage::step).chain(live)).into_iter();
     Instruction::Finish {
         options: steps.map(|step| (step, flags(change.step(step).step.options.clone()))).collect(),
     }
 }
 
 pub fn resume(change: &Change, flags: Flags) -> Result<Program, NotPossible> {
-    if_closed(change).unwrap_or_else(|| {
+    let program = if_closed(change).unwrap_or_else(|| {
         Ok(match (&change.job, change.restore_options()) {
             (Some(progress), _) => job(progress, flags),
             (None, Some(options)) => Program::of(back::let_go(
@@ -26,7 +31,10 @@ pub fn resume(change: &Change, flags: Flags) -> Result<Program, NotPossible> {
             )),
             (None, None) => Program::of(finish(change, flags)),
         })
-    })
+    })?;
+    let gives_up =
+        change.rolled.as_ref().filter(|it| it.is_undone).map(|_| "the roll has failed, and is undone".into());
+    Ok(Program { gives_up, ..program })
 }
 
 /// A job goes on from its latest move, so that no command runs on the word of an old verdict. One
@@ -60,5 +68,6 @@ fn job(JobProgress { job, position, .. }: &JobProgress, flags: Flags) -> Program
         }
     }
     let opening = Vec::from_iter(gives_up.map(|_| Event::GivenUp { why: "its run had died".into() }));
+
     Program { instructions, start, opening, is_job: true, ..Program::default() }
 }

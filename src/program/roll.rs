@@ -1,20 +1,96 @@
 //! `roll` and `roll-nodes`: batch by batch, out, the command, and back.
 
-use super::{NotPossible, Program, checked};
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde_json::json;
+
+use super::{Flags, NotPossible, Program, back::let_go, checked, resume::resume};
 use crate::{
-    change::Change,
+    change::{Change, JobProgress},
     model::{
-        Ask, Batch, Event, Instruction, JobKind, NodeFilter, Options, Period, Roll, RollKind, RowFilter,
-        StepKind, Target, WaveSizes,
+        Ask, Batch, Event, Instruction, Job, JobKind, NodeFilter, Options, Period, Release, Roll, RollKind,
+        RowFilter, StepKind, Target, WaveSizes,
     },
     plan::guards::Findings,
 };
 
-/// `findings` are the guards' on the choice of machines.
+/// `findings` are the guards' on the choice of machines. The same roll again goes on with the first, as a CI job's retry needs.
 pub fn new(change: &Change, roll: Roll, findings: Findings) -> Result<Program, NotPossible> {
+    if let Some(earlier) = change.roll().and(change.rolled.as_ref()) {
+        return match differences(&earlier.roll, &roll) {
+            none if none.is_empty() => resume(change, &|own| own),
+            differences => Err(NotPossible::AnotherRoll { id: change.id.clone(), differences }),
+        };
+    }
     let mut program = Program::job(change, JobKind::Roll, instructions(&roll))?;
     program.opening.insert(0, Event::Roll { roll: roll.into() });
     Ok(Program { findings, ..program })
+}
+
+/// What is asked differently. The batches follow the fleet, and a reason is only a remark.
+fn differences(earlier: &Roll, now: &Roll) -> Vec<String> {
+    let arguments = |roll: &Roll| {
+        let mut all = BTreeMap::new();
+        for (name, value) in json!(roll)
+            .as_object()
+            .into_iter()
+            .flatten()
+            .filter(|(name, _)| !["batches", "reason"].contains(&name.as_str()))
+        {
+            all.extend(
+                value
+                    .as_object()
+                    .cloned()
+                    .unwrap_or_else(|| [(name.clone(), value.clone())].into_iter().collect()),
+            );
+        }
+        all
+    };
+    let (earlier, now) = (arguments(earlier), arguments(now));
+    let names = BTreeSet::from_iter(earlier.keys().chain(now.keys()))
+        .into_iter()
+        .filter(|name| earlier.get(*name) != now.get(*name));
+    let shown = |value: Option<&serde_json::Value>| value.map_or("not given".into(), ToString::to_string);
+    names
+        .map(|name| {
+            format!(
+                "{} was {}, and is {}",
+                name.replace('_', "-"),
+                shown(earlier.get(name)),
+                shown(now.get(name))
+            )
+        })
+        .collect()
+}
+
+/// A roll of the undo command over all that the change's roll has reached, last batch first. `None` if there is nothing to run.
+pub fn undo(change: &Change, flags: Flags) -> Option<Program> {
+    let rolled = change.rolled.as_ref().filter(|_| change.is_open())?;
+    let reached = |batch: &Vec<Target>| {
+        Vec::from_iter(batch.iter().filter(|it| rolled.release_of(it) != Release::Old).cloned())
+    };
+    let batches =
+        Vec::from_iter(rolled.roll.batches.iter().rev().map(reached).filter(|batch| !batch.is_empty()));
+    // The operator's gates may go on failing until the last machine is undone.
+    let options = flags(Options {
+        soak: None,
+        ramp: None,
+        interval: Period::secs(0),
+        ..rolled.roll.options.without_gates()
+    });
+    let in_hand = change.roll().and_then(JobProgress::batch);
+    let is_out_for_nothing = change.holds() && in_hand.is_none_or(|batch| reached(&batch.targets).is_empty());
+    let back = let_go(None, "", Options { wave: WaveSizes::all_at_once(), ..options.clone().for_a_return() });
+    let undo = Roll {
+        run: rolled.roll.undo_run.clone().filter(|_| !batches.is_empty())?,
+        batches,
+        options,
+        ..Roll::clone(&rolled.roll)
+    };
+    let instructions =
+        Vec::from_iter(checked(back).into_iter().filter(|_| is_out_for_nothing).chain(instructions(&undo)));
+    let job = Job { kind: JobKind::Roll, instructions: instructions.clone(), undoes: true }.into();
+    Some(Program { instructions, opening: vec![Event::Job { job }], is_job: true, ..Program::default() })
 }
 
 pub fn instructions(roll: &Roll) -> Vec<Instruction> {

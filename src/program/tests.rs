@@ -18,6 +18,8 @@ fn roll_of_two(change: &Change) -> Result<Program, NotPossible> {
         ["a", "b"].map(|name| vec![Target::Name { server: name.parse().unwrap(), address: None }]).into();
     let (select, options, run_timeout) = (NodeFilter::default(), Options::default(), Period::secs(1));
     let roll = Roll {
+        undo_run: None,
+        chosen_by: Default::default(),
         kind: RollKind::Machines,
         select,
         batches,

@@ -93,6 +93,11 @@ pub enum Flag {
     To(Weight),
     Run(Deploy),
     Batch(usize),
+    /// `--batch 1,50%`.
+    CanaryFirst,
+    /// `--undo-run`, with a good release.
+    Undo(Period),
+    HoldOnFailure,
     ByAddress,
     Ramp,
     Soak(Period),
@@ -214,6 +219,9 @@ impl Command {
                     format!(" --run deploy:{release}:{} --run-timeout 90s{reboot}", takes.0.as_millis())
                 }
                 Flag::Batch(size) => format!(" --batch {size}"),
+                Flag::CanaryFirst => " --batch 1,50%".into(),
+                Flag::Undo(takes) => format!(" --undo-run deploy:Good:{}", takes.0.as_millis()),
+                Flag::HoldOnFailure => " --on-gate-failure hold".into(),
                 Flag::ByAddress => " --by address".into(),
                 Flag::Ramp => " --ramp 10%,50% --ramp-interval 700ms".into(),
                 Flag::Soak(length) => format!(" --soak {length}"),
@@ -233,7 +241,7 @@ impl Command {
                 Flag::AllowAgents => " --allow agent-managed".into(),
                 Flag::AllowDisabled => " --allow config-disabled".into(),
                 Flag::AllowAnyShare => {
-                    " --allow empty-backend --allow concentration --allow min-servers --allow failing-check"
+                    " --allow empty-backend --allow concentration --allow min-servers --allow failing-check,failed-gate"
                         .into()
                 }
                 Flag::CheckTimeout(limit) => format!(" --check-timeout {limit}"),

@@ -13,6 +13,7 @@ pub const STATE_FILE: &str = "/var/lib/haproxy/state";
 const ALWAYS: &str = r#"name = "sim"
 [gates]
 window = "200ms"
+max_wait = "3s"
 [shutdown]
 ignore_frontends = ["health"]
 quiet_for = "2s"

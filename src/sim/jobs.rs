@@ -183,3 +183,29 @@ fn a_drill_comes_back_from_every_record() {
         });
     }
 }
+
+#[test]
+fn a_roll_of_nodes_in_rotation_resumes_from_every_record() {
+    let (before, line) =
+        (&["maint s1 --change HOLD"], "roll-nodes --in-rotation --change C --wave 1 --run deploy:Good:20");
+    kill_at_every_record(Job { before, line, rolls: &["n0", "n1"], s1: (Admin::Maint, 100), ..JOB });
+}
+
+#[test]
+fn a_hundred_good_rolls_under_background_errors_raise_no_alarm() {
+    let roll = async |seed: u64| {
+        let sim = Sim::new(&fleet());
+        sim.lock().judged = false;
+        sim.lock().edit_origins(|origins| {
+            (origins.busy, origins.noise) =
+                (seed.is_multiple_of(2), Some(fastrand::Rng::with_seed(seed).into()))
+        });
+        tokio::time::sleep(Duration::from_secs(2 + seed)).await;
+        let exit = run(&sim, "roll s* --change C --run deploy:Good:20").await;
+        let state = sim.lock();
+        assert_eq!(exit, Some(0), "seed {seed}: {}", state.trace.last().unwrap().1);
+        let workers = state.fleet.machines.values().flat_map(|it| &it.daemon);
+        workers.flat_map(|it| &it.current.answers).map(|it| it.errors).sum::<u64>()
+    };
+    assert!((0..100).map(|seed| runtime().block_on(roll(seed))).sum::<u64>() > 10_000);
+}

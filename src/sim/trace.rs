@@ -27,6 +27,8 @@ pub enum Mark {
     Done,
     BatchDone,
     GivenUp,
+    /// The roll of the undo command begins.
+    Undoes,
     Forgotten(NodeName),
     Ended,
     Closed,
@@ -41,6 +43,7 @@ impl Mark {
             Event::Done { .. } | Event::Failed { .. } => Self::Done,
             Event::BatchDone { .. } => Self::BatchDone,
             Event::GivenUp { .. } => Self::GivenUp,
+            Event::Job { job } if job.undoes => Self::Undoes,
             Event::Forgotten { node, .. } => Self::Forgotten(node),
             Event::Ended(_) => Self::Ended,
             Event::Closed { .. } => Self::Closed,

@@ -61,7 +61,7 @@ pub fn row(weight: u32) -> Row {
         port: 80,
         sessions: 0,
         total_sessions: 0,
-        errors: 0,
+        answers: Default::default(),
         idle_for: None,
         rate: 0,
     }

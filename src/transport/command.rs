@@ -63,7 +63,7 @@ impl fmt::Display for NodeCommand {
 
 /// For `grep -E`. The other lines may hold secrets, and stay on the node.
 const CONFIG_LINES: &str = "^[[:space:]]*(global|defaults|frontend|backend|listen|peers|ring|\\.if|\\.endif|zero-warning|grace|close-spread-time|\
-    server-state-(file|base)|load-server-state-from-file|(default-)?server(-template)?|\
+    server-state-(file|base)|load-server-state-from-file|(default-)?server(-template)?|stick|\
     (no[[:space:]]+)?option[[:space:]]+allbackups)([[:space:]#]|$)";
 
 pub(super) struct Script {
@@ -101,7 +101,15 @@ impl NodeCommand {
                 let exports =
                     variables.iter().map(|(name, value)| format!("export {name}={}\n", quote(value)));
                 let exports: String = exports.collect();
-                writes(by, &format!("{exports}sh -c {} {hook} </dev/null 2>&1", quote(script)))
+                let run = format!("sh -c {} {hook} </dev/null", quote(script));
+                writes(
+                    by,
+                    &if *hook == Hook::Run {
+                        exports + &as_a_deploy(&run)
+                    } else {
+                        format!("{exports}{run} 2>&1")
+                    },
+                )
             }
             Self::ListProcesses => looks("COLUMNS=4096 ps -A -o pid= -o ppid= -o stat= -o args=".into()),
             // HAProxy reads a folder's *.cfg in the C locale's order, and takes files after `--` too.
@@ -119,6 +127,20 @@ impl NodeCommand {
             Self::Inspect(script) => looks(script.clone()),
         }
     }
+}
+
+/// The status with which `timeout` says that it has ended the command.
+pub const TIMED_OUT: i32 = 124;
+
+/// The output waits in a file that has no name, so that neither its size, nor a daemon that keeps it open, nor a lost connection
+/// touches the command. Where there is a `timeout` that can, it ends the command after `HAFLEET_RUN_TIMEOUT` seconds.
+fn as_a_deploy(run: &str) -> String {
+    format!(
+        "t=$(mktemp) || exit; exec 7>\"$t\" 8<\"$t\"; rm -f \"$t\"; limit=; \
+         if timeout -k 1 9 true 2>/dev/null; then limit=\"timeout -k {} $HAFLEET_RUN_TIMEOUT\"; fi; \
+         $limit {run} >&7 2>&1 7>&- 8<&-; s=$?; tail -c 65536 <&8; (exit $s)",
+        super::deploy::GRACE.as_secs()
+    )
 }
 
 /// A command that is stuck in a frozen connection must not start long after it was given up. So

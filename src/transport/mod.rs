@@ -4,6 +4,7 @@
 mod asking;
 mod carrier;
 mod command;
+pub mod deploy;
 mod exec;
 mod openssh;
 pub mod pool;
@@ -15,7 +16,7 @@ use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 pub use carrier::Transports;
-pub use command::{NodeCommand, RunTag};
+pub use command::{NodeCommand, RunTag, TIMED_OUT};
 use futures::future::BoxFuture;
 pub use process::{Exit, Output, quote, run_program};
 pub use relay::Relay;
@@ -72,6 +73,18 @@ pub trait Network: Send + Sync {
         environment: &[(&str, String)],
         limit: Duration,
     ) -> Result<Output, TransportError>;
+    /// Runs a roll's command on this machine, and passes on what it prints as it comes.
+    async fn deploy_here(
+        &self,
+        line: &str,
+        environment: &[(&str, String)],
+        limit: Duration,
+        printed: deploy::Printed<'_>,
+    ) -> std::io::Result<deploy::DeployEnd> {
+        let mut command = process::shell(line);
+        command.envs(environment.iter().cloned());
+        deploy::run(command, limit, printed).await
+    }
     /// How many signatures the agent has given.
     fn signatures(&self) -> usize {
         0

@@ -21,6 +21,9 @@ pub enum Tone {
 pub fn describe(event: &Event) -> Option<(Tone, String)> {
     let on = |node: &Option<NodeName>| node.as_ref().map(|node| format!("{node}: ")).unwrap_or_default();
     let (tone, line) = match event {
+        Event::Job { job } if job.undoes => {
+            (Tone::Notable, "the roll is being undone, last batch first".into())
+        }
         Event::Opened { .. }
         | Event::Job { .. }
         | Event::Position { .. }
@@ -69,12 +72,14 @@ pub fn describe(event: &Event) -> Option<(Tone, String)> {
         Event::RunEnded { target, end, output } => {
             let how =
                 if *end == RunEnd::Failed { "the command FAILED" } else { "the command's end is UNKNOWN" };
-            (Tone::Bad, format!("{target}: {how}, so it stays out: {output}"))
+            (Tone::Bad, format!("{target}: {how}: {output}"))
         }
         Event::BatchDone { number, of } => (Tone::Good, format!("batch {number} of {of} is back in service")),
         Event::Override { guard, detail } => (Tone::Notable, format!("OVERRIDE {guard}: {detail}")),
-        Event::Gate { passed: true, detail } => (Tone::Quiet, format!("gates passed {detail}")),
-        Event::Gate { passed: false, detail } => (Tone::Bad, format!("GATE FAILS: {detail}")),
+        Event::Gate { unjudged: Some(why), detail, .. } => (Tone::Quiet, format!("{why} {detail}")),
+        Event::BatchFailed { .. } => (Tone::Bad, "the batch has FAILED its gates".into()),
+        Event::Gate { passed: true, detail, .. } => (Tone::Quiet, format!("gates passed {detail}")),
+        Event::Gate { passed: false, detail, .. } => (Tone::Bad, format!("GATE FAILS: {detail}")),
         Event::Wave { zone, number, of, nodes, .. } => {
             (Tone::Plain, format!("wave {number} of {of} in {zone}: {}", range::fold(nodes)))
         }
@@ -194,15 +199,16 @@ fn passed(milestone: &Milestone) -> &'static str {
     match milestone {
         Milestone::PausingConfig => "pausing config management",
         Milestone::ConfigFoundPaused => "config management is already paused, and not by us",
+        Milestone::Leaving { by_hook: false, frontends, .. } if frontends.is_empty() => "staying in rotation",
         Milestone::Leaving { .. } => "leaving the rotation",
-        Milestone::Stopping { pids, .. } if pids.is_empty() => "out of rotation, and idle",
+        Milestone::Stopping { pids, .. } if pids.is_empty() => "ready for its command",
         Milestone::Stopping { .. } => "stopping HAProxy",
         Milestone::Stopped => "stopped, and confirmed",
         Milestone::FoundRunning => "FOUND RUNNING; taking it out again",
-        Milestone::Starting => "starting, out of rotation",
-        Milestone::Joining => "joining the rotation",
+        Milestone::Starting => "on its way back",
+        Milestone::Joining => "fit to serve",
         Milestone::CannotReopen { .. } => "a frontend cannot be enabled again, so HAProxy is restarted",
-        Milestone::InRotation => "back in rotation",
+        Milestone::InRotation => "in rotation",
         Milestone::ConfigLeftPaused => "config management stays paused for another change",
         Milestone::ConfigResumed => "config management resumed",
     }

@@ -203,6 +203,8 @@ pub fn render(replay: &Replay, listing: &Listing) -> String {
             E::Failed { .. }
                 | E::Kept { .. }
                 | E::Gate { passed: false, .. }
+                | E::BatchFailed { .. }
+                | E::ReloadFailed { .. }
                 | E::Alarm { .. }
                 | E::RunEnded { end: RunEnd::Failed | RunEnd::Unknown, .. }
                 | E::Repaired { .. }

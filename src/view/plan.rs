@@ -96,12 +96,14 @@ pub fn roll(roll: &Roll, full: bool) -> String {
         RollKind::Reboots => "on the node, and wait for a new boot",
     };
     let head = format!(
-        "Roll of {}. While each is out, run {place}: {}",
+        "Roll of {}. While each {}, run {place}: {}",
         count(roll.batches.concat().len(), roll.kind.noun()),
+        if roll.options.in_rotation { "serves on" } else { "is out" },
         roll.run
     );
     let lines = [head]
         .into_iter()
+        .chain(roll.undo_run.iter().map(|undo| format!("If that or a gate fails, undo it with: {undo}")))
         .chain(batches.iter().map(|line| format!("  {line}")))
         .chain(["The first batch:".into()]);
     lines.map(|line| text::clean(&line) + "\n").collect()

@@ -5,6 +5,7 @@ use std::{collections::BTreeSet, net::SocketAddr, num::NonZeroU32, path::PathBuf
 use clap::Args;
 
 use crate::{
+    engine::UnknownRun,
     inventory::{Field, Format},
     model::{AddressFilter, Admin, ChangeId, FleetName, Guard, Options, Period, Ramp, WaveSizes, keyword},
 };
@@ -206,13 +207,23 @@ pub struct Holding {
 }
 
 #[derive(Args)]
-pub struct RollCommand {
-    /// The command, for sh. It is told its machine or node in environment variables
-    #[arg(long = "run", value_name = "CMD")]
-    pub command: String,
-    /// How long it may take
-    #[arg(long, default_value = "30m", value_name = "TIME")]
-    pub run_timeout: Period,
+pub struct RestoreArgs {
+    pub id: ChangeId,
+    /// Recorded with the restore
+    #[arg(long, default_value = "", hide_default_value = true, value_name = "TEXT")]
+    pub reason: String,
+    /// For a roll's command whose end is unknown: `done` says that it is not running any more
+    #[arg(long, value_name = "WHAT")]
+    pub unknown_run: Option<UnknownRun>,
+    /// Give a roll up without its --undo-run
+    #[arg(long)]
+    pub no_undo: bool,
+    #[command(flatten)]
+    pub lock: Lock,
+    #[command(flatten)]
+    pub select: Select,
+    #[command(flatten)]
+    pub run: Run,
 }
 
 #[derive(Args)]

@@ -2,19 +2,20 @@
 
 mod groups;
 mod hints;
+mod rolls;
 
-use crate::plan::roll::Identity;
 use std::{path::PathBuf, time::Duration};
 
 use clap::{Args, Parser, Subcommand};
 
 use crate::{
     engine::UnknownRun,
-    model::{Amount, ChangeId, NodeName, Period, Weight},
+    model::{ChangeId, NodeName, Period, Weight},
 };
 
 pub use groups::*;
 pub use hints::with_better_hint;
+pub use rolls::*;
 
 macro_rules! example {
     ($($line:literal),+) => { concat!("Examples:", $("\n  ", $line),+) };
@@ -129,36 +130,11 @@ pub enum Command {
         rows: Rows,
     },
     /// For each batch of machines: out on every node, run a command here, back through the checks
-    #[command(after_help = example!("hafleet -i prod roll 'web-*' --batch 25% --drain 2m --run 'ssh $HAFLEET_ADDRESS sudo deploy'"))]
-    Roll {
-        #[command(flatten)]
-        command: RollCommand,
-        /// Machines a batch: a count or a share
-        #[arg(long, default_value = "1", value_name = "SIZE")]
-        batch: Amount,
-        /// What makes rows one machine: name or address
-        #[arg(long, default_value = "name", value_name = "WHAT")]
-        by: Identity,
-        /// DRAIN first, and wait this long for the machine to be idle
-        #[arg(long, value_name = "TIME")]
-        drain: Option<Period>,
-        #[command(flatten)]
-        rows: Rows,
-    },
+    #[command(mut_args(rolls::own_defaults), mut_args(rolls::defaults_of_machines), after_help = example!("hafleet -i prod roll 'web-*' --batch 1,25% --run 'ssh $HAFLEET_ADDRESS sudo deploy' --undo-run 'ssh $HAFLEET_ADDRESS sudo rollback'"))]
+    Roll(RollArgs),
     /// For each wave of HAProxy nodes: out of rotation, idle, run a command there, back in rotation
-    #[command(after_help = example!("hafleet -i prod roll-nodes -z b --wave 1,25% --run 'sudo apt-get install -y haproxy'"))]
-    RollNodes {
-        #[command(flatten)]
-        command: RollCommand,
-        /// The command reboots the node: wait for a new boot
-        #[arg(long)]
-        reboot: bool,
-        /// How long each node may take to become idle [default: 10m]
-        #[arg(long, value_name = "TIME")]
-        wait: Option<Period>,
-        #[command(flatten)]
-        step: StepArgs,
-    },
+    #[command(mut_args(rolls::own_defaults), after_help = example!("hafleet -i prod roll-nodes -z b --wave 1,25% --run 'sudo apt-get install -y haproxy'"))]
+    RollNodes(RollNodesArgs),
     /// Rehearse: take rows out, run the gates --for a time, and bring them back
     #[command(mut_arg("length", |length| length.required(true).help("How long to stay out")), after_help = example!("hafleet -i prod drill @canary '*-us-east1-b*' -z b --for 10m --gate-query 'job:error_ratio < 0.01'"))]
     Drill {
@@ -206,21 +182,7 @@ pub enum Command {
     },
     /// Put back what was there before a change, last step first; with -z, --role or --node, only there
     #[command(after_help = example!("hafleet -i prod restore CR-1 --node haproxy-main-01", "hafleet -i prod restore CR-1 --wave 1,25% --gate-query 'job:error_ratio < bool 0.01'"))]
-    Restore {
-        id: ChangeId,
-        /// Recorded with the restore
-        #[arg(long, default_value = "", hide_default_value = true, value_name = "TEXT")]
-        reason: String,
-        /// For a roll's command whose end is unknown: `done` says that it is not running any more
-        #[arg(long, value_name = "WHAT")]
-        unknown_run: Option<UnknownRun>,
-        #[command(flatten)]
-        lock: Lock,
-        #[command(flatten)]
-        select: Select,
-        #[command(flatten)]
-        run: Run,
-    },
+    Restore(RestoreArgs),
     /// Go back out after a restore, finished or not: the same steps, in their order
     #[command(after_help = example!("hafleet -i prod reapply CR-1 --wave 100% --interval 0"))]
     Reapply {
@@ -332,10 +294,10 @@ impl Command {
                 | Self::Shutdown { .. }
                 | Self::Watch { .. }
                 | Self::Resume { .. }
-                | Self::Restore { .. }
+                | Self::Restore(_)
                 | Self::Weight { .. }
-                | Self::Roll { .. }
-                | Self::RollNodes { .. }
+                | Self::Roll(_)
+                | Self::RollNodes(_)
                 | Self::Drill { .. }
                 | Self::Reapply { .. }
                 | Self::SetServerState(_)

@@ -54,7 +54,7 @@ impl Serving {
             .snapshot()
             .map(|snapshot| snapshot.worker)
             .filter(|_| outage.state == OutageState::Returning);
-        let has_served = outage.stop.as_ref().is_none_or(|stop| stop.worker == worker);
+        let has_served = !outage.has_left() || outage.stop.as_ref().is_none_or(|stop| stop.worker == worker);
         Ok(worker.is_some() && !has_served && std::mem::replace(&mut self.checked_afresh, worker) != worker)
     }
 

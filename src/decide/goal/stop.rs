@@ -46,6 +46,7 @@ enum Phase {
 pub struct Stopped {
     wait: IdleWait,
     cut: bool,
+    in_rotation: bool,
     /// The worker that was found idle, which says nothing of the next.
     idle: Option<Worker>,
     /// The goal ends short of the stop.
@@ -63,6 +64,7 @@ impl Stopped {
         Self {
             wait,
             cut: options.cut_sessions,
+            in_rotation: options.in_rotation,
             idle: None,
             leaves_running: false,
             runtime: BTreeMap::new(),
@@ -93,7 +95,10 @@ impl Goal for Stopped {
             Phase::Departing if outage.is_some_and(|outage| !outage.is_ending()) => {
                 self.go_to(Phase::Leaving, facts)
             }
-            Phase::Departing => self.then(Phase::Leaving, Action::Record(departure(facts)?)),
+            Phase::Departing => {
+                self.then(Phase::Leaving, Action::Record(departure(facts, self.in_rotation)?))
+            }
+            Phase::Leaving if self.in_rotation => self.go_to(Phase::Listing { remarked: true }, facts),
             Phase::Leaving => self.then(Phase::Draining, Action::Run(Hook::LeaveRotation)),
             Phase::Draining if matches!(facts.worker()?, Observation::Stopped(_)) => {
                 self.go_to(Phase::Stopping, facts)
@@ -178,21 +183,22 @@ fn runtime_states(facts: &Facts, snapshot: &Snapshot) -> Result<BTreeMap<RowId, 
     Ok(outage::runtime_states(snapshot, &Vec::from_iter(theirs.chain([member]))))
 }
 
-fn departure(facts: &Facts) -> Result<Milestone, Blocked> {
-    let by_hook = facts.hooks.has(Hook::LeaveRotation);
+fn departure(facts: &Facts, in_rotation: bool) -> Result<Milestone, Blocked> {
+    let by_hook = facts.hooks.has(Hook::LeaveRotation) && !in_rotation;
     let snapshot = match (facts.worker()?, &facts.member.outage) {
         // A node that turns back on its way in keeps the record of how it first left.
-        (_, Some(outage)) => {
+        (_, Some(outage)) if in_rotation || outage.has_left() => {
             let (frontends, serving) = (outage.frontends.clone(), outage.serving.clone());
             return Ok(Milestone::Leaving {
+                in_use: false,
                 by_hook: outage.by_hook,
                 frontends,
                 serving,
                 parked: Default::default(),
             });
         }
-        (Observation::Up(snapshot), None) => snapshot,
-        (Observation::Stopped(why) | Observation::Unknown(why), None) => {
+        (Observation::Up(snapshot), _) => snapshot,
+        (Observation::Stopped(why) | Observation::Unknown(why), _) => {
             return Err(Obstacle::Unseen(why.clone()).into());
         }
     };
@@ -200,12 +206,13 @@ fn departure(facts: &Facts) -> Result<Milestone, Blocked> {
         snapshot.rows.iter().filter(|(_, row)| row.usable()).map(|(id, _)| id.backend.clone()).collect();
     let parked = runtime_states(facts, snapshot)?.into_iter().filter(|(_, state)| !state.config_disabled);
     Ok(Milestone::Leaving {
+        in_use: snapshot.rows.values().any(|row| row.was_used_within(Duration::from_secs(10))),
         by_hook,
         // With no hook the probes' frontends close too, or the outer balancer would never notice.
         frontends: snapshot
             .frontends
             .iter()
-            .filter(|(_, it)| it.open && !by_hook)
+            .filter(|(_, it)| it.open && !by_hook && !in_rotation)
             .map(|(name, _)| name.clone())
             .collect(),
         serving: serving.into_iter().collect(),

@@ -32,7 +32,13 @@ impl Machine {
         story.snapshot.rows.values_mut().for_each(|row| row.sessions = sessions);
         story.snapshot.frontends.insert(
             "http".parse().unwrap(),
-            crate::model::Frontend { open: true, sessions, total_sessions: 0, rate: 0 },
+            crate::model::Frontend {
+                open: true,
+                sessions,
+                total_sessions: 0,
+                rate: 0,
+                answers: Default::default(),
+            },
         );
         Self { story, quirk, running: true }
     }

@@ -322,7 +322,8 @@ pub fn serves_under_another_name(
                     at.ip() == address.ip() && [address.port(), named.port].contains(&at.port())
                 })
             };
-            (!is_at(named)).then_some(())?;
+            // A pin keeps its slot at the address, even where another slot has that too.
+            (!is_at(named) || named.name.is_some()).then_some(())?;
             let (other, _) = snapshot
                 .backend(&id.backend)
                 .find(|(_, row)| is_at(row) && row.bits.effective() != Admin::Maint)?;

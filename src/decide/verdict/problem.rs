@@ -46,6 +46,8 @@ pub enum Problem {
         "{0} is in MAINT and still gets requests, as with `option persist` or `force-persist`; --allow persistent-clients accepts that"
     )]
     Persists(RowId),
+    #[error("the stick table of its backend keeps every client on {0}, which only `maint` moves")]
+    EveryoneSticks(RowId),
     #[error("an old worker still sends requests to {0}")]
     OldWorkerServes(RowId),
     #[error("a pin keeps {row} at its old port, and the config has {port}")]
@@ -99,6 +101,7 @@ impl Problem {
             Self::Weighs { row, .. }
             | Self::Weightless { row, .. }
             | Self::Persists(row)
+            | Self::EveryoneSticks(row)
             | Self::OldWorkerServes(row)
             | Self::OldPort { row, .. }
             | Self::Differs { row, .. }

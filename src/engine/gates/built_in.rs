@@ -1,47 +1,170 @@
-//! The built-in gate: the backends already moved must not serve more errors, or queue more,
-//! than before the step. It catches servers that pass their checks and fail their requests.
+//! The built-in gate: what has been moved must not answer more errors, or queue more, than before the
+//! step. It catches servers that pass their checks and fail their requests.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    fmt,
     sync::Arc,
     time::Duration,
 };
 
 use jiff::Timestamp;
 
-use super::GateFailure;
-use crate::model::{Admin, Gates, Load, Node, NodeName, Observation, ProxyName, Snapshot, text};
+use super::{
+    GateFailure, Kind,
+    errors::{self, Rise},
+};
+use crate::{
+    change::Change,
+    decide::verdict::traffic,
+    model::{
+        Admin, Answers, Gates, Glob, Load, Node, NodeName, Observation, ProxyName, Row, RowId, Snapshot, text,
+    },
+};
 
-/// After a failure, a backend is cleared only by this many responses (or as many as failed it).
+/// After a failure, a subject is cleared only by this many responses (or as many as failed it). A roll waits for as many
+/// of each machine's, for up to `THOROUGH_WINDOWS`.
 const EVIDENCE: u64 = 20;
+const THOROUGH_WINDOWS: u32 = 5;
+/// With no request for this long, none is waited for.
+pub const SILENCE: Duration = Duration::from_secs(10);
 
-struct Followed {
+/// What is judged. Backends and servers are summed over the nodes.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+enum Subject {
+    Backend(ProxyName),
+    /// One that has returned, whose errors the others would dilute.
+    Server(RowId),
+    /// The frontends of one that has returned, which also count the 503s that reach no backend.
+    Node(NodeName),
+}
+
+impl fmt::Display for Subject {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Backend(name) => name.fmt(f),
+            Self::Server(row) => row.fmt(f),
+            Self::Node(name) => name.fmt(f),
+        }
+    }
+}
+
+pub struct Followed {
     node: Node,
     before: BTreeMap<ProxyName, Load>,
+    returned: BTreeSet<RowId>,
+    /// If the node itself has returned: a read from before it left, or else the first since.
+    before_it_left: Option<Arc<Snapshot>>,
     /// The read up to which responses have been counted.
     mark: Arc<Snapshot>,
+    /// It had traffic on an earlier worker, so some is expected until `SILENCE` after this.
+    expects_traffic: Option<Timestamp>,
+}
+
+impl Followed {
+    /// Every backend of a node that has moved nothing itself.
+    pub fn whole(node: &Node, mark: Arc<Snapshot>) -> Self {
+        let (before, returned) = (mark.backends.clone(), BTreeSet::new());
+        Self { node: node.clone(), before, returned, before_it_left: None, mark, expects_traffic: None }
+    }
+
+    /// The backends that the change has moved on the node. `first` is the run's first read of it.
+    pub fn rows(
+        change: &Change,
+        node: &Node,
+        mark: Arc<Snapshot>,
+        first: Option<&Arc<Snapshot>>,
+    ) -> Option<Self> {
+        let (before, holds) = change.load_before.get(&node.name).zip(change.holds_on(&node.name))?;
+        let returned = holds.states().iter().filter(|(id, hold)| {
+            hold.want.admin() == Admin::Ready
+                && before.contains_key(&id.backend)
+                && change.roll().is_none_or(|job| hold.last_step >= job.batch_began)
+        });
+        let returned = returned.map(|(id, _)| id.clone()).collect();
+        let was_in_use = first.is_some_and(|it| {
+            it.worker != mark.worker && is_in_use(it, |backend| before.contains_key(backend))
+        });
+        Some(Self {
+            before: before.clone(),
+            returned,
+            expects_traffic: was_in_use.then_some(mark.at),
+            ..Self::whole(node, mark)
+        })
+    }
+
+    /// A node that is back in rotation.
+    pub fn returned(node: &Node, mark: Arc<Snapshot>, first: Option<&Arc<Snapshot>>) -> Self {
+        let before_it_left = first.unwrap_or(&mark).clone();
+        let mut whole = Self::whole(node, mark);
+        // The new worker has no history of its own.
+        whole.before.extend(before_it_left.backends.clone());
+        let expects_traffic = is_in_use(&before_it_left, |_| true).then_some(whole.mark.at);
+        Self { before_it_left: Some(before_it_left), expects_traffic, ..whole }
+    }
+
+    fn is_expecting(&self) -> bool {
+        self.expects_traffic.is_some_and(|since| text::between(since, self.mark.at) < SILENCE)
+    }
+
+    /// Whether more requests are to be expected.
+    fn is_in_use(&self) -> bool {
+        self.is_expecting() || is_in_use(&self.mark, |backend| self.before.contains_key(backend))
+    }
+}
+
+pub fn is_in_use(snapshot: &Snapshot, counts: impl Fn(&ProxyName) -> bool) -> bool {
+    snapshot.rows.iter().any(|(id, row)| has_traffic(row) && counts(&id.backend))
+}
+
+fn has_traffic(row: &Row) -> bool {
+    row.idle_for.is_some_and(|idle| idle < SILENCE)
+}
+
+fn at_frontends(snapshot: &Snapshot, ignored: &[Glob]) -> Answers {
+    snapshot.frontends.iter().filter(|(name, _)| !Glob::any(ignored, *name)).map(|(_, it)| it.answers).sum()
+}
+
+/// The verdict of a gate that has not failed.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Judged {
+    Passed,
+    NoTraffic,
+    /// More requests are needed to judge these by.
+    Wanting(String),
+    /// They are needed, and have not come.
+    TooLittle(String),
 }
 
 #[derive(Default)]
 pub struct ErrorGate {
+    /// Each server or node that has returned has to answer some requests. That is so in a roll.
+    pub wants_evidence: bool,
+    /// The nodes have never left the rotation, so their clients have no reason to stay away.
+    pub in_rotation: bool,
+    /// The nodes had traffic before the roll, perhaps in an earlier run of it.
+    pub had_traffic: bool,
+    /// The batch has failed before, so silence does not pass it.
+    pub has_failed: bool,
     followed: BTreeMap<NodeName, Followed>,
-    /// Responses not judged yet, summed over the nodes.
-    windows: BTreeMap<ProxyName, Load>,
-    /// Backends that have failed: why, and how many responses it takes to judge them again.
-    failing: BTreeMap<ProxyName, (String, u64)>,
+    /// Answers not judged yet.
+    windows: BTreeMap<Subject, Answers>,
+    /// All responses so far.
+    seen: BTreeMap<Subject, u64>,
+    /// Why each has failed, and how many responses it takes to judge it again.
+    failing: BTreeMap<Subject, (String, u64)>,
 }
 
 impl ErrorGate {
-    /// Counts the node's responses on these backends from `mark` on.
-    pub fn follow(&mut self, node: &Node, before: BTreeMap<ProxyName, Load>, mark: Arc<Snapshot>) {
-        let followed = self.followed.entry(node.name.clone()).or_insert(Followed {
-            node: node.clone(),
-            before: BTreeMap::new(),
-            mark,
-        });
-        for (backend, load) in before {
-            followed.before.entry(backend).or_insert(load);
+    /// Counts the node's responses from its mark on.
+    pub fn follow(&mut self, mut new: Followed) {
+        new.expects_traffic = new.expects_traffic.or(self.had_traffic.then_some(new.mark.at));
+        if let Some(known) = self.followed.remove(&new.node.name) {
+            new.before.extend(known.before);
+            new.returned.extend(known.returned);
+            (new.mark, new.before_it_left) = (known.mark, known.before_it_left.or(new.before_it_left));
         }
+        self.followed.insert(new.node.name.clone(), new);
     }
 
     pub fn nodes(&self) -> Vec<Node> {
@@ -50,88 +173,218 @@ impl ErrorGate {
 
     /// How much longer traffic has to be watched before it can be judged. With none, not at all.
     pub fn too_soon(&self, window: Duration, now: Timestamp) -> Duration {
-        let in_use = |followed: &&Followed| {
-            let mut rows =
-                followed.mark.rows.iter().filter(|(id, _)| followed.before.contains_key(&id.backend));
-            rows.any(|(_, row)| row.idle_for.is_some_and(|idle| idle < Duration::from_secs(10)))
-        };
-        let newest = self.followed.values().filter(in_use).map(|followed| followed.mark.at).max();
+        let newest = self.followed.values().filter(|it| it.is_in_use()).map(|it| it.mark.at).max();
         newest.map_or(Duration::ZERO, |mark| window.saturating_sub(text::between(mark, now)))
     }
 
+    /// Counts what has been answered since the marks. Returns what is in service, and the nodes in use that have a new worker.
+    fn count(
+        &mut self,
+        ignored: &[Glob],
+        observations: &BTreeMap<NodeName, Observation>,
+    ) -> (BTreeSet<Subject>, Vec<NodeName>) {
+        let (mut in_service, mut replaced) = (BTreeSet::new(), Vec::new());
+        for (name, followed) in &mut self.followed {
+            let Some(now) = observations.get(name).and_then(Observation::snapshot) else { continue };
+            let was_in_use = followed.is_in_use();
+            let mark = std::mem::replace(&mut followed.mark, now.clone());
+            // A new worker's counters may begin at 0, or at whatever a `stats-file` has kept.
+            let is_new = mark.worker != now.worker;
+            if is_new && was_in_use {
+                followed.expects_traffic = Some(now.at);
+                replaced.push(name.clone());
+            }
+            // A backend that has been emptied on purpose answers 503 on purpose.
+            let serving = || {
+                now.rows.iter().filter(|(_, row)| {
+                    row.bits.effective() == Admin::Ready && row.weight > 0 && !row.bits.unresolved()
+                })
+            };
+            let backends = BTreeSet::from_iter(
+                serving().map(|(id, _)| &id.backend).filter(|it| followed.before.contains_key(it)),
+            );
+            let backends = backends.into_iter().filter_map(|it| {
+                Some((
+                    Subject::Backend(it.clone()),
+                    now.backends.get(it)?.answers(),
+                    mark.backends.get(it).map(|it| it.answers()),
+                ))
+            });
+            let servers = serving().filter(|(id, _)| followed.returned.contains(id));
+            let servers = servers.map(|(id, row)| {
+                (Subject::Server(id.clone()), row.answers, mark.rows.get(id).map(|it| it.answers))
+            });
+            let node = followed.before_it_left.iter().map(|_| {
+                (Subject::Node(name.clone()), at_frontends(now, ignored), Some(at_frontends(&mark, ignored)))
+            });
+            for (subject, answers, counted) in backends.chain(servers).chain(node) {
+                let new =
+                    if is_new { Answers::default() } else { answers.since(counted.unwrap_or_default()) };
+                let window = self.windows.entry(subject.clone()).or_default();
+                *window = *window + new;
+                *self.seen.entry(subject.clone()).or_default() += new.responses;
+                in_service.insert(subject);
+            }
+        }
+        (in_service, replaced)
+    }
+
+    fn usual(&self, subject: &Subject, limits: &Gates, ignored: &[Glob]) -> Answers {
+        match subject {
+            Subject::Backend(backend) | Subject::Server(RowId { backend, .. }) => {
+                errors::usual(self.followed.values().filter_map(|it| it.before.get(backend).copied()), limits)
+            }
+            Subject::Node(name) => {
+                self.followed[name].before_it_left.iter().map(|it| at_frontends(it, ignored)).sum()
+            }
+        }
+    }
+
+    fn is_in_use(&self, subject: &Subject) -> bool {
+        match subject {
+            Subject::Backend(backend) | Subject::Server(RowId { backend, .. }) => {
+                self.followed.values().any(|followed| {
+                    followed.before.contains_key(backend)
+                        && (followed.is_expecting()
+                            || followed.mark.backend(backend).any(|(_, row)| has_traffic(row)))
+                })
+            }
+            Subject::Node(name) => self.followed[name].is_in_use(),
+        }
+    }
+
+    /// Whether a machine or node that a roll has returned has yet to give `enough` responses. A backup that stands by never will.
+    fn is_untried(&self, subject: &Subject, enough: u64) -> bool {
+        match subject {
+            Subject::Node(_) if self.wants_evidence => self.seen[subject] < enough,
+            Subject::Server(id) if self.wants_evidence => {
+                let its = self
+                    .seen
+                    .iter()
+                    .filter(|(other, _)| matches!(other, Subject::Server(it) if it.server == id.server));
+                its.map(|(_, seen)| seen).sum::<u64>() < enough
+                    && self.followed.values().any(|it| {
+                        it.mark.rows.get(id).is_some_and(|row| traffic::is_active(id, row, &it.mark))
+                    })
+            }
+            _ => false,
+        }
+    }
+
+    /// Why one that has answered nothing, by the end of the wait, has failed.
+    fn is_dumb(&self, subject: &Subject, limits: &Gates) -> Option<String> {
+        match subject {
+            Subject::Server(id) => {
+                let open: u64 = self
+                    .followed
+                    .values()
+                    .filter_map(|it| it.mark.rows.get(id))
+                    .map(|row| row.sessions)
+                    .sum();
+                (open >= limits.min_errors && self.is_in_use(subject))
+                    .then(|| format!("{id} has {open} requests open, and has answered none"))
+            }
+            Subject::Node(name) if self.has_failed && self.had_traffic => Some(format!(
+                "{name} has failed before, and has had no request since; --allow failed-gate accepts that"
+            )),
+            Subject::Node(name) if self.in_rotation => {
+                let before = self.followed[name].before_it_left.as_ref()?;
+                // A new worker has had no time to show a rate.
+                let least = if before.uptime > Duration::from_secs(2) { 2 } else { 1 };
+                let rate: u64 = before.rows.values().map(|row| row.rate).sum();
+                (rate >= least)
+                    .then(|| format!("{name} was getting requests, and has had none since its command"))
+            }
+            _ => None,
+        }
+    }
+
+    fn grown_queues(&self, limits: &Gates) -> impl Iterator<Item = String> {
+        let all = self.followed.iter().flat_map(|(name, it)| {
+            it.before.iter().map(move |(backend, before)| (name, it, backend, before.queue))
+        });
+        all.filter_map(|(name, followed, backend, before)| {
+            let now = followed.mark.backends.get(backend)?.queue;
+            (now > before + limits.max_queue_rise)
+                .then(|| format!("the queue of {backend} on {name} has grown from {before} to {now}"))
+        })
+    }
+
+    /// `ignored` are the frontends that have no clients. Once it has `waited` long enough, it judges by what there is.
     pub fn judge(
         &mut self,
         limits: &Gates,
+        ignored: &[Glob],
         observations: &BTreeMap<NodeName, Observation>,
-    ) -> Result<(), GateFailure> {
+        waited: Duration,
+    ) -> Result<Judged, GateFailure> {
         if !observations.is_empty()
             && observations.values().all(|observation| matches!(observation, Observation::Unknown(_)))
         {
             return Err(String::from("none of the nodes already moved can be read").into());
         }
-        let mut usual = BTreeMap::<&ProxyName, Load>::new();
-        let mut complaints = Vec::new();
-        for (name, followed) in &mut self.followed {
-            let Some(now) = observations.get(name).and_then(Observation::snapshot) else { continue };
-            let mark = std::mem::replace(&mut followed.mark, now.clone());
-            // A backend that has been emptied on purpose answers 503 on purpose.
-            let in_service: BTreeSet<_> = now
-                .rows
-                .iter()
-                .filter(|(_, row)| {
-                    row.bits.effective() == Admin::Ready && row.weight > 0 && !row.bits.unresolved()
-                })
-                .map(|(id, _)| &id.backend)
-                .collect();
-            for (backend, before) in
-                followed.before.iter().filter(|(backend, _)| in_service.contains(backend))
-            {
-                let Some(load) = now.backends.get(backend) else { continue };
-                let counted = mark
-                    .backends
-                    .get(backend)
-                    .copied()
-                    .filter(|_| mark.worker == now.worker)
-                    .unwrap_or_default();
-                let window = self.windows.entry(backend.clone()).or_default();
-                window.responses += load.responses.saturating_sub(counted.responses);
-                window.errors += load.errors.saturating_sub(counted.errors);
-                let usual = usual.entry(backend).or_default();
-                (usual.responses, usual.errors) =
-                    (usual.responses + before.responses, usual.errors + before.errors);
-                if load.queue > before.queue + limits.max_queue_rise {
-                    complaints.push(format!(
-                        "the queue of {backend} on {name} has grown from {} to {}",
-                        before.queue, load.queue
-                    ));
-                }
-            }
-        }
-        let share = |load: Load| 100.0 * load.errors as f64 / load.responses.max(1) as f64;
-        for (backend, usual) in usual {
-            let window = self.windows.get(backend).copied().unwrap_or_default();
-            let risen = share(window) > share(usual) + limits.max_error_rise;
-            let needed = self.failing.get(backend).map(|(_, needed)| *needed);
-            if risen && window.errors >= limits.min_errors {
-                let why = format!(
-                    "{backend} answers {:.0}% of requests with 5xx, against {:.0}% before the step",
-                    share(window),
-                    share(usual)
-                );
-                self.failing.insert(backend.clone(), (why, window.responses.min(EVIDENCE)));
-            } else if !risen && window.responses >= needed.unwrap_or(0) {
-                self.failing.remove(backend);
-            } else {
-                continue; // too little to judge by: go on counting
-            }
-            self.windows.remove(backend);
-        }
-        complaints.extend(self.failing.values().map(|(why, _)| why.clone()));
-        if complaints.is_empty() {
-            Ok(())
+        let may_wait = waited < limits.max_wait.0;
+        let wanted = if waited < limits.window.0 * THOROUGH_WINDOWS {
+            EVIDENCE.max(limits.min_errors)
         } else {
-            Err(GateFailure { why: text::some_of(complaints, 2), is_definite: true })
+            limits.min_errors
+        };
+        let (in_service, replaced) = self.count(ignored, observations);
+        let (mut awaited, mut untried) =
+            (Vec::from_iter(replaced.iter().filter(|_| may_wait).map(ToString::to_string)), Vec::new());
+        for subject in in_service {
+            let (window, usual) = (self.windows[&subject], self.usual(&subject, limits, ignored));
+            let rise = errors::rise(window, usual, limits);
+            let is_suspect = match rise {
+                Rise::None | Rise::Sure => false,
+                Rise::Slight => self.wants_evidence && (window.errors > 1 || usual.errors == 0),
+                Rise::Possible | Rise::Likely => self.wants_evidence || window.errors >= limits.min_errors,
+            };
+            let can_wait =
+                (is_suspect || self.is_untried(&subject, wanted)) && may_wait && self.is_in_use(&subject);
+            let failure = if rise == Rise::Sure || (rise == Rise::Likely && is_suspect && !can_wait) {
+                let (now, before) = (window.error_share(), usual.error_share());
+                Some(format!(
+                    "{subject} answers {now:.0}% of requests with errors, against {before:.0}% before the step"
+                ))
+            } else {
+                (!can_wait && self.is_untried(&subject, 1)).then(|| self.is_dumb(&subject, limits)).flatten()
+            };
+            if let Some(why) = failure {
+                self.windows.remove(&subject);
+                self.failing.insert(subject, (why, window.responses.clamp(1, EVIDENCE)));
+                continue;
+            }
+            if rise == Rise::None
+                && window.responses >= self.failing.get(&subject).map_or(0, |(_, needed)| *needed)
+            {
+                self.windows.remove(&subject);
+                self.failing.remove(&subject);
+            }
+            if can_wait {
+                awaited.push(subject.to_string());
+            } else if is_suspect || self.is_untried(&subject, limits.min_errors) {
+                untried.push(subject.to_string());
+            }
         }
+        if !self.failing.is_empty() {
+            let is_explained = |subject: &Subject| matches!(subject, Subject::Backend(name) if self.failing.keys().any(|it| matches!(it, Subject::Server(id) if id.backend == *name)));
+            let why = text::some_of(
+                self.failing.iter().filter(|(it, _)| !is_explained(it)).map(|(_, (why, _))| why),
+                2,
+            );
+            return Err(GateFailure { why, kind: Kind::Errors });
+        }
+        let queues = Vec::from_iter(self.grown_queues(limits));
+        Ok(match () {
+            () if !queues.is_empty() => {
+                return Err(GateFailure { why: text::some_of(queues, 2), kind: Kind::Definite });
+            }
+            () if !awaited.is_empty() => Judged::Wanting(text::some_of(awaited, 3)),
+            () if self.seen.values().all(|seen| *seen == 0) => Judged::NoTraffic,
+            () if !untried.is_empty() => Judged::TooLittle(text::some_of(untried, 3)),
+            () => Judged::Passed,
+        })
     }
 }
 
@@ -145,12 +398,12 @@ mod tests {
         let (lb, backend) = (node("lb", "z", "r"), "w".parse::<ProxyName>().unwrap());
         let at = |responses, errors, queue| {
             Arc::new(Snapshot {
-                backends: [(backend.clone(), Load { responses, errors, queue })].into(),
+                backends: [(backend.clone(), Load { responses, errors, queue, lately: None })].into(),
                 ..snapshot([("w/a", row(1))])
             })
         };
         let mut gate = ErrorGate::default();
-        gate.follow(&lb, at(1000, 100, 5).backends.clone(), at(1000, 100, 5));
+        gate.follow(Followed::whole(&lb, at(1000, 100, 5)));
         for (responses, errors, queue, passes) in [
             (1100, 112, 25, true),
             (1200, 150, 0, false),
@@ -161,7 +414,7 @@ mod tests {
         ] {
             let observations = [(lb.name.clone(), Observation::Up(at(responses, errors, queue)))].into();
             assert_eq!(
-                gate.judge(&Gates::default(), &observations).is_ok(),
+                gate.judge(&Gates::default(), &[], &observations, Duration::ZERO).is_ok(),
                 passes,
                 "at {responses} responses"
             );

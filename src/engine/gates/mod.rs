@@ -1,36 +1,55 @@
 //! The gates: the operator's commands and Prometheus queries, and the built-in one.
 
 mod built_in;
+mod errors;
 mod query;
 
+use std::sync::Arc;
 use std::{cell::Cell, collections::BTreeMap, time::Duration};
 
 use tokio::{sync::Mutex, time::Instant};
 
-use self::built_in::ErrorGate;
+use self::built_in::{ErrorGate, Judged};
 use super::{Context, pace::Halt};
 use crate::{
-    change::Change,
+    change::{Change, JobProgress},
     events::{GateState, RunNews},
-    model::{ChangeId, Event, NodeName, Observation, Options, Period},
+    model::{ChangeId, Event, Guard, NodeName, Observation, Options, Period, Snapshot, Target, text},
 };
 
-pub use self::query::claims;
+pub use self::{built_in::Followed, query::claims};
 
 const LONGEST_TRY: Duration = Duration::from_secs(60);
+const LEAST_WAIT: Duration = Duration::from_millis(100);
 const RETRY_EVERY: Duration = Duration::from_secs(5);
 
 #[derive(Debug, Clone, thiserror::Error)]
 #[error("{why}")]
 pub struct GateFailure {
     why: String,
-    /// Otherwise the gate could not be evaluated, which is no reason to turn back.
-    is_definite: bool,
+    kind: Kind,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Kind {
+    /// Its data is from before the move, and newer is due.
+    Early,
+    /// It could not be evaluated, which is no reason to turn back.
+    Unknown,
+    Definite,
+    /// Clients are getting errors.
+    Errors,
+}
+
+impl Kind {
+    fn definite_if(is_definite: bool) -> Self {
+        if is_definite { Self::Definite } else { Self::Unknown }
+    }
 }
 
 impl From<String> for GateFailure {
     fn from(why: String) -> Self {
-        Self { why, is_definite: false }
+        Self { why, kind: Kind::Unknown }
     }
 }
 
@@ -38,6 +57,12 @@ impl GateFailure {
     fn worded(self, reword: impl FnOnce(String) -> String) -> Self {
         Self { why: reword(self.why), ..self }
     }
+}
+
+struct Passed {
+    /// When the last gate began to look.
+    since: Instant,
+    unjudged: Option<String>,
 }
 
 /// Where in a run the gates are asked.
@@ -62,6 +87,8 @@ pub struct Gates<'a> {
     cx: &'a Context,
     tell: Box<dyn Fn(Event) + 'a>,
     pub errors: Mutex<ErrorGate>,
+    /// When a node was last changed. Older samples say nothing of that.
+    pub moved: Cell<Option<Instant>>,
 }
 
 impl<'a> Gates<'a> {
@@ -73,23 +100,59 @@ impl<'a> Gates<'a> {
         tell: impl Fn(Event) + 'a,
     ) -> Self {
         let mut errors = ErrorGate::default();
-        for (name, before) in &change.load_before {
-            if let Some((member, Observation::Up(mark))) =
-                change.members.get(name).zip(observations.get(name))
-            {
-                errors.follow(&member.node, before.clone(), mark.clone());
-            }
+        let returning =
+            change.roll().filter(|_| change.restore_options().is_some()).and_then(JobProgress::batch);
+        errors.wants_evidence = returning.is_some();
+        errors.in_rotation = change.restore_options().is_some_and(|options| options.in_rotation);
+        if let Some((rolled, options)) =
+            change.rolled.as_ref().zip(change.restore_options()).filter(|_| returning.is_some())
+        {
+            errors.had_traffic = rolled.had_traffic;
+            errors.has_failed = rolled.failed_gate.is_some()
+                && !rolled.is_undone
+                && !options.allow.contains(&Guard::FailedGate);
         }
-        Self { cx, tell: Box::new(tell), errors: errors.into() }
+        for (name, member) in &change.members {
+            let Some(mark) = observations.get(name).and_then(Observation::snapshot) else { continue };
+            Followed::rows(change, &member.node, mark.clone(), None)
+                .into_iter()
+                .for_each(|it| errors.follow(it));
+            let is_back = member.outage.is_none()
+                && returning
+                    .is_some_and(|batch| batch.targets.contains(&Target::Node { node: name.clone() }));
+            is_back.then(|| errors.follow(Followed::returned(&member.node, mark.clone(), None)));
+        }
+        let moved = Cell::new((!errors.nodes().is_empty()).then(Instant::now));
+        Self { cx, tell: Box::new(tell), errors: errors.into(), moved }
     }
 
     async fn follows_traffic(&self) -> bool {
         self.cx.inventory().gates.builtin && !self.errors.lock().await.nodes().is_empty()
     }
 
-    /// Every gate, once. Returns when the last began to look.
-    async fn check(&self, options: &Options, context: &GateContext<'_>) -> Result<Instant, GateFailure> {
-        let (cx, inventory, followed) = (self.cx, self.cx.inventory(), self.follows_traffic().await);
+    /// Where there have been errors, it lets a window pass after the `first` reads, so that those of the moment can be told from older ones.
+    pub async fn await_baseline(&self, first: impl Iterator<Item = Arc<Snapshot>>) {
+        let limits = &self.cx.inventory().gates;
+        let has_errors = |it: &Snapshot, backend: &_| {
+            it.backends.get(backend).is_some_and(|load| load.errors >= limits.min_errors)
+        };
+        let newest = first
+            .filter(|it| limits.builtin && built_in::is_in_use(it, |backend| has_errors(it, backend)))
+            .map(|it| it.at)
+            .max();
+        if let Some(at) = newest {
+            tokio::time::sleep(limits.window.0.saturating_sub(text::between(at, self.cx.clock.now()))).await;
+        }
+    }
+
+    /// Every gate, once.
+    async fn check(&self, options: &Options, context: &GateContext<'_>) -> Result<Passed, GateFailure> {
+        let (cx, mut passed) = (self.cx, None);
+        // Errors that clients get do not wait for a slow gate of the operator's.
+        if self.errors.lock().await.wants_evidence {
+            passed = Some(self.check_traffic(context).await?)
+                .filter(|_| options.gates.is_empty() && options.gate_queries.is_empty());
+        }
         let limit = options.gate_timeout.0.clamp(Duration::from_secs(1), LONGEST_TRY);
         for command in &options.gates {
             let run =
@@ -105,48 +168,100 @@ impl<'a> Gates<'a> {
                 // From 126 on, a status is the shell's word that the command could not run, or was killed.
                 return Err(GateFailure {
                     why: why.trim_end().into(),
-                    is_definite: output.status().is_some_and(|it| it < 126),
+                    kind: Kind::definite_if(output.status().is_some_and(|it| it < 126)),
                 });
             }
         }
         for query in &options.gate_queries {
-            query::check(cx, query, limit)
+            query::check(cx, query, limit, self.moved.get())
                 .await
                 .map_err(|failure| failure.worded(|why| format!("the query `{query}` {why}")))?;
         }
-        let mut errors = self.errors.lock().await;
-        if followed {
-            tokio::time::sleep(errors.too_soon(inventory.gates.window.0, cx.clock.now())).await;
+        match passed {
+            Some(passed) => Ok(passed),
+            None => self.check_traffic(context).await,
         }
-        let since = Instant::now();
-        (context.meanwhile)(since);
-        let nodes = errors
-            .nodes()
-            .into_iter()
-            .filter(|_| followed)
-            .map(|node| inventory.nodes.get(&node.name).cloned().unwrap_or(node));
-        errors.judge(&inventory.gates, &cx.fleet.survey(&Vec::from_iter(nodes)).await).map(|()| since)
+    }
+
+    async fn check_traffic(&self, context: &GateContext<'_>) -> Result<Passed, GateFailure> {
+        let (cx, inventory, followed) = (self.cx, self.cx.inventory(), self.follows_traffic().await);
+        let (mut errors, limits, began) = (self.errors.lock().await, &inventory.gates, Instant::now());
+        let mut has_waited = false;
+        loop {
+            if followed {
+                let least = if has_waited { limits.window.0.max(LEAST_WAIT) } else { Duration::ZERO };
+                tokio::time::sleep(errors.too_soon(limits.window.0, cx.clock.now()).max(least)).await;
+            }
+            let since = Instant::now();
+            (context.meanwhile)(since);
+            let nodes = errors
+                .nodes()
+                .into_iter()
+                .filter(|_| followed)
+                .map(|node| inventory.nodes.get(&node.name).cloned().unwrap_or(node));
+            let observations = cx.fleet.survey(&Vec::from_iter(nodes)).await;
+
+            let unjudged = match errors.judge(
+                limits,
+                &inventory.shutdown.ignore_frontends,
+                &observations,
+                began.elapsed(),
+            )? {
+                Judged::Wanting(what) => {
+                    if !std::mem::replace(&mut has_waited, true) {
+                        cx.sink.progress(
+                            None,
+                            format!("waiting up to {} for requests to judge {what} by", limits.max_wait),
+                        );
+                    }
+                    continue;
+                }
+                Judged::Passed => None,
+                Judged::NoTraffic => followed.then(|| "no traffic to judge by".into()),
+                Judged::TooLittle(what) => Some(format!("too little traffic to judge {what} by")),
+            };
+            return Ok(Passed { since, unjudged });
+        }
     }
 
     /// Tries until they pass, or it is time to give up or to turn back. Also returns whether one failed at first.
-    async fn retry(&self, options: &Options, context: &GateContext<'_>) -> Result<(Instant, bool), Halt> {
+    async fn retry(&self, options: &Options, context: &GateContext<'_>) -> Result<(Passed, bool), Halt> {
         let show = |state| self.cx.sink.run(RunNews::Gate(state));
-        let (started, mut failing) = (Instant::now(), false);
+        let (started, mut failing, mut is_early) = (Instant::now(), false, false);
         loop {
             let failure = match self.check(options, context).await {
-                Ok(since) => {
+                Ok(passed) => {
                     show(GateState::Passed);
-                    return Ok((since, failing));
+                    return Ok((passed, failing));
                 }
                 Err(failure) => failure,
             };
-            show(GateState::Failing(failure.to_string()));
-            let turns_back = options.back_after.filter(|_| failure.is_definite);
+            let turns_back = match failure.kind {
+                Kind::Early | Kind::Unknown => None,
+                Kind::Errors if self.errors.lock().await.wants_evidence => {
+                    options.back_after.map(|_| Period::secs(0))
+                }
+                Kind::Definite | Kind::Errors => options.back_after,
+            };
             let patience = turns_back.unwrap_or(options.gate_timeout);
-            if !std::mem::replace(&mut failing, true) {
-                let retrying =
-                    if patience.0.is_zero() { String::new() } else { format!("; retrying for {patience}") };
-                (self.tell)(Event::Gate { passed: false, detail: format!("{failure}{retrying}") });
+            if failure.kind == Kind::Early && started.elapsed() < patience.0 {
+                if !std::mem::replace(&mut is_early, true) {
+                    self.cx.sink.progress(None, format!("waiting for a new sample: {failure}"));
+                }
+            } else {
+                show(GateState::Failing(failure.to_string()));
+                if !std::mem::replace(&mut failing, true) {
+                    let retrying = if patience.0 <= started.elapsed() {
+                        String::new()
+                    } else {
+                        format!("; retrying for {patience}")
+                    };
+                    (self.tell)(Event::Gate {
+                        passed: false,
+                        detail: format!("{failure}{retrying}"),
+                        unjudged: None,
+                    });
+                }
             }
             let left = patience.0.saturating_sub(started.elapsed());
             match turns_back {
@@ -184,9 +299,12 @@ impl<'a> Gates<'a> {
         self.cx.sink.run(RunNews::Gate(GateState::Checking));
         loop {
             let is_last = began.elapsed() >= length.0;
-            let (since, had_failed) = self.retry(options, &context).await?;
+            let (Passed { since, unjudged }, had_failed) = self.retry(options, &context).await?;
             if is_last || had_failed {
-                (self.tell)(Event::Gate { passed: true, detail: context.when.clone() });
+                let has_own = !(options.gates.is_empty() && options.gate_queries.is_empty());
+                let unjudged =
+                    unjudged.map(|why| if has_own { format!("your gates hold, with {why}") } else { why });
+                (self.tell)(Event::Gate { passed: true, detail: context.when.clone(), unjudged });
             }
             if is_last {
                 return Ok(Some(since));

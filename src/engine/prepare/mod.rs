@@ -20,7 +20,7 @@ use crate::{
 };
 use crate::{
     decide::verdict::Problem,
-    model::{Config, range},
+    model::{Config, Event, range},
 };
 
 pub struct Prepared {
@@ -186,8 +186,13 @@ pub async fn first_move(
 }
 
 /// Plans a move that follows from one that was confirmed, so a guard's objection is the end of it.
-pub async fn next_move(cx: &Context, change: Change, a_move: &Instruction) -> Result<Prepared, Refusal> {
-    let draft = Draft::new(cx, change, Vec::new(), a_move, true).without_departed(cx, a_move).await;
+pub async fn next_move(
+    cx: &Context,
+    change: Change,
+    opening: Vec<Event>,
+    a_move: &Instruction,
+) -> Result<Prepared, Refusal> {
+    let draft = Draft::new(cx, change, opening, a_move, true).without_departed(cx, a_move).await;
     let survey = Survey::of(cx, &draft, &[], false).await?;
     let plan = survey.plan(cx, &draft, &survey.others)?;
     if !plan.refusals.is_empty() {

@@ -8,7 +8,7 @@ use crate::{
     engine::Failure,
     model::{Event, Hook, Hooks},
     node::{NodeError, retry::Patience},
-    transport::{Output, TransportError},
+    transport::{Output, TransportError, deploy::GRACE},
 };
 
 impl NodeReconciler {
@@ -32,10 +32,17 @@ impl NodeReconciler {
         self.await_earlier_commands().await?;
         self.session.ledger.record(started);
         let permit = self.session.ledger.permit().await?;
-        let variables = [self.variables(), vec![("HAFLEET_BATCH", batch.to_string())]].concat();
+        let variables = [
+            self.variables(),
+            vec![
+                ("HAFLEET_BATCH", batch.to_string()),
+                ("HAFLEET_RUN_TIMEOUT", limit.as_millis().div_ceil(1000).to_string()),
+            ],
+        ]
+        .concat();
         Ok(self
             .remote
-            .run_hook(&permit, Hook::Run, script.into(), variables, limit)
+            .run_hook(&permit, Hook::Run, script.into(), variables, limit + GRACE + self.remote.timeout)
             .await
             .map_err(|failed| self.given_up(failed)))
     }

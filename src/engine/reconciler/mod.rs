@@ -81,6 +81,8 @@ pub struct NodeReconciler {
     pub not_held: Latest<BTreeSet<RowId>>,
     /// The read after its latest stage, from which the requests to held rows are counted.
     pub counted_from: Latest<Option<Arc<Snapshot>>>,
+    /// The run's first read, from which the traffic before a move is counted.
+    pub first_read: Latest<Option<Arc<Snapshot>>>,
     /// Held while the node is being shut down or brought back.
     pub in_transit: Mutex<()>,
     /// Held for a whole pass, so that a node is never reconciled twice at once.
@@ -99,6 +101,7 @@ impl NodeReconciler {
             in_order: Latest::default(),
             not_held: Latest::default(),
             counted_from: Latest::default(),
+            first_read: Latest::default(),
             in_transit: Mutex::default(),
             state: Mutex::new(state),
         };
@@ -146,7 +149,7 @@ impl NodeReconciler {
     /// Changes what is desired of rows, and so of their agents. The next pass carries it out.
     pub fn intend(&self, stage: Stage, snapshot: &Snapshot, rows: Vec<Intent>) {
         let rows = self.member(|member| intents::with_agents(rows, stage, &member.holds, snapshot));
-        let load = load_of(snapshot, rows.iter().map(|intent| &intent.row));
+        let load = load_of(snapshot, self.first_read.get().as_deref(), rows.iter().map(|intent| &intent.row));
         self.session.ledger.record(Event::Intent {
             stage,
             node: self.name().clone(),
@@ -250,6 +253,18 @@ impl NodeReconciler {
     }
 }
 
-fn load_of<'a>(snapshot: &Snapshot, rows: impl Iterator<Item = &'a RowId>) -> BTreeMap<ProxyName, Load> {
-    rows.filter_map(|row| Some((row.backend.clone(), *snapshot.backends.get(&row.backend)?))).collect()
+fn load_of<'a>(
+    snapshot: &Snapshot,
+    first: Option<&Snapshot>,
+    rows: impl Iterator<Item = &'a RowId>,
+) -> BTreeMap<ProxyName, Load> {
+    let first = first.filter(|first| first.worker == snapshot.worker);
+    let load = |backend: &ProxyName| {
+        let now = *snapshot.backends.get(backend)?;
+        let lately = first
+            .and_then(|first| first.backends.get(backend))
+            .map(|first| now.answers().since(first.answers()));
+        Some((backend.clone(), Load { lately: lately.filter(|it| it.responses > 0), ..now }))
+    };
+    rows.filter_map(|row| load(&row.backend)).collect()
 }

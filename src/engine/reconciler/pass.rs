@@ -6,6 +6,7 @@ use tokio::time::Instant;
 
 use super::{Freshness, NodeReconciler, Pass, state::ReconcileState};
 use crate::decide::fitness;
+use crate::model::Guard;
 use crate::{
     change::{Change, Hold, Member, Outage},
     decide::{
@@ -176,7 +177,9 @@ impl NodeReconciler {
             !new_worker
                 && snapshot.rows.get(id).is_some_and(|row| fought_over.any(|hold| hold.has_lapsed(row)))
         });
-        state.withheld = repairs::withheld(change, member, snapshot, &self.session.cx.inventory().guards);
+        let may_empty = self.session.allows(Guard::EmptyBackend);
+        state.withheld =
+            repairs::withheld(change, member, snapshot, &self.session.cx.inventory().guards, may_empty);
         // Only now can it be told from a colleague's state, so it is lowered whoever's step it is.
         let is_from_a_pin = |id: &RowId, hold: &Hold| {
             new_worker

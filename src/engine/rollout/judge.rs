@@ -239,8 +239,16 @@ async fn reached(
     } else {
         OldWorkers::Unknowable
     };
-    counters::reached(remote, kept, confirmed.as_deref(), Look { current, old }, counters::LONGEST_RELOAD)
-        .await
+    let stuck = counters::stuck_on(remote, kept, &current).await;
+    let (seen, found) = counters::reached(
+        remote,
+        kept,
+        confirmed.as_deref(),
+        Look { current, old },
+        counters::LONGEST_RELOAD,
+    )
+    .await;
+    (seen, [stuck, found].concat())
 }
 
 /// A node that reloads while the others come to rest may have to return rows again, and is waited for too.

@@ -26,7 +26,7 @@ use crate::{
     decide::verdict::Problem,
     events::{Activity, RunNews},
     journal::Ledger,
-    model::{Event, NodeName, Stage},
+    model::{Event, NodeName, Observation, Stage},
     plan::{self, Plan},
 };
 
@@ -66,7 +66,10 @@ impl<'a> Rollout<'a> {
         session.only.set(draft.only);
         session.allowed.set(plan.stages.iter().flat_map(|it| it.options.allow.clone()).collect());
         plan.stages.first().inspect(|it| session.check_timeout.set(it.options.check_timeout.0));
-        draft.nodes().iter().for_each(|node| drop(reconcilers.of(&node.name)));
+        for reconciler in draft.nodes().iter().map(|node| reconcilers.of(&node.name)) {
+            let read = observations.get(reconciler.name()).and_then(Observation::snapshot).cloned();
+            reconciler.first_read.set(reconciler.first_read.get().or(read));
+        }
         Self {
             gates: Gates::new(&session.cx, change, &observations, |event| session.ledger.record(event)),
             session,

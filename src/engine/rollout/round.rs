@@ -6,6 +6,7 @@ use std::{
 };
 
 use super::Rollout;
+use crate::engine::gates::Followed;
 use crate::{
     decide::idle::Subject,
     engine::{
@@ -75,14 +76,16 @@ impl<'a> Round<'a> {
 
     /// From here on, the built-in gate judges what the node has moved.
     async fn follow_traffic(&self, stage: Stage, reconciler: &NodeReconciler, changed: usize) {
-        let (rollout, node) = (self.rollout, reconciler.name());
+        let (rollout, node) = (self.rollout, reconciler.node());
         let Some(mark) = reconciler.remote.worker.last() else { return };
-        let before = rollout.ledger().read(|change| match (stage, change.step(stage.step()).step.kind) {
-            (Stage::Undo(_), StepKind::Shutdown) => Some(mark.backends.clone()),
-            _ => change.load_before.get(node).filter(|_| changed > 0).cloned(),
+        let first = reconciler.first_read.get();
+        let followed = rollout.ledger().read(|change| match (stage, change.step(stage.step()).step.kind) {
+            (Stage::Undo(_), StepKind::Shutdown) => Some(Followed::returned(node, mark, first.as_ref())),
+            _ => Followed::rows(change, node, mark, first.as_ref()).filter(|_| changed > 0),
         });
-        if let Some(before) = before {
-            rollout.gates.errors.lock().await.follow(reconciler.node(), before, mark);
+        if let Some(followed) = followed {
+            rollout.gates.moved.set(Some(tokio::time::Instant::now()));
+            rollout.gates.errors.lock().await.follow(followed);
         }
     }
 }

@@ -7,7 +7,10 @@ use tokio::{task::JoinHandle, time::Instant};
 
 use super::{Rollout, round::Round};
 use crate::{
-    engine::{gates::GateContext, pace::Halt},
+    engine::{
+        gates::{Followed, GateContext},
+        pace::Halt,
+    },
     events::{NodeNews, RunNews},
     model::{Observation, Stage},
     node::RemoteNode,
@@ -33,8 +36,15 @@ impl Round<'_> {
             ("HAFLEET_ZONE", wave.zone.to_string()),
         ]);
         let options = if rollout.draft.gates_waves { &stage.options } else { &stage.options.without_gates() };
+        rollout
+            .gates
+            .await_baseline(
+                wave.nodes.iter().filter_map(|name| rollout.reconcilers.of(name).first_read.get()),
+            )
+            .await;
         let since = rollout.gates.pass(options, context).await?;
         let findings = match rollout.ledger().read(|change| plan::is_shutdown(change, stage.stage)) {
+            true if stage.options.in_rotation => Findings::default(),
             true => rollout.shutdown_guards(stage.stage).await?,
             false => rollout.row_guards(stage.stage, &remotes, since).await?,
         };
@@ -85,7 +95,7 @@ impl Rollout<'_> {
             cx.fleet.remote(node).worker.rest().await;
             cx.sink.node(node, NodeNews::NotInvolved);
             if let Observation::Up(snapshot) = &observations[&node.name] {
-                self.gates.errors.lock().await.follow(node, snapshot.backends.clone(), snapshot.clone());
+                self.gates.errors.lock().await.follow(Followed::whole(node, snapshot.clone()));
             }
         }
         Ok(findings)

@@ -9,6 +9,7 @@ use std::{
 use futures::{FutureExt, future::join_all};
 use tokio_util::sync::CancellationToken;
 
+use super::{loading::Before, output::Output};
 use crate::{
     change::Lifecycle,
     decide::verdict,
@@ -18,7 +19,7 @@ use crate::{
     },
     model::{Batch, Event, NodeName, RollKind, RowId, RunEnd, RunMark, ServerName, Snapshot, Target, text},
     node::{NodeError, retry},
-    transport::{Output, TransportError, quote},
+    transport::{self, TIMED_OUT, TransportError, deploy::DeployEnd, quote},
 };
 
 /// Succeeds if every command of the batch has, now or earlier. Returns what went on serving meanwhile.
@@ -118,11 +119,12 @@ fn name_not_held(rows: Vec<String>) -> Option<String> {
     (!rows.is_empty()).then(|| format!("NOT held while the command ran: {}", text::some_of(rows, 4)))
 }
 
-fn end_of(output: &Output) -> (RunEnd, String) {
-    match output.status() {
-        Some(0) => (RunEnd::Succeeded, output.tail()),
-        Some(status) => (RunEnd::Failed, format!("exit status {status}: {}", output.tail())),
-        None => (RunEnd::Failed, format!("ended by a signal: {}", output.tail())),
+fn end_of(end: DeployEnd, batch: &Batch) -> (RunEnd, String) {
+    match end {
+        DeployEnd::Exited(0) => (RunEnd::Succeeded, String::new()),
+        DeployEnd::Exited(status) => (RunEnd::Failed, format!("exit status {status}")),
+        DeployEnd::Killed => (RunEnd::Failed, "ended by a signal".into()),
+        DeployEnd::TimedOut => (RunEnd::Failed, format!("it timed out after {}", batch.timeout)),
     }
 }
 
@@ -139,7 +141,10 @@ async fn here(
         seen.and_then(|seen| ledger.read(|change| verdict::serves_under_another_name(change, server, &seen)))
             .map_or(Ok(()), Err)?;
     }
+    let (ports, backends) = ledger.read(|change| change.places_of(target));
     let environment = [
+        ("HAFLEET_PORT", ports.first().map(u16::to_string).unwrap_or_default()),
+        ("HAFLEET_BACKENDS", text::join(backends, " ")),
         ("HAFLEET_SERVER", server.to_string()),
         ("HAFLEET_ADDRESS", target.address().map(|address| address.to_string()).unwrap_or_default()),
         ("HAFLEET_CHANGE", key.id.to_string()),
@@ -159,10 +164,18 @@ async fn here(
         mark: Some(RunMark { host: cx.host.clone(), word }),
     });
     ledger.check().await?;
-    Ok(match cx.fleet.network.run_here(&line, &environment, batch.timeout.0).await {
-        Ok(output) => end_of(&output),
-        Err(error) => (RunEnd::Failed, error.to_string()),
-    })
+    let mut output = Output::new(&cx.sink, target);
+    Ok(
+        match cx
+            .fleet
+            .network
+            .deploy_here(&line, &environment, batch.timeout.0, &mut |bytes| output.print(bytes))
+            .await
+        {
+            Ok(end) => end_of(end, batch),
+            Err(error) => (RunEnd::Failed, format!("it cannot be started: {error}")),
+        },
+    )
 }
 
 async fn on_node(
@@ -180,14 +193,26 @@ async fn on_node(
     let deadline = tokio::time::Instant::now() + batch.timeout.0;
     let started = Event::RunStarted { target: target.clone(), boot: boot.clone(), mark: None };
     let run = reconciler.run_once(&batch.command, batch.number, batch.timeout.0, started);
-    let ended = |ran: Result<Output, NodeError>| match ran {
-        Ok(output) => end_of(&output),
+    let ended = |ran: Result<transport::Output, NodeError>| match ran {
+        Ok(ran) => {
+            Output::new(&reconciler.session.cx.sink, target).print(ran.stdout.as_bytes());
+            let end = match ran.status() {
+                Some(TIMED_OUT) if tokio::time::Instant::now() >= deadline => DeployEnd::TimedOut,
+                status => status.map_or(DeployEnd::Killed, DeployEnd::Exited),
+            };
+            end_of(end, batch)
+        }
         Err(error @ NodeError::Transport(TransportError::TimedOut { .. })) => {
             (RunEnd::Unknown, format!("{error}, and may still be running"))
         }
         Err(error) => (RunEnd::Unknown, error.to_string()),
     };
-    let Some(before) = boot else { return Ok(ended(run.await?)) };
+    let Some(before) = boot else {
+        let before = Before::of(remote).await;
+        let (end, output) = ended(run.await?);
+        let failed = if end == RunEnd::Succeeded { before.failed_reload(remote).await } else { None };
+        return Ok(failed.map_or((end, output), |why| (RunEnd::Failed, why.into())));
+    };
 
     // The old boot may go on answering for a while, and the connection may hang when it goes.
     let rebooted = async {

@@ -1,12 +1,15 @@
 //! Plays a program, from its admission to its last verdict, with one lock and one set of reconcilers.
 
 mod command;
+mod going_back;
+mod loading;
+mod output;
 mod unknown_runs;
 mod watching;
 
 pub use unknown_runs::{UnknownRun, UnknownRuns};
 
-use std::{collections::BTreeMap, ops::Range, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, ops::Range, rc::Rc, sync::Arc, time::Duration};
 
 use futures::{FutureExt, future::LocalBoxFuture};
 use tokio::time::Instant;
@@ -100,6 +103,9 @@ pub async fn plan(cx: &Context, current: Current, mut program: Program) -> Resul
 
 pub async fn play(cx: &Arc<Context>, planned: Planned) -> Result<Played, Refusal> {
     let (id, last) = (planned.plan().change.clone(), planned.program.instructions.last().cloned());
+    if let Some((command, nodes)) = &planned.program.check {
+        Box::pin(loading::check(cx, command, nodes)).await?;
+    }
     let ran = cx.following_inventory(run(cx, planned)).await?;
     match last {
         Some(Instruction::Watch { length }) if !cx.stop.is_cancelled() => {
@@ -149,7 +155,9 @@ fn run(cx: &Arc<Context>, Planned { program, first }: Planned) -> LocalBoxFuture
         let mut runner = Runner {
             inverse: program.inverse(program.start, &first.draft.change, &first.plan.stages),
             rollout: Rollout::begin(&reconcilers, first, has_rivals),
-            program: &program,
+            program: Rc::new(program),
+            is_admitted: true,
+            has_failed: false,
             reconcilers: &reconcilers,
             is_judged: false,
             before_command: None,
@@ -159,6 +167,9 @@ fn run(cx: &Arc<Context>, Planned { program, first }: Planned) -> LocalBoxFuture
             closing: Vec::new(),
         };
         let halt_if_broken = async {
+            if cx.wind_down.run_until_cancelled(session.ledger.broken()).await.is_none() {
+                cx.sink.progress(None, "finishing the batch in hand; a second signal stops at once");
+            }
             session.ledger.broken().await;
             session.halt.get().cancel();
             std::future::pending().await
@@ -182,7 +193,11 @@ fn run(cx: &Arc<Context>, Planned { program, first }: Planned) -> LocalBoxFuture
 }
 
 struct Runner<'a> {
-    program: &'a Program,
+    program: Rc<Program>,
+    /// Whether the next move is on record already, as a run's first is.
+    is_admitted: bool,
+    /// A roll's command or gate has failed.
+    has_failed: bool,
     reconcilers: &'a Reconcilers,
     /// The latest move, what undoes it, and whether it has had its verdict.
     rollout: Rollout<'a>,
@@ -206,7 +221,23 @@ impl<'a> Runner<'a> {
     }
 
     async fn play(&mut self) {
-        let (all, start) = (&self.program.instructions, self.program.start);
+        let mut played = self.play_program().await;
+        if let Err(halt) = &played
+            && let Some(undo) = self.undo()
+        {
+            let gives_up = Some(format!("{}; the roll is undone", halt.clone().why(&self.summary)));
+            (self.program, self.went_wrong, self.before_command) =
+                (Rc::new(Program { gives_up, ..undo }), None, None);
+            played = Box::pin(self.play_program()).await;
+        }
+        if let Err(halt) = played {
+            self.stop(halt).await;
+        }
+    }
+
+    async fn play_program(&mut self) -> Result<(), Halt> {
+        let program = self.program.clone();
+        let (all, start) = (&program.instructions, program.start);
         let way_back = (start..all.len()).find(|at| matches!(all[*at], Instruction::Always));
         let mut played = self.play_part(start..way_back.unwrap_or(all.len())).await;
         if let Some(way_back) = way_back {
@@ -215,22 +246,13 @@ impl<'a> Runner<'a> {
             played = self.play_part(way_back..all.len()).await;
             played = played.and(given_up.map_or(Ok(()), |why| Err(Halt::Stopped(why))));
         }
-        let Err(halt) = played else { return };
-        let inverse = self.inverse.take().filter(|_| matches!(halt, Halt::TurnBack(_)));
-        let turns_back = inverse.is_some();
-        if let Some(inverse) = inverse {
-            self.turn_back(&inverse).await;
-        }
-        if !self.is_judged {
-            self.summary = Box::pin(self.rollout.judge(Err(halt.clone()), false)).await.0;
-        }
-        (self.summary.outcome, self.summary.stopped_by) = halt.ending();
-        self.summary.turns_back = turns_back;
+        played.and(program.gives_up.clone().map_or(Ok(()), |why| Err(Halt::Stopped(why))))
     }
 
     async fn play_part(&mut self, part: Range<usize>) -> Result<(), Halt> {
         for at in part {
-            self.play_one(at).await?;
+            let played = self.play_one(at).await;
+            played.inspect_err(|halt| self.note_failure(at, halt))?;
             // A verdict that ends a batch has moved the position on with it.
             if self.program.is_job
                 && !matches!(self.program.instructions[at], Instruction::Verify { ends_batch: Some(_) })
@@ -243,13 +265,22 @@ impl<'a> Runner<'a> {
     }
 
     async fn play_one(&mut self, at: usize) -> Result<(), Halt> {
-        let (session, instruction) = (self.session(), &self.program.instructions[at]);
+        let (session, program) = (self.session(), self.program.clone());
+        let instruction = &program.instructions[at];
         tracing::debug!(target: "hafleet::instruction", "{}", <&str>::from(instruction));
         match instruction {
             a_move @ (Instruction::Hold { .. } | Instruction::LetGo { .. } | Instruction::Finish { .. }) => {
-                self.announce_batch(a_move).await?;
-                if at != self.program.start {
-                    self.admit(a_move).await?;
+                if at != program.start
+                    && matches!(a_move, Instruction::Hold { .. })
+                    && session.cx.wind_down.is_cancelled()
+                {
+                    return Err(Halt::Interrupted);
+                }
+                if self.is_admitted || at != program.start {
+                    self.announce_batch(a_move).await?;
+                }
+                if !std::mem::take(&mut self.is_admitted) {
+                    self.admit(a_move, if at == program.start { &program.opening } else { &[] }).await?;
                     let served = self
                         .before_command
                         .take()
@@ -271,7 +302,14 @@ impl<'a> Runner<'a> {
             Instruction::Rest { length } if length.0.is_zero() => Ok(()),
             Instruction::Rest { length } => {
                 session.cx.sink.progress(None, format!("next batch in {length}"));
-                self.attending(true, session.unless_halted(tokio::time::sleep(length.0))).await
+                self.attending(
+                    true,
+                    session.unless_halted(
+                        session.cx.wind_down.run_until_cancelled(tokio::time::sleep(length.0)),
+                    ),
+                )
+                .await
+                .map(drop)
             }
             Instruction::Always => {
                 session.cx.steering.unpause(&session.cx.sink);
@@ -299,7 +337,7 @@ impl<'a> Runner<'a> {
 
     /// Plans and records a later move. It waits for a node as a wave does, and for another run that is
     /// in its way as a gate does.
-    async fn admit(&mut self, a_move: &Instruction) -> Result<(), Halt> {
+    async fn admit(&mut self, a_move: &Instruction, opening: &[Event]) -> Result<(), Halt> {
         let (session, began, mut said) = (self.session(), Instant::now(), false);
         let patience = if let Instruction::Hold { asks } = a_move {
             asks.first().map(|ask| ask.options.gate_timeout.0)
@@ -309,8 +347,12 @@ impl<'a> Runner<'a> {
         let mut first_fault = None;
         let (prepared, has_rivals) = loop {
             let admitted = async {
-                let prepared =
-                    Box::pin(prepare::next_move(&session.cx, session.ledger.read(Clone::clone), a_move));
+                let prepared = Box::pin(prepare::next_move(
+                    &session.cx,
+                    session.ledger.read(Clone::clone),
+                    opening.into(),
+                    a_move,
+                ));
                 let prepared = session.unless_halted(prepared).await.map_err(|_| Refusal::Interrupted)??;
                 admission::admit(&session.cx, &session.ledger, &prepared)
                     .await
@@ -368,31 +410,6 @@ impl<'a> Runner<'a> {
         match self.session().ledger.read(|change| change.part.is_some() && !change.is_spent()) {
             true => Event::PartRestored { operator },
             false => Event::Closed { how: Closure::Restored, operator },
-        }
-    }
-
-    async fn turn_back(&mut self, inverse: &Instruction) {
-        let (session, sink) = (self.session(), &self.session().cx.sink);
-        sink.alarm(None, format!("turning back: what this run did to {} is being undone", session.key.id));
-        let played = async {
-            self.admit(inverse).await?;
-            let rolled = async {
-                self.rollout.roll().await?;
-                self.rollout.gate().await
-            };
-            let restored;
-            (self.summary, restored) = Box::pin(self.rollout.judge(Box::pin(rolled).await, false)).await;
-            self.is_judged = true;
-            self.closing.extend(restored.then(|| self.end_of_restore()));
-            match (self.summary.outcome, self.summary.stopped_by.clone()) {
-                (Outcome::Done, _) => Ok(()),
-                (Outcome::Interrupted, _) => Err(Halt::Interrupted),
-                (Outcome::Incomplete, why) => Err(why.map_or(Halt::NotDone, Halt::Stopped)),
-            }
-        };
-        match played.await {
-            Ok(()) => sink.progress(None, "turned back"),
-            Err(halt) => sink.alarm(None, format!("NOT turned back: {}", halt.why(&self.summary))),
         }
     }
 

@@ -9,6 +9,7 @@ use super::{
     claim::{claim, guard, propose},
     ramp,
 };
+use crate::change::Change;
 use crate::{
     change::{
         Hold, Lifecycle,
@@ -31,6 +32,36 @@ use crate::{
 };
 
 const ASK_AGAIN_AFTER: Duration = Duration::from_millis(200);
+
+/// Another change's row passes through DRAIN on its way back, and that must not become our baseline. So such a row
+/// is read again once no other change is returning it.
+async fn with_true_baselines(
+    reconciler: &NodeReconciler,
+    work: &StageWork<'_>,
+    seen: Arc<Snapshot>,
+) -> Result<Arc<Snapshot>, Failure> {
+    let (session, node, began) = (&reconciler.session, reconciler.name(), Instant::now());
+    if !work.has_rivals {
+        return Ok(seen);
+    }
+    let mut doubted = propose(reconciler, work.stage, &seen).intents;
+    doubted.retain(|it| {
+        it.baseline.admin() == Admin::Drain && session.ledger.read(|change| Sharing::is_new(change, node, it))
+    });
+    if doubted.is_empty() {
+        return Ok(seen);
+    }
+    let is_returning = |other: &Arc<Change>| {
+        doubted
+            .iter()
+            .filter_map(|it| other.holds_on(node)?.get(&it.row, Field::State))
+            .any(Hold::is_returning)
+    };
+    while session.others().await?.iter().any(is_returning) && began.elapsed() < session.check_timeout.get() {
+        reconciler.sleep(ASK_AGAIN_AFTER).await?;
+    }
+    Ok(reconciler.converge(Freshness::Fresh).await?.snapshot)
+}
 
 async fn look(reconciler: &NodeReconciler) -> Result<Arc<Snapshot>, Failure> {
     match reconciler.converge(Freshness::Recent).await {
@@ -194,6 +225,7 @@ async fn carry_out(
     };
     reconciler.working("writing");
     let returning = loop {
+        snapshot = with_true_baselines(reconciler, work, snapshot).await?;
         let mut proposal = propose(reconciler, stage, &snapshot);
         proposal.intents = shape(proposal.intents);
         let returning = Vec::from_iter(

@@ -16,7 +16,7 @@ stored_struct! {
         restoring: Option<Options>, part: Option<(Part, Options)>, #[serde(default)] to_reapply: BTreeSet<StepNo>,
         job: Option<JobProgress>, #[serde(default)] was_a_job: bool, closed: Option<Closure>,
         load_before: BTreeMap<NodeName, BTreeMap<ProxyName, Load>>, verified: Option<Timestamp>,
-        revision: usize, writer: Option<Holder>, cut_short: Vec<Holder>,
+        revision: usize, writer: Option<Holder>, cut_short: Vec<Holder>, rolled: Option<Rolled>,
     }
     StepProgress {
         step: Step, at: Timestamp, pending: BTreeSet<NodeName>, reached: BTreeSet<NodeName>,
@@ -41,6 +41,7 @@ stored_struct! {
         job: Arc<Job>, position: usize, batches_done: usize, batch_began: StepNo, runs: BTreeMap<String, Run>,
         released: BTreeSet<NodeName>,
     }
+    Rolled { roll: Arc<Roll>, releases: BTreeMap<String, Release>, failed_gate: Option<String>, unjudged: BTreeSet<String>, had_traffic: bool, is_undone: bool }
     Run { target: Target, end: RunEnd, boot: Option<String>, mark: Option<RunMark> }
 }
 

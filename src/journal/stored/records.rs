@@ -34,14 +34,15 @@ stored_struct! {
         wait: Option<Period>, cut_sessions: bool, check_timeout: Period, gates: Vec<String>,
         gate_queries: Vec<String>, gate_timeout: Period, pause_config: bool, allow: BTreeSet<Guard>,
         soak: Option<Period>, back_after: Option<Period>, ramp: Option<Ramp>,
+        #[serde(default, skip_serializing_if = "Not::not")] in_rotation: bool,
     }
     Ramp { shares: Vec<u32>, interval: Period }
     RampPoint { full: Weight, share: u32 }
     Roll {
         kind: RollKind, select: NodeFilter, batches: Vec<Vec<Target>>, run: String, run_timeout: Period,
-        options: Options, reason: String,
+        options: Options, reason: String, undo_run: Option<String>, #[serde(default)] chosen_by: BTreeMap<String, String>,
     }
-    Job { kind: JobKind, instructions: Vec<Instruction> }
+    Job { kind: JobKind, instructions: Vec<Instruction>, #[serde(default)] undoes: bool }
     Batch { number: usize, of: usize, kind: RollKind, targets: Vec<Target>, command: String, timeout: Period }
     RunMark { host: String, word: String }
     HoldId { row: RowId, field: Field }
@@ -61,7 +62,8 @@ stored_struct! {
         address: Option<SocketAddr>,
     }
     Worker { pid: u32, started_us: u64 }
-    Load { responses: u64, errors: u64, queue: u64 }
+    Load { responses: u64, errors: u64, queue: u64, #[serde(skip_serializing_if = "Option::is_none")] lately: Option<Answers> }
+    Answers { responses: u64, errors: u64 }
     Doubt { socket: Option<SocketDoubt>, commands: Vec<Holder> }
     SocketDoubt { worker: Worker, uptime_ms: u64 }
     Summary {
@@ -96,7 +98,7 @@ stored_enum! {
     #[serde(tag = "phase")]
     Milestone {
         PausingConfig, ConfigFoundPaused,
-        Leaving { by_hook: bool, frontends: Vec<ProxyName>, serving: Vec<ProxyName>, parked: BTreeMap<RowId, Admin> },
+        Leaving { #[serde(default)] in_use: bool, by_hook: bool, frontends: Vec<ProxyName>, serving: Vec<ProxyName>, parked: BTreeMap<RowId, Admin> },
         Stopping { pids: Vec<u32>, worker: Option<Worker>, runtime: Option<BTreeMap<RowId, RuntimeState>> },
         Stopped, FoundRunning, Starting, Joining,
         CannotReopen { frontends: Vec<ProxyName> },
@@ -110,7 +112,8 @@ stored_enum! {
         Restore { operator: String, reason: String, options: Options, part: Option<Part> },
         PartRestored { operator: String },
         Override { guard: Guard, detail: String },
-        Gate { passed: bool, detail: String },
+        Gate { passed: bool, detail: String, #[serde(skip_serializing_if = "Option::is_none")] unjudged: Option<String> },
+        BatchFailed { why: String },
         Wave { stage: Stage, zone: Zone, number: usize, of: usize, nodes: Vec<NodeName> },
         Intent { stage: Stage, node: NodeName, worker: Worker, rows: Vec<Intent>, load: BTreeMap<ProxyName, Load> },
         Settled { node: NodeName, holds: Vec<HoldId> },

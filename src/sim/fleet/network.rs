@@ -7,6 +7,7 @@ use std::{sync::Arc, time::Duration};
 use async_trait::async_trait;
 
 use super::{connection, link::Wire, shell};
+use crate::transport::deploy::{DeployEnd, Printed};
 use crate::{
     model::{Node, Period, Socket},
     sim::{inventory::MASTER_SOCKET, process::Process, scenario::NodeId, state::Sim, trace::Happening},
@@ -27,28 +28,33 @@ impl Network for SimNetwork {
         Arc::new(SimTransport { network: self.clone(), node: id, host: node.host.to_string() })
     }
 
-    /// A roll's command, the search for one of an earlier run, or the gate.
-    async fn run_here(
+    async fn deploy_here(
         &self,
         line: &str,
+        environment: &[(&str, String)],
+        _: Duration,
+        _: Printed<'_>,
+    ) -> std::io::Result<DeployEnd> {
+        let given = |name| environment.iter().find(|it| it.0 == name).map(|it| &it.1[..]);
+        let (deploy, server) =
+            Deploy::within(line).zip(given("HAFLEET_SERVER")).expect("a roll's command is a deploy");
+        self.process.alive().await;
+        let origin = given("HAFLEET_ADDRESS").and_then(Origin::at);
+        let output = deploys::here(&self.sim, &self.process, line, deploy, server, origin).await;
+        self.process.alive().await;
+        Ok(output.status().map_or(DeployEnd::Killed, DeployEnd::Exited))
+    }
+
+    /// The search for the command of an earlier run, or the gate.
+    async fn run_here(
+        &self,
+        _: &str,
         environment: &[(&str, String)],
         _: Duration,
     ) -> Result<Output, TransportError> {
         let given = |name| environment.iter().find(|it| it.0 == name).map(|it| &it.1[..]);
         self.process.alive().await;
-        if let Some((deploy, server)) = Deploy::within(line).zip(given("HAFLEET_SERVER")) {
-            let output = deploys::here(
-                &self.sim,
-                &self.process,
-                line,
-                deploy,
-                server,
-                given("HAFLEET_ADDRESS").and_then(Origin::at),
-            )
-            .await;
-            self.process.alive().await;
-            return Ok(output);
-        }
+
         tokio::time::sleep(Duration::from_millis(20)).await;
         self.process.alive().await;
         let mut state = self.sim.lock();

@@ -177,7 +177,13 @@ impl Author<'_> {
             release: dice.weighted(&[(Release::Good, 10), (Release::Flaky, bad.min(2)), odd]),
             takes,
         });
-        let size = Flag::Batch(dice.number(1..=2));
+        let size = dice.pick(&[Flag::Batch(1), Flag::Batch(2), Flag::CanaryFirst]);
+        if verb != Verb::Drill {
+            let holds = if flags.contains(&Flag::TurnBack) { 0 } else { 15 };
+            let undoes =
+                if matches!(deploy, Flag::Run(Deploy { release: Release::Kernel, .. })) { 0 } else { 30 };
+            flags.extend(dice.some([(Flag::Undo(takes), undoes), (Flag::HoldOnFailure, holds)]));
+        }
         flags.extend(match verb {
             Verb::Roll => dice.some([
                 (deploy, 100),

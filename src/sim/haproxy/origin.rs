@@ -43,6 +43,8 @@ pub struct Origins {
     /// The primary is the second machine, and not the first.
     pub failed_over: bool,
     pub busy: bool,
+    /// Picks the one request in a hundred that fails on a good release too.
+    pub noise: Option<std::sync::Mutex<fastrand::Rng>>,
 }
 
 impl Origins {

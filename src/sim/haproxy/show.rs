@@ -119,8 +119,9 @@ impl Worker {
         let rate = if idle == 0 { 10 } else { 0 };
         let _ = write!(
             out,
-            ",0,{open},{},{rate},,,,,{},,{},",
+            ",0,{open},{},{rate},0,{},0,0,{},0,{},",
             server.total_sessions,
+            server.total_sessions.saturating_sub(server.answered_500 + server.refused),
             server.answered_500,
             u8::from(line.backup)
         );

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::{config::Balance, origin::Origins, server::Server};
+use crate::latest::lock;
 
 const COOKIE_EVERY: u64 = 10;
 
@@ -60,7 +61,14 @@ impl Server {
         match self.origin.filter(|origin| !origins.dead.contains(origin)) {
             None => self.refused += requests,
             Some(origin) if origins.bad.contains(&origin) => self.answered_500 += requests,
-            Some(_) => return 0,
+            Some(_) => {
+                let failed = origins
+                    .noise
+                    .as_ref()
+                    .map_or(0, |noise| (0..requests).filter(|_| lock(noise).u8(..100) == 0).count() as u64);
+                self.answered_500 += failed;
+                return failed;
+            }
         }
         requests
     }

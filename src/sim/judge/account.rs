@@ -175,6 +175,7 @@ pub struct Account {
     /// The roll or drill that it is the change of, and what that has run its command for with success.
     pub job: Option<(Command, Duration)>,
     pub deployed: Vec<(String, Option<Origin>)>,
+    pub is_undoing: bool,
     /// The latest step, restore or closing.
     pub turned: Option<(Pid, Duration)>,
     /// When a step followed a restore. A row that the restore had finished with has a new baseline then.

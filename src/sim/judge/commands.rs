@@ -243,11 +243,39 @@ impl Judge {
         Ok(())
     }
 
+    /// A roll that has been undone leaves no machine that is still in its place on a bad release.
+    pub(super) fn undo_was_whole(&self, pid: Pid, change: &ChangeId, fleet: &Fleet) -> Judged {
+        let is_alone =
+            self.runs.iter().all(|it| it.command.verb != Verb::Roll || it.command.change == *change);
+        let has_stayed =
+            self.nodes.values().all(|history| !history.config_edited && history.inventory_edited.is_zero());
+        let account = &self.accounts[change];
+        if account.is_undoing
+            && is_alone
+            && has_stayed
+            && account.released.is_empty()
+            && self.run(pid).command.verb != Verb::Release
+        {
+            require!(
+                self,
+                BadReleaseFails,
+                fleet.origins.bad.is_empty(),
+                "{pid} has undone its roll, and left a bad release"
+            );
+        }
+        Ok(())
+    }
+
     /// A roll has ended well, so each machine or node that was there throughout has had its command.
     pub(super) fn all_deployed(&self, pid: Pid, account: &super::account::Account, fleet: &Fleet) -> Judged {
         let Some((job, began)) = account.job.as_ref().filter(|(job, _)| job.verb != Verb::Drill) else {
             return Ok(());
         };
+        if account.is_undoing {
+            let was_asked = self.run(pid).command.verb == Verb::Restore;
+            require!(self, DoneIsDone, was_asked, "{pid} exited 0, and its roll is undone");
+            return Ok(());
+        }
         let first = account.since_opened().first().map_or(pid, |ask| ask.run);
         let stayed = |node: &&NodeId| {
             self.nodes[node].inventory_edited < *began

@@ -35,14 +35,26 @@ impl Judge {
         });
         let is_its_own = run.moves > 0 && run.overtaken.is_empty();
         let deploys = self.runs.iter().filter_map(|it| flag!(it.command, Run));
+        // It cannot be known what is a colleague's, once a unit has dumped our holds as its own lines.
+        let has_dumps = fleet.machines.values().any(|machine| machine.spec.has(NodeTrait::DumpsState));
+        // A step of rows cannot be read back on a node that is stopped.
+        let meets_a_stopped_node = ![Verb::Shutdown, Verb::Restore].contains(&run.command.verb)
+            && self.nodes.values().any(|history| history.down.is_some());
+        // A tracker cannot serve while the change keeps its server out.
+        let readies_a_tracker = run.command.verb == Verb::Ready
+            && backends().flat_map(|it| &it.servers).any(|line| {
+                run.command.selects_row(&line.row)
+                    && line.track.as_ref().is_some_and(|it| account.holds.keys().any(|key| key.1 == *it))
+            });
         self.only_routine_faults
-&& self.faults - run.faults_before <= MOST_ROUTINE_FAULTS
-&& is_alone && is_its_own && plain_rows && backends().all(|it| it.balance != Balance::Persist) && sessions_end()
-&& deploys.into_iter().all(|it| matches!(it.release, Release::Good | Release::Kernel))
-&& (run.command.verb == Verb::Drill || flag!(run.command, For).is_none())
-// It cannot be known what is a colleague's, once a unit has dumped our holds as its own lines.
-&& fleet.machines.values().all(|machine| !machine.spec.has(NodeTrait::DumpsState))
-// A step of rows cannot be read back on a node that is stopped.
-&& !(run.command.verb != Verb::Shutdown && run.command.verb != Verb::Restore && fleet.machines.keys().any(|node| self.nodes[node].down.is_some()))
+            && self.faults - run.faults_before <= MOST_ROUTINE_FAULTS
+            && is_alone
+            && is_its_own
+            && plain_rows
+            && backends().all(|it| it.balance != Balance::Persist)
+            && sessions_end()
+            && deploys.into_iter().all(|it| matches!(it.release, Release::Good | Release::Kernel))
+            && (run.command.verb == Verb::Drill || flag!(run.command, For).is_none())
+            && !(has_dumps || meets_a_stopped_node || readies_a_tracker)
     }
 }

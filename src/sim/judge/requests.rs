@@ -53,10 +53,13 @@ impl Judge {
         if turns {
             self.before_a_turn(pid, change, mark, fleet);
         }
-        if matches!(mark, Mark::BatchDone) {
+        if matches!(mark, Mark::BatchDone) && !self.accounts[change].is_undoing {
             let judged = self.release_was_good(pid, fleet);
             let run = self.run_mut(pid);
             run.owes = run.owes.clone().and(judged);
+        }
+        if matches!(mark, Mark::Closed) {
+            self.undo_was_whole(pid, change, fleet)?;
         }
         if let Mark::Step(step) = mark {
             self.take_on(pid, change, step, fleet);
@@ -92,6 +95,7 @@ impl Judge {
                 account.released.extend(fleet.machines.keys());
             }
             Mark::Closed => account.wind_up(Phase::Restored),
+            Mark::Undoes => (account.is_undoing, account.deployed) = (true, Vec::new()),
             Mark::BatchDone => account.phase = Phase::Open,
             Mark::GivenUp if run.command.verb == Verb::Restore => account.job = None,
             Mark::Wave => run.waves.begun += 1,
@@ -132,7 +136,11 @@ impl Judge {
         run.owes = run.owes.clone().and(was_out);
         let goes_back = match mark {
             Mark::Restore(part) => matches!(part, Some(Part::Steps(_))),
-            Mark::Step(_) => run.moves > 0 && (account.phase == Phase::Restoring || run.part.is_some()),
+            Mark::Step(_) => {
+                run.moves > 0
+                    && !account.is_undoing
+                    && (account.phase == Phase::Restoring || run.part.is_some())
+            }
             _ => return,
         };
         run.moves += 1;
@@ -143,7 +151,8 @@ impl Judge {
     fn take_on(&mut self, pid: Pid, change: &ChangeId, step: &Step, fleet: &Fleet) {
         let (now, run, account) =
             (self.now, &mut self.runs[pid.0 as usize - 1], self.accounts.entry(change.clone()).or_default());
-        if run.command.verb.is_job() && !run.taken_on {
+        if run.command.verb.is_job() && !run.taken_on && !(account.is_open() && account.job.is_some()) {
+            account.is_undoing = false;
             (account.job, account.deployed) = (Some((run.command.clone(), run.began)), Vec::new());
         } else if run.command.verb.is_step() {
             account.job = None;

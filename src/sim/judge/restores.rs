@@ -95,7 +95,8 @@ impl Judge {
             let disabled = fleet.machines[node].config.lines().any(|line| line.row == *row && line.disabled);
             let is_let_go = account.since_opened().iter().all(|ask| !ask.command.selects_row(row));
             admins.extend(
-                (disabled && (is_let_go || !account.went_back_out.is_empty())).then_some(Admin::Maint),
+                (disabled && (is_let_go || account.is_undoing || !account.went_back_out.is_empty()))
+                    .then_some(Admin::Maint),
             );
             // A MAINT that was only the config's follows the config.
             let was_disabled =
@@ -107,6 +108,9 @@ impl Judge {
             let mut agents = self.baselines(change, account, spec, row, *touched, |it| it.own.agent_muted);
             // A row that is shared stays with the change that still has it, or has that one's baseline.
             for (id, other) in self.accounts.iter().filter(|(id, _)| *id != change) {
+                admins.extend(
+                    other.holds.get(&(*node, row.clone(), Field::State)).map(|hold| hold.want.admin()),
+                );
                 let shares = |ask: &&Ask| {
                     ask.selects(spec, row)
                         && (ask.under_command || account.since_opened().iter().any(|it| it.under_command))
@@ -125,17 +129,19 @@ impl Judge {
                 }
             }
             // The pin of another change's weight of 0 starts the row out of service, where the weight keeps it.
-            let is_unweighed = |it: Sample| {
+            let was_unweighed = || {
                 let others = self.accounts.iter().filter(|(id, _)| *id != change);
                 spec.has(NodeTrait::Pins)
-                    && it.own.weight == 0
+                    && history.has_been(row, Duration::ZERO, |it| {
+                        it.own.weight == 0 && it.own.admin != Admin::Ready
+                    })
                     && others
                         .flat_map(|(_, other)| &other.asks)
                         .any(|ask| ask.decides(spec, row, Field::Weight))
                     && history.meddlings(row, Duration::ZERO) == 0
             };
             let back = history.has_been(row, since, |it| {
-                (admins.contains(&it.own.admin) || (it.own.admin == Admin::Ready && is_unweighed(it)))
+                (admins.contains(&it.own.admin) || (it.own.admin == Admin::Ready && was_unweighed()))
                     && (!it.own.agent_muted || agents.contains(&true))
             });
             require!(

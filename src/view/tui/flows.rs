@@ -132,7 +132,7 @@ fn add_node(sums: &mut BTreeMap<ProxyName, Backend>, window: &Window) {
         let (mut out, mut sessions, mut requests, mut errors) = (Some(Out::NoServer), 0, 0.0, None);
         for (id, row) in window.later.backend(name) {
             let asked = window.rate(|it| Some(it.rows.get(id)?.total_sessions)).unwrap_or(row.rate as f64);
-            let failed = window.rate(|it| Some(it.rows.get(id)?.errors));
+            let failed = window.rate(|it| Some(it.rows.get(id)?.answers.errors));
             backend.servers.entry(id.server.clone()).or_default().add(
                 Out::of(row),
                 row.sessions,

@@ -169,7 +169,7 @@ fn busy(board: &mut Board, second: u64, pid: u32) {
     for number in 0..3 {
         let counted = |rate: u64, errors: u64| Row {
             total_sessions: rate * second,
-            errors: errors * second,
+            answers: crate::model::Answers { responses: 0, errors: errors * second },
             rate,
             sessions: (50 - rate) * (number + 1),
             ..row(100)
@@ -177,7 +177,8 @@ fn busy(board: &mut Board, second: u64, pid: u32) {
         let api = if number == 0 { Row { bits: AdminBits(1), ..row(1) } } else { counted(1, 0) };
         let mut read = snapshot([("api/a", api), ("web/a", counted(10, 0)), ("web/b", counted(40, 4))]);
         let refused = if number == 0 { 5 * second } else { 0 };
-        read.backends.insert("api".parse().unwrap(), Load { responses: refused, errors: refused, queue: 0 });
+        read.backends
+            .insert("api".parse().unwrap(), Load { responses: refused, errors: refused, ..Load::default() });
         (read.at, read.worker.pid) = (at(second), pid);
         let view = board.view(&node(&format!("lb-{number}"), "z", "main"));
         (view.observation, view.seen) = (Some(Observation::Up(read.into())), Some(at(second)));

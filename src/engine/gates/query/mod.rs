@@ -7,11 +7,29 @@ use std::time::Duration;
 pub use promql::claims;
 use serde_json::Value;
 
-use super::GateFailure;
+use tokio::time::Instant;
+
+use super::{GateFailure, Kind};
 use crate::{engine::Context, model::text};
 
 /// Why the query does not pass, if it does not.
-pub async fn check(cx: &Context, query: &str, limit: Duration) -> Result<(), GateFailure> {
+pub async fn check(
+    cx: &Context,
+    query: &str,
+    limit: Duration,
+    moved: Option<Instant>,
+) -> Result<(), GateFailure> {
+    // Prometheus answers with a series' last sample for five minutes. Ages go by its own clock.
+    for (selector, moved) in promql::selectors(query).into_iter().zip(moved.into_iter().cycle()) {
+        let (most, reply) =
+            (moved.elapsed(), ask(cx, &format!("time() - min(timestamp({selector}))"), limit).await?);
+        if samples(&reply).unwrap_or_default().iter().any(|age| *age > most.as_secs_f64()) {
+            return Err(GateFailure {
+                why: format!("has samples of `{selector}` from before the move"),
+                kind: Kind::Early,
+            });
+        }
+    }
     // Asked as typed first, so that Prometheus's complaints point into the operator's own text.
     let typed = samples(&ask(cx, query, limit).await?)?;
     if typed.iter().any(|value| value.is_infinite()) {
@@ -88,7 +106,7 @@ fn all_true(samples: &[f64]) -> Result<(), GateFailure> {
         0 => Ok(()),
         bad => Err(GateFailure {
             why: format!("returned zero or NaN in {bad} of {}", text::count(samples.len(), "sample")),
-            is_definite: samples.contains(&0.0),
+            kind: Kind::definite_if(samples.contains(&0.0)),
         }),
     }
 }

@@ -5,7 +5,7 @@
 //! outermost operators are looked at and all other text is sent as typed, so functions and
 //! dialects that a full parser would not know still work.
 
-use std::{ops::Range, sync::LazyLock};
+use std::{collections::BTreeSet, ops::Range, sync::LazyLock};
 
 use regex::Regex;
 
@@ -21,6 +21,40 @@ pub fn claims(query: &str) -> Option<Vec<String>> {
     let Reading { verdict, also, .. } = read(&plain);
     let same = verdict.split_whitespace().collect::<String>() == plain.split_whitespace().collect::<String>();
     (!same || !also.is_empty()).then(|| [vec![verdict], also].concat())
+}
+
+/// The selectors whose latest samples the query reads.
+pub fn selectors(query: &str) -> BTreeSet<&str> {
+    const OPERATORS: [&str; 8] = ["and", "or", "unless", "bool", "atan2", "offset", "inf", "nan"];
+    const BEFORE_LABELS: [&str; 6] = ["by", "without", "on", "ignoring", "group_left", "group_right"];
+    let tokens = Vec::from_iter(TOKEN.find_iter(query).filter(|token| !token.as_str().starts_with('#')));
+    let word = |at: usize| tokens.get(at).map_or("", regex::Match::as_str);
+    let is = |at: usize, words: &[&str]| words.iter().any(|it| word(at).eq_ignore_ascii_case(it));
+    // What follows the bracket that opens at `at`, if one does.
+    let past = |at: usize, [open, close]: [&str; 2]| {
+        if word(at) == open {
+            (at..tokens.len()).find(|at| word(*at) == close).map_or(tokens.len(), |at| at + 1)
+        } else {
+            at
+        }
+    };
+    let (mut found, mut at) = (BTreeSet::new(), 0);
+    while at < tokens.len() {
+        let is_name = word(at).starts_with(|c: char| c.is_alphabetic() || "_:".contains(c))
+            && !is(at, &OPERATORS)
+            && !is(at + 1, &["(", "by", "without"]);
+        at = if is(at, &BEFORE_LABELS) {
+            past(at + 1, ["(", ")"])
+        } else if is_name || word(at) == "{" {
+            let end = past(at + usize::from(is_name), ["{", "}"]);
+            let is_of_the_past = is(past(end, ["[", "]"]), &["offset", "@"]);
+            found.extend((!is_of_the_past).then(|| &query[tokens[at].start()..tokens[end - 1].end()]));
+            end
+        } else {
+            past(at, ["[", "]"]).max(at + 1)
+        };
+    }
+    found
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -132,6 +166,12 @@ fn read(expression: &str) -> Reading {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn selectors_are_told_from_functions_labels_and_the_past() {
+        let query = r#"sum by (job) (rate(a:b{c="}"}[5m])) / on (job) group_left {__name__="d"} < 2 * e offset 1d or max(f) without (g) > 1e3"#;
+        assert_eq!(Vec::from_iter(selectors(query)), [r#"a:b{c="}"}"#, "f", r#"{__name__="d"}"#]);
+    }
 
     #[test]
     fn a_long_chain_of_alternatives_stays_short_enough_to_send() {
