@@ -166,3 +166,16 @@ fn a_folded_status_names_only_the_nodes_that_have_the_state() {
     };
     assert_eq!(["web/w1 ", "web/w2 "].map(named), [0, 1].map(|at| rig.nodes[at].name.clone()));
 }
+
+#[test]
+fn a_drain_that_a_stick_table_undoes_for_every_client_is_not_done() {
+    let rig = Rig::with(
+        1,
+        "backend web\n stick-table type ip size 1\n stick on dst\n server a {b}\n server b {c} backup\n",
+    );
+    let client = Client::start(&rig.nodes[0], "");
+    rig.run("drain a --change C --yes").exits(4).says("keeps every client on web/a");
+    assert_eq!(client.answers(), only([Origin::B]));
+    rig.ok("maint a --change C --yes");
+    assert_eq!(landings(&rig.nodes[0], ""), only([Origin::C]));
+}

@@ -120,9 +120,9 @@ fn a_cluster_that_passes_its_checks_but_serves_errors_stops_the_restore_at_its_f
     rig.origins.set_sick(Origin::B, true);
     rig.run(&format!("restore C --gate-timeout 2s {ONE_BY_ONE}"))
         .exits(4)
-        .says("web answers 100% of requests with 5xx");
+        .says("web/a answers 100% of requests with errors");
     assert_eq!(rig.bits("web/a"), [0, 1, 1]);
-    rig.run("resume C --yes").exits(4).says("with 5xx");
+    rig.run("resume C --yes").exits(4).says("requests with errors");
     assert_eq!(rig.bits("web/a"), [0, 1, 1]);
     rig.ok(&format!("maint a --change C {AT_ONCE}"));
     assert_eq!(rig.bits("web/a"), [1, 1, 1]);
@@ -189,7 +189,7 @@ fn the_built_in_gate_judges_the_last_wave_too_and_keeps_a_restore_open() {
     let _traffic = rig.traffic(rig.entrances(), 200);
     rig.ok(&format!("maint a --change C {AT_ONCE}"));
     rig.origins.set_sick(Origin::B, true);
-    rig.run(&format!("restore C --gate-timeout 1s {AT_ONCE}")).exits(4).says("with 5xx");
+    rig.run(&format!("restore C --gate-timeout 1s {AT_ONCE}")).exits(4).says("requests with errors");
     rig.ok("changes").says("restoring");
     rig.origins.set_sick(Origin::B, false);
     rig.ok("resume C --gate-timeout 30s --yes").says("restored by");

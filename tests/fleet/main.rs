@@ -4,7 +4,10 @@
 mod addresses;
 mod checks_before;
 mod counters;
+mod deploy_commands;
+mod deploys;
 mod drains;
+mod error_gate;
 mod fresh_checks;
 mod new_configs;
 mod pin_fields;

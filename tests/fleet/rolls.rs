@@ -45,7 +45,8 @@ fn a_command_that_fails_or_times_out_leaves_its_batch_out_and_resume_repeats_onl
     let run = format!("{LOG}; [ $HAFLEET_SERVER != b ] || [ -e go ] || {{ echo disk is full; exit 7; }}");
     rig.run(&format!("roll '*' --change R --run '{run}' --yes"))
         .exits(4)
-        .says("exit status 7: disk is full")
+        .says("b | disk is full")
+        .says("exit status 7")
         .says("resume R")
         .says("restore R");
     assert_eq!([rig.bits("web/a"), rig.bits("web/b"), rig.bits("api/b")], [[0, 0], [1, 1], [1, 1]]);
@@ -203,7 +204,8 @@ fn a_reboot_is_over_only_when_the_boot_id_is_new_and_a_failed_command_leaves_its
     rig.ok("restore S --yes");
     rig.run("roll-nodes --interval 0 --change T --run 'echo no; false' --yes")
         .exits(4)
-        .says("exit status 1: no");
+        .says("| no")
+        .says("exit status 1");
     assert_eq!(rig.nodes_with_file("out-of-rotation").len(), 1);
 }
 

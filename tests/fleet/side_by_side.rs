@@ -158,7 +158,7 @@ fn a_roll_of_nodes_does_not_undo_a_ready_from_the_time_of_its_command() {
         let roll = rig.spawn("roll-nodes -z b --allow min-nodes --run 'echo out >> log; until [ -e go ]; do sleep 0.02; done' --yes");
         until("the command is running", || !rig.logged().is_empty());
         rig.ok(&format!("ready a --change {change} {AT_ONCE}"));
-        roll.wait_for_many("out of rotation, and idle", 2);
+        roll.wait_for_many("ready for its command", 2);
         rig.nodes[0].stop().unwrap();
         rig.go();
         roll.finish().exits(0);

@@ -78,7 +78,8 @@ fn gates_go_on_in_a_soak_and_in_a_watch() {
         assert_eq!(rig.bits("web/a"), [0]);
     }
     let rig = Rig::with(1, PAIR);
-    rig.ok(&format!("drain a {HEALTHY} --soak 500ms {AT_ONCE}")).says("gates passed after the last wave");
+    rig.ok(&format!("drain a {HEALTHY} --soak 500ms {AT_ONCE}"))
+        .says("your gates hold, with no traffic to judge by after the last wave");
     let maint = rig.spawn(&format!("maint a {HEALTHY} --gate-timeout 500ms --watch {AT_ONCE}"));
     maint.wait_for("watch by");
     go_bad(&rig);

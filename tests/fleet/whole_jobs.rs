@@ -162,7 +162,7 @@ fn a_roll_of_nodes_keeps_what_is_set_by_hand_before_and_after_a_reload_under_its
     node.reload()
         .and_then(|()| node.ask("set server web/b weight 60; set server web/c state maint"))
         .unwrap();
-    roll.wait_for_many("out of rotation, and idle", 2);
+    roll.wait_for_many("ready for its command", 2);
     node.stop().unwrap();
     rig.go();
     roll.finish().exits(0);

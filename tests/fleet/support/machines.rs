@@ -13,11 +13,16 @@ pub struct Machines {
 
 impl Machines {
     pub fn start(count: usize) -> Self {
+        Self::failing(count, 0)
+    }
+
+    /// Each fails `percent` of its requests, whatever its release.
+    pub fn failing(count: usize, percent: u32) -> Self {
         let (folder, ports) = (tempfile::tempdir().unwrap(), lab::Ports::default());
         let port = ports.take().unwrap();
         for at in 1..=count {
             let config = format!(
-                "global\n nbthread 1\n maxconn 200\ndefaults\n mode http\n timeout client 10s\nfrontend f\n bind 127.0.2.{at}:{port}\n http-request return status 200\n"
+                "global\n nbthread 1\n maxconn 200\ndefaults\n mode http\n timeout client 10s\nfrontend f\n bind 127.0.2.{at}:{port}\n monitor-uri /health\n http-request deny deny_status 500 if {{ rand(100) lt {percent} }}\n http-request return status 200\n"
             );
             fs::write(folder.path().join(format!("m{at:02}.cfg")), config).unwrap();
         }
@@ -29,6 +34,8 @@ impl Machines {
             haproxy.display()
         );
         fs::write(folder.path().join("restart"), script).unwrap();
+        let deploy = "cd ${0%/*}; sed -i \"s/return status .*/return status $1/\" $HAFLEET_SERVER.cfg; sh restart $HAFLEET_SERVER\n";
+        fs::write(folder.path().join("deploy"), deploy).unwrap();
         sh(folder.path(), "for config in *.cfg; do sh restart ${config%.cfg}; done");
         Self { folder, port, count, _ports: ports }
     }
@@ -49,6 +56,11 @@ impl Machines {
     /// A script that stops the machine that it is given, and starts it again.
     pub fn restart(&self) -> PathBuf {
         self.folder.path().join("restart")
+    }
+
+    /// A roll's command that leaves its machine answering every request with `status`.
+    pub fn deploy(&self, status: u16) -> String {
+        format!("'sh {}/deploy {status}'", self.folder.path().display())
     }
 
     pub fn restarted(&self) -> Vec<String> {

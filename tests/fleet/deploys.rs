@@ -1,0 +1,199 @@
+//! Rolls that nobody watches: bad releases, undoing, signals and retries.
+
+use crate::support::{clients::*, machines::Machines, *};
+
+const THREE: &str = "backend web\n server a {b}\n server b {c}\n server c {d}\n";
+
+fn fleet_of(machines: &Machines) -> Rig {
+    Rig::with(2, &machines.backends())
+}
+
+fn all_answer_well(rig: &Rig) -> bool {
+    rig.nodes
+        .iter()
+        .all(|node| (0..8).all(|_| response(send(node.port, "/", "")).starts_with("HTTP/1.1 200")))
+}
+
+#[test]
+fn a_roll_with_default_flags_waits_for_the_request_in_hand() {
+    let rig = Rig::with(1, "backend web\n server a {b}\n server b {c} backup\n");
+    let request = rig.hold_request(rig.nodes[0].port, "");
+    let roll = rig.spawn("roll a --run 'echo ran >> log' --yes");
+    until("a is drained", || rig.bits("web/a") == [8]);
+    assert_eq!((landings(&rig.nodes[0], ""), rig.logged().len()), (only([Origin::C]), 0));
+    rig.origins.release();
+    roll.finish().exits(0);
+    assert_eq!((answered_by(&response(request)), rig.logged().len()), (Some(Origin::B), 1));
+}
+
+#[test]
+fn a_bad_release_under_thin_traffic_reaches_one_batch_which_goes_out_again_and_is_guarded() {
+    let machines = Machines::start(4);
+    let rig = fleet_of(&machines);
+    let traffic = rig.traffic(vec![rig.nodes[0].port], 3);
+    until("there is traffic", || traffic.served() > 0);
+    rig.run(&format!("roll 'web/*' --change R --drain 0 --run {} --yes", machines.deploy(500)))
+        .exits(4)
+        .says("web/m01 answers 100% of requests with errors")
+        .says("new release:     m01")
+        .says("old release:     m[02-04]");
+    assert!(machines.restarted() == ["m01"] && all_answer_well(&rig));
+    rig.run("restore R --yes").exits(3).says("--allow failed-gate");
+    rig.run("resume R --yes").exits(4);
+    assert!(machines.restarted() == ["m01"] && all_answer_well(&rig));
+}
+
+#[test]
+fn undo_takes_every_machine_that_was_reached_back_to_the_old_release_last_first() {
+    let machines = Machines::start(4);
+    let rig = fleet_of(&machines);
+    let (baseline, _traffic) = (rig.states(), rig.traffic(rig.entrances(), 100));
+    rig.script(
+        "deploy",
+        &format!(
+            "if [ $HAFLEET_BATCH = 1 ]; then eval {}; else eval {}; fi",
+            machines.deploy(200),
+            machines.deploy(500)
+        ),
+    );
+    rig.run(&format!(
+        "roll 'web/*' --batch 1,2 --drain 0 --run ./deploy --undo-run {} --yes",
+        machines.deploy(200)
+    ))
+    .exits(4)
+    .says("the roll is undone")
+    .says("old release:     m[01-04]");
+    let restarted = machines.restarted();
+    assert_eq!((restarted.len(), &restarted[0][..], &restarted[5][..]), (6, "m01", "m01"), "{restarted:?}");
+    assert!(rig.states() == baseline && all_answer_well(&rig));
+}
+
+#[test]
+fn an_undo_that_fails_goes_on_with_restore_and_never_makes_the_roll_a_success() {
+    let rig = Rig::with(1, THREE);
+    let roll = |id: &str| {
+        format!(
+            "roll '*' --change {id} --run '[ $HAFLEET_SERVER != b ]' --undo-run '[ -e go ] && echo $HAFLEET_SERVER >> log' --yes"
+        )
+    };
+    rig.run(&roll("R")).exits(4).says("not sure:        b").says("to undo it");
+    assert_eq!(landings(&rig.nodes[0], ""), only([Origin::B, Origin::D]));
+    rig.ok("restore R --no-undo --yes");
+    rig.run(&roll("S")).exits(4);
+    rig.go();
+    rig.run(&roll("S")).exits(4).says("is undone");
+    rig.run("resume S --yes").exits(4).says("is undone");
+    assert_eq!(rig.logged(), ["b", "a"]);
+
+    sh(&rig.folder, "rm go log");
+    rig.run(&roll("T")).exits(4);
+    rig.go();
+    rig.ok("restore T --yes");
+    assert_eq!((rig.logged().join(" "), landings(&rig.nodes[0], "").len()), ("b a".into(), 3));
+}
+
+#[test]
+fn sigterm_finishes_the_batch_and_the_same_command_line_goes_on() {
+    let rig = Rig::with(2, THREE);
+    let roll = rig.roll_until("a", "'*' --change R");
+    roll.signal("TERM");
+    roll.wait_for("finishing the batch in hand");
+    rig.go();
+    roll.finish().exits(143).says("new release:     a");
+    assert_eq!((rig.logged().len(), landings(&rig.nodes[0], "").len()), (1, 3));
+    rig.run("roll '*' --change R --batch 2 --run true --yes").exits(3).says(r#"batch was "1", and is "2""#);
+    rig.roll_until("a", "'*' --change R").finish().exits(0);
+    assert_eq!(rig.logged(), ["a", "b", "c"]);
+}
+
+#[test]
+fn placeholders_get_no_command_and_a_disabled_spare_does() {
+    let slots = " server spare {dead} disabled\n server s1 0.0.0.0:1 disabled\n server s2 127.0.0.9:1023 disabled\n server s3 127.0.0.9:1023 disabled\n";
+    let rig = Rig::with(1, &format!("{THREE}{slots}"));
+    rig.ok("roll '*' --run 'echo $HAFLEET_SERVER $HAFLEET_BACKENDS $HAFLEET_PORT >> log' --yes")
+        .says("not judged:")
+        .says("no traffic to judge by")
+        .never_says("gates passed");
+    let logged = rig.logged();
+    assert_eq!(logged[0], format!("a web {}", rig.origins.port(Origin::B)));
+    assert!(logged.len() == 4 && logged[3].starts_with("spare"), "{logged:?}");
+}
+
+const RELOAD: &str = "kill -USR2 $(cat $HAFLEET_NODE/haproxy.pid)";
+
+#[test]
+fn a_config_that_does_not_load_stops_a_roll_of_nodes_at_the_first_with_and_without_a_master_socket() {
+    for master in [true, false] {
+        let rig = Rig::new(Shape { nodes: 3, master, backends: Some(PAIR.into()), ..Shape::default() });
+        let run = format!(
+            "echo $HAFLEET_NODE >> log; echo bogus >> $HAFLEET_NODE/haproxy.cfg; touch -d +2sec $HAFLEET_NODE/haproxy.cfg; {RELOAD}"
+        );
+        rig.run(&format!(
+            "roll-nodes --interval 0 --check 'test $HAFLEET_NODE != {}' --run '{run}' --yes",
+            rig.nodes[2].name
+        ))
+        .exits(3)
+        .says("--check has failed");
+        rig.run(&format!("roll-nodes --interval 0 --check true --run '{run}' --yes"))
+            .exits(4)
+            .says("the command FAILED");
+        assert_eq!(rig.logged().len(), 1);
+    }
+}
+
+#[test]
+fn nodes_reload_in_rotation_with_their_holds_and_one_that_answers_503_leaves_it() {
+    let rig = Rig::pinned(3, &format!("{PAIR}backend nothing\n"));
+    rig.ok(&format!("maint a --change HOLD {AT_ONCE}"));
+    let (workers, client) = (rig.nodes[0].worker().unwrap(), Client::start(&rig.nodes[0], ""));
+    rig.ok(&format!("roll-nodes --in-rotation --interval 0 --run '[ ! -e $HAFLEET_NODE/out-of-rotation ] && {RELOAD}' --yes"));
+    assert!(rig.nodes[0].worker().unwrap() != workers && client.answers() == only([Origin::C]));
+
+    let run = format!(
+        "sed -i \"s/default_backend web/default_backend nothing/\" $HAFLEET_NODE/haproxy.cfg; {RELOAD}"
+    );
+    let roll = rig.spawn(&format!("roll-nodes --in-rotation --change R --interval 0 --run '{run}' --yes"));
+    until("the node is out of rotation", || rig.nodes_with_file("out-of-rotation").len() == 1);
+    drop(client);
+    roll.finish().exits(4).says("requests with errors");
+    rig.run("resume R --yes").exits(4).says("has failed before");
+    assert_eq!(rig.nodes_with_file("out-of-rotation").len(), 1);
+    assert_eq!(landings(&rig.nodes[1], ""), only([Origin::C]));
+}
+
+#[test]
+fn a_config_that_turns_every_client_away_fails_a_roll_in_rotation() {
+    for rule in ["tcp-request content reject", "tcp-request connection reject"] {
+        let rig = Rig::with(2, PAIR);
+        let traffic = rig.traffic(rig.entrances(), 40);
+        until("there is traffic", || traffic.served() > 40);
+        let run = format!("sed -i \"/^frontend http/a {rule}\" $HAFLEET_NODE/haproxy.cfg; {RELOAD}");
+        let roll = rig.spawn(&format!("roll-nodes --in-rotation --interval 0 --run '{run}' --yes"));
+        until("the node is out of rotation", || rig.nodes_with_file("out-of-rotation").len() == 1);
+        traffic.stop();
+        roll.finish().exits(4).says("requests with errors");
+        assert_eq!(landings(&rig.nodes[1], ""), only([Origin::B, Origin::C]));
+    }
+}
+
+#[test]
+fn a_release_whose_errors_are_retried_elsewhere_or_that_never_answers_is_bad_too() {
+    let machines = Machines::start(2);
+    let retried =
+        machines.backends().replace("retries 0", "retry-on all-retryable-errors\n option redispatch 1");
+    let rig = Rig::with(1, &retried);
+    let traffic = rig.traffic(rig.entrances(), 40);
+    rig.run(&format!("roll 'web/*' --drain 0 --run {} --yes", machines.deploy(500)))
+        .exits(4)
+        .says("web/m01 answers");
+    assert_eq!((machines.restarted().len(), traffic.stop().1), (1, 0));
+
+    let rig = Rig::with(1, THREE);
+    rig.edit_inventory(|text| format!("{text}[gates]\nmax_wait = '3s'\n"));
+    let (port, mut open) = (rig.nodes[0].port, Vec::new());
+    let _hanging = Client::doing(move || {
+        open.push(send(port, "/hold", ""));
+        String::new()
+    });
+    rig.run("roll '*' --drain 0 --run true --yes").exits(4).says("has answered none");
+}
