@@ -1,11 +1,12 @@
 //! Measures the real binary against real fleets on loopback, and prints Markdown tables.
-//! Name the parts to run as arguments; `roll`, `soak` and `long-watch` run only when named.
+//! Name the parts to run as arguments; the long ones run only when named.
 
 mod exposure;
 mod floor;
 mod footprint;
 mod main_job;
 mod peers;
+mod releases;
 mod roll;
 mod speed;
 #[expect(dead_code, reason = "the tests use the rest")]
@@ -14,7 +15,7 @@ mod support;
 
 fn main() {
     let named: Vec<_> = std::env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
-    let parts: [(&str, bool, fn()); 13] = [
+    let parts: [(&str, bool, fn()); 15] = [
         ("peers", true, peers::run),
         ("zone", true, speed::zone),
         ("round-trips", true, speed::round_trips),
@@ -26,6 +27,8 @@ fn main() {
         ("scale", true, footprint::scale),
         ("main-job", true, main_job::run),
         ("roll", false, roll::run),
+        ("releases", false, releases::run),
+        ("false-alarms", false, releases::false_alarms),
         ("soak", false, soak),
         ("long-watch", false, footprint::long_watch),
     ];

@@ -63,7 +63,7 @@ pub fn run() {
         );
         took
     };
-    let line = "roll 'm*' --run true --yes";
+    let line = "roll 'm*' --drain 0 --run true --yes";
     let roll = || timed(&|| drop(rig.ok(line)));
     if let Some(other) = crate::beside(&rig) {
         let pairs = (0..setting("RUNS", 3)).map(|_| (roll(), timed(&|| other(line))));
