@@ -25,11 +25,7 @@ pub const LONGEST_RELOAD: Duration = Duration::from_secs(60);
 pub async fn look_at_rest(remote: &RemoteNode, in_any_case: bool) -> (Observation, OldWorkers) {
     let began = Instant::now();
     loop {
-        let processes = async {
-            if in_any_case && remote.node.has_shell() { remote.processes().await.ok() } else { None }
-        };
-        let (seen, master, processes) =
-            futures::future::join3(remote.look(), remote.ask_master(), processes).await;
+        let (seen, master) = futures::future::join(remote.look(), remote.ask_master()).await;
         let Observation::Up(snapshot) = &seen else { return (seen, OldWorkers::Unknowable) };
         let master = master
             .ok()
@@ -57,15 +53,7 @@ pub async fn look_at_rest(remote: &RemoteNode, in_any_case: bool) -> (Observatio
             }
         };
         if !is_reloading {
-            let strays = processes.map_or(0, |it| it.strays(snapshot.worker.pid));
-            return (
-                seen,
-                if strays > 0 {
-                    OldWorkers::Unseen("a second HAProxy runs with the same config".into())
-                } else {
-                    old
-                },
-            );
+            return (seen, old);
         }
         if began.elapsed() > LONGEST_RELOAD {
             return (Observation::Unknown("a reload is still under way".into()), old);
@@ -123,7 +111,7 @@ pub async fn reached(
 }
 
 /// DRAIN and a weight of 0 let sticky clients in. These are the rows in use to which all clients stick.
-pub async fn stuck_on(remote: &RemoteNode, kept: &BTreeMap<RowId, bool>, now: &Snapshot) -> Vec<Problem> {
+async fn stuck_on(remote: &RemoteNode, kept: &BTreeMap<RowId, bool>, now: &Snapshot) -> Vec<Problem> {
     let is_used = |(id, in_maint): &(&RowId, &bool)| {
         !**in_maint && now.rows.get(*id).is_some_and(|row| row.was_used_within(QUIET))
     };
@@ -132,4 +120,18 @@ pub async fn stuck_on(remote: &RemoteNode, kept: &BTreeMap<RowId, bool>, now: &S
     let sticks =
         |id: &RowId| config.as_ref().and_then(|it| it.backend(&id.backend)).is_some_and(|it| it.all_stick);
     used.into_iter().filter(sticks).map(Problem::EveryoneSticks).collect()
+}
+
+/// A second HAProxy has states of its own, and gets a part of the clients.
+pub async fn strays(remote: &RemoteNode, now: &Snapshot) -> Option<Problem> {
+    Some(remote.strays(now.worker).await).filter(|pids| !pids.is_empty()).map(Problem::Strays)
+}
+
+/// What lets clients reach rows that are `kept` from them, although no counter of the worker's has to show it.
+pub async fn ways_around(remote: &RemoteNode, kept: &BTreeMap<RowId, bool>, now: &Snapshot) -> Vec<Problem> {
+    if kept.is_empty() {
+        return Vec::new();
+    }
+    let (stuck, strays) = futures::future::join(stuck_on(remote, kept, now), strays(remote, now)).await;
+    stuck.into_iter().chain(strays).collect()
 }

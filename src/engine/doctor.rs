@@ -201,6 +201,10 @@ async fn examine_node(remote: Arc<RemoteNode>) -> (Option<Arc<Snapshot>>, Vec<Se
             fix,
         ));
     }
+    let strays = super::counters::strays(&remote, &snapshot).await;
+    seen.extend(
+        strays.map(|found| (Error, Topic::OldWorkers, found.to_string(), "stop it, and reload the other")),
+    );
     seen.push(pins(&remote, &snapshot).await);
     (Some(snapshot), seen)
 }

@@ -88,6 +88,7 @@ async fn of_change(cx: &Context, change: &Change, holding: bool) -> Verdict {
             )
             .await;
             observed.beneath.extend(old_ports(&remote, member, &current).await);
+            observed.beneath.extend(counters::ways_around(&remote, &kept, &current).await);
         }
         let mut problems = verdict::problems(change, &Scope::whole(), member, &observed);
         problems.extend(change.roll().map(|_| Problem::Rolling));
@@ -163,14 +164,17 @@ async fn of_traffic(cx: &Context, words: &[(String, RowFilter)]) -> Result<Verif
                 );
             }
         };
-        let last = match traffic::needs_second_look(&selected(&first), &first) {
-            true => counters::second_look(&remote, &first, Instant::now()).await,
-            false => Ok(first.clone()),
+        let last = async {
+            match traffic::needs_second_look(&selected(&first), &first) {
+                true => counters::second_look(&remote, &first, Instant::now()).await,
+                false => Ok(first.clone()),
+            }
         };
+        let (last, strays) = futures::future::join(last, counters::strays(&remote, &first.current)).await;
         match last {
             Ok(last) => {
                 let (mut problems, standing_by) = traffic::of_rows(&selected(&last), &first, &last);
-                problems.extend(verdict::selected_odd_row(&filter, &last.current));
+                problems.extend(verdict::selected_odd_row(&filter, &last.current).into_iter().chain(strays));
                 (Observation::Up(last.current), (problems, standing_by))
             }
             Err(why) => (Observation::Unknown(why.clone()), (vec![Problem::Unknown(why)], Vec::new())),

@@ -2,6 +2,7 @@
 //! known by its pid and arguments.
 
 use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 
 use crate::model::Invalid;
 
@@ -16,6 +17,13 @@ pub struct Processes {
     pub old_workers: Vec<u32>,
 }
 
+impl Processes {
+    /// Whether the master has been asked to reload since `before`, and that has failed.
+    pub fn has_failed_since(&self, before: &Self) -> bool {
+        before.master == self.master && before.reloads < self.reloads && self.failed
+    }
+}
+
 #[derive(Debug, Clone)]
 struct Process {
     parent: u32,
@@ -26,6 +34,36 @@ impl Process {
     /// HAProxy never runs without a config, which tells it from a stranger that has the same pid.
     fn could_be_haproxy(&self) -> bool {
         self.arguments.split(' ').any(|word| word == "-f" || word == "--")
+    }
+
+    fn program(&self) -> Option<&str> {
+        self.arguments.split(' ').next()?.rsplit('/').next()
+    }
+
+    fn values_of(&self, flag: &str) -> Vec<&str> {
+        let words = self.arguments.split(' ');
+        words.clone().zip(words.skip(1)).filter(|(word, _)| *word == flag).map(|(_, value)| value).collect()
+    }
+
+    /// The processes that it was started to take over from.
+    fn told_to_finish(&self) -> impl Iterator<Item = u32> {
+        let pids = self.arguments.split(' ').skip_while(|word| *word != "-sf").skip(1);
+        pids.map_while(|pid| pid.parse().ok()).filter(|_| self.could_be_haproxy())
+    }
+
+    /// Whether it serves the same config. Instances that share one through variables have their own pid files or master sockets.
+    fn competes_with(&self, other: &Self) -> bool {
+        let configs = self.values_of("-f");
+        let is_apart = |flag| {
+            let (ours, theirs) = (self.values_of(flag), other.values_of(flag));
+            !ours.is_empty() && !theirs.is_empty() && ours != theirs
+        };
+        self.program() == other.program()
+            && configs == other.values_of("-f")
+            && configs.iter().any(|path| path.starts_with('/'))
+            && !self.arguments.split(' ').any(|word| word.starts_with("-c"))
+            && !is_apart("-p")
+            && !is_apart("-S")
     }
 
     /// The arguments without those that a reload adds.
@@ -65,22 +103,22 @@ impl ProcessList {
             let address = word.split(',').next().unwrap_or(word);
             address.ends_with(socket) || (address.starts_with('/') && socket.ends_with(address))
         };
-        self.0.values().filter(|process| process.could_be_haproxy()).any(|process| {
-            let words = process.arguments.split(' ');
-            words.clone().zip(words.skip(1)).any(|(flag, value)| flag == "-S" && names_it(value))
-        })
+        self.0
+            .values()
+            .filter(|process| process.could_be_haproxy())
+            .flat_map(|it| it.values_of("-S"))
+            .any(names_it)
     }
 
     /// Whether a HAProxy has been started to take over from the worker. Before 3.1 that is its master;
     /// a later master has the same arguments after a reload that has failed, and does not count.
     pub fn is_being_replaced(&self, worker: u32, release: (u32, u32)) -> bool {
         let master = self.0.get(&worker).map(|it| it.parent).filter(|_| release >= (3, 1));
-        self.0.iter().filter(|(pid, process)| process.could_be_haproxy() && Some(**pid) != master).any(
-            |(_, process)| {
-                let told_to_finish = process.arguments.split(' ').skip_while(|word| *word != "-sf").skip(1);
-                told_to_finish.map_while(|pid| pid.parse::<u32>().ok()).any(|pid| pid == worker)
-            },
-        )
+        self.0
+            .iter()
+            .filter(|(pid, _)| Some(**pid) != master)
+            .flat_map(|(_, it)| it.told_to_finish())
+            .any(|pid| pid == worker)
     }
 
     pub fn mentions(&self, word: &str) -> bool {
@@ -91,13 +129,13 @@ impl ProcessList {
     /// not listed, as when it runs in a container.
     pub fn relatives(&self, worker: u32) -> Option<(Option<u32>, Vec<u32>)> {
         let current = self.haproxy(worker)?;
-        let program =
-            |process: &Process| process.arguments.split(' ').next()?.rsplit('/').next().map(String::from);
         let master = Some(current.parent)
-            .filter(|pid| self.haproxy(*pid).is_some_and(|it| program(it) == program(current)));
+            .filter(|pid| self.haproxy(*pid).is_some_and(|it| it.program() == current.program()));
         let earlier = |process: &Process| match master {
             Some(master) => {
-                process.parent == master && process.could_be_haproxy() && program(process) == program(current)
+                process.parent == master
+                    && process.could_be_haproxy()
+                    && process.program() == current.program()
             }
             None => process.instance() == current.instance(),
         };
@@ -107,16 +145,15 @@ impl ProcessList {
         ))
     }
 
-    /// The workers of another master that has the same config. They may share the worker's ports, and no socket tells of them.
-    pub fn strays(&self, worker: u32) -> usize {
-        let (Some(current), Some((Some(master), _))) = (self.haproxy(worker), self.relatives(worker)) else {
-            return 0;
+    /// The pids of other HAProxies that have the worker's config. They may share its ports, and no socket tells of them.
+    pub fn strays(&self, worker: u32) -> Vec<u32> {
+        let (Some(current), Some((master, old))) = (self.haproxy(worker), self.relatives(worker)) else {
+            return Vec::new();
         };
-        let same = |it: &Process| it.could_be_haproxy() && it.instance() == current.instance();
-        let is_stray = |it: &&Process| {
-            same(it) && ![master, worker].contains(&it.parent) && self.0.get(&it.parent).is_some_and(same)
-        };
-        self.0.values().filter(is_stray).count()
+        let finishing = self.0.values().flat_map(Process::told_to_finish);
+        let known = BTreeSet::from_iter(finishing.chain(master).chain(old).chain([worker]));
+        let others = self.0.iter().filter(|(pid, it)| !known.contains(pid) && !known.contains(&it.parent));
+        others.filter(|(_, it)| it.competes_with(current)).map(|(pid, _)| *pid).collect()
     }
 }
 
@@ -136,8 +173,37 @@ mod tests {
         let expected = [Some((Some(10), vec![11])), Some((None, vec![20])), Some((None, vec![])), None, None];
         assert_eq!([12, 21, 30, 8, 13].map(|worker| list.relatives(worker)), expected);
         assert!(ProcessList::parse("ps: bad option\n").is_err());
-        let twice = "7 1 S haproxy -W -f a.cfg\n8 7 S haproxy -W -f a.cfg\n17 1 S haproxy -W -f a.cfg\n18 17 S haproxy -W -f a.cfg\n";
-        assert_eq!((list.strays(12), ProcessList::parse(twice).unwrap().strays(18)), (0, 1));
+        assert_eq!([12, 21].map(|worker| list.strays(worker).len()), [0, 0]);
+    }
+
+    #[test]
+    fn a_second_haproxy_is_one_with_the_same_config_that_has_not_been_told_to_finish() {
+        let ours = "7 1 S /sbin/haproxy -Ws -f /a.cfg -p /a.pid
+8 7 S /sbin/haproxy -Ws -f /a.cfg -p /a.pid
+";
+        for (others, strays) in [
+            (
+                "17 1 S haproxy -Ws -f /a.cfg -p /a.pid
+18 17 S haproxy -Ws -f /a.cfg -p /a.pid",
+                &[17, 18][..],
+            ),
+            ("17 1 S haproxy -D -f /a.cfg", &[17]),
+            (
+                "17 1 S haproxy -c -f /a.cfg
+18 1 S tail -f /a.cfg
+19 1 S haproxy -f /b.cfg",
+                &[],
+            ),
+            ("17 1 S haproxy -Ws -f /a.cfg -p /b.pid", &[]),
+            (
+                "5 1 S haproxy -W -f /a.cfg
+6 5 S haproxy -W -f /a.cfg
+9 7 S haproxy -W -f /a.cfg -sf 5",
+                &[],
+            ),
+        ] {
+            assert_eq!(ProcessList::parse(&format!("{ours}{others}")).unwrap().strays(8), strays, "{others}");
+        }
     }
 
     #[test]

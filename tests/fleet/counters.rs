@@ -175,7 +175,26 @@ fn a_drain_that_a_stick_table_undoes_for_every_client_is_not_done() {
     );
     let client = Client::start(&rig.nodes[0], "");
     rig.run("drain a --change C --yes").exits(4).says("keeps every client on web/a");
+    rig.run("verify C").exits(4).says("keeps every client on web/a");
     assert_eq!(client.answers(), only([Origin::B]));
     rig.ok("maint a --change C --yes");
     assert_eq!(landings(&rig.nodes[0], ""), only([Origin::C]));
+}
+
+#[test]
+fn a_second_haproxy_with_the_same_config_keeps_every_verdict_from_done() {
+    let rig = Rig::with(1, PAIR);
+    let node = &rig.nodes[0];
+    sh(&node.folder, "mv haproxy.pid stray.pid");
+    node.start().unwrap();
+    for line in ["maint a --change C --yes", "verify C --holding", "verify --no-traffic a", "doctor"] {
+        rig.run(line).exits(4).says("a second HAProxy runs");
+    }
+    assert!(landings(node, "").contains(&Some(Origin::B)));
+    sh(
+        &node.folder,
+        "kill $(cat stray.pid); while ps -o stat= -p $(cat stray.pid) | grep -qv Z; do sleep 0.01; done",
+    );
+    rig.ok("resume C --yes");
+    assert_eq!(landings(node, ""), only([Origin::C]));
 }

@@ -58,6 +58,8 @@ pub enum Problem {
         "it is one of {0} processes (nbproc), each with states of its own; list a socket of each as a node, and select them all"
     )]
     OneOfSeveral(u32),
+    #[error("a second HAProxy runs with the same config, and may take requests (pid {})", text::some_of(.0, 3))]
+    Strays(Vec<u32>),
     #[error("the roll is not over")]
     Rolling,
     #[error("{0} never got the command: its server's name changed during the roll")]

@@ -60,9 +60,7 @@ impl NodeReconciler {
             match self.remote.ask_master().await {
                 Ok(None) => return std::future::pending().await,
                 Ok(Some((now, hangs_up))) => {
-                    if before.is_some_and(|before| {
-                        before.master == now.master && before.reloads < now.reloads && now.failed
-                    }) {
+                    if before.is_some_and(|before| now.has_failed_since(&before)) {
                         self.session.ledger.record(Event::ReloadFailed { node: self.name().clone() });
                     }
                     before = Some(now.clone());

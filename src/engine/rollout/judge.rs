@@ -239,7 +239,7 @@ async fn reached(
     } else {
         OldWorkers::Unknowable
     };
-    let stuck = counters::stuck_on(remote, kept, &current).await;
+    let around = counters::ways_around(remote, kept, &current).await;
     let (seen, found) = counters::reached(
         remote,
         kept,
@@ -248,7 +248,7 @@ async fn reached(
         counters::LONGEST_RELOAD,
     )
     .await;
-    (seen, [stuck, found].concat())
+    (seen, [around, found].concat())
 }
 
 /// A node that reloads while the others come to rest may have to return rows again, and is waited for too.

@@ -69,9 +69,7 @@ impl Before {
         loop {
             counters::look_at_rest(remote, false).await.0.snapshot().filter(|now| now.worker == worker)?;
             let masters = self.master.as_ref().zip(master(remote).await);
-            if masters.is_some_and(|(before, now)| {
-                before.master == now.master && before.reloads < now.reloads && now.failed
-            }) {
+            if masters.is_some_and(|(before, now)| now.has_failed_since(before)) {
                 return Some("the reload has failed, and the old worker serves on");
             }
             self.config_written
