@@ -9,9 +9,13 @@ pub mod retry;
 mod state_file;
 mod worker;
 
+use tokio::time::Instant;
+
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
+use crate::latest::Latest;
 use crate::model::{Config, Worker};
+use crate::transport::deploy::Printed;
 use crate::{
     events::EventSink,
     journal::Permit,
@@ -24,6 +28,9 @@ pub use fleet::Fleet;
 pub use state_file::PinError;
 pub use worker::{Applied, WorkerConnection};
 
+/// So that a roll does not list the processes for every batch.
+const STRAYS_KEPT: Duration = Duration::from_secs(10);
+
 pub struct RemoteNode {
     pub node: Node,
     pub transport: Arc<dyn NodeTransport>,
@@ -33,6 +40,8 @@ pub struct RemoteNode {
     state_files: tokio::sync::Mutex<BTreeMap<String, state_file::StateFile>>,
     /// As it was when that worker was first asked about.
     config: tokio::sync::Mutex<Option<(Worker, Option<Arc<Config>>)>>,
+    /// The last look for a second HAProxy beside that worker.
+    strays: Latest<Option<(Instant, u32, Vec<u32>)>>,
 }
 
 /// A write that did not get its answer.
@@ -68,7 +77,15 @@ impl RemoteNode {
         timeout: Duration,
     ) -> Self {
         let worker = WorkerConnection::new(node.clone(), transport.clone(), sink, timeout);
-        Self { node, transport, timeout, worker, state_files: Default::default(), config: Default::default() }
+        Self {
+            node,
+            transport,
+            timeout,
+            worker,
+            state_files: Default::default(),
+            config: Default::default(),
+            strays: Latest::default(),
+        }
     }
 
     /// A read with brief retries, as a result for people.
@@ -76,10 +93,19 @@ impl RemoteNode {
         observation(&retry::briefly(self.timeout, || self.worker.read()).await)
     }
 
-    /// Runs a command to its end. One that was cut off is an error that may pass.
     async fn run(&self, command: &NodeCommand, limit: Duration) -> Result<Output, NodeError> {
+        self.run_aloud(command, limit, None).await
+    }
+
+    /// Runs a command to its end. One that was cut off is an error that may pass.
+    async fn run_aloud(
+        &self,
+        command: &NodeCommand,
+        limit: Duration,
+        printed: Option<Printed<'_>>,
+    ) -> Result<Output, NodeError> {
         tracing::trace!("{}: $ {command}", self.node.name);
-        let output = self.transport.run(command, limit).await?;
+        let output = self.transport.run_aloud(command, limit, printed).await?;
         tracing::debug!("{}: {command}: exit status {:?}", self.node.name, output.status());
         match output.status() {
             None => Err(NodeError::CutOff),
@@ -94,7 +120,19 @@ impl RemoteNode {
     pub async fn processes(&self) -> Result<ProcessList, NodeError> {
         let listed = self.run(&NodeCommand::ListProcesses, self.timeout * 2).await?.success();
         let listed = listed.map_err(|error| NodeError::NoProcessList(error.to_string()))?;
-        ProcessList::parse(&listed).map_err(|error| NodeError::NoProcessList(error.0))
+        let list = ProcessList::parse(&listed).map_err(|error| NodeError::NoProcessList(error.0))?;
+        self.strays
+            .set(self.worker.last().map(|it| (Instant::now(), it.worker.pid, list.strays(it.worker.pid))));
+        Ok(list)
+    }
+
+    /// The pids of a second HAProxy with the worker's config, as far as `ps` tells.
+    pub async fn strays(&self, worker: Worker) -> Vec<u32> {
+        match self.strays.get() {
+            Some((at, beside, found)) if beside == worker.pid && at.elapsed() < STRAYS_KEPT => found,
+            _ if !self.node.has_shell() => Vec::new(),
+            _ => self.processes().await.map(|list| list.strays(worker.pid)).unwrap_or_default(),
+        }
     }
 
     /// What the worker's config files say. `None` where the login user cannot find or read them.
@@ -132,10 +170,11 @@ impl RemoteNode {
         script: String,
         variables: Vec<(&'static str, String)>,
         limit: Duration,
+        printed: Option<Printed<'_>>,
     ) -> Result<Output, WriteError> {
         let by = RunTag::new(permit.holder(), &self.node.name);
         let variables = variables.into_iter().map(|(name, value)| (name.into(), value)).collect();
-        let ran = self.run(&NodeCommand::Hook { hook, script, variables, by }, limit).await;
+        let ran = self.run_aloud(&NodeCommand::Hook { hook, script, variables, by }, limit, printed).await;
         ran.map_err(|error| WriteError { error, may_land: MayLand::AsCommand })
     }
 }

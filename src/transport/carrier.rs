@@ -10,6 +10,7 @@ use std::{
 use async_trait::async_trait;
 use tokio::sync::Semaphore;
 
+use super::deploy::Printed;
 use super::{
     Network, NodeCommand, NodeTransport, Output, Pipe, Route, Settings, TransportError,
     asking::Launcher,
@@ -66,7 +67,8 @@ impl Network for Transports {
     ) -> Result<Output, TransportError> {
         let mut command = process::shell(line);
         command.envs(environment.iter().cloned());
-        process::finish(process::spawn(command, false, Terminal::Detached)?, Start::AtOnce, b"", limit).await
+        process::finish(process::spawn(command, false, Terminal::Detached)?, Start::AtOnce, b"", limit, None)
+            .await
     }
 
     fn signatures(&self) -> usize {
@@ -120,12 +122,20 @@ impl NodeTransport for Carried {
         self.reach(socket, Some(limit)).await
     }
 
-    async fn run(&self, command: &NodeCommand, limit: Duration) -> Result<Output, TransportError> {
+    async fn run_aloud(
+        &self,
+        command: &NodeCommand,
+        limit: Duration,
+        mut printed: Option<Printed<'_>>,
+    ) -> Result<Output, TransportError> {
         let script = command.script(self.sudo);
         let is_exec = matches!(self.carrier, Carrier::Exec(_));
         let pipe = self.spawn(&if is_exec { exec::with_end_mark(&script.line) } else { script.line }).await?;
         let start = if script.awaits_go { Start::OnceRunning(self.timeout * 2) } else { Start::AtOnce };
-        let output = process::finish(pipe, start, script.input.as_bytes(), limit).await?;
+        let mut unmarked =
+            printed.as_mut().map(|printed| move |bytes: &[u8]| printed(exec::before_end_mark(bytes)));
+        let printed = unmarked.as_mut().map(|it| it as Printed);
+        let output = process::finish(pipe, start, script.input.as_bytes(), limit, printed).await?;
         Ok(if is_exec { exec::by_end_mark(output) } else { output })
     }
 }

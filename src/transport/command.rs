@@ -132,13 +132,15 @@ impl NodeCommand {
 /// The status with which `timeout` says that it has ended the command.
 pub const TIMED_OUT: i32 = 124;
 
-/// The output waits in a file that has no name, so that neither its size, nor a daemon that keeps it open, nor a lost connection
-/// touches the command. Where there is a `timeout` that can, it ends the command after `HAFLEET_RUN_TIMEOUT` seconds.
+/// The output goes through a file that has no name, so that neither its size, nor a daemon that keeps it open, nor a lost
+/// connection touches the command. Each second 64 KB of it are passed on, and at the end the last 64 KB of the rest. Where
+/// there is a `timeout` that can, it ends the command after `HAFLEET_RUN_TIMEOUT` seconds.
 fn as_a_deploy(run: &str) -> String {
     format!(
         "t=$(mktemp) || exit; exec 7>\"$t\" 8<\"$t\"; rm -f \"$t\"; limit=; \
          if timeout -k 1 9 true 2>/dev/null; then limit=\"timeout -k {} $HAFLEET_RUN_TIMEOUT\"; fi; \
-         $limit {run} >&7 2>&1 7>&- 8<&-; s=$?; tail -c 65536 <&8; (exit $s)",
+         (trap 'kill $z; exit' TERM; while kill -0 $$; do sleep 1 >/dev/null & z=$!; wait $z; dd bs=65536 count=1 <&8; done) 2>/dev/null & f=$!; \
+         $limit {run} >&7 2>&1 7>&- 8<&-; s=$?; kill $f; wait $f 2>/dev/null; cat <&8 | tail -c 65536; (exit $s)",
         super::deploy::GRACE.as_secs()
     )
 }

@@ -60,6 +60,10 @@ pub fn with_end_mark(script: &str) -> String {
     format!("sh -c {}; s=$?; printf '{}%s\\n' $s; exit $s", quote(script), END_MARK.replace('\n', r"\n"))
 }
 
+pub fn before_end_mark(printed: &[u8]) -> &[u8] {
+    &printed[..memchr::memmem::find(printed, END_MARK.as_bytes()).unwrap_or(printed.len())]
+}
+
 /// What a script [`with_end_mark`] did. It has no status if its mark did not arrive whole.
 pub fn by_end_mark(Output { stdout, failure }: Output) -> Output {
     let marked = stdout
@@ -83,7 +87,7 @@ mod tests {
         let limit = Duration::from_secs(60);
         let client = Client { argv, starts: Arc::new(Semaphore::new(1)), start_limit: limit };
         let pipe = client.start(&with_end_mark(script)).await?;
-        process::finish(pipe, Start::AtOnce, b"input", limit).await.map(by_end_mark)
+        process::finish(pipe, Start::AtOnce, b"input", limit, None).await.map(by_end_mark)
     }
 
     #[tokio::test]

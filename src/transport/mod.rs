@@ -59,7 +59,17 @@ pub trait NodeTransport: Send + Sync {
         true
     }
     /// An error, or an output with no status, leaves open whether the command ran.
-    async fn run(&self, command: &NodeCommand, limit: Duration) -> Result<Output, TransportError>;
+    /// What it prints goes to `printed` as it comes, if that is given, and the output then has only the end.
+    async fn run_aloud(
+        &self,
+        command: &NodeCommand,
+        limit: Duration,
+        printed: Option<deploy::Printed<'_>>,
+    ) -> Result<Output, TransportError>;
+
+    async fn run(&self, command: &NodeCommand, limit: Duration) -> Result<Output, TransportError> {
+        self.run_aloud(command, limit, None).await
+    }
 }
 
 /// Everything that one process can reach.

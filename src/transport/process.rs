@@ -12,6 +12,7 @@ use tokio::{
 };
 use tokio_util::io::StreamReader;
 
+use super::deploy::Printed;
 use super::{Pipe, TransportError, relay, within};
 use crate::{haproxy::Reader, model::text};
 
@@ -255,7 +256,7 @@ pub fn shell(line: &str) -> Command {
 /// Runs a program on this machine, out of Ctrl-C's reach. It is ended with its children if it
 /// takes too long, or is given up.
 pub async fn run_program(command: Command, input: &[u8], limit: Duration) -> Result<Output, TransportError> {
-    finish(spawn(command, false, Terminal::Detached)?, Start::AtOnce, input, limit).await
+    finish(spawn(command, false, Terminal::Detached)?, Start::AtOnce, input, limit, None).await
 }
 
 /// A command that has ended.
@@ -289,11 +290,13 @@ pub enum Start {
     OnceRunning(Duration),
 }
 
+/// What it prints goes to `printed` as it comes, if that is given, and then only the end is kept.
 pub async fn finish(
     pipe: Pipe,
     start: Start,
     input: &[u8],
     limit: Duration,
+    mut printed: Option<Printed<'_>>,
 ) -> Result<Output, TransportError> {
     let Pipe { mut reader, mut writer } = pipe;
     if let Start::OnceRunning(limit) = start
@@ -308,9 +311,19 @@ pub async fn finish(
         drop(writer);
         std::future::pending().await
     };
-    let (mut stdout, mut reader) = (Vec::new(), reader.take(LARGEST_OUTPUT));
+    let mut stdout = Vec::new();
     let read = async {
-        tokio::select! { read = reader.read_to_end(&mut stdout) => read, never = feed => never }
+        let Some(printed) = &mut printed else {
+            return reader.take(LARGEST_OUTPUT).read_to_end(&mut stdout).await;
+        };
+        while let length @ 1.. = reader.read_buf(&mut stdout).await? {
+            printed(&stdout[stdout.len() - length..]);
+            stdout.drain(..stdout.len().saturating_sub(MOST_KEPT));
+        }
+        Ok(0)
+    };
+    let read = async {
+        tokio::select! { read = read => read, never = feed => never }
     };
     let failure = match within(limit, "the command", read).await? {
         Ok(length) if length as u64 == LARGEST_OUTPUT => {

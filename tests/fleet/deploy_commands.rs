@@ -46,3 +46,23 @@ fn one_that_times_out_can_clean_up_and_an_empty_one_is_refused() {
     }
     until("both have cleaned up", || rig.logged().len() == 2);
 }
+
+#[test]
+fn a_nodes_output_is_shown_while_its_command_runs_with_and_without_a_pool() {
+    let rig = Rig::new(Shape { nodes: 1, ssh: true, backends: Some(PAIR.into()), ..Shape::default() });
+    let go = rig.folder.join("go");
+    let run = format!(
+        "echo $((6 * 7)); until [ -e {0} ]; do sleep 0.02; done; rm {0}; echo $((7 * 7))",
+        go.display()
+    );
+    let roll = || {
+        let roll = rig.spawn(&format!("roll-nodes --in-rotation --run '{run}' --yes"));
+        roll.wait_for(" | 42");
+        rig.go();
+        assert_eq!(roll.finish().exits(0).says(" | 49").all.matches(" | 42").count(), 1);
+    };
+    roll();
+    let pool = rig.spawn("pool --for 1h");
+    pool.wait_for("Later commands borrow them");
+    roll();
+}

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::NodeReconciler;
+use crate::transport::deploy::Printed;
 use crate::{
     decide::goal::Obstacle,
     engine::Failure,
@@ -28,6 +29,7 @@ impl NodeReconciler {
         batch: usize,
         limit: Duration,
         started: Event,
+        printed: Printed<'_>,
     ) -> Result<Result<Output, NodeError>, Failure> {
         self.await_earlier_commands().await?;
         self.session.ledger.record(started);
@@ -42,7 +44,14 @@ impl NodeReconciler {
         .concat();
         Ok(self
             .remote
-            .run_hook(&permit, Hook::Run, script.into(), variables, limit + GRACE + self.remote.timeout)
+            .run_hook(
+                &permit,
+                Hook::Run,
+                script.into(),
+                variables,
+                limit + GRACE + self.remote.timeout,
+                Some(printed),
+            )
             .await
             .map_err(|failed| self.given_up(failed)))
     }
@@ -75,6 +84,7 @@ impl NodeReconciler {
                 format!("{prefix}{script}"),
                 variables.clone(),
                 inventory.hooks.timeout.0,
+                None,
             );
             let failed = match ran.await {
                 Ok(output) => {

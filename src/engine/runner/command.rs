@@ -192,10 +192,16 @@ async fn on_node(
     reconciler.working("running the command");
     let deadline = tokio::time::Instant::now() + batch.timeout.0;
     let started = Event::RunStarted { target: target.clone(), boot: boot.clone(), mark: None };
-    let run = reconciler.run_once(&batch.command, batch.number, batch.timeout.0, started);
+    let run = async {
+        let mut output = Output::new(&reconciler.session.cx.sink, target);
+        reconciler
+            .run_once(&batch.command, batch.number, batch.timeout.0, started, &mut |bytes| {
+                output.print(bytes)
+            })
+            .await
+    };
     let ended = |ran: Result<transport::Output, NodeError>| match ran {
         Ok(ran) => {
-            Output::new(&reconciler.session.cx.sink, target).print(ran.stdout.as_bytes());
             let end = match ran.status() {
                 Some(TIMED_OUT) if tokio::time::Instant::now() >= deadline => DeployEnd::TimedOut,
                 status => status.map_or(DeployEnd::Killed, DeployEnd::Exited),

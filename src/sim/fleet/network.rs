@@ -127,7 +127,12 @@ impl NodeTransport for SimTransport {
         Ok((pipe.ok_or_else(|| TransportError::NotListening(socket.to_string()))?, Route::Forwarded))
     }
 
-    async fn run(&self, command: &NodeCommand, limit: Duration) -> Result<Output, TransportError> {
+    async fn run_aloud(
+        &self,
+        command: &NodeCommand,
+        limit: Duration,
+        _: Option<Printed<'_>>,
+    ) -> Result<Output, TransportError> {
         self.over_wire(|wire| shell::run(wire, &self.network, command, limit)).await
     }
 }

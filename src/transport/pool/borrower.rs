@@ -17,7 +17,7 @@ use super::{
     PoolSocket,
     wire::{Declined, PROTOCOL, Reply, Request, Wire},
 };
-use crate::transport::deploy::{DeployEnd, Printed};
+use crate::transport::deploy::Printed;
 use crate::{
     latest::lock,
     model::{Node, Socket, Touch, Via},
@@ -72,23 +72,13 @@ impl Network for Borrower {
         self.own.run_here(line, environment, limit).await
     }
 
-    async fn deploy_here(
-        &self,
-        line: &str,
-        environment: &[(&str, String)],
-        limit: Duration,
-        printed: Printed<'_>,
-    ) -> std::io::Result<DeployEnd> {
-        self.own.deploy_here(line, environment, limit, printed).await
-    }
-
     fn signatures(&self) -> usize {
         self.own.signatures()
     }
 }
 
 impl PoolClient {
-    async fn ask(&self, wire: &mut Wire, request: &Request) -> Option<Reply> {
+    async fn ask(&self, wire: &mut Wire, request: &Request, printed: Option<Printed<'_>>) -> Option<Reply> {
         let waited = AtomicBool::new(false);
         let show = |touch: Option<Touch>| {
             waited.fetch_or(touch.is_some(), Relaxed);
@@ -96,7 +86,7 @@ impl PoolClient {
                 self.operator.touch(touch);
             }
         };
-        let reply = wire.ask(request, self.timeout, &show).await;
+        let reply = wire.ask(request, self.timeout, &show, printed).await;
         if waited.load(Relaxed) {
             show(None);
         }
@@ -140,7 +130,8 @@ impl Borrowed {
             Ok(None) | Err(_) => return self.give_up(Declined::Gone),
         };
         let (node, ssh_config) = (self.node.clone().into(), self.pool.ssh_config.clone());
-        match self.pool.ask(&mut wire, &Request::Borrow { protocol: PROTOCOL, node, ssh_config }).await {
+        match self.pool.ask(&mut wire, &Request::Borrow { protocol: PROTOCOL, node, ssh_config }, None).await
+        {
             Some(Reply::Lent) => self.was_lent.store(true, Relaxed),
             Some(Reply::Declined(why)) => return self.give_up(why),
             _ => return self.give_up(Declined::Gone),
@@ -167,7 +158,7 @@ impl Borrowed {
     ) -> Option<Result<(Pipe, Route), TransportError>> {
         let mut wire = self.borrow().await?;
         let request = Request::Open { socket: socket.clone(), known: self.route(socket), idle_limit };
-        match self.pool.ask(&mut wire, &request).await {
+        match self.pool.ask(&mut wire, &request, None).await {
             Some(Reply::Opened(route)) => Some(Ok((wire.into_stream(), route))),
             Some(Reply::NotListening) => Some(Err(TransportError::NotListening(socket.to_string()))),
             // Its connection may have died unnoticed, while this machine slept.
@@ -212,19 +203,24 @@ impl NodeTransport for Borrowed {
         if self.is_on_its_own() { self.own.route(socket) } else { lock(&self.routes).get(socket).copied() }
     }
 
-    async fn run(&self, command: &NodeCommand, limit: Duration) -> Result<Output, TransportError> {
+    async fn run_aloud(
+        &self,
+        command: &NodeCommand,
+        limit: Duration,
+        printed: Option<Printed<'_>>,
+    ) -> Result<Output, TransportError> {
         let Some(mut wire) = self.borrow().await else {
-            return self.by_itself(self.own.run(command, limit)).await;
+            return self.by_itself(self.own.run_aloud(command, limit, printed)).await;
         };
-        let (why, stderr) =
-            match self.pool.ask(&mut wire, &Request::Run { command: command.clone(), limit }).await {
-                Some(Reply::Ran(output)) => return Ok(output),
-                Some(Reply::TimedOut { what, after }) => {
-                    return Err(TransportError::TimedOut { what, after });
-                }
-                Some(Reply::Failed(cause)) => (Declined::NoLogin, cause),
-                _ => (Declined::Gone, String::new()),
-            };
+        let request = Request::Run { command: command.clone(), limit, aloud: printed.is_some() };
+        let (why, stderr) = match self.pool.ask(&mut wire, &request, printed).await {
+            Some(Reply::Ran(output)) => return Ok(output),
+            Some(Reply::TimedOut { what, after }) => {
+                return Err(TransportError::TimedOut { what, after });
+            }
+            Some(Reply::Failed(cause)) => (Declined::NoLogin, cause),
+            _ => (Declined::Gone, String::new()),
+        };
         // It may have run, so only the engine can decide to run it again.
         self.give_up::<()>(why);
         Ok(Output { stdout: String::new(), failure: Some(Exit { status: None, stderr }) })

@@ -178,8 +178,12 @@ impl Lender {
             Request::Open { socket, known, idle_limit } => {
                 self.unless_closed(self.open(node, &*transport, socket, known, idle_limit, wire)).await
             }
-            Request::Run { command, limit } => {
-                let ran = self.work(&mut wire, transport.run(&command, limit)).await?;
+            Request::Run { command, limit, aloud } => {
+                let unsent = Mutex::new(Vec::new());
+                let mut keep = |bytes: &[u8]| lock(&unsent).extend(bytes);
+                let run = transport.run_aloud(&command, limit, aloud.then_some(&mut keep));
+                let ran = self.work_aloud(&mut wire, &unsent, run).await?;
+                wire.outgoing.send_printed(&unsent).await?;
                 wire.outgoing.send(&ran.map_or_else(failure, Reply::Ran)).await
             }
             Request::Describe | Request::Stop | Request::Borrow { .. } => Ok(()),
@@ -212,15 +216,25 @@ impl Lender {
         wire.carry(far, || lock(&self.relayed).extend(hint.take())).await
     }
 
+    async fn work<T>(&self, wire: &mut Wire, work: impl Future<Output = T>) -> io::Result<T> {
+        self.work_aloud(wire, &Mutex::default(), work).await
+    }
+
     /// Does `work` for as long as the borrower waits for it. That is looked at first, so that a pool
     /// that was frozen starts nothing that has been given up meanwhile.
-    async fn work<T>(&self, wire: &mut Wire, work: impl Future<Output = T>) -> io::Result<T> {
+    async fn work_aloud<T>(
+        &self,
+        wire: &mut Wire,
+        printed: &Mutex<Vec<u8>>,
+        work: impl Future<Output = T>,
+    ) -> io::Result<T> {
         let Wire { incoming, outgoing } = wire;
         let heartbeat = async {
             loop {
                 tokio::time::sleep(HEARTBEAT).await;
                 let touch = *lock(&self.operator.touch);
                 outgoing.send(&Reply::Working(touch)).await?;
+                outgoing.send_printed(printed).await?;
             }
         };
         tokio::select! {

@@ -68,7 +68,7 @@ async fn ask(
 ) -> Result<Option<Terms>, NoAnswer> {
     let asked = async {
         let Some(pipe) = socket.connect().await? else { return Ok(None) };
-        match Wire::new(pipe).ask(&request, timeout, |_| {}).await? {
+        match Wire::new(pipe).ask(&request, timeout, |_| {}, None).await? {
             Reply::Terms(terms) => Ok(Some(terms)),
             _ => Err(io::ErrorKind::InvalidData.into()),
         }

@@ -3,6 +3,7 @@
 //! Frames have a length and hold JSON. Once a socket is `Opened`, the command sends plain bytes, and
 //! the pool sends frames of data, then an empty one, then how the stream ended.
 
+use std::sync::Mutex;
 use std::{io, path::PathBuf, time::Duration};
 
 use bytes::{Bytes, BytesMut};
@@ -15,6 +16,8 @@ use tokio_util::{
 };
 
 use super::Terms;
+use crate::latest::lock;
+use crate::transport::deploy::Printed;
 use crate::{
     haproxy::{Reader, Writer},
     model::{Node, Period, Socket, Touch},
@@ -22,7 +25,7 @@ use crate::{
 };
 
 /// A pool outlives an upgrade. Raise this when a message, or a script that one stands for, changes.
-pub const PROTOCOL: u32 = 1;
+pub const PROTOCOL: u32 = 2;
 /// How often a pool that is at work says so.
 pub const HEARTBEAT: Duration = Duration::from_millis(500);
 
@@ -45,6 +48,7 @@ pub enum Request {
     Run {
         command: NodeCommand,
         limit: Duration,
+        aloud: bool,
     },
 }
 
@@ -52,6 +56,7 @@ pub enum Request {
 pub enum Reply {
     Terms(Terms),
     Working(Option<Touch>),
+    Printed(Vec<u8>),
     Lent,
     Declined(Declined),
     Opened(Route),
@@ -108,12 +113,14 @@ impl Wire {
         request: &Request,
         timeout: Duration,
         touch: impl Fn(Option<Touch>),
+        mut printed: Option<Printed<'_>>,
     ) -> io::Result<Reply> {
         let silence = timeout.max(HEARTBEAT * 4);
         tokio::time::timeout(silence, self.outgoing.send(request)).await??;
         loop {
             match tokio::time::timeout(silence, self.incoming.receive()).await?? {
                 Reply::Working(awaited) => touch(awaited),
+                Reply::Printed(bytes) => printed.iter_mut().for_each(|printed| printed(&bytes)),
                 reply => return Ok(reply),
             }
         }
@@ -186,6 +193,11 @@ impl Incoming {
 }
 
 impl Outgoing {
+    pub async fn send_printed(&mut self, unsent: &Mutex<Vec<u8>>) -> io::Result<()> {
+        let bytes = std::mem::take(&mut *lock(unsent));
+        if bytes.is_empty() { Ok(()) } else { self.send(&Reply::Printed(bytes)).await }
+    }
+
     pub async fn send(&mut self, message: &(impl Serialize + Sync)) -> io::Result<()> {
         self.0.send(Bytes::from(serde_json::to_vec(message)?)).await
     }
