@@ -4,6 +4,7 @@ use std::{collections::BTreeSet, time::Duration};
 
 use tokio::time::Instant;
 
+use super::reloads::LONGEST_RELOAD;
 use super::{NodeReconciler, doubt::given_up, state::ReconcileState};
 use crate::{decide::pins, model::Snapshot};
 use crate::{
@@ -82,7 +83,13 @@ impl NodeReconciler {
         pins: &Pins,
         leaked: bool,
     ) -> Result<(), Failure> {
-        let had_pins = state.pinned.take().is_none_or(|it| !it.pins.held.is_empty() && it.failure.is_none());
+        // A reload that was under way when a run wrote them has read the file before that.
+        let came_too_late =
+            |it: &Pinned| self.session.is_rollout() && it.at.elapsed() < snapshot.uptime + LONGEST_RELOAD;
+        let had_pins = state
+            .pinned
+            .take()
+            .is_none_or(|it| !it.pins.held.is_empty() && it.failure.is_none() && !came_too_late(&it));
         let Some(file) =
             self.node().state_file.as_ref().filter(|_| leaked && had_pins && !pins.held.is_empty())
         else {
