@@ -19,6 +19,7 @@ use guards::{Finding, Findings};
 use serde::Serialize;
 
 use crate::model::Config;
+use crate::model::ServerName;
 use crate::{
     change::{
         Change,
@@ -181,8 +182,19 @@ impl Plan {
             for traffic::Shift { backend, before, after, .. } in
                 traffic::shifts(proposal.snapshot, &proposal.overlay())
             {
-                let all_backups =
-                    inputs.configs.get(*node).and_then(|it| it.backend(backend)).map(|it| it.all_backups);
+                let config = inputs.configs.get(*node).and_then(|it| it.backend(backend));
+                // The clients stay where they are for as long as that server takes them.
+                let keeps_its_clients = |(server, _): &(ServerName, f64)| {
+                    let id = RowId { backend: backend.clone(), server: server.clone() };
+                    proposal.states().all(|it| it.row != id || it.to.admin() != Admin::Maint)
+                };
+                if config.is_some_and(|it| it.all_stick)
+                    && !before.shares.is_empty()
+                    && before.shares.iter().all(keeps_its_clients)
+                {
+                    continue;
+                }
+                let all_backups = config.map(|it| it.all_backups);
                 let uncertain = all_backups.is_none() && after.backups && after.shares.len() > 1;
                 let (before, after) = (before.shown(all_backups), after.shown(all_backups));
                 if before != after {
