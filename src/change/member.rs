@@ -188,7 +188,12 @@ impl Member {
                     stopping_again: false,
                 });
             }
-            (Milestone::Leaving { .. }, Some(outage)) => outage.state = OutageState::Leaving,
+            (Milestone::Leaving { by_hook, frontends, .. }, Some(outage)) => {
+                if !outage.has_left() {
+                    (outage.by_hook, outage.frontends) = (*by_hook, frontends.clone());
+                }
+                outage.state = OutageState::Leaving;
+            }
             (Milestone::Stopping { pids, worker, runtime }, Some(outage)) => {
                 outage.stopping_again = outage.state == OutageState::Stopped;
                 let read_from =

@@ -92,7 +92,9 @@ impl Goal for Stopped {
         let outage = facts.member.outage.as_ref();
         match self.phase {
             // Taking a node out again leaves it recorded as stopped, so that a watcher keeps trying.
-            Phase::Departing if outage.is_some_and(|outage| !outage.is_ending()) => {
+            Phase::Departing
+                if outage.is_some_and(|it| !it.is_ending() && (it.has_left() || self.in_rotation)) =>
+            {
                 self.go_to(Phase::Leaving, facts)
             }
             Phase::Departing => {
