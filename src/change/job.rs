@@ -83,6 +83,12 @@ impl Change {
         self.job_of(JobKind::Roll)
     }
 
+    /// Whether a roll has a batch in hand for which no command has begun.
+    pub fn has_an_untouched_batch(&self) -> bool {
+        let batch = self.roll().filter(|it| !it.job.undoes).and_then(|job| Some((job, job.batch()?)));
+        batch.is_some_and(|(job, batch)| batch.targets.iter().all(|target| job.run_of(target).is_none()))
+    }
+
     /// Until it has come all the way back.
     pub fn is_drill(&self) -> bool {
         self.job_of(JobKind::Drill).is_some()

@@ -24,6 +24,8 @@ pub struct ChangeSession {
     pub check_timeout: Latest<Duration>,
     /// The guards that the move in hand overrides.
     pub allowed: Latest<BTreeSet<Guard>>,
+    /// The nodes that were in use when the latest wave was about to leave the rotation.
+    pub in_use: Latest<BTreeSet<NodeName>>,
     /// Ends the waits of everything in the session. One that has to go on after that gets a new one.
     pub halt: Latest<CancellationToken>,
 }
@@ -49,6 +51,7 @@ impl ChangeSession {
             ledger,
             only: Latest::default(),
             allowed: Latest::default(),
+            in_use: Latest::default(),
             check_timeout: Latest::new(check_timeout),
             halt: Latest::new(cx.stop.child_token()),
         })

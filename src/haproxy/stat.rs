@@ -51,6 +51,7 @@ fn stat_with(reader: &mut Csv, reply: &str) -> Result<Stat, ProtocolError> {
         (optional("wredis"), ["dreq", "dcon", "dses"].map(optional));
     let [algorithm, last_change, effective, given] = ["algo", "lastchg", "weight", "uweight"].map(optional);
 
+    let bytes = optional("bin").zip(optional("bout"));
     let mut stat = Stat::default();
     let mut statuses = BTreeMap::<String, Arc<str>>::new();
     *reader.get_mut() = Cursor::new(body.into());
@@ -167,6 +168,9 @@ fn stat_with(reader: &mut Csv, reply: &str) -> Result<Stat, ProtocolError> {
                     sessions: sessions()?.saturating_add(counter(qcur)),
                     total_sessions: counter(stot),
                     answers: answers(failed()) + all_errors(redispatched.map_or(0, counter)),
+                    bytes: bytes
+                        .filter(|_| line[responses[4]].is_empty())
+                        .map(|(to, from)| (counter(to), counter(from))),
                     idle_for: line[lastsess].parse().ok().map(Duration::from_secs),
                     rate: counter(rate),
                 };

@@ -169,6 +169,8 @@ pub struct Row {
     /// Since the worker started. The errors are 5xx responses, failed connections, broken responses and requests that
     /// were sent elsewhere after a failure.
     pub answers: Answers,
+    /// In a TCP backend: the bytes that its ended sessions have sent it, and that it has sent them.
+    pub bytes: Option<(u64, u64)>,
     /// Since its last session, and since its state or health last changed. Both count the clock's whole seconds.
     pub idle_for: Option<Duration>,
     pub unchanged_for: Duration,
@@ -203,11 +205,13 @@ impl Row {
         self.ip.filter(|_| !self.bits.unresolved()).map(|ip| SocketAddr::new(ip, self.port))
     }
 
+    /// Whether it is given requests if its checks pass.
+    pub fn would_serve(&self) -> bool {
+        self.weight > 0 && self.bits.effective() == Admin::Ready && !self.bits.unresolved()
+    }
+
     pub fn usable(&self) -> bool {
-        self.weight > 0
-            && self.bits.effective() == Admin::Ready
-            && !self.bits.unresolved()
-            && self.health.takes_traffic()
+        self.would_serve() && self.health.takes_traffic()
     }
 
     pub fn condition(&self) -> RowCondition {

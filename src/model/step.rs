@@ -128,6 +128,10 @@ impl Options {
     /// For a way back, which goes on past every node that fails.
     pub const ANY_FAILURES: usize = u32::MAX as usize;
 
+    pub fn has_gates(&self) -> bool {
+        !self.gates.is_empty() || !self.gate_queries.is_empty()
+    }
+
     pub fn without_gates(&self) -> Self {
         Self { gates: Vec::new(), gate_queries: Vec::new(), ..self.clone() }
     }

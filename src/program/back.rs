@@ -80,7 +80,7 @@ pub fn inverse(change: &Change, stages: &[StagePlan]) -> Option<Instruction> {
     if change.restore_options().is_none() {
         let steps = BTreeSet::from_iter(stages.iter().map(|it| it.stage.step()));
         let is_for_a_command = steps.iter().any(|step| change.step(*step).step.under_command);
-        return (!is_for_a_command)
+        return (!is_for_a_command || change.has_an_untouched_batch())
             .then(|| let_go(Some(Part::Steps(steps)), "a gate failed", at_that_pace(Options::default())));
     }
     let mut undone = BTreeMap::<StepNo, BTreeSet<&NodeName>>::new();

@@ -1,5 +1,8 @@
 //! Rolls that nobody watches: bad releases, undoing, signals and retries.
 
+use std::io::{BufRead, BufReader, Write};
+use std::net::TcpListener;
+
 use crate::support::{clients::*, machines::Machines, *};
 
 const THREE: &str = "backend web\n server a {b}\n server b {c}\n server c {d}\n";
@@ -196,4 +199,55 @@ fn a_release_whose_errors_are_retried_elsewhere_or_that_never_answers_is_bad_too
         String::new()
     });
     rig.run("roll '*' --drain 0 --run true --yes").exits(4).says("has answered none");
+}
+
+#[test]
+fn a_tcp_release_that_closes_its_connections_without_an_answer_is_bad() {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let (rig, address) = (Rig::with(1, PAIR), listener.local_addr().unwrap());
+    let (port, is_bad) = (rig.ports.take().unwrap(), rig.folder.join("bad"));
+    std::thread::spawn(move || {
+        for mut client in listener.incoming().flatten() {
+            BufReader::new(&client).lines().map_while(Result::ok).find(String::is_empty);
+            let _ = client.write_all(if is_bad.exists() { b"" } else { b"HTTP/1.1 200 OK\r\n\r\nan answer" });
+        }
+    });
+    let other = rig.origins.port(Origin::C);
+    let listen = format!(
+        "listen raw\n mode tcp\n bind 127.0.0.1:{port}\n server t {address}\n server u 127.0.0.1:{other}\nbackend web"
+    );
+    reconfigure(&rig.nodes[0], "\nbackend web", &format!("\n{listen}"));
+    let _client = Client::doing(move || response(send(port, "/", "")));
+    rig.ok("roll t --drain 0 --run true --yes").says("gates passed");
+    rig.run("roll t --drain 0 --run 'touch bad' --yes")
+        .exits(4)
+        .says("raw/t closes its connections without an answer");
+    assert!((0..8).all(|_| answered_by(&response(send(port, "/", ""))) == Some(Origin::C)));
+}
+
+#[test]
+fn a_node_to_which_the_clients_never_return_stops_the_roll() {
+    let rig = Rig::new(Shape { nodes: 3, outer: true, backends: Some(PAIR.into()), ..Shape::default() });
+    rig.edit_inventory(|text| format!("{text}[gates]\nmax_wait = '3s'\n"));
+    let traffic = rig.traffic(rig.entrances(), 60);
+    until("there is traffic", || traffic.served() > 30);
+    let run = format!(
+        "echo $HAFLEET_NODE >> log; sed -i \"s/status 200/status 503/\" $HAFLEET_NODE/haproxy.cfg; {RELOAD}"
+    );
+    rig.run(&format!("roll-nodes --interval 0 --run '{run}' --yes"))
+        .exits(4)
+        .says("had a share of the clients");
+    assert_eq!((rig.logged().len(), traffic.stop().1), (1, 0));
+}
+
+#[test]
+fn a_batch_that_the_others_cannot_stand_in_for_returns_before_its_command() {
+    let rig = Rig::with(1, "backend web\n retries 0\n server a {b}\n server b {dead} backup\n");
+    let client = Client::start(&rig.nodes[0], "");
+    let roll = "roll a --change R --drain 0 --gate-timeout 2s --run 'echo ran >> log' --yes";
+    rig.run(roll).exits(4).says("turned back").says("old release:     a").never_says("Still out");
+    assert_eq!((landings(&rig.nodes[0], ""), rig.logged().len()), (only([Origin::B]), 0));
+    drop(client);
+    rig.ok(roll);
+    assert_eq!((landings(&rig.nodes[0], ""), rig.logged().len()), (only([Origin::B]), 1));
 }

@@ -133,9 +133,8 @@ fn unchecked(snapshot: &Snapshot) -> impl Iterator<Item = &RowId> {
                 .is_none_or(|passed| passed && !row.health.takes_traffic() && check.score < check.rise)
         })
     };
-    let would_serve =
-        |row: &Row| row.bits.effective() == Admin::Ready && row.weight > 0 && !row.bits.unresolved();
-    snapshot.rows.iter().filter(move |(_, row)| would_serve(row) && has_no_verdict(row)).map(|(id, _)| id)
+
+    snapshot.rows.iter().filter(move |(_, row)| row.would_serve() && has_no_verdict(row)).map(|(id, _)| id)
 }
 
 fn unfit(outage: &Outage, facts: &Facts) -> Result<Option<Unfit>, Blocked> {

@@ -10,6 +10,7 @@ use std::{
 
 use jiff::Timestamp;
 
+use super::mute::{Exchanges, Mute};
 use super::{
     GateFailure, Kind,
     errors::{self, Rise},
@@ -24,10 +25,10 @@ use crate::{
 
 /// After a failure, a subject is cleared only by this many responses (or as many as failed it). A roll waits for as many
 /// of each machine's, for up to `THOROUGH_WINDOWS`.
-const EVIDENCE: u64 = 20;
+pub const EVIDENCE: u64 = 20;
 const THOROUGH_WINDOWS: u32 = 5;
 /// With no request for this long, none is waited for.
-pub const SILENCE: Duration = Duration::from_secs(10);
+const SILENCE: Duration = Duration::from_secs(10);
 
 /// What is judged. Backends and servers are summed over the nodes.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -59,13 +60,23 @@ pub struct Followed {
     mark: Arc<Snapshot>,
     /// It had traffic on an earlier worker, so some is expected until `SILENCE` after this.
     expects_traffic: Option<Timestamp>,
+    /// One of its servers has had a request since the first mark.
+    has_served: bool,
 }
 
 impl Followed {
     /// Every backend of a node that has moved nothing itself.
     pub fn whole(node: &Node, mark: Arc<Snapshot>) -> Self {
         let (before, returned) = (mark.backends.clone(), BTreeSet::new());
-        Self { node: node.clone(), before, returned, before_it_left: None, mark, expects_traffic: None }
+        Self {
+            node: node.clone(),
+            before,
+            returned,
+            before_it_left: None,
+            mark,
+            expects_traffic: None,
+            has_served: false,
+        }
     }
 
     /// The backends that the change has moved on the node. `first` is the run's first read of it.
@@ -146,6 +157,9 @@ pub struct ErrorGate {
     pub had_traffic: bool,
     /// The batch has failed before, so silence does not pass it.
     pub has_failed: bool,
+    /// The nodes that were in use just before the batch left the rotation.
+    pub shared_traffic: BTreeSet<NodeName>,
+    exchanges: Exchanges,
     followed: BTreeMap<NodeName, Followed>,
     /// Answers not judged yet.
     windows: BTreeMap<Subject, Answers>,
@@ -171,6 +185,14 @@ impl ErrorGate {
         self.followed.values().map(|followed| followed.node.clone()).collect()
     }
 
+    /// Those of them that have returned, and have had no request since.
+    pub fn deserted(&self) -> Vec<Node> {
+        let is_deserted = |it: &&Followed| {
+            it.before_it_left.is_some() && !it.has_served && self.shared_traffic.contains(&it.node.name)
+        };
+        self.followed.values().filter(is_deserted).map(|it| it.node.clone()).collect()
+    }
+
     /// How much longer traffic has to be watched before it can be judged. With none, not at all.
     pub fn too_soon(&self, window: Duration, now: Timestamp) -> Duration {
         let newest = self.followed.values().filter(|it| it.is_in_use()).map(|it| it.mark.at).max();
@@ -194,12 +216,11 @@ impl ErrorGate {
                 followed.expects_traffic = Some(now.at);
                 replaced.push(name.clone());
             }
+            let total = |it: &Snapshot| it.rows.values().map(|row| row.total_sessions).sum::<u64>();
+            followed.has_served |= !is_new && total(now) > total(&mark);
+            (!is_new).then(|| self.exchanges.count(&followed.returned, &mark, now));
             // A backend that has been emptied on purpose answers 503 on purpose.
-            let serving = || {
-                now.rows.iter().filter(|(_, row)| {
-                    row.bits.effective() == Admin::Ready && row.weight > 0 && !row.bits.unresolved()
-                })
-            };
+            let serving = || now.rows.iter().filter(|(_, row)| row.would_serve());
             let backends = BTreeSet::from_iter(
                 serving().map(|(id, _)| &id.backend).filter(|it| followed.before.contains_key(it)),
             );
@@ -335,7 +356,9 @@ impl ErrorGate {
         for subject in in_service {
             let (window, usual) = (self.windows[&subject], self.usual(&subject, limits, ignored));
             let rise = errors::rise(window, usual, limits);
+            let mute = if let Subject::Server(id) = &subject { self.exchanges.is_mute(id) } else { Mute::No };
             let is_suspect = match rise {
+                _ if mute == Mute::Perhaps && self.wants_evidence => true,
                 Rise::None | Rise::Sure => false,
                 Rise::Slight => self.wants_evidence && (window.errors > 1 || usual.errors == 0),
                 Rise::Possible | Rise::Likely => self.wants_evidence || window.errors >= limits.min_errors,
@@ -347,6 +370,8 @@ impl ErrorGate {
                 Some(format!(
                     "{subject} answers {now:.0}% of requests with errors, against {before:.0}% before the step"
                 ))
+            } else if mute == Mute::Surely {
+                Some(format!("{subject} closes its connections without an answer"))
             } else {
                 (!can_wait && self.is_untried(&subject, 1)).then(|| self.is_dumb(&subject, limits)).flatten()
             };
@@ -391,7 +416,10 @@ impl ErrorGate {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::testing::{node, row, snapshot};
+    use crate::{
+        model::Worker,
+        testing::{node, row, snapshot},
+    };
 
     #[test]
     fn errors_and_queues_are_judged_against_before_and_silence_clears_nothing() {
@@ -419,5 +447,29 @@ mod tests {
                 "at {responses} responses"
             );
         }
+    }
+
+    #[test]
+    fn errors_that_a_stats_file_carries_over_a_reload_are_not_new() {
+        let (lb, mut gate) = (node("lb", "z", "r"), ErrorGate::default());
+        let at = |pid, responses, errors| {
+            let backends = [("w".parse().unwrap(), Load { responses, errors, ..Load::default() })].into();
+            Arc::new(Snapshot {
+                backends,
+                worker: Worker { pid, started_us: 1 },
+                ..snapshot([("w/a", row(1))])
+            })
+        };
+        gate.follow(Followed::whole(&lb, at(1, 100, 0)));
+        let passes = [at(2, 1000, 500), at(2, 1100, 500), at(2, 1200, 600)].map(|seen| {
+            gate.judge(
+                &Gates::default(),
+                &[],
+                &[(lb.name.clone(), Observation::Up(seen))].into(),
+                Duration::ZERO,
+            )
+            .is_ok()
+        });
+        assert_eq!(passes, [true, true, false]);
     }
 }

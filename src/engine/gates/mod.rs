@@ -1,7 +1,9 @@
 //! The gates: the operator's commands and Prometheus queries, and the built-in one.
 
 mod built_in;
+mod deserted;
 mod errors;
+mod mute;
 mod query;
 
 use std::sync::Arc;
@@ -10,18 +12,25 @@ use std::{cell::Cell, collections::BTreeMap, time::Duration};
 use tokio::{sync::Mutex, time::Instant};
 
 use self::built_in::{ErrorGate, Judged};
+use self::deserted::{Clients, Peers};
 use super::{Context, pace::Halt};
+use crate::model::range;
 use crate::{
     change::{Change, JobProgress},
     events::{GateState, RunNews},
     model::{ChangeId, Event, Guard, NodeName, Observation, Options, Period, Snapshot, Target, text},
 };
 
-pub use self::{built_in::Followed, query::claims};
+pub use self::{
+    built_in::{Followed, is_in_use},
+    query::claims,
+};
 
 const LONGEST_TRY: Duration = Duration::from_secs(60);
 const LEAST_WAIT: Duration = Duration::from_millis(100);
 const RETRY_EVERY: Duration = Duration::from_secs(5);
+/// Errors that begin when a roll takes its batch out, and last this long, bring the batch back.
+const BATCH_IS_MISSED: Period = Period::secs(10);
 
 #[derive(Debug, Clone, thiserror::Error)]
 #[error("{why}")]
@@ -89,6 +98,8 @@ pub struct Gates<'a> {
     pub errors: Mutex<ErrorGate>,
     /// When a node was last changed. Older samples say nothing of that.
     pub moved: Cell<Option<Instant>>,
+    /// A roll's batch is on its way out, and can still return as it was.
+    may_return_batch: bool,
 }
 
 impl<'a> Gates<'a> {
@@ -122,8 +133,11 @@ impl<'a> Gates<'a> {
                     .is_some_and(|batch| batch.targets.contains(&Target::Node { node: name.clone() }));
             is_back.then(|| errors.follow(Followed::returned(&member.node, mark.clone(), None)));
         }
+        let may_return_batch = change.restore_options().is_none()
+            && change.has_an_untouched_batch()
+            && change.rolled.as_ref().is_some_and(|it| it.roll.options.back_after.is_some());
         let moved = Cell::new((!errors.nodes().is_empty()).then(Instant::now));
-        Self { cx, tell: Box::new(tell), errors: errors.into(), moved }
+        Self { cx, tell: Box::new(tell), errors: errors.into(), moved, may_return_batch }
     }
 
     async fn follows_traffic(&self) -> bool {
@@ -150,8 +164,7 @@ impl<'a> Gates<'a> {
         let (cx, mut passed) = (self.cx, None);
         // Errors that clients get do not wait for a slow gate of the operator's.
         if self.errors.lock().await.wants_evidence {
-            passed = Some(self.check_traffic(context).await?)
-                .filter(|_| options.gates.is_empty() && options.gate_queries.is_empty());
+            passed = Some(self.check_traffic(context).await?).filter(|_| !options.has_gates());
         }
         let limit = options.gate_timeout.0.clamp(Duration::from_secs(1), LONGEST_TRY);
         for command in &options.gates {
@@ -186,7 +199,7 @@ impl<'a> Gates<'a> {
     async fn check_traffic(&self, context: &GateContext<'_>) -> Result<Passed, GateFailure> {
         let (cx, inventory, followed) = (self.cx, self.cx.inventory(), self.follows_traffic().await);
         let (mut errors, limits, began) = (self.errors.lock().await, &inventory.gates, Instant::now());
-        let mut has_waited = false;
+        let (mut has_waited, mut peers) = (false, Peers::default());
         loop {
             if followed {
                 let least = if has_waited { limits.window.0.max(LEAST_WAIT) } else { Duration::ZERO };
@@ -201,12 +214,27 @@ impl<'a> Gates<'a> {
                 .map(|node| inventory.nodes.get(&node.name).cloned().unwrap_or(node));
             let observations = cx.fleet.survey(&Vec::from_iter(nodes)).await;
 
-            let unjudged = match errors.judge(
-                limits,
-                &inventory.shutdown.ignore_frontends,
-                &observations,
-                began.elapsed(),
-            )? {
+            let mut judged =
+                errors.judge(limits, &inventory.shutdown.ignore_frontends, &observations, began.elapsed())?;
+            let deserted = errors.deserted();
+            if !deserted.is_empty() && followed {
+                let names = range::fold(deserted.iter().map(|node| &node.name));
+                match (
+                    peers.look(cx, &deserted, &errors.shared_traffic).await,
+                    began.elapsed() < limits.max_wait.0,
+                ) {
+                    (Clients::Few | Clients::Many, true) => judged = Judged::Wanting(names),
+                    (Clients::Many, false) => {
+                        let why = format!(
+                            "{names} had a share of the clients, and has had none in the {} since its return; --allow failed-gate accepts that",
+                            limits.max_wait
+                        );
+                        return Err(GateFailure { why, kind: Kind::Errors });
+                    }
+                    _ => {}
+                }
+            }
+            let unjudged = match judged {
                 Judged::Wanting(what) => {
                     if !std::mem::replace(&mut has_waited, true) {
                         cx.sink.progress(
@@ -241,6 +269,7 @@ impl<'a> Gates<'a> {
                 Kind::Errors if self.errors.lock().await.wants_evidence => {
                     options.back_after.map(|_| Period::secs(0))
                 }
+                Kind::Errors if self.may_return_batch => Some(options.gate_timeout.min(BATCH_IS_MISSED)),
                 Kind::Definite | Kind::Errors => options.back_after,
             };
             let patience = turns_back.unwrap_or(options.gate_timeout);
@@ -292,7 +321,7 @@ impl<'a> Gates<'a> {
         context: GateContext<'_>,
     ) -> Result<Option<Instant>, Halt> {
         let began = Instant::now();
-        if !self.follows_traffic().await && options.gates.is_empty() && options.gate_queries.is_empty() {
+        if !self.follows_traffic().await && !options.has_gates() {
             tokio::time::sleep(length.0).await;
             return Ok(None);
         }
@@ -301,9 +330,9 @@ impl<'a> Gates<'a> {
             let is_last = began.elapsed() >= length.0;
             let (Passed { since, unjudged }, had_failed) = self.retry(options, &context).await?;
             if is_last || had_failed {
-                let has_own = !(options.gates.is_empty() && options.gate_queries.is_empty());
-                let unjudged =
-                    unjudged.map(|why| if has_own { format!("your gates hold, with {why}") } else { why });
+                let unjudged = unjudged.map(|why| {
+                    if options.has_gates() { format!("your gates hold, with {why}") } else { why }
+                });
                 (self.tell)(Event::Gate { passed: true, detail: context.when.clone(), unjudged });
             }
             if is_last {

@@ -42,14 +42,14 @@ pub fn options_beside(change: &Change, stage: Stage, run: Option<&Options>) -> O
     let both = |own: &[String], added: &[String]| {
         own.iter().chain(added.iter().filter(|it| !own.contains(it))).cloned().collect()
     };
-    let gated = !run.gates.is_empty() || !run.gate_queries.is_empty();
+
     Options {
         wave: run.wave.clone(),
         interval: run.interval,
         rate: run.rate,
         gates: both(&own.gates, &run.gates),
         gate_queries: both(&own.gate_queries, &run.gate_queries),
-        gate_timeout: if gated { run.gate_timeout } else { own.gate_timeout },
+        gate_timeout: if run.has_gates() { run.gate_timeout } else { own.gate_timeout },
         ..own
     }
 }

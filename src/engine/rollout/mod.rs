@@ -22,6 +22,7 @@ use super::{
     reconcilers::Reconcilers,
     session::ChangeSession,
 };
+use crate::model::Guard;
 use crate::{
     decide::verdict::Problem,
     events::{Activity, RunNews},
@@ -70,8 +71,12 @@ impl<'a> Rollout<'a> {
             let read = observations.get(reconciler.name()).and_then(Observation::snapshot).cloned();
             reconciler.first_read.set(reconciler.first_read.get().or(read));
         }
+        let mut gates = Gates::new(&session.cx, change, &observations, |event| session.ledger.record(event));
+        if change.roll().is_some() && !session.allows(Guard::FailedGate) {
+            gates.errors.get_mut().shared_traffic = session.in_use.get();
+        }
         Self {
-            gates: Gates::new(&session.cx, change, &observations, |event| session.ledger.record(event)),
+            gates,
             session,
             reconcilers,
             plan,

@@ -6,6 +6,7 @@ use std::{sync::Arc, time::Duration};
 use tokio::{task::JoinHandle, time::Instant};
 
 use super::{Rollout, round::Round};
+use crate::engine::gates;
 use crate::{
     engine::{
         gates::{Followed, GateContext},
@@ -86,6 +87,10 @@ impl Rollout<'_> {
         let mut peers = cx.with_peers(Vec::new(), leaving.iter().copied());
         peers.retain(|node| change.members.get(&node.name).is_none_or(|member| member.outage.is_none()));
         let observations = cx.fleet.survey(&peers).await;
+        let in_use = observations
+            .iter()
+            .filter(|(_, seen)| seen.snapshot().is_some_and(|it| gates::is_in_use(it, |_| true)));
+        self.session.in_use.set(in_use.map(|(name, _)| name.clone()).collect());
         let others = self.session.others().await.map_err(Halt::because)?;
         let changes: Vec<_> = others.iter().map(AsRef::as_ref).chain([&change]).collect();
         let mut findings = Findings::default();

@@ -22,8 +22,9 @@ impl Runner<'_> {
         };
         // A release whose checks never pass has failed too.
         let stays_out = is_returning && ledger.read(Change::holds);
-        self.has_failed =
-            failed_gate.is_some() || (!matches!(halt, Halt::Interrupted) && (has_failed || stays_out));
+        self.has_failed = failed_gate.is_some()
+            || matches!(halt, Halt::TurnBack(_))
+            || (!matches!(halt, Halt::Interrupted) && (has_failed || stays_out));
         ledger.record_all(failed_gate.map(|why| Event::BatchFailed { why }));
     }
 

@@ -407,7 +407,11 @@ impl<'a> Runner<'a> {
 
     fn end_of_restore(&self) -> Event {
         let operator = self.session().cx.operator.clone();
-        match self.session().ledger.read(|change| change.part.is_some() && !change.is_spent()) {
+        match self
+            .session()
+            .ledger
+            .read(|change| change.part.is_some() && (!change.is_spent() || change.roll().is_some()))
+        {
             true => Event::PartRestored { operator },
             false => Event::Closed { how: Closure::Restored, operator },
         }
