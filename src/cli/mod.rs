@@ -98,13 +98,14 @@ async fn run(global: args::Global, command: Command) -> Exit {
     run_to_end(Shell { global, console, signals, world }, command).await
 }
 
-/// Runs a command line in another world, until it ends; `stop` is its Ctrl-C. Returns its exit
-/// code and all that it printed.
+/// Runs a command line in another world, until it ends; `stop` is its Ctrl-C, and `terminate`
+/// its SIGTERM. Returns its exit code and all that it printed.
 #[cfg(any(test, feature = "sim"))]
 pub async fn run_in(
     world: Arc<dyn World>,
     arguments: &[String],
     stop: tokio_util::sync::CancellationToken,
+    terminate: tokio_util::sync::CancellationToken,
 ) -> (u8, String) {
     let Cli { global, command } =
         match Cli::try_parse_from(std::iter::once("hafleet").chain(arguments.iter().map(String::as_str))) {
@@ -112,7 +113,14 @@ pub async fn run_in(
             Err(error) => return (Exit::Usage as u8, error.to_string()),
         };
     let (console, printed) = Console::captured(&global, command.streams());
-    let exit = run_to_end(Shell { global, console, signals: Signals::from(stop), world }, command).await;
+    let signals = Signals::from(stop);
+    let signalled = async {
+        terminate.cancelled().await;
+        signals.receive(Exit::Terminated);
+        std::future::pending().await
+    };
+    let run = run_to_end(Shell { global, console, signals: signals.clone(), world }, command);
+    let exit = tokio::select! { biased; never = signalled => never, exit = run => exit };
     (exit as u8, printed())
 }
 

@@ -59,7 +59,7 @@ impl Verb {
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, strum::Display, strum::EnumString)]
 pub enum Release {
     Good,
-    /// It passes its checks, and answers every request with a 500.
+    /// It passes its checks, and answers every request with a 500, or as a node with a 503.
     Bad,
     /// The command fails the first time.
     Flaky,
@@ -74,6 +74,9 @@ pub struct Deploy {
 }
 
 impl Deploy {
+    /// Ends the command of a node that is to reload, and not to restart.
+    pub const HITLESS: &str = ":reload";
+
     /// Finds the command in the line that hafleet has made of it.
     pub fn within(line: &str) -> Option<Self> {
         let mut words = line.split_once("deploy:")?.1.split(|c: char| !c.is_alphanumeric());
@@ -98,6 +101,10 @@ pub enum Flag {
     /// `--undo-run`, with a good release.
     Undo(Period),
     HoldOnFailure,
+    /// `--check`, which passes or does not.
+    Check(bool),
+    /// `--in-rotation`, with a command that reloads.
+    InRotation,
     ByAddress,
     Ramp,
     Soak(Period),
@@ -209,6 +216,7 @@ impl Command {
             Verb::Watch => format!("watch {change}"),
             Verb::WatchForever => "watch --forever".into(),
         };
+        let how = if self.has(&Flag::InRotation) { Deploy::HITLESS } else { "" };
         for flag in flags {
             line += &match flag {
                 Flag::Zone(zone) => format!(" --zone {zone}"),
@@ -216,13 +224,15 @@ impl Command {
                 Flag::Address(origin) => format!(" --address {origin}"),
                 Flag::Run(Deploy { release, takes }) => {
                     let reboot = if *release == Release::Kernel { " --reboot" } else { "" };
-                    format!(" --run deploy:{release}:{} --run-timeout 90s{reboot}", takes.0.as_millis())
+format!(" --run deploy:{release}:{}{how} --run-timeout 90s{reboot}", takes.0.as_millis())
                 }
                 Flag::Batch(size) => format!(" --batch {size}"),
                 Flag::CanaryFirst => " --batch 1,50%".into(),
-                Flag::Undo(takes) => format!(" --undo-run deploy:Good:{}", takes.0.as_millis()),
+                Flag::Undo(takes) => format!(" --undo-run deploy:Good:{}{how}", takes.0.as_millis()),
                 Flag::HoldOnFailure => " --on-gate-failure hold".into(),
-                Flag::ByAddress => " --by address".into(),
+                Flag::Check(passes) => format!(" --check config:{passes}"),
+Flag::InRotation => " --in-rotation".into(),
+Flag::ByAddress => " --by address".into(),
                 Flag::Ramp => " --ramp 10%,50% --ramp-interval 700ms".into(),
                 Flag::Soak(length) => format!(" --soak {length}"),
                 Flag::TurnBack => " --on-gate-failure back".into(),

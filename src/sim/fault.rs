@@ -104,6 +104,7 @@ pub enum ProcessFault {
     /// It crashes with this percentage of its next journal write on disk.
     TornRecord(u8),
     Interrupt,
+    Terminate,
     LoseLease,
     /// By this many seconds.
     ClockJump(i32),

@@ -69,11 +69,17 @@ impl State {
         self.desks.iter_mut().for_each(|desk| desk.at_record.clear());
         self.journals.tear = None;
         self.colleague_waits = false;
-        self.edit_origins(|origins| (origins.agents, origins.bad) = Default::default());
+        self.edit_origins(|origins| origins.agents.clear());
+        self.mend_releases();
         for machine in self.fleet.machines.values_mut() {
             (machine.link.snag, machine.hook_fault, machine.listed) = (None, None, true);
         }
         self.calm_at
+    }
+
+    pub fn mend_releases(&mut self) {
+        self.edit_origins(|origins| origins.bad.clear());
+        self.fleet.machines.values_mut().for_each(|machine| machine.has_bad_release = false);
     }
 
     /// When a fault of this length will be over.
@@ -88,6 +94,8 @@ impl State {
             ProcessFault::Crash => process.dead.cancel(),
             ProcessFault::TornRecord(percent) => self.journals.tear = Some((process.pid, percent)),
             ProcessFault::Interrupt => process.interrupt.cancel(),
+            ProcessFault::Terminate if process.terminate.is_cancelled() => return false,
+            ProcessFault::Terminate => process.terminate.cancel(),
             ProcessFault::LoseLease => return self.journals.end_leases(Some(process.pid), self.now),
             ProcessFault::ClockJump(seconds) => self.desks[desk].clock_skew += i64::from(seconds),
         }

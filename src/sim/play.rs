@@ -242,7 +242,7 @@ impl Stage<'_> {
             for change in open() {
                 sleep(LATEST_WRITE / 3 * tries as u32).await;
                 // A command that has outlived its run may have left a bad release since.
-                self.sim.lock().edit_origins(|origins| origins.bad.clear());
+                self.sim.lock().mend_releases();
                 let unhindered =
                     [Flag::Interval(Period::secs(0)), Flag::Wave(100), Flag::AllowAnyShare, Flag::TakeOver];
                 let quick = [Flag::Poll(Period::secs(1)), Flag::CheckTimeout(Period::secs(12))];

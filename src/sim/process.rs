@@ -30,6 +30,7 @@ pub struct Process {
     pub pid: Pid,
     pub desk: usize,
     pub interrupt: CancellationToken,
+    pub terminate: CancellationToken,
     pub dead: CancellationToken,
 }
 
@@ -65,7 +66,13 @@ pub async fn run(sim: &Sim, desk: usize, command: &Command) -> (Pid, Option<u8>)
 }
 
 pub async fn run_line(sim: &Sim, desk: usize, pid: Pid, line: &str, ponders: Duration) -> Option<u8> {
-    let process = Arc::new(Process { pid, desk, interrupt: Default::default(), dead: Default::default() });
+    let process = Arc::new(Process {
+        pid,
+        desk,
+        interrupt: Default::default(),
+        terminate: Default::default(),
+        dead: Default::default(),
+    });
     sim.lock().desks[desk].process = Some(process.clone());
     let line = format!("-i /sim/sim.toml --state-dir /sim {line}");
     let arguments: Vec<_> = line.split_whitespace().map(String::from).collect();
@@ -73,7 +80,7 @@ pub async fn run_line(sim: &Sim, desk: usize, pid: Pid, line: &str, ponders: Dur
     let ended = tokio::select! {
         biased;
         () = process.dead.cancelled() => None,
-        ended = Box::pin(cli::run_in(world, &arguments, process.interrupt.clone())) => Some(ended),
+        ended = Box::pin(cli::run_in(world, &arguments, process.interrupt.clone(), process.terminate.clone())) => Some(ended),
     };
     process.dead.cancel();
     let (exit, printed) = ended.unzip();

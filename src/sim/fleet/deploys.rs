@@ -16,6 +16,7 @@ use crate::{
 };
 
 const REBOOT_TAKES: Duration = Duration::from_secs(4);
+const RELOAD_TAKES: Duration = Duration::from_millis(60);
 
 impl State {
     /// Whether this is the one failure of a flaky command.
@@ -58,7 +59,14 @@ pub async fn here(
 }
 
 /// An upgrade, as the node's process `pid`.
-pub async fn on_node(sim: &Sim, run: Pid, node: NodeId, pid: u32, deploy: Deploy) -> Option<Output> {
+pub async fn on_node(
+    sim: &Sim,
+    run: Pid,
+    node: NodeId,
+    pid: u32,
+    deploy: Deploy,
+    hitless: bool,
+) -> Option<Output> {
     let subject = Subject::Node(node);
     sim.lock().note(Happening::CommandBegan(run, subject.clone()));
     tokio::time::sleep(deploy.takes.0).await;
@@ -67,6 +75,11 @@ pub async fn on_node(sim: &Sim, run: Pid, node: NodeId, pid: u32, deploy: Deploy
     let is_alive = state.machine(node).jobs.contains_key(&pid);
     let failed = !is_alive || state.flakes(deploy, &subject);
     if is_alive {
+        state.machine(node).has_bad_release = deploy.release == Release::Bad;
+    }
+    if is_alive && hitless {
+        state.reload(sim, node, RELOAD_TAKES, true);
+    } else if is_alive {
         state.stop(node, Some(run));
         match deploy.release {
             Release::Kernel => state.reboot(sim, node, REBOOT_TAKES),

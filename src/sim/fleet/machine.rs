@@ -41,6 +41,8 @@ pub struct Machine {
     pub jobs: BTreeMap<u32, String>,
     pub hook_fault: Option<HookFault>,
     pub out_of_rotation: bool,
+    /// Its frontend sends every request to no backend.
+    pub has_bad_release: bool,
     pub config_paused: bool,
     last_number: u32,
 }
@@ -70,6 +72,7 @@ impl Machine {
             jobs: BTreeMap::new(),
             hook_fault: None,
             out_of_rotation: false,
+            has_bad_release: false,
             config_paused: spec.has(NodeTrait::ConfigPaused),
             last_number: 1000 + u32::from(spec.id.0) * 50_000,
             spec,
@@ -87,7 +90,7 @@ impl Machine {
     }
 
     pub fn surroundings<'a>(&self, origins: &'a Origins, now: Duration) -> Surroundings<'a> {
-        Surroundings { now, origins, clients: !self.out_of_rotation }
+        Surroundings { now, origins, clients: !self.out_of_rotation, turned_away: self.has_bad_release }
     }
 
     /// Out of rotation, or with a frontend closed.

@@ -61,13 +61,16 @@ pub async fn run(
         let awaited = wire.broken.run_until_cancelled(await_job(wire, job));
         if let Ok(Some(Some(takes))) = tokio::time::timeout(WAITS_FOR_JOB, awaited).await {
             tokio::time::sleep(takes).await;
-            let deploy =
-                if let NodeCommand::Hook { script, .. } = &command { Deploy::within(script) } else { None };
+            let deploy = if let NodeCommand::Hook { script, .. } = &command {
+                Deploy::within(script).map(|it| (it, script.contains(Deploy::HITLESS)))
+            } else {
+                None
+            };
             // A reboot has ended it otherwise.
             let is_alive = wire.sim.lock().machine(node).jobs.contains_key(&pid);
             let output = match deploy {
                 _ if !is_alive => None,
-                Some(deploy) => deploys::on_node(&wire.sim, run, node, pid, deploy).await,
+                Some((deploy, hitless)) => deploys::on_node(&wire.sim, run, node, pid, deploy, hitless).await,
                 None => Some(wire.sim.lock().carry_out(node, run, &command)),
             };
             output.map(|output| done.send(output));
@@ -158,6 +161,9 @@ impl State {
                 exits(0, format!("{:.2} 0.00\n", up.as_secs_f64()))
             }
             NodeCommand::BootId => exits(0, format!("{:?}\n", machine.booted)),
+            NodeCommand::Inspect(check) if check.contains("config:") => {
+                exits(i32::from(check.contains("config:false")), "")
+            }
             NodeCommand::Inspect(_) => exits(127, "a simulated node has no shell"),
         }
     }

@@ -68,7 +68,7 @@ pub fn add(scenario: &mut Scenario, theme: Theme, dice: &mut Dice) {
         Theme::LateWrites => kinds = vec![(Kind::Snags, 3), (Kind::Processes, 1)],
         Theme::DyingServers => kinds = vec![(Kind::Origins, 1)],
         Theme::Crowds => kinds = vec![(Kind::Colleagues, 1), (Kind::Reloads, 1), (Kind::Gates, 1)],
-        Theme::Releases => (kinds, most) = (KINDS[..1].into(), most.min(1)),
+        Theme::Releases => (kinds, most) = (vec![(Kind::Sessions, 12), (Kind::Reloads, 1)], most.min(20)),
         Theme::Pairs | Theme::NewConfigs => {
             kinds = vec![(Kind::Configs, 1), (Kind::Reloads, 2), (Kind::Sessions, 2)]
         }
@@ -175,6 +175,7 @@ impl Gremlin<'_> {
                     ProcessFault::Crash,
                     ProcessFault::TornRecord(percent),
                     ProcessFault::Interrupt,
+                    ProcessFault::Terminate,
                     ProcessFault::LoseLease,
                 ];
                 return Fault::Process(dice.pick(&faults));

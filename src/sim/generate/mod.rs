@@ -15,10 +15,10 @@ use crate::model::Period;
 pub fn generate(seed: u64) -> Scenario {
     let mut dice = Dice(fastrand::Rng::with_seed(seed));
     let theme = dice.weighted(&[
-        (Theme::Mixed, 40),
+        (Theme::Mixed, 36),
         (Theme::Healthy, 5),
         (Theme::Races, 7),
-        (Theme::LateWrites, 10),
+        (Theme::LateWrites, 15),
         (Theme::DyingServers, 4),
         (Theme::Crowds, 6),
         (Theme::Releases, 8),

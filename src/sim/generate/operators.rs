@@ -96,7 +96,7 @@ impl Author<'_> {
     fn work(&mut self, own: &str) -> Vec<Act> {
         let verb = match self.theme {
             Theme::Races | Theme::WaysBack => None,
-            Theme::Releases => Some(Verb::Roll),
+            Theme::Releases => self.dice.weighted(&[(Some(Verb::Roll), 3), (Some(Verb::RollNodes), 1)]),
             Theme::NewConfigs => self.dice.pick(&[None, Some(Verb::Roll)]),
             Theme::DyingJobs => self.dice.pick(&[Some(Verb::Roll), Some(Verb::RollNodes)]),
             Theme::Upgrades => (own == "A").then_some(Verb::RollNodes),
@@ -172,16 +172,19 @@ impl Author<'_> {
             Theme::Healthy => 0,
             _ => 2,
         };
-        let odd = if verb == Verb::Roll { (Release::Bad, bad) } else { (Release::Kernel, 5) };
-        let deploy = Flag::Run(Deploy {
-            release: dice.weighted(&[(Release::Good, 10), (Release::Flaky, bad.min(2)), odd]),
-            takes,
-        });
+        let reboots = if verb == Verb::RollNodes { 5 } else { 0 };
+        let release = dice.weighted(&[
+            (Release::Good, 10),
+            (Release::Flaky, bad.min(2)),
+            (Release::Bad, bad),
+            (Release::Kernel, reboots),
+        ]);
+        let deploy = Flag::Run(Deploy { release, takes });
+        let check = Flag::Check(dice.chance(80));
         let size = dice.pick(&[Flag::Batch(1), Flag::Batch(2), Flag::CanaryFirst]);
         if verb != Verb::Drill {
             let holds = if flags.contains(&Flag::TurnBack) { 0 } else { 15 };
-            let undoes =
-                if matches!(deploy, Flag::Run(Deploy { release: Release::Kernel, .. })) { 0 } else { 30 };
+            let undoes = if release == Release::Kernel { 0 } else { 30 };
             flags.extend(dice.some([(Flag::Undo(takes), undoes), (Flag::HoldOnFailure, holds)]));
         }
         flags.extend(match verb {
@@ -192,9 +195,13 @@ impl Author<'_> {
                 (wait, 30),
                 (Flag::AllowAgents, 90),
             ]),
+            Verb::RollNodes if release != Release::Kernel && self.nodes.len() <= 20 && dice.chance(30) => {
+                dice.some([(deploy, 100), (Flag::InRotation, 100), (check, 30)])
+            }
             Verb::RollNodes => dice.some([
                 (deploy, 100),
                 (wait, 100),
+                (check, 20),
                 (Flag::Node(node), if self.nodes.len() > 20 { 100 } else { 10 }),
             ]),
             _ => dice.some([(Flag::For(takes), 100), (wait, 20), (Flag::AllowAgents, 90)]),

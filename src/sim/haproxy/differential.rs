@@ -167,7 +167,12 @@ impl Pair {
             Checks::Once => Duration::from_secs(3600) * rounds_if_once,
             Checks::Often => Duration::from_secs(1),
         };
-        self.model.advance(Surroundings { now: self.now, origins: &self.origins, clients: false });
+        self.model.advance(Surroundings {
+            now: self.now,
+            origins: &self.origins,
+            clients: false,
+            turned_away: false,
+        });
     }
 
     fn ask_model(&mut self, line: &str) -> String {
@@ -305,7 +310,7 @@ fn an_old_worker_lives_for_its_sessions_and_is_reached_only_through_the_master()
     let row = "echo/up".parse().unwrap();
     let mut client = TcpStream::connect(("127.0.0.1", pair.real().port)).unwrap();
     client.write_all(b"GET / HTTP/1.1\r\nhost: x\r\nx-backend: echo\r\n\r\n").unwrap();
-    let around = Surroundings { now: pair.now, origins: &pair.origins, clients: true };
+    let around = Surroundings { now: pair.now, origins: &pair.origins, clients: true, turned_away: false };
     assert!(pair.model.current.open_session(&row, 0x10, Duration::from_secs(1 << 30), around));
     pair.compare();
     pair.send("set server web/up state maint");

@@ -85,7 +85,12 @@ impl Worker {
             };
             let (sessions, total) = if at == 0 { (open.iter().sum(), self.requests) } else { (0, 0) };
             if kinds & 1 != 0 && wanted(name) {
-                let _ = writeln!(out, "{name},FRONTEND,0,{status},,{sessions},{total},0,,,,,,,,,,,,,,,,,,");
+                let errors = self.turned_away.min(total);
+                let good = total - errors;
+                let _ = writeln!(
+                    out,
+                    "{name},FRONTEND,0,{status},,{sessions},{total},0,0,{good},0,0,{errors},0,,,,,,,,,,,,"
+                );
             }
         }
         let mut next = 0;

@@ -20,6 +20,8 @@ pub struct Surroundings<'a> {
     pub origins: &'a Origins,
     /// The outer balancer sends clients to this node.
     pub clients: bool,
+    /// The frontend answers them with a 503.
+    pub turned_away: bool,
 }
 
 #[derive(Debug)]
@@ -43,6 +45,8 @@ pub struct Worker {
     /// For each of [`Config::FRONTENDS`].
     pub paused: [bool; 3],
     pub requests: u64,
+    /// Those among them that the frontend has answered with a 503.
+    pub turned_away: u64,
     /// For each backend of the config.
     pub answers: Vec<Answers>,
     /// Rows whose state an agent has changed, for the caller to take.
@@ -78,6 +82,7 @@ impl Worker {
             sessions: Vec::new(),
             paused: [false; 3],
             requests: 0,
+            turned_away: 0,
             moved_by_agents: Vec::new(),
             advanced: now,
             settled: now,
@@ -125,8 +130,12 @@ impl Worker {
         let ticks = |time: Duration| {
             (time.as_millis() / BETWEEN_REQUESTS[usize::from(around.origins.busy)].as_millis()) as u64
         };
-        if self.takes_clients(around) && ticks(now) > ticks(from) {
-            self.balance(ticks(now) - ticks(from), around.origins, now);
+        match if self.takes_clients(around) { ticks(now) - ticks(from) } else { 0 } {
+            0 => {}
+            new if around.turned_away => {
+                (self.requests, self.turned_away) = (self.requests + new, self.turned_away + new)
+            }
+            new => self.balance(new, around.origins, now),
         }
     }
 

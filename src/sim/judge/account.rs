@@ -37,6 +37,8 @@ pub struct Run {
     /// The journal has its step.
     pub taken_on: bool,
     pub wrote: bool,
+    /// It has taken a batch out, and not seen it back.
+    pub is_in_a_batch: bool,
     /// How many steps and restores it has recorded.
     pub moves: usize,
     pub waves: Waves,
@@ -66,6 +68,7 @@ impl Run {
             ended: None,
             taken_on: false,
             wrote: false,
+            is_in_a_batch: false,
             moves: 0,
             waves: Waves::default(),
             part: None,

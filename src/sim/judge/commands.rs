@@ -4,6 +4,7 @@ use crate::sim::command::{Release, flag};
 use std::time::Duration;
 
 use super::{Judge, Judged, account::Ask, history::Sample, worker};
+use crate::sim::fleet::Machine;
 use crate::{
     model::{Admin, ChangeId, RowId},
     sim::{
@@ -60,6 +61,7 @@ impl Judge {
         };
         let running = Running { run: pid, change: change.clone(), subject: subject.clone(), ask };
         match subject {
+            Subject::Node(_) if running.ask.command.has(&Flag::InRotation) => {}
             Subject::Node(node) => {
                 // A reboot or a reload since the last look puts it back in rotation.
                 let since =
@@ -174,7 +176,10 @@ impl Judge {
         for running in
             self.commands.iter().filter(|it| !self.accounts[&it.change].released.contains(&node.id))
         {
-            let reached = row.map_or(running.is_on(node.id), |(row, is)| running.is_behind(node, row, is));
+            let reached = row.map_or(
+                running.is_on(node.id) && !running.ask.command.has(&Flag::InRotation),
+                |(row, is)| running.is_behind(node, row, is),
+            );
             let (subject, by) = (&running.subject, running.run);
             require!(
                 self,
@@ -190,13 +195,14 @@ impl Judge {
     /// A batch has passed its gates.
     pub(super) fn release_was_good(&self, pid: Pid, fleet: &Fleet) -> Judged {
         let (run, account) = (self.run(pid), &self.accounts[&self.run(pid).command.change]);
-        let Some(ask) = account
-            .asks
-            .last()
-            .filter(|ask| ask.run == pid && run.command.verb == Verb::Roll && fleet.origins.busy)
-        else {
+        let Some(ask) = account.asks.last().filter(|ask| ask.run == pid && fleet.origins.busy) else {
             return Ok(());
         };
+        if run.command.verb == Verb::RollNodes {
+            return ask.nodes.iter().try_for_each(|node| self.node_was_good(pid, ask, &fleet.machines[node]));
+        } else if run.command.verb != Verb::Roll {
+            return Ok(());
+        }
         let is_calm = |node: &NodeId| {
             self.nodes[node].replaced.max(self.nodes[node].disturbed) < ask.began
                 && !fleet.machines[node].is_out()
@@ -239,6 +245,22 @@ impl Judge {
                     backend.name
                 );
             }
+        }
+        Ok(())
+    }
+
+    fn node_was_good(&self, pid: Pid, ask: &Ask, machine: &Machine) -> Judged {
+        let (node, history) = (machine.spec.id, &self.nodes[&machine.spec.id]);
+        let is_first = self.runs.iter().filter(|it| it.command.verb == Verb::RollNodes).count() == 1;
+        // The gate counts on one worker, and that of a hitless reload is the command's own.
+        let workers = history.loads.iter().filter(|(_, came_up)| *came_up > ask.began).count();
+        if is_first && workers == 1 && history.disturbed < ask.began && !self.lossy {
+            require!(
+                self,
+                BadReleaseFails,
+                !machine.has_bad_release,
+                "{pid} passed {node}, which answers 503"
+            );
         }
         Ok(())
     }

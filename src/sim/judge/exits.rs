@@ -32,10 +32,18 @@ impl Judge {
         self.run_mut(pid).ended = Some((self.now, exit));
         let run = self.run(pid);
         let Some(exit) = exit else { return Ok(()) };
-        let expected = matches!(exit, 0 | 3..=5 | 130) || (exit == 2 && self.inventory_broke);
+        let expected = matches!(exit, 0 | 3..=5 | 130 | 143) || (exit == 2 && self.inventory_broke);
         require!(self, NoInternalError, expected, "{pid} exited {exit}");
         if matches!(exit, 2 | 3) {
             require!(self, RefusedIsUntouched, !run.wrote, "{pid} exited {exit} after it had written");
+        }
+        if exit == 143 && matches!(run.command.verb, Verb::Roll | Verb::RollNodes) && !self.interrupted {
+            require!(
+                self,
+                EverythingEnds,
+                !(run.wrote && run.is_in_a_batch),
+                "SIGTERM has ended {pid} in the middle of a batch"
+            );
         }
         if self.had_it_easy(pid, fleet) {
             require!(self, RoutineFaultsPass, exit != 4, "{pid} exited 4, and nothing unusual has happened");

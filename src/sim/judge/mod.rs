@@ -16,6 +16,7 @@ use super::{
     trace::{Happening, Pid},
 };
 use crate::model::ChangeId;
+use crate::sim::fault::ProcessFault;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Invariant {
@@ -118,6 +119,8 @@ pub struct Judge {
     /// A link, a node or the store may have been slow.
     held_up: bool,
     inventory_broke: bool,
+    /// Somebody has pressed Ctrl-C.
+    interrupted: bool,
     guarded: bool,
     closes_frontends: bool,
     /// The commands that are running, each with the ask that has its subject out.
@@ -264,6 +267,7 @@ impl Judge {
             Fault::Agent(origin, _) => return self.agent_spoke.extend([(*origin, now)]),
             Fault::BrokenInventory(_) => return self.inventory_broke = true,
             Fault::Failover(_) => return self.failed_over = Some(now),
+            Fault::Process(ProcessFault::Interrupt) => return self.interrupted = true,
             Fault::ColleagueRaces
             | Fault::Process(_)
             | Fault::FullDisk(_)

@@ -105,6 +105,11 @@ impl Judge {
         if let Mark::Restore(part) = mark {
             run.part = part.clone();
         }
+        match mark {
+            Mark::Step(_) => run.is_in_a_batch = true,
+            Mark::BatchDone | Mark::Undoes | Mark::Closed => run.is_in_a_batch = false,
+            _ => {}
+        }
         if turns {
             account.turned = Some((pid, now));
         }

@@ -77,9 +77,16 @@ impl Judge {
                     Some(it.own.weight).filter(|weight| *weight != it.configured)
                 });
                 let is_anothers = self.is_asked_for_by_another(change, spec, row);
+                // Once it is back, a reload takes a colleague's weight away as it would have without the change.
+                let last_write = history
+                    .since(row, *touched)
+                    .iter()
+                    .rfind(|it| matches!(it.by, Author::Run(_)))
+                    .and_then(|it| it.sample);
+                let was_back = last_write.is_some_and(|it| weights.contains(&Some(it.own.weight)));
                 let back = history.has_been(row, since, |it| {
                     weights.iter().any(|weight| weight.unwrap_or(it.configured) == it.own.weight)
-                        || (is_anothers && it.own.weight == it.configured)
+                        || ((is_anothers || was_back) && it.own.weight == it.configured)
                 });
                 require!(
                     self,
@@ -111,6 +118,11 @@ impl Judge {
                 admins.extend(
                     other.holds.get(&(*node, row.clone(), Field::State)).map(|hold| hold.want.admin()),
                 );
+                let deciding = other
+                    .live()
+                    .iter()
+                    .rfind(|ask| ask.decides(spec, row, Field::State) && self.run(pid).moves == 0);
+                admins.extend(deciding.and_then(|ask| ask.command.verb.target()));
                 let shares = |ask: &&Ask| {
                     ask.selects(spec, row)
                         && (ask.under_command || account.since_opened().iter().any(|it| it.under_command))

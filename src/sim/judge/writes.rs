@@ -28,6 +28,9 @@ impl Judge {
         let (now, node) = (self.now, &machine.spec);
         self.run_mut(pid).wrote = true;
         require!(self, OnlyTheSelection, self.run(pid).command.verb != Verb::Verify, "{pid} only verifies");
+        if let Some(passes) = flag!(self.run(pid).command, Check) {
+            require!(self, RefusedIsUntouched, passes, "{pid} writes although its --check fails");
+        }
         match deed {
             Deed::Row { row, write, before, after, emptied, sent, in_passing } => {
                 self.row_is_selected(pid, machine, row, write, *after)?;
@@ -115,6 +118,17 @@ impl Judge {
                     self.not_under_command(pid, node, None)?;
                 }
                 if leaves {
+                    let run = self.run(pid);
+                    let is_to_stay = run.command.has(&Flag::InRotation)
+                        && run.turned_back.is_none()
+                        && self.asks_of(pid).all(|ask| ask.run == pid);
+                    require!(
+                        self,
+                        OnlyTheSelection,
+                        !is_to_stay,
+                        "{pid} has taken {} out of rotation",
+                        node.id
+                    );
                     self.history(node.id).left = Some((now, pid));
                 }
             }
@@ -378,7 +392,10 @@ impl Judge {
                     && account.turned.zip(later.ended).is_some_and(|(turned, ended)| turned.1 <= ended.0)
             };
             let covers = match command.verb {
-                Verb::Restore => run.command.verb != Verb::WatchForever || self.accounts.len() == 1,
+                Verb::Restore => {
+                    command.selects_node(node)
+                        && (run.command.verb != Verb::WatchForever || self.accounts.len() == 1)
+                }
                 verb if verb.is_step() => {
                     later.listed.contains(&node.id)
                         && command.selects_node(node)
