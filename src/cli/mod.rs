@@ -10,6 +10,7 @@ mod diagnostics;
 
 mod exit;
 mod follow;
+mod history;
 mod hold;
 mod import;
 mod inspect;
@@ -203,8 +204,9 @@ fn dispatch(shell: &Shell, command: Command) -> LocalBoxFuture<'_, Ending> {
         Command::Unpin { id, select, dry_run } => {
             Box::pin(async move { records::unpin(shell, &id, &select, dry_run).await })
         }
-        Command::Changes => Box::pin(async move { records::changes(shell).await }),
-        Command::Report { id } => Box::pin(async move { records::report(shell, &id).await }),
+        Command::Changes { page, all } => Box::pin(history::changes(shell, page, all)),
+        Command::Prune { older_than, dry_run } => Box::pin(history::prune(shell, older_than, dry_run)),
+        Command::Report { id } => Box::pin(async move { history::report(shell, &id).await }),
         Command::Migrate { id } => Box::pin(async move { records::migrate(shell, &id).await }),
         Command::Pool(pool) => Box::pin(async move { pool::run(shell, &pool).await }),
         Command::Doctor(select) => Box::pin(async move { inspect::doctor(shell, &select).await }),

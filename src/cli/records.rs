@@ -1,4 +1,4 @@
-//! The commands about changes themselves: `changes`, `report`, `release`, `unpin` and `migrate`.
+//! The commands that end a change or move it: `release`, `unpin` and `migrate`.
 
 use std::collections::BTreeMap;
 
@@ -6,7 +6,7 @@ use serde_json::json;
 
 use super::{
     args::{Lock, Select},
-    exit::{Ending, Error, Exit},
+    exit::{Ending, Exit},
     wiring::{Nodes, Shell},
 };
 use crate::{
@@ -14,44 +14,9 @@ use crate::{
     decide::verdict::{Problem, Verdict},
     engine,
     inventory::SelectError,
-    journal::{Catalog, Files, Known},
+    journal::Files,
     model::{ChangeId, Field, NodeName, range, text},
-    view::{self, changes::Overview},
 };
-
-/// The inventory's changes; with no inventory, all in the state folder.
-async fn known(shell: &Shell) -> Result<(Catalog, Vec<Known>), Error> {
-    let inventory =
-        shell.global.inventory.as_ref().map(|_| shell.load()).transpose()?.map(|(inventory, _)| inventory);
-    if let Some(inventory) = &inventory {
-        shell.warn_of_local_changes(inventory).await?;
-    }
-    let catalog = Catalog::new(shell.store(inventory.as_ref())?);
-    let known =
-        catalog.select(|key| inventory.as_ref().is_none_or(|inventory| inventory.name == key.fleet)).await?;
-    Ok((catalog, known))
-}
-
-pub async fn changes(shell: &Shell) -> Ending {
-    let ((_, known), now) = (known(shell).await?, shell.world.clock().now());
-    let all: Vec<_> = known.iter().map(|known| Overview::new(known, now)).collect();
-    shell.console.answer(&json!({"changes": all}), || view::changes::render(&all, now));
-    Ok(Exit::done_if(known.iter().all(|known| known.change.is_ok())))
-}
-
-pub async fn report(shell: &Shell, id: &ChangeId) -> Ending {
-    let (catalog, known) = known(shell).await?;
-    let found = match known.iter().filter(|known| known.key.id == *id).collect::<Vec<_>>()[..] {
-        [only] => only,
-        [] => return Err(engine::unknown_change(id, &known).into()),
-        _ => return Err(Exit::Usage.because(format!("several fleets have a change {id}; name one with -i"))),
-    };
-    let replay = catalog.replay(&found.key).await?;
-    let records = Vec::from_iter(replay.records.iter().flat_map(|record| view::json::lines(None, record)));
-    let document = json!({"change": Overview::new(found, shell.world.clock().now()), "records": records, "failed_verifies": found.listing.failed});
-    shell.console.answer(&document, || view::markdown::render(&replay, &found.listing));
-    Ok(Exit::Done)
-}
 
 pub async fn release(shell: &Shell, id: &ChangeId, gone: &[NodeName], lock: &Lock, dry_run: bool) -> Ending {
     let cx = shell.wire(Nodes::Recorded).await?;

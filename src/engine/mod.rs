@@ -36,6 +36,7 @@ use std::{collections::BTreeSet, sync::Arc, time::Duration};
 use failure::Failure;
 use tokio_util::sync::CancellationToken;
 
+use crate::journal::Listing;
 use crate::{
     change::{Change, Member},
     decide::verdict::Scope,
@@ -171,8 +172,8 @@ impl Context {
     /// This fleet's change of that name, if there is one.
     async fn lookup(&self, id: &ChangeId) -> Result<Option<Known>, Refusal> {
         let key = self.key(id);
-        let named =
-            self.catalog.select(|it| it.id == *id && (it.fleet == key.fleet || !id.is_adhoc())).await?;
+        let mut named = self.catalog.named(id).await?;
+        named.retain(|it| it.key == key || !id.is_adhoc());
         match (named.iter().find(|known| known.key == key), named.first()) {
             (None, Some(other)) => {
                 Err(Refusal::OtherFleet { id: key.id, theirs: other.key.fleet.clone(), ours: key.fleet })
@@ -184,13 +185,16 @@ impl Context {
     pub async fn find(&self, id: &ChangeId) -> Result<Known, Refusal> {
         match self.lookup(id).await? {
             Some(known) => Ok(known),
-            None => Err(unknown_change(id, &self.catalog.of_fleet(&self.inventory().name).await?)),
+            None => Err(unknown_change(
+                id,
+                &self.catalog.history(|key| key.fleet == self.inventory().name).await?,
+            )),
         }
     }
 }
 
-pub fn unknown_change(id: &ChangeId, known: &[Known]) -> Refusal {
-    let ids = text::nearest(id.as_ref(), known.iter().map(|known| &known.key.id), usize::MAX);
+pub fn unknown_change(id: &ChangeId, known: &[(Key, Listing)]) -> Refusal {
+    let ids = text::nearest(id.as_ref(), known.iter().map(|(key, _)| &key.id), usize::MAX);
     let known = if ids.is_empty() { "none".into() } else { text::some_of(ids.iter().map(|(_, id)| id), 20) };
     Refusal::UnknownChange { id: id.clone(), known }
 }

@@ -149,6 +149,16 @@ impl Watcher<'_> {
             .extend(self.open.iter().filter(|change| change.holds()).map(|change| change.id.clone()));
         let has_steps = |known: &Known| !known.change.as_ref().is_ok_and(|change| change.steps.is_empty());
         self.vanished.retain(|id| !known.iter().any(|known| known.key.id == *id && has_steps(known)));
+        // One that has been closed is no longer among the current ones.
+        for id in self.vanished.clone() {
+            match cx.catalog.named(&id).await {
+                Ok(named) if named.iter().any(|known| known.key == cx.key(&id) && has_steps(known)) => {
+                    self.vanished.retain(|it| *it != id)
+                }
+                Ok(_) => {}
+                Err(error) => return Some(error),
+            }
+        }
         let gone =
             self.vanished.first().map(|id| StoreError::Gone { place: cx.catalog.store.place(&cx.key(id)) });
         let mut trouble = gone.or_else(|| known.iter().find_map(|known| known.change.clone().err()));

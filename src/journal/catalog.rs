@@ -1,20 +1,24 @@
-//! Every change in a store, folded. Only what has been appended since the last look is read.
+//! A store's changes, folded. Only what has been appended since the last look is read, and a change that claims nothing
+//! is retired, so that nobody reads it again without asking for it.
 
 use std::{
     collections::BTreeMap,
     sync::{Arc, atomic::AtomicBool},
 };
 
+use futures::StreamExt;
 use tokio::sync::Mutex;
 
+use super::Among;
 use super::{
     Key, Listing, Store, StoreError,
     format::{self, Fold},
 };
-use crate::{change::Change, model::FleetName};
+use crate::change::Change;
+use crate::model::ChangeId;
 
-/// Holds the last two records of a closed change.
-const TAIL: u64 = 4096;
+/// How many journals are read side by side.
+pub(super) const AT_ONCE: usize = 32;
 /// A journal shorter than this is quicker to fold than to ask about.
 const WORTH_SKIPPING: u64 = 64 << 10;
 
@@ -36,18 +40,14 @@ pub(super) struct Read {
     pub length: u64,
 }
 
-enum Kept {
-    Folded(Result<Read, StoreError>),
-    /// Not folded, since it ends closed.
-    Closed,
-}
+/// With the stamp at which it was read.
+type Kept = (Option<u64>, Result<Read, StoreError>);
 
 pub struct Catalog {
     pub store: Arc<dyn Store>,
     /// This process has been the writer of a change.
     pub has_written: AtomicBool,
-    /// With the stamp at which each was read.
-    kept: Mutex<BTreeMap<Key, (Option<u64>, Kept)>>,
+    kept: Mutex<BTreeMap<Key, Kept>>,
 }
 
 /// The fleet's other changes that claim something.
@@ -64,6 +64,12 @@ impl Others {
     }
 }
 
+/// `adhoc` is never over, since the next step goes on with it.
+fn is_over(listing: &Listing, read: &Result<Read, StoreError>) -> bool {
+    let claims_nothing = |it: &Change| !it.is_open() && !it.pauses() && !it.id.is_adhoc();
+    listing.holder.is_none() && read.as_ref().is_ok_and(|read| claims_nothing(&read.fold.change))
+}
+
 impl Catalog {
     pub fn new(store: Arc<dyn Store>) -> Self {
         Self { store, has_written: AtomicBool::new(false), kept: Mutex::default() }
@@ -75,10 +81,7 @@ impl Catalog {
 
     /// Goes on from `before` a page at a time, and lets other tasks run in between.
     async fn read_on(&self, key: &Key, before: Option<Kept>) -> Result<Read, StoreError> {
-        let mut read = match before {
-            Some(Kept::Folded(Ok(read))) => Some(read),
-            _ => None,
-        };
+        let mut read = before.and_then(|(_, read)| read.ok());
         let (place, mut unfed) = (self.store.place(key), Vec::new());
         loop {
             let offset = read.as_ref().map(|read| read.fold.intact + unfed.len() as u64);
@@ -110,57 +113,92 @@ impl Catalog {
     /// The journal as it is now, whatever a listing said.
     pub(super) async fn read(&self, key: &Key) -> Result<Read, StoreError> {
         let mut kept = self.kept.lock().await;
-        let read = self.read_on(key, kept.remove(key).map(|(_, before)| before)).await?;
-        kept.insert(key.clone(), (None, Kept::Folded(Ok(read.clone()))));
+        let read = self.read_on(key, kept.remove(key)).await?;
+        kept.insert(key.clone(), (None, Ok(read.clone())));
         Ok(read)
     }
 
     async fn ends_closed(&self, key: &Key, listing: &Listing) -> bool {
         listing.length > WORTH_SKIPPING
-            && (self.store.read(key, Some(listing.length - TAIL)).await)
+            && (self.store.read(key, Some(listing.length - format::TAIL)).await)
                 .is_ok_and(|page| page.length == listing.length && format::ends_closed(&page.bytes))
     }
 
-    async fn list(&self, wanted: impl Fn(&Key) -> bool, skip_closed: bool) -> Result<Vec<Known>, StoreError> {
-        let mut kept = self.kept.lock().await;
+    /// Folds what is listed. One damaged journal does not hide the others. With `retires`, a change that is over is left out.
+    async fn fold(
+        &self,
+        kept: &mut BTreeMap<Key, Kept>,
+        listed: Vec<(Key, Listing)>,
+        retires: bool,
+    ) -> Result<Vec<Known>, StoreError> {
+        let listed =
+            Vec::from_iter(listed.into_iter().map(|(key, listing)| (kept.remove(&key), key, listing)));
+        let folds =
+            listed.into_iter().map(|(before, key, listing)| self.fold_one(before, key, listing, retires));
+        let mut folds = futures::stream::iter(Vec::from_iter(folds)).buffered(AT_ONCE);
         let mut all = Vec::new();
-        for (key, listing) in self.store.list().await?.into_iter().filter(|(key, _)| wanted(key)) {
-            let (stamp, before) = kept.remove(&key).unzip();
-            let unchanged = stamp.flatten() == Some(listing.stamp);
-            let now = match before {
-                Some(same @ Kept::Folded(_)) if unchanged => same,
-                Some(Kept::Closed) if unchanged && skip_closed => Kept::Closed,
-                None if skip_closed && self.ends_closed(&key, &listing).await => Kept::Closed,
-                before => match self.read_on(&key, before).await {
-                    Err(error @ StoreError::Unavailable { .. }) => return Err(error),
-                    read => Kept::Folded(read),
-                },
-            };
-            let stamp = Some(listing.stamp);
-            if let Kept::Folded(read) = &now {
-                let change = read.as_ref().map(|read| read.fold.change.clone()).map_err(Clone::clone);
-                // A run that died before its first step was recorded has left nothing to speak of.
-                if listing.holder.is_some() || !change.as_ref().is_ok_and(|change| change.steps.is_empty()) {
-                    all.push(Known { key: key.clone(), listing, change });
-                }
+        while let Some(folded) = folds.next().await {
+            let Some((key, listing, read)) = folded? else { continue };
+            let change = read.as_ref().map(|read| read.fold.change.clone()).map_err(Clone::clone);
+            if !is_over(&listing, &read) {
+                kept.insert(key.clone(), (Some(listing.stamp), read));
             }
-            kept.insert(key, (stamp, now));
+            // A run that died before its first step was recorded has left nothing to speak of.
+            if listing.holder.is_some() || !change.as_ref().is_ok_and(|change| change.steps.is_empty()) {
+                all.push(Known { key, listing, change });
+            }
         }
         Ok(all)
     }
 
-    /// The changes whose keys are `wanted`. One damaged journal does not hide the others.
-    pub async fn select(&self, wanted: impl Fn(&Key) -> bool) -> Result<Vec<Known>, StoreError> {
-        self.list(wanted, false).await
+    async fn fold_one(
+        &self,
+        before: Option<Kept>,
+        key: Key,
+        listing: Listing,
+        retires: bool,
+    ) -> Result<Option<(Key, Listing, Result<Read, StoreError>)>, StoreError> {
+        let read = match before {
+            Some((stamp, same)) if stamp == Some(listing.stamp) => Some(same),
+            None if retires && listing.holder.is_none() && self.ends_closed(&key, &listing).await => None,
+            before => match self.read_on(&key, before).await {
+                Err(error @ StoreError::Unavailable { .. }) => return Err(error),
+                read => Some(read),
+            },
+        };
+        let read = read.filter(|read| !(retires && is_over(&listing, read)));
+        if read.is_none() {
+            // If this fails, the next listing has it again.
+            let _ = self.store.retire(&key, &listing).await;
+        }
+        Ok(read.map(|read| (key, listing, read)))
     }
 
-    /// As `select`, but closed changes may be left out, so that history costs little.
+    /// The changes that may claim something, of those whose keys are `wanted`.
     pub async fn current(&self, wanted: impl Fn(&Key) -> bool) -> Result<Vec<Known>, StoreError> {
-        self.list(wanted, true).await
+        let mut kept = self.kept.lock().await;
+        let mut listed = self.store.list(Among::Current).await?;
+        listed.retain(|(key, _)| wanted(key));
+        kept.retain(|key, _| !wanted(key) || listed.binary_search_by(|(it, _)| it.cmp(key)).is_ok());
+        self.fold(&mut kept, listed, true).await
     }
 
-    pub async fn of_fleet(&self, fleet: &FleetName) -> Result<Vec<Known>, StoreError> {
-        self.select(|key| key.fleet == *fleet).await
+    /// Each fleet's change of that name, whether or not it is over.
+    pub async fn named(&self, id: &ChangeId) -> Result<Vec<Known>, StoreError> {
+        let mut kept = self.kept.lock().await;
+        self.fold(&mut kept, self.store.list(Among::Named(id)).await?, false).await
+    }
+
+    /// Every change whose key is `wanted`, the latest first. None of them is read.
+    pub async fn history(&self, wanted: impl Fn(&Key) -> bool) -> Result<Vec<(Key, Listing)>, StoreError> {
+        let mut listed = self.store.list(Among::All).await?;
+        listed.retain(|(key, listing)| wanted(key) && listing.length > 0);
+        listed.sort_by_key(|(_, listing)| std::cmp::Reverse(listing.recency));
+        Ok(listed)
+    }
+
+    pub async fn known(&self, listed: Vec<(Key, Listing)>) -> Result<Vec<Known>, StoreError> {
+        self.fold(&mut *self.kept.lock().await, listed, false).await
     }
 
     pub async fn others(&self, but: &Key) -> Result<Others, StoreError> {

@@ -52,12 +52,20 @@ struct Carried {
     change: Form<Change>,
 }
 
+/// Whether a line, or a volume, begins with the state that earlier volumes have led to.
+pub fn is_carried(bytes: &[u8]) -> bool {
+    memchr::memmem::find(&bytes[..bytes.len().min(64)], b"{\"event\":\"carried\"").is_some()
+}
+
 /// The bytes with which a new volume begins.
 pub fn carry(change: Change) -> Vec<u8> {
     let mut bytes = Vec::new();
     write_line(&Carried { format: VERSION, change: change.store() }, &mut bytes);
     bytes
 }
+
+/// Holds the last two records of a closed change.
+pub const TAIL: u64 = 4096;
 
 /// Whether a journal that ends in `tail` is closed, as far as its last two records tell.
 pub fn ends_closed(tail: &[u8]) -> bool {
@@ -104,8 +112,7 @@ impl Fold {
             let number = self.lines + usize::from(!self.unterminated);
             let damaged =
                 |cause: &str| StoreError::Damaged { place: place.into(), line: number, cause: cause.into() };
-            let is_carried =
-                memchr::memmem::find(&line[..line.len().min(64)], b"{\"event\":\"carried\"").is_some();
+            let is_carried = is_carried(line);
             if let Some(format) = (self.records == 0 || is_carried).then(|| format_of(line)).flatten() {
                 self.format = u32::try_from(format)
                     .ok()

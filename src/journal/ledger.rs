@@ -260,6 +260,9 @@ mod tests {
         async fn unlock_fleet(&self) -> Result<(), StoreError> {
             Err(StoreError::Unavailable { place: "etcd".into(), cause: "no leader".into() })
         }
+        async fn delete(&self) -> Result<(), StoreError> {
+            Ok(())
+        }
         async fn release(&self) {}
     }
 

@@ -10,6 +10,7 @@ mod files;
 pub mod format;
 mod format_1;
 mod ledger;
+pub mod prune;
 mod stored;
 
 use async_trait::async_trait;
@@ -35,9 +36,20 @@ pub struct Listing {
     pub length: u64,
     /// The live process that is writing the change.
     pub holder: Option<Holder>,
+    /// Larger for a journal that was written later.
+    pub recency: u64,
     pub verified: Option<Timestamp>,
     /// The latest few, oldest first.
     pub failed: Vec<FailedVerify>,
+}
+
+/// Which changes to list.
+#[derive(Clone, Copy)]
+pub enum Among<'a> {
+    /// Those that have not been retired, which costs the same however many have.
+    Current,
+    Named(&'a ChangeId),
+    All,
 }
 
 /// A stretch of a journal.
@@ -76,7 +88,11 @@ pub struct Acquired {
 pub trait Store: Send + Sync {
     /// Where a journal is, for people.
     fn place(&self, key: &Key) -> String;
-    async fn list(&self) -> Result<Vec<(Key, Listing)>, StoreError>;
+    async fn list(&self, among: Among<'_>) -> Result<Vec<(Key, Listing)>, StoreError>;
+
+    /// Takes a change that claims nothing off the current list, unless somebody has it or has written to it since
+    /// `listing`. Whoever acquires it puts it back.
+    async fn retire(&self, key: &Key, listing: &Listing) -> Result<(), StoreError>;
     /// A bounded page from `offset`, or from the start of the current volume. A journal that does
     /// not exist is empty.
     async fn read(&self, key: &Key, offset: Option<u64>) -> Result<Page, StoreError>;
@@ -105,6 +121,9 @@ pub trait Lease: Send + Sync {
     /// its own, no other does.
     async fn lock_fleet(&self) -> Result<(), StoreError>;
     async fn unlock_fleet(&self) -> Result<(), StoreError>;
+    /// Deletes the change with all its volumes.
+    async fn delete(&self) -> Result<(), StoreError>;
+
     async fn release(&self);
 }
 

@@ -126,10 +126,14 @@ impl Silencer {
         if interests.is_empty() {
             return Ok(());
         }
-        let known =
-            self.catalog.select(|key| key.fleet == self.fleet && interests.contains_key(&key.id)).await;
+        let known = futures::future::try_join_all(interests.keys().map(|id| self.catalog.named(id))).await;
         let mut changes = Vec::new();
-        for known in known.map_err(|error| error.to_string())? {
+        for known in known
+            .map_err(|error| error.to_string())?
+            .into_iter()
+            .flatten()
+            .filter(|it| it.key.fleet == self.fleet)
+        {
             let change = known.change.map_err(|error| error.to_string())?;
             if interests[&change.id] == Interest::MayHaveSilences || out(&change).next().is_some() {
                 changes.push(change);

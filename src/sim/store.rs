@@ -17,6 +17,7 @@ use super::{
     state::{Sim, State},
     trace::{Happening, Mark, Pid},
 };
+use crate::journal::Among;
 use crate::{
     journal::{Acquired, Key, Lease, Listing, Page, Store, StoreError, may_displace},
     model::{FailedVerify, Holder},
@@ -35,6 +36,7 @@ struct Journal {
     owner: Option<(usize, Holder)>,
     verified: Option<Timestamp>,
     failed: Vec<FailedVerify>,
+    is_retired: bool,
 }
 
 struct Grant {
@@ -137,16 +139,34 @@ impl Store for SimStore {
         format!("sim:{}", key.id)
     }
 
-    async fn list(&self) -> Result<Vec<(Key, Listing)>, StoreError> {
+    async fn list(&self, among: Among<'_>) -> Result<Vec<(Key, Listing)>, StoreError> {
         self.ask(|State { journals, now, .. }| {
             let listing = |journal: &Journal| Listing {
                 stamp: journal.stamp,
+                recency: journal.stamp,
                 length: journal.bytes.len() as u64,
                 holder: journals.holder(journal, *now).cloned(),
                 verified: journal.verified,
                 failed: journal.failed.clone(),
             };
-            Ok(journals.all.iter().map(|(key, journal)| (key.clone(), listing(journal))).collect())
+            let listed = journals.all.iter().filter(|(key, journal)| match among {
+                Among::Current => !journal.is_retired,
+                Among::Named(id) => key.id == *id,
+                Among::All => true,
+            });
+            Ok(listed.map(|(key, journal)| (key.clone(), listing(journal))).collect())
+        })
+        .await
+    }
+
+    async fn retire(&self, key: &Key, listing: &Listing) -> Result<(), StoreError> {
+        self.ask(|State { journals, now, .. }| {
+            let is_as_listed = journals
+                .all
+                .get(key)
+                .is_some_and(|it| it.stamp == listing.stamp && journals.holder(it, *now).is_none());
+            journals.all.entry(key.clone()).and_modify(|journal| journal.is_retired |= is_as_listed);
+            Ok(())
         })
         .await
     }
@@ -183,6 +203,7 @@ impl Store for SimStore {
             let remembered = current.is_some() || !journals.like_etcd;
             let grant = journals.grants.len();
             journals.grants.push(Grant { to: self.process.pid, ends: Duration::MAX });
+            journals.edit(key).is_retired = false;
             let previous = journals.edit(key).owner.replace((grant, holder.clone()));
             Ok((grant, previous.filter(|_| remembered).map(|(_, holder)| holder)))
         };
@@ -324,6 +345,12 @@ impl Lease for SimLease {
             .ask(|state| Ok(state.journals.admission.take_if(|grant| *grant == self.grant)))
             .await
             .map(drop)
+    }
+
+    async fn delete(&self) -> Result<(), StoreError> {
+        self.store
+            .ask(|state| self.owns(state).map(|()| *state.journals.edit(&self.key) = Journal::default()))
+            .await
     }
 
     async fn release(&self) {

@@ -19,6 +19,7 @@ mod whole_jobs;
 mod etcd_gateway;
 mod etcd_quorum;
 mod guards;
+mod history;
 mod imports;
 mod journal;
 mod late_writes;

@@ -77,6 +77,13 @@ fn between<const LEAST_MS: u64, const MOST_MS: u64>(text: &str) -> Result<Durati
     (least..=most).contains(&period).then_some(period.0).ok_or(format!("it must be from {least} to {most}"))
 }
 
+fn age(text: &str) -> Result<jiff::Span, &'static str> {
+    let span = if text == "0" { Some(jiff::Span::new()) } else { text.parse().ok() };
+    // To some an M is a month, and it would be read as a minute.
+    span.filter(|it| !it.is_negative() && !text.ends_with('M'))
+        .ok_or("it is not an age such as 12h, 90d, 6mo or 2y")
+}
+
 #[derive(Subcommand)]
 pub enum Command {
     /// Show rows, grouped by the nodes that agree
@@ -227,9 +234,26 @@ pub enum Command {
         #[arg(long)]
         dry_run: bool,
     },
-    /// List the changes
-    #[command(after_help = example!("hafleet -i prod changes"))]
-    Changes,
+    /// List the open changes, and the latest of the others
+    #[command(after_help = example!("hafleet -i prod changes", "hafleet -i prod changes --page 2"))]
+    Changes {
+        /// Go back through the changes that are over, 20 a page
+        #[arg(long, default_value = "1", value_name = "N")]
+        page: std::num::NonZeroUsize,
+        /// List every change
+        #[arg(long, conflicts_with = "page")]
+        all: bool,
+    },
+    /// Delete closed changes, with their evidence
+    #[command(after_help = example!("hafleet -i prod prune --older-than 90d"))]
+    Prune {
+        /// Those whose last record is older than this, such as 90d or 2y
+        #[arg(long, value_name = "AGE", value_parser = age)]
+        older_than: jiff::Span,
+        /// Say what would be done, and write nothing
+        #[arg(long)]
+        dry_run: bool,
+    },
     /// Print a change's evidence as Markdown
     #[command(after_help = example!("hafleet -i prod report CR-1"))]
     Report { id: ChangeId },

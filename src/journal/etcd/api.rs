@@ -18,7 +18,7 @@ use crate::{inventory::StoreSettings, journal::StoreError, model::text};
 
 /// Longer than an election, shorter than a lease.
 const REQUEST_LIMIT: Duration = Duration::from_secs(3);
-const PAGE: usize = 128;
+const PAGE: usize = 1000;
 
 pub fn b64(bytes: impl AsRef<[u8]>) -> String {
     STANDARD.encode(bytes)
@@ -58,6 +58,19 @@ pub fn put(key: &str, value: impl AsRef<[u8]>, lease: u64) -> Value {
 
 pub fn get(key: &str) -> Value {
     json!({"request_range": {"key": b64(key)}})
+}
+
+/// The first page of them.
+pub fn get_under(folder: &str) -> Value {
+    json!({"request_range": {"key": b64(folder), "range_end": end_of(folder), "limit": PAGE}})
+}
+
+pub fn delete(key: &str) -> Value {
+    json!({"request_delete_range": {"key": b64(key)}})
+}
+
+pub fn delete_under(folder: &str) -> Value {
+    json!({"request_delete_range": {"key": b64(folder), "range_end": end_of(folder)}})
 }
 
 /// A comparison that holds while `key` is as it was at `revision`; 0 means absent.
@@ -221,6 +234,12 @@ impl Api {
             return Ok(Ok(number(&reply["header"]["revision"])));
         }
         Ok(Err((0..or_else.len()).map(|at| pairs(&reply["responses"][at]["response_range"]).pop()).collect()))
+    }
+
+    /// Ranges as they all were at one moment.
+    pub async fn read<const N: usize>(&self, ranges: [Value; N]) -> Result<[Value; N], StoreError> {
+        let mut reply = self.call("kv/txn", json!({"success": ranges[..]})).await?;
+        Ok(std::array::from_fn(|at| reply["responses"][at]["response_range"].take()))
     }
 
     /// Everything under `folder`, a page at a time. No past revision is named, so compaction

@@ -60,16 +60,22 @@ pub async fn acquire(etcd: &Etcd, key: &Key, holder: &Holder) -> Result<Acquired
     let (owner, granted) = (etcd.index(key, "owner"), Moment::now());
     let id = api::number(&etcd.api.call("lease/grant", json!({"TTL": TTL.as_secs()})).await?["ID"]);
     let claim = put(&owner, serde_json::to_vec(holder).unwrap_or_default(), id);
-    let (mut seen, mut previous) = (0, None);
+    let (retired, head) = (etcd.retired(key), etcd.index(key, "head"));
+    let (mut seen, mut previous, mut steps, mut retired_at) = (0, None, vec![claim.clone()], 0);
     let fence = loop {
-        let found = match etcd
-            .api
-            .transact(&[unchanged(&owner, seen)], std::slice::from_ref(&claim), &[get(&owner)])
-            .await?
-        {
-            Ok(revision) => break revision,
-            Err(mut found) => found.pop().flatten(),
-        };
+        let compare = [unchanged(&owner, seen), unchanged(&retired, retired_at)];
+        let mut found =
+            match etcd.api.transact(&compare, &steps, &[get(&retired), get(&head), get(&owner)]).await? {
+                Ok(revision) => break revision,
+                Err(found) => found,
+            };
+        retired_at = found[0].as_ref().map_or(0, |pair| pair.revision);
+        steps = found[0]
+            .iter()
+            .flat_map(|pair| etcd.revival(key, pair, found[1].is_some()))
+            .chain([claim.clone()])
+            .collect();
+        let found = found.pop().flatten();
         seen = found.as_ref().map_or(0, |pair| pair.revision);
         if found.as_ref().is_some_and(|pair| pair.lease == id) {
             break seen; // our own try, whose answer was lost
@@ -234,7 +240,13 @@ impl Lease for Held {
     async fn unlock_fleet(&self) -> Result<(), StoreError> {
         let key = api::b64(self.admission());
         let ours = json!({"key": key, "target": "LEASE", "result": "EQUAL", "lease": self.id.to_string()});
-        self.etcd.api.transact(&[ours], &[json!({"request_delete_range": {"key": key}})], &[]).await.map(drop)
+        self.etcd.api.transact(&[ours], &[api::delete(&self.admission())], &[]).await.map(drop)
+    }
+
+    async fn delete(&self) -> Result<(), StoreError> {
+        let leaves = ["head", "start", "verified", "failed"]
+            .map(|leaf| api::delete(&self.etcd.index(&self.key, leaf)));
+        self.fenced(&[&leaves[..], &[api::delete_under(&self.etcd.log(&self.key))]].concat()).await
     }
 
     async fn release(&self) {

@@ -3,18 +3,22 @@
 //! - `log/FLEET/ID/OFFSET`: the same bytes as a journal file, in chunks
 //! - `index/FLEET/ID/head`, `owner`, `verified` and `failed`: what a listing needs
 //! - `index/FLEET/ID/start`: the offset of the current volume, if it is not the first
+//! - `retired/ID/FLEET`: those of a change that claims nothing any more, as one value
 //! - `admission/FLEET`: held while a change records a claim
 
 mod api;
 mod lease;
+mod retired;
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use api::{Api, Pair};
 use async_trait::async_trait;
 use jiff::Timestamp;
+use serde_json::Value;
 use serde_json::json;
 
+use super::Among;
 use super::{Acquired, Key, Listing, Page, Store, StoreError};
 use crate::{
     inventory::StoreSettings,
@@ -59,31 +63,67 @@ impl Store for Etcd {
         format!("etcd:{}", self.log(key))
     }
 
-    async fn list(&self) -> Result<Vec<(Key, Listing)>, StoreError> {
-        let folder = format!("{}/index/", self.prefix);
+    async fn list(&self, among: Among<'_>) -> Result<Vec<(Key, Listing)>, StoreError> {
+        let [index, retired] = ["index", "retired"].map(|folder| format!("{}/{folder}/", self.prefix));
+        let (current, past) = match among {
+            Among::Current => (self.api.under(&index).await?, Vec::new()),
+            Among::All => (self.api.under(&index).await?, self.api.under(&retired).await?),
+            Among::Named(id) => match self
+                .api
+                .read([api::get_under(&index), api::get_under(&format!("{retired}{id}/"))])
+                .await?
+            {
+                [current, past] if current["more"] == true => {
+                    (self.api.under(&index).await?, api::pairs(&past))
+                }
+                [current, past] => (api::pairs(&current), api::pairs(&past)),
+            },
+        };
         let mut all = BTreeMap::<Key, Listing>::new();
-        for Pair { key, value, revision, .. } in self.api.under(&folder).await? {
-            let [fleet, id, leaf] = key[folder.len()..].split('/').collect::<Vec<_>>()[..] else { continue };
-            let (Ok(fleet), Ok(id)) = (fleet.parse(), id.parse()) else { continue };
+        let mut add = |fleet: &str, id: &str, leaf: &str, value: &[u8], revision| {
+            let (Ok(fleet), Ok(id)) = (fleet.parse(), id.parse()) else { return };
             let listing = all.entry(Key { fleet, id }).or_default();
             match leaf {
-                "head" => (listing.stamp, listing.length) = (revision, decimal(&value)),
-                "owner" => listing.holder = serde_json::from_slice(&value).ok(),
-                "verified" => listing.verified = String::from_utf8_lossy(&value).parse().ok(),
-                "failed" => listing.failed = serde_json::from_slice(&value).unwrap_or_default(),
+                "head" => {
+                    (listing.stamp, listing.recency, listing.length) = (revision, revision, decimal(value))
+                }
+                "owner" => listing.holder = serde_json::from_slice(value).ok(),
+                "verified" => listing.verified = String::from_utf8_lossy(value).parse().ok(),
+                "failed" => listing.failed = serde_json::from_slice(value).unwrap_or_default(),
+                retired::RECENCY => listing.recency = decimal(value),
                 _ => {}
             }
+        };
+        for pair in &past {
+            let Some((id, fleet)) = pair.key[retired.len()..].split_once('/') else { continue };
+            retired::leaves(pair)
+                .iter()
+                .for_each(|(leaf, value)| add(fleet, id, leaf, value.as_bytes(), pair.revision));
         }
-        Ok(all.into_iter().collect())
+        for Pair { key, value, revision, .. } in &current {
+            let [fleet, id, leaf] = key[index.len()..].split('/').collect::<Vec<_>>()[..] else { continue };
+            add(fleet, id, leaf, value, *revision);
+        }
+        Ok(all.into_iter().filter(|(key, _)| !matches!(among, Among::Named(id) if key.id != *id)).collect())
+    }
+
+    async fn retire(&self, key: &Key, listing: &Listing) -> Result<(), StoreError> {
+        self.move_to_retired(key, listing).await
     }
 
     async fn read(&self, key: &Key, offset: Option<u64>) -> Result<Page, StoreError> {
+        let leaf = |name: &str, current: &Value, past: &Value| {
+            let past = || Some(retired::leaves(api::pairs(past).first()?).remove(name)?.into_bytes());
+            api::pairs(current).pop().map(|it| it.value).or_else(past).map_or(0, |value| decimal(&value))
+        };
         let offset = match offset {
             Some(offset) => offset,
             None => {
-                let start =
-                    self.api.call("kv/range", json!({"key": api::b64(self.index(key, "start"))})).await?;
-                api::pairs(&start).first().map_or(0, |start| decimal(&start.value))
+                let [start, past] = self
+                    .api
+                    .read([api::get(&self.index(key, "start")), api::get(&self.retired(key))])
+                    .await?;
+                leaf("start", &start, &past)
             }
         };
         let chunks = |from: u64, to: u64| json!({"key": api::b64(self.chunk(key, from)), "range_end": api::b64(self.chunk(key, to))});
@@ -93,11 +133,11 @@ impl Store for Etcd {
             ("DESCEND".into(), "KEY".into(), 1.into());
         let reads = [
             api::get(&self.index(key, "head")),
+            api::get(&self.retired(key)),
             json!({"request_range": holding}),
             json!({"request_range": chunks(offset + 1, offset + CHUNK)}),
         ];
-        let reply = self.api.call("kv/txn", json!({"success": reads})).await?;
-        let [head, holding, following] = [0, 1, 2].map(|at| &reply["responses"][at]["response_range"]);
+        let [head, past, holding, following] = &self.api.read(reads).await?;
         let missing = || StoreError::Damaged {
             place: self.place(key),
             line: 1,
@@ -109,7 +149,7 @@ impl Store for Etcd {
             let known = (offset + bytes.len() as u64).checked_sub(begins).ok_or_else(missing)?;
             bytes.extend(chunk.value.get(known as usize..).unwrap_or_default());
         }
-        let length = api::pairs(head).first().map_or(0, |head| decimal(&head.value));
+        let length = leaf("head", head, past);
         if bytes.is_empty() && length > offset {
             return Err(missing());
         }

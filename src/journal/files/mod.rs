@@ -5,6 +5,8 @@
 //! it needs no help from the one replaced. The journal's own lock makes "am I the owner, then
 //! append" one step. Earlier volumes are `ID.jsonl.1`, `.2` and so on.
 
+mod index;
+
 use std::{
     fs::{self, DirBuilder, File, TryLockError},
     io::{self, Read, Seek, Write},
@@ -17,7 +19,10 @@ use std::{
 use async_trait::async_trait;
 use jiff::Timestamp;
 
+use self::index::Index;
 use super::{Acquired, Key, Lease, Listing, Page, Store, StoreError, may_displace};
+use super::{Among, format};
+use crate::model::{ChangeId, FleetName};
 use crate::{
     latest,
     model::{FailedVerify, Holder},
@@ -39,25 +44,29 @@ impl Files {
         self.root.join(key.fleet.as_ref()).join(format!("{}.{kind}", key.id))
     }
 
+    fn index(&self, key: &Key) -> Index {
+        Index(self.root.join(key.fleet.as_ref()))
+    }
+
     /// Renames a journal so that it is no longer a change, once another store has it.
     pub fn set_aside(&self, key: &Key) -> Result<PathBuf, StoreError> {
         let (from, to) = (self.path(key, "jsonl"), self.path(key, "moved"));
-        fs::rename(&from, &to).map(|()| to).map_err(at(&from))
+        fs::rename(&from, &to).and_then(|()| self.index(key).remove(&key.id)).map(|()| to).map_err(at(&from))
     }
 
     fn mark(&self, key: &Key, kind: &str, text: String) -> Result<(), StoreError> {
         let path = self.path(key, kind);
         let write = |mut file: File| file.set_len(0).and_then(|()| file.write_all(text.as_bytes()));
-        open_private(&path).and_then(write).map_err(at(&path))
+        self.index(key).knowing(|| open_private(&path)).and_then(write).map_err(at(&path))
     }
 
-    fn listing(&self, path: &Path) -> Option<(Key, Listing)> {
-        let id = path.file_name()?.to_str()?.strip_suffix(".jsonl")?.parse().ok()?;
-        let key = Key { fleet: path.parent()?.file_name()?.to_str()?.parse().ok()?, id };
-        let metadata = path.metadata().ok()?;
+    fn listing(&self, key: Key) -> Option<(Key, Listing)> {
+        let metadata = self.path(&key, "jsonl").metadata().ok()?;
         let listing = Listing {
             stamp: metadata.len() ^ (metadata.mtime_nsec().unsigned_abs() << 32),
             length: metadata.len(),
+            recency: metadata.mtime().unsigned_abs() * 1_000_000
+                + metadata.mtime_nsec().unsigned_abs() / 1000,
             holder: owner(&self.path(&key, "owner")).and_then(|(holder, alive)| alive.then_some(holder)),
             verified: fs::read_to_string(self.path(&key, "verified")).ok().and_then(|time| time.parse().ok()),
             failed: fs::read(self.path(&key, "failed"))
@@ -72,6 +81,12 @@ impl Files {
 /// The earlier volumes of the journal at `path` by number, without one that a crash left as a
 /// second name of the current one.
 fn volumes(path: &Path) -> Result<Vec<(u32, PathBuf)>, StoreError> {
+    // The folder may be long, and most journals have one volume.
+    let mut start = Vec::new();
+    File::open(path).and_then(|file| file.take(64).read_to_end(&mut start)).map_err(at(path))?;
+    if !format::is_carried(&start) {
+        return Ok(Vec::new());
+    }
     let inode = |path: &Path| path.metadata().ok().map(|metadata| metadata.ino());
     let numbered = |other: PathBuf| {
         let number = other.extension()?.to_str()?.parse().ok()?;
@@ -91,6 +106,11 @@ fn is_at(file: &File, path: &Path) -> io::Result<bool> {
 
 fn at(path: &Path) -> impl Fn(io::Error) -> StoreError {
     move |error| StoreError::Unavailable { place: path.display().to_string(), cause: error.to_string() }
+}
+
+fn remove(path: &Path) -> io::Result<()> {
+    fs::remove_file(path)
+        .or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
 }
 
 fn open_private(path: &Path) -> io::Result<File> {
@@ -140,13 +160,40 @@ impl Store for Files {
         self.path(key, "jsonl").display().to_string()
     }
 
-    async fn list(&self) -> Result<Vec<(Key, Listing)>, StoreError> {
+    async fn list(&self, among: Among<'_>) -> Result<Vec<(Key, Listing)>, StoreError> {
         let mut all = Vec::new();
-        for fleet in entries(&self.root)?.iter().filter(|path| path.is_dir()) {
-            all.extend(entries(fleet)?.iter().filter_map(|path| self.listing(path)));
+        for folder in entries(&self.root)?.into_iter().filter(|path| path.is_dir()) {
+            let Some(fleet) = folder.file_name().and_then(|name| name.to_str()?.parse::<FleetName>().ok())
+            else {
+                continue;
+            };
+            let id_of = |path: &PathBuf| path.file_name()?.to_str()?.strip_suffix(".jsonl")?.parse().ok();
+            let ids = match among {
+                Among::Named(id) => [id.clone()].into(),
+                Among::All => entries(&folder)?.iter().filter_map(id_of).collect(),
+                Among::Current => match Index(folder.clone()).current() {
+                    Some(ids) => ids,
+                    None => blocking(move || Index(folder.clone()).scan().map_err(at(&folder))).await?,
+                },
+            };
+            all.extend(ids.into_iter().filter_map(|id| self.listing(Key { fleet: fleet.clone(), id })));
         }
         all.sort_by(|a, b| a.0.cmp(&b.0));
         Ok(all)
+    }
+
+    async fn retire(&self, key: &Key, listing: &Listing) -> Result<(), StoreError> {
+        let path = self.path(key, "jsonl");
+        let retire = || {
+            // Nobody can acquire it while this is locked.
+            let journal = File::open(&path)?;
+            journal.try_lock()?;
+            let is_as_listed = self
+                .listing(key.clone())
+                .is_some_and(|(_, now)| now.stamp == listing.stamp && now.holder.is_none());
+            if is_as_listed && is_at(&journal, &path)? { self.index(key).remove(&key.id) } else { Ok(()) }
+        };
+        retire().map_err(at(&path))
     }
 
     async fn read(&self, key: &Key, offset: Option<u64>) -> Result<Page, StoreError> {
@@ -180,12 +227,13 @@ impl Store for Files {
 
     async fn acquire(&self, key: &Key, holder: &Holder) -> Result<Acquired, StoreError> {
         let (path, owner_path, holder) = (self.path(key, "jsonl"), self.path(key, "owner"), holder.clone());
-        let folder = self.root.join(key.fleet.as_ref());
+        let (index, id) = (self.index(key), key.id.clone());
+        let folder = index.0.clone();
         blocking(move || {
             let take = || {
                 DirBuilder::new().recursive(true).mode(0o700).create(&folder)?;
                 let journal = loop {
-                    let journal = open_private(&path)?;
+                    let journal = index.knowing(|| open_private(&path))?;
                     lock(&journal)?;
                     // The writer may have begun a new volume while we waited.
                     if is_at(&journal, &path)? {
@@ -198,23 +246,29 @@ impl Store for Files {
                 {
                     return Ok(Err(StoreError::Busy(current.clone())));
                 }
-                let mut claim = tempfile::NamedTempFile::new_in(&folder)?;
-                claim.write_all(&serde_json::to_vec(&holder)?)?;
-                claim.as_file().lock()?;
-                let claim = claim.persist(&owner_path)?;
+                let claim = || {
+                    let mut claim = tempfile::NamedTempFile::new_in(&folder)?;
+                    claim.write_all(&serde_json::to_vec(&holder)?)?;
+                    claim.as_file().lock()?;
+                    Ok::<_, io::Error>(claim.persist(&owner_path)?)
+                };
+                // With no mark, the broken seal has readers find the change.
+                let claim = if index.add([&id]).is_ok() { index.knowing(claim) } else { claim() }?;
                 journal.unlock()?;
                 if journal.metadata()?.len() == 0 {
                     // A new file is durable only once the folders above it are.
                     let above = folder.ancestors().take(3).filter(|it| !it.as_os_str().is_empty());
                     above.map(File::open).try_for_each(|folder| folder?.sync_all())?;
                 }
-                let admission = open_private(&folder.join("admission.lock"))?;
+                let admission = index.knowing(|| open_private(&folder.join("admission.lock")))?;
                 let held = Held {
                     path: path.clone(),
                     owner_path: owner_path.clone(),
                     journal: Mutex::new(journal),
                     claim,
                     admission,
+                    index,
+                    id,
                 };
                 Ok(Ok(Acquired {
                     lease: Box::new(Arc::new(held)),
@@ -246,6 +300,8 @@ struct Held {
     journal: Mutex<File>,
     claim: File,
     admission: File,
+    index: Index,
+    id: ChangeId,
 }
 
 impl Held {
@@ -333,11 +389,30 @@ impl Lease for Arc<Held> {
         self.admission.unlock().map_err(at(&self.path))
     }
 
+    async fn delete(&self) -> Result<(), StoreError> {
+        let held = self.clone();
+        // The journal goes last, so that a crash leaves a change that can be read and deleted again.
+        let delete = move || {
+            held.as_owner(|_| {
+                let earlier = volumes(&held.path)?.into_iter().map(|(_, volume)| volume);
+                let mut all =
+                    earlier.chain(["verified", "failed", "jsonl"].map(|kind| held.path.with_extension(kind)));
+                held.index
+                    .knowing(|| all.try_for_each(|path| remove(&path)))
+                    .and_then(|()| held.index.remove(&held.id))
+                    .map_err(at(&held.path))
+            })
+        };
+        blocking(delete).await
+    }
+
     async fn release(&self) {
         let held = self.clone();
         // If this fails the claim stays, and its lock ends with the process.
         let _ = blocking(move || {
-            held.as_owner(|_| fs::remove_file(&held.owner_path).map_err(at(&held.owner_path)))
+            held.as_owner(|_| {
+                held.index.knowing(|| fs::remove_file(&held.owner_path)).map_err(at(&held.owner_path))
+            })
         })
         .await;
     }
