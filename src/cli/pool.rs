@@ -1,6 +1,6 @@
 //! `pool`: logs in, and lends the connections to later commands.
 
-use std::{collections::BTreeMap, io, pin::pin, sync::Arc};
+use std::{collections::BTreeMap, io, pin::pin};
 
 use futures::future::{Either, join_all, select};
 
@@ -14,10 +14,7 @@ use super::{
 use crate::{
     inventory::Inventory,
     model::{Diagnosis, Node, NodeName, Severity, Topic, Via, range, text},
-    transport::{
-        Network,
-        pool::{self, Lender, PoolOperator, Terms},
-    },
+    transport::pool::{self, Lender, PoolOperator, Terms},
     view,
 };
 
@@ -76,9 +73,9 @@ async fn keep(shell: &Shell, args: &Pool) -> Ending {
         nodes,
         missed: Vec::new(),
     };
-    let lender = Lender::new(terms, network.clone(), operator.clone(), clock);
+    let lender = Lender::new(terms, network, operator.clone(), clock);
     let start = async {
-        let missed = log_in(&network, &lender.terms().nodes).await;
+        let missed = log_in(&lender).await;
         operator.leave();
         announce(shell, &inventory, &lender, missed)?;
         if args.detach {
@@ -101,12 +98,9 @@ async fn keep(shell: &Shell, args: &Pool) -> Ending {
 }
 
 /// Returns the nodes that could not be logged in to, and why.
-async fn log_in(network: &Arc<dyn Network>, nodes: &[Node]) -> BTreeMap<NodeName, String> {
-    let log_in = async |node: &Node| {
-        let transport = network.transport(node);
-        Some((node.name.clone(), transport.log_in().await.err()?.to_string()))
-    };
-    join_all(nodes.iter().map(log_in)).await.into_iter().flatten().collect()
+async fn log_in(lender: &Lender) -> BTreeMap<NodeName, String> {
+    let log_in = async |node: &Node| Some((node.name.clone(), lender.warm_up(node).await.err()?.to_string()));
+    join_all(lender.terms().nodes.iter().map(log_in)).await.into_iter().flatten().collect()
 }
 
 fn announce(

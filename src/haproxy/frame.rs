@@ -101,7 +101,9 @@ impl Replies {
     fn next(&mut self) -> Option<String> {
         loop {
             if let Some(length) = prompt_length(&self.buffer[self.line_start..]) {
-                let reply = String::from_utf8_lossy(&self.buffer[self.reply_start..self.line_start]);
+                let reply = &self.buffer[self.reply_start..self.line_start];
+                // The strict check is many times as fast.
+                let reply = str::from_utf8(reply).map_or_else(|_| String::from_utf8_lossy(reply), Into::into);
                 let reply = reply.trim_matches('\n').to_owned();
                 self.line_start += length;
                 (self.reply_start, self.searched) = (self.line_start, self.line_start);
@@ -134,7 +136,7 @@ impl Replies {
 }
 
 /// A worker prompts with `> `; the master with `master> ` or `master[ReloadFailed]> `.
-fn prompt_length(line: &[u8]) -> Option<usize> {
+pub fn prompt_length(line: &[u8]) -> Option<usize> {
     let prompts: [&[u8]; 3] = [b"> ", b"master> ", b"master[ReloadFailed]> "];
     prompts.into_iter().find(|prompt| line.starts_with(prompt)).map(<[u8]>::len)
 }

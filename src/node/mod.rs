@@ -13,7 +13,6 @@ use tokio::time::Instant;
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use crate::latest::Latest;
 use crate::model::{Config, Worker};
 use crate::transport::deploy::Printed;
 use crate::{
@@ -41,7 +40,7 @@ pub struct RemoteNode {
     /// As it was when that worker was first asked about.
     config: tokio::sync::Mutex<Option<(Worker, Option<Arc<Config>>)>>,
     /// The last look for a second HAProxy beside that worker.
-    strays: Latest<Option<(Instant, u32, Vec<u32>)>>,
+    strays: tokio::sync::Mutex<Option<(Instant, Worker, Vec<u32>)>>,
 }
 
 /// A write that did not get its answer.
@@ -84,7 +83,7 @@ impl RemoteNode {
             worker,
             state_files: Default::default(),
             config: Default::default(),
-            strays: Latest::default(),
+            strays: Default::default(),
         }
     }
 
@@ -120,19 +119,22 @@ impl RemoteNode {
     pub async fn processes(&self) -> Result<ProcessList, NodeError> {
         let listed = self.run(&NodeCommand::ListProcesses, self.timeout * 2).await?.success();
         let listed = listed.map_err(|error| NodeError::NoProcessList(error.to_string()))?;
-        let list = ProcessList::parse(&listed).map_err(|error| NodeError::NoProcessList(error.0))?;
-        self.strays
-            .set(self.worker.last().map(|it| (Instant::now(), it.worker.pid, list.strays(it.worker.pid))));
-        Ok(list)
+        ProcessList::parse(&listed).map_err(|error| NodeError::NoProcessList(error.0))
     }
 
     /// The pids of a second HAProxy with the worker's config, as far as `ps` tells.
     pub async fn strays(&self, worker: Worker) -> Vec<u32> {
-        match self.strays.get() {
-            Some((at, beside, found)) if beside == worker.pid && at.elapsed() < STRAYS_KEPT => found,
-            _ if !self.node.has_shell() => Vec::new(),
-            _ => self.processes().await.map(|list| list.strays(worker.pid)).unwrap_or_default(),
+        let mut known = self.strays.lock().await;
+        known.take_if(|(at, beside, _)| *beside != worker || at.elapsed() > STRAYS_KEPT);
+        if known.is_none() && self.node.has_shell() {
+            let command = NodeCommand::ListRivals { socket: self.node.socket.clone(), worker: worker.pid };
+            let listed = self.run(&command, self.timeout * 2).await.ok();
+            let found = listed.map(|it| {
+                ProcessList::parse(&it.stdout).map(|list| list.strays(worker.pid)).unwrap_or_default()
+            });
+            *known = found.map(|found| (Instant::now(), worker, found));
         }
+        known.iter().flat_map(|(.., found)| found.clone()).collect()
     }
 
     /// What the worker's config files say. `None` where the login user cannot find or read them.

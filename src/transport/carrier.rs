@@ -10,6 +10,7 @@ use std::{
 use async_trait::async_trait;
 use tokio::sync::Semaphore;
 
+use super::Login;
 use super::deploy::Printed;
 use super::{
     Network, NodeCommand, NodeTransport, Output, Pipe, Route, Settings, TransportError,
@@ -94,12 +95,15 @@ struct Carried {
 
 #[async_trait]
 impl NodeTransport for Carried {
-    async fn log_in(&self) -> Result<(), TransportError> {
-        if let Carrier::Ssh(remote, _) = &self.carrier {
-            remote.log_in().await?;
-            remote.prime().await;
-        }
-        Ok(())
+    async fn log_in(&self) -> Result<Login, TransportError> {
+        let Carrier::Ssh(remote, _) = &self.carrier else { return Ok(Login::default()) };
+        let login = remote.log_in().await?;
+        remote.prime().await;
+        Ok(login)
+    }
+
+    async fn is_logged_in(&self) -> bool {
+        matches!(&self.carrier, Carrier::Ssh(remote, _) if remote.is_logged_in().await)
     }
 
     fn route(&self, socket: &Socket) -> Option<Route> {

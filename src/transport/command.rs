@@ -7,6 +7,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use super::quote;
+use crate::model::Socket;
 use crate::model::{Holder, Hook, NodeName};
 
 /// Names one run on one node in the process list, for as long as a command of it can still act.
@@ -36,6 +37,8 @@ pub enum NodeCommand {
     Hook { hook: Hook, script: String, variables: Vec<(String, String)>, by: RunTag },
     /// Prints `PID PPID STATE ARGUMENTS` of every process.
     ListProcesses,
+    /// The same, or nothing if only one HAProxy listens on the socket. That holds for as long as `worker` answers there.
+    ListRivals { socket: Socket, worker: u32 },
     /// Prints the lines of that worker's config files that `haproxy::config` reads, and when each was written.
     ReadConfig { pid: u32 },
     /// Prints the seconds since the machine booted, as its first word.
@@ -54,12 +57,16 @@ impl fmt::Display for NodeCommand {
             Self::SwapFile { path, .. } => write!(f, "replace {path}"),
             Self::ReadConfig { pid } => write!(f, "read the config of {pid}"),
             Self::Hook { hook, .. } => write!(f, "hook {hook}"),
-            Self::ListProcesses | Self::Uptime | Self::BootId | Self::Inspect(_) => {
-                f.write_str(&self.script("").line)
-            }
+            Self::ListProcesses
+            | Self::ListRivals { .. }
+            | Self::Uptime
+            | Self::BootId
+            | Self::Inspect(_) => f.write_str(&self.script("").line),
         }
     }
 }
+
+const PS: &str = "COLUMNS=4096 ps -A -o pid= -o ppid= -o stat= -o args=";
 
 /// For `grep -E`. The other lines may hold secrets, and stay on the node.
 const CONFIG_LINES: &str = "^[[:space:]]*(global|defaults|frontend|backend|listen|peers|ring|\\.if|\\.endif|zero-warning|grace|close-spread-time|\
@@ -111,7 +118,17 @@ impl NodeCommand {
                     },
                 )
             }
-            Self::ListProcesses => looks("COLUMNS=4096 ps -A -o pid= -o ppid= -o stat= -o args=".into()),
+            Self::ListProcesses => looks(PS.into()),
+            // Linux lists a listening socket under the name that HAProxy has bound it to, PATH.PID.tmp, whoever has the path now.
+            Self::ListRivals { socket, .. } => {
+                let path = socket
+                    .to_string()
+                    .trim_start_matches("/var")
+                    .replace(|c: char| !c.is_ascii_alphanumeric() && c != '/', ".");
+                looks(format!(
+                    "[ \"$(grep -sc ' 00010000 .*{path}[.][0-9]*[.]tmp$' /proc/net/unix)\" = 1 ] || {PS}"
+                ))
+            }
             // HAProxy reads a folder's *.cfg in the C locale's order, and takes files after `--` too.
             Self::ReadConfig { pid } => looks(format!(
                 "export LC_ALL=C; set -f; last=; \

@@ -29,14 +29,23 @@ use crate::{
 
 keyword!(Route { Direct = "direct", Forwarded = "forwarded", Relayed = "relayed" });
 
+/// Differs once the connection to a node has been replaced.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Login(usize);
+
 /// The way in to one node. The engine does no other I/O with a node.
 #[async_trait]
 pub trait NodeTransport: Send + Sync {
     /// For a pool: makes sure of a connection that a new login would make too, by the ssh config
     /// and known_hosts as they are now.
-    async fn log_in(&self) -> Result<(), TransportError> {
-        Ok(())
+    async fn log_in(&self) -> Result<Login, TransportError> {
+        Ok(Login::default())
     }
+    /// Whether it can be reached with no new login, which may cost a touch.
+    async fn is_logged_in(&self) -> bool {
+        false
+    }
+
     /// A stream to a socket on the node. [`TransportError::NotListening`] needs the machine's word.
     async fn open(&self, socket: &Socket) -> Result<(Pipe, Route), TransportError>;
     /// As `open`, for a socket on which HAProxy lets a silent connection live for ever. The node's

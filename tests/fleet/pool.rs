@@ -2,6 +2,7 @@
 
 use std::{fs, os::unix::fs::PermissionsExt, path::PathBuf};
 
+use crate::support::clients;
 use crate::support::{agent::Agent, *};
 
 fn small(nodes: usize, sshd: &str) -> (Rig, Agent) {
@@ -204,4 +205,31 @@ fn a_command_that_ends_while_its_socket_opens_leaves_no_connection_behind() {
     until("sshd has connected", || others() == 1);
     status.stop("KILL");
     until("all have gone", || others() == 0);
+}
+
+#[test]
+fn on_the_socat_route_a_warm_command_starts_no_process_through_reloads_and_dead_borrowers() {
+    let sshd = "AllowStreamLocalForwarding no\nLogLevel VERBOSE".into();
+    let rig = Rig::new(Shape { nodes: 2, ssh: true, backends: Some(PAIR.into()), sshd, ..Shape::default() });
+    let (_pool, node) = (pool(&rig, ""), &rig.nodes[0]);
+    let started = || sh(&rig.folder, "cat */sshd.log | grep -c 'Starting session'");
+    let before = started();
+    rig.ok("status");
+    rig.ok(&format!("maint a --change C {AT_ONCE}"));
+    rig.watcher("C", "--poll 10ms").stop("KILL");
+    rig.ok("verify C --holding");
+    assert_eq!((started(), rig.bits("web/a")), (before, vec![1, 1]));
+
+    node.reload().unwrap();
+    rig.run("verify C").exits(4).says("web/a is READY");
+    rig.ok("resume C --yes");
+    node.reload().unwrap();
+    until("the pool has let the old worker go", || {
+        node.ask_master("show proc").unwrap().matches(" worker ").count() == 1
+    });
+    node.stop().and_then(|()| node.start()).unwrap();
+    rig.ok("resume C --yes");
+    let side_by_side = [(); 4].map(|()| rig.spawn("verify C --holding"));
+    side_by_side.into_iter().for_each(|verify| drop(verify.finish().exits(0).never_says("without the pool")));
+    assert_eq!(clients::landings(node, ""), clients::only([Origin::C]));
 }

@@ -67,8 +67,14 @@ impl<'a> Rollout<'a> {
         session.only.set(draft.only);
         session.allowed.set(plan.stages.iter().flat_map(|it| it.options.allow.clone()).collect());
         plan.stages.first().inspect(|it| session.check_timeout.set(it.options.check_timeout.0));
+        let takes_out = plan.stages.iter().flat_map(|it| &it.moves).any(|it| it.to > it.from);
         for reconciler in draft.nodes().iter().map(|node| reconcilers.of(&node.name)) {
             let read = observations.get(reconciler.name()).and_then(Observation::snapshot).cloned();
+            // The verdict will want this, and it can be found out beside the waves.
+            if let Some(worker) = read.as_ref().map(|it| it.worker).filter(|_| takes_out) {
+                let remote = reconciler.remote.clone();
+                tokio::spawn(async move { remote.strays(worker).await });
+            }
             reconciler.first_read.set(reconciler.first_read.get().or(read));
         }
         let mut gates = Gates::new(&session.cx, change, &observations, |event| session.ledger.record(event));

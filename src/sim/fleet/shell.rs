@@ -138,6 +138,7 @@ impl State {
             NodeCommand::ReadFile { .. } | NodeCommand::SwapFile { .. } => print(&machine.state_file),
             NodeCommand::Hook { hook, .. } => self.run_hook(node, run, *hook),
             NodeCommand::ListProcesses => exits(0, self.list_processes(node)),
+            NodeCommand::ListRivals { .. } => exits(0, ""),
             NodeCommand::ReadConfig { pid } => {
                 let worker = machine
                     .daemon

@@ -17,6 +17,7 @@ use super::{
     PoolSocket,
     wire::{Declined, PROTOCOL, Reply, Request, Wire},
 };
+use crate::transport::deploy::DeployEnd;
 use crate::transport::deploy::Printed;
 use crate::{
     latest::lock,
@@ -70,6 +71,16 @@ impl Network for Borrower {
         limit: Duration,
     ) -> Result<Output, TransportError> {
         self.own.run_here(line, environment, limit).await
+    }
+
+    async fn deploy_here(
+        &self,
+        line: &str,
+        environment: &[(&str, String)],
+        limit: Duration,
+        printed: Printed<'_>,
+    ) -> std::io::Result<DeployEnd> {
+        self.own.deploy_here(line, environment, limit, printed).await
     }
 
     fn signatures(&self) -> usize {

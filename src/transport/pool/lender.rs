@@ -10,6 +10,7 @@ use std::{
     time::Duration,
 };
 
+use futures::future::join_all;
 use futures::{
     FutureExt, StreamExt,
     future::BoxFuture,
@@ -21,6 +22,11 @@ use super::{
     Terms,
     wire::{Declined, HEARTBEAT, PROTOCOL, Reply, Request, Wire},
 };
+use super::{
+    keeper::{self, Keeper},
+    relay::Relay,
+};
+use crate::transport::Login;
 use crate::{
     latest::lock,
     model::{Clock, Node, NodeName, Socket, Touch},
@@ -76,6 +82,7 @@ pub struct Lender {
     nodes: HashMap<NodeName, Node>,
     /// Sockets that answered only through a relay, so that no borrower tries forwarding first.
     relayed: Mutex<HashSet<(NodeName, Socket)>>,
+    keeper: Keeper,
     asked_to_stop: CancellationToken,
     /// Cancelled once the socket has been given up.
     closed: CancellationToken,
@@ -86,6 +93,7 @@ impl Lender {
         let (relayed, asked_to_stop, closed) = Default::default();
         Self {
             nodes: terms.nodes.iter().map(|node| (node.name.clone(), node.clone())).collect(),
+            keeper: Keeper::new(&terms.nodes),
             terms: Mutex::new(terms),
             network,
             operator,
@@ -104,6 +112,13 @@ impl Lender {
         lock(&self.terms).missed = nodes;
     }
 
+    /// Logs in to the node, and opens the relays that it needs.
+    pub async fn warm_up(&self, node: &Node) -> Result<(), TransportError> {
+        self.network.transport(node).log_in().await?;
+        join_all(keeper::sockets(node).map(|socket| self.keeper.open(&*self.network, node, socket))).await;
+        Ok(())
+    }
+
     /// By the wall clock, which goes on while the machine sleeps.
     fn is_in_time(&self) -> bool {
         self.clock.now() < lock(&self.terms).until
@@ -115,6 +130,12 @@ impl Lender {
 
     /// Lends until it expires or is stopped. Streams are then cut, and commands on nodes may end.
     pub async fn serve(&self, mut borrowers: BoxStream<'static, Pipe>) {
+        let places = Vec::from_iter(
+            self.nodes.values().flat_map(|node| keeper::sockets(node).map(move |socket| (node, socket))),
+        );
+        let mut tending = FuturesUnordered::from_iter(
+            places.into_iter().map(|(node, socket)| self.keeper.tend(&*self.network, node, socket)),
+        );
         let expiry = async {
             while self.is_in_time() {
                 tokio::time::sleep(Duration::from_secs(1)).await;
@@ -131,8 +152,10 @@ impl Lender {
                     false => break,
                 },
                 Some(_) = serving.next() => {}
+                Some(()) = tending.next() => {}
             }
         }
+        drop(tending);
         drop(borrowers);
         self.closed.cancel();
         while serving.next().await.is_some() {}
@@ -169,19 +192,27 @@ impl Lender {
     async fn lend(&self, node: &Node, mut wire: Wire) -> io::Result<()> {
         // A new one each time, since what one borrower has learnt of routes may be hours old for the next.
         let transport = self.network.transport(node);
-        if let Err(error) = self.unless_closed(self.work(&mut wire, transport.log_in())).await? {
-            tracing::debug!("{}: {error}", node.name);
-            return wire.outgoing.send(&Reply::Declined(Declined::NoLogin)).await;
-        }
+        let login = match self.unless_closed(self.work(&mut wire, transport.log_in())).await? {
+            Ok(login) => login,
+            Err(error) => {
+                tracing::debug!("{}: {error}", node.name);
+                return wire.outgoing.send(&Reply::Declined(Declined::NoLogin)).await;
+            }
+        };
         wire.outgoing.send(&Reply::Lent).await?;
         match self.unless_closed(wire.incoming.receive()).await? {
             Request::Open { socket, known, idle_limit } => {
-                self.unless_closed(self.open(node, &*transport, socket, known, idle_limit, wire)).await
+                known.into_iter().for_each(|route| transport.answered(&socket, route));
+                self.unless_closed(self.open(node, &*transport, socket, idle_limit, login, wire)).await
             }
             Request::Run { command, limit, aloud } => {
                 let unsent = Mutex::new(Vec::new());
                 let mut keep = |bytes: &[u8]| lock(&unsent).extend(bytes);
-                let run = transport.run_aloud(&command, limit, aloud.then_some(&mut keep));
+                let run = self.keeper.run(
+                    node,
+                    &command,
+                    transport.run_aloud(&command, limit, aloud.then_some(&mut keep)),
+                );
                 let ran = self.work_aloud(&mut wire, &unsent, run).await?;
                 wire.outgoing.send_printed(&unsent).await?;
                 wire.outgoing.send(&ran.map_or_else(failure, Reply::Ran)).await
@@ -195,25 +226,38 @@ impl Lender {
         node: &Node,
         transport: &dyn NodeTransport,
         socket: Socket,
-        known: Option<Route>,
         idle_limit: Option<Duration>,
+        login: Login,
         mut wire: Wire,
     ) -> io::Result<()> {
         let place = (node.name.clone(), socket.clone());
         // The hint stays only if HAProxy answers again.
-        let hint = lock(&self.relayed).remove(&place).then_some(Route::Relayed);
-        known.or(hint).into_iter().for_each(|route| transport.answered(&socket, route));
-        let opening = match idle_limit {
-            Some(limit) => transport.open_with_idle_limit(&socket, limit),
-            None => transport.open(&socket),
+        if lock(&self.relayed).remove(&place) && transport.route(&socket).is_none() {
+            transport.answered(&socket, Route::Relayed);
+        }
+        let opening = async {
+            if let Some(relay) = self.keeper.take(node, &socket, idle_limit, login).await {
+                return Ok((relay, Route::Relayed));
+            }
+            let opened = match idle_limit {
+                Some(limit) => transport.open_with_idle_limit(&socket, limit).await,
+                None => transport.open(&socket).await,
+            };
+            opened.map(|(pipe, route)| (Relay::new(pipe, login), route))
         };
-        let (far, route) = match self.work(&mut wire, opening).await? {
+        let (mut relay, route) = match self.work(&mut wire, opening).await? {
             Ok(opened) => opened,
             Err(error) => return wire.outgoing.send(&failure(error)).await,
         };
         wire.outgoing.send(&Reply::Opened(route)).await?;
-        let mut hint = (route == Route::Relayed).then_some(place);
-        wire.carry(far, || lock(&self.relayed).extend(hint.take())).await
+        let is_open = wire.carry(&mut relay.pipe, &mut relay.talk).await.unwrap_or(true);
+        if route == Route::Relayed && relay.talk.has_answered() {
+            lock(&self.relayed).insert(place);
+            if is_open {
+                self.keeper.take_back(node, &socket, idle_limit, relay).await;
+            }
+        }
+        Ok(())
     }
 
     async fn work<T>(&self, wire: &mut Wire, work: impl Future<Output = T>) -> io::Result<T> {

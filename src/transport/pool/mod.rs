@@ -4,7 +4,9 @@
 //! more link that can break, and whatever it does not lend, the command logs in to by itself.
 
 mod borrower;
+mod keeper;
 mod lender;
+mod relay;
 mod socket;
 mod wire;
 

@@ -9,13 +9,14 @@ use std::{io, path::PathBuf, time::Duration};
 use bytes::{Bytes, BytesMut};
 use futures::{SinkExt, StreamExt};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
-use tokio::io::AsyncReadExt;
+use tokio::io::AsyncWriteExt;
 use tokio_util::{
     codec::{FramedRead, FramedWrite, LengthDelimitedCodec},
     io::StreamReader,
 };
 
 use super::Terms;
+use super::relay::{self, Talk};
 use crate::latest::lock;
 use crate::transport::deploy::Printed;
 use crate::{
@@ -144,22 +145,25 @@ impl Wire {
         }
     }
 
-    /// The pool's end: joins the command to `far` until either side ends. `heard` is called for
-    /// whatever comes from there.
-    pub async fn carry(self, mut far: Pipe, mut heard: impl FnMut()) -> io::Result<()> {
-        let (mut from_command, mut outgoing) = (self.incoming.0.into_inner(), self.outgoing);
+    /// The pool's end: joins the command to `far` until either side ends. Returns whether it was the command.
+    pub async fn carry(self, far: &mut Pipe, talk: &mut Talk) -> io::Result<bool> {
+        let (mut from_command, mut outgoing, talk) =
+            (self.incoming.0.into_inner(), self.outgoing, Mutex::new(talk));
         let up = async {
-            // A failed write ends in a failed read, which knows the cause.
-            if tokio::io::copy(&mut from_command, &mut far.writer).await.is_err() {
-                let _ = tokio::io::copy(&mut from_command, &mut tokio::io::sink()).await;
+            while let Ok(Some(data)) = relay::read(&mut from_command).await {
+                let data = lock(&talk).send(&data);
+                // A failed write ends in a failed read, which knows the cause.
+                let _ = far.writer.write_all(&data).await;
             }
         };
         let down = async {
             let end = loop {
-                let mut data = BytesMut::with_capacity(16 << 10);
-                match far.reader.read_buf(&mut data).await {
-                    Ok(0) => break StreamEnd::Closed,
-                    Ok(_) => outgoing.0.send(data.freeze()).await?,
+                match relay::read(&mut far.reader).await {
+                    Ok(None) => break StreamEnd::Closed,
+                    Ok(Some(data)) => {
+                        lock(&talk).hear(&data);
+                        outgoing.0.send(data).await?
+                    }
                     Err(error) if error.kind() == io::ErrorKind::ConnectionReset => break StreamEnd::Reset,
                     Err(error) => {
                         let exit = error.downcast();
@@ -167,12 +171,11 @@ impl Wire {
                             .map_or_else(|other| StreamEnd::Failed(other.to_string()), StreamEnd::Exited);
                     }
                 }
-                heard();
             };
             outgoing.0.send(Bytes::new()).await?;
             outgoing.send(&end).await
         };
-        tokio::select! { biased; () = up => Ok(()), ended = down => ended }
+        tokio::select! { biased; () = up => Ok(true), ended = down => ended.map(|()| false) }
     }
 }
 

@@ -12,6 +12,7 @@ use crate::{
 };
 
 const MOST_CONNECTIONS: usize = 4;
+const CLOSES_WITHIN: Duration = Duration::from_secs(2);
 
 /// A channel that was opened for somebody who has stopped waiting. russh would leave it open for as
 /// long as the connection, where it takes one of sshd's sessions or of a master's ten connections.
@@ -93,7 +94,7 @@ impl Remote {
 
     pub async fn forward(&self, socket: &Socket) -> Result<Option<Pipe>, TransportError> {
         let channel = self.open(0, |session| forward(session, socket.clone()));
-        Ok(channel.await?.map(|channel| Pipe::of(channel.into_stream())))
+        Ok(channel.await?.map(|channel| pipe_of(channel, false)))
     }
 
     async fn open_session(&self) -> Result<Channel<Msg>, TransportError> {
@@ -112,32 +113,42 @@ impl Remote {
     }
 
     pub async fn exec(&self, line: &str) -> Result<Pipe, TransportError> {
-        let mut channel = self.open_session().await?;
+        let channel = self.open_session().await?;
         channel.exec(true, line).await.map_err(|error| TransportError::Command(error.to_string()))?;
-        let writer = Box::new(Box::pin(channel.make_writer()));
-        let (mut pump, reader) = Pump::new(true);
-        tokio::spawn(async move {
-            let (mut status, mut ended) = (None, false);
-            while !(ended && status.is_some()) {
-                let message = tokio::select! {
-                    message = channel.wait() => message,
-                    () = pump.abandoned() => None,
-                };
-                match message {
-                    Some(ChannelMsg::Data { data }) => pump.stdout(data).await,
-                    Some(ChannelMsg::ExtendedData { data, .. }) => pump.stderr(&data),
-                    Some(ChannelMsg::ExitStatus { exit_status }) => status = i32::try_from(exit_status).ok(),
-                    Some(ChannelMsg::Eof) => ended = true,
-                    Some(ChannelMsg::Close | ChannelMsg::Failure) | None => break,
-                    Some(_) => {}
-                }
+        Ok(pipe_of(channel, true))
+    }
+}
+
+fn pipe_of(mut channel: Channel<Msg>, is_a_command: bool) -> Pipe {
+    let writer = Box::new(Box::pin(channel.make_writer()));
+    let (mut pump, reader) = Pump::new(is_a_command);
+    tokio::spawn(async move {
+        let (mut status, mut ended, mut closed) = ((!is_a_command).then_some(0), false, false);
+        while !(closed || (ended && status.is_some())) {
+            let message =
+                tokio::select! { message = channel.wait() => message, () = pump.abandoned() => break };
+            match message {
+                Some(ChannelMsg::Data { data }) => pump.stdout(data).await,
+                Some(ChannelMsg::ExtendedData { data, .. }) => pump.stderr(&data),
+                Some(ChannelMsg::ExitStatus { exit_status }) => status = i32::try_from(exit_status).ok(),
+                Some(ChannelMsg::Eof) => ended = true,
+                Some(ChannelMsg::Close) | None => closed = true,
+                Some(ChannelMsg::Failure) => break,
+                Some(_) => {}
             }
-            // A dropped channel stays open, and counts against MaxSessions.
-            let _ = channel.eof().await;
-            let _ = channel.close().await;
-            pump.end(status).await;
-        });
-        Ok(Pipe { reader, writer })
+        }
+        futures::future::join(let_go(channel), pump.end(status)).await;
+    });
+    Pipe { reader, writer }
+}
+
+/// A dropped channel stays open, and counts against MaxSessions. But russh 0.67 keeps an entry for as long as the
+/// connection for each that we close first, so the server is given the time to.
+async fn let_go(mut channel: Channel<Msg>) {
+    let _ = channel.eof().await;
+    let closed = async { while !matches!(channel.wait().await, Some(ChannelMsg::Close) | None) {} };
+    if tokio::time::timeout(CLOSES_WITHIN, closed).await.is_err() {
+        let _ = channel.close().await;
     }
 }
 

@@ -29,6 +29,7 @@ use futures::{FutureExt, future::BoxFuture};
 pub use known_hosts::KnownHosts;
 use tokio::{sync::Semaphore, time::Instant};
 
+use super::Login;
 use super::{Settings, TransportError, asking::Launcher};
 use crate::model::Node;
 
@@ -124,6 +125,7 @@ struct HopState {
     /// One, unless the server's MaxSessions is too low for our channels, or it has many tunnels.
     sessions: Vec<Session>,
     failures: u32,
+    login: Login,
     /// What the ssh config said for the last login, and when.
     resolved: Option<(Instant, Arc<config::Target>)>,
     /// Until then callers get this error instead of another login: sshd penalises sources that
@@ -171,9 +173,14 @@ impl Remote {
     }
 
     /// Makes sure of a connection that is as good as a new one.
-    pub async fn log_in(&self) -> Result<(), TransportError> {
+    pub async fn log_in(&self) -> Result<Login, TransportError> {
         self.drop_distrusted().await;
-        self.session(0).await.map(drop)
+        self.session(0).await?;
+        Ok(self.hop.state.lock().await.login)
+    }
+
+    pub async fn is_logged_in(&self) -> bool {
+        self.hop.state.lock().await.sessions.iter().any(|session| !session.is_closed())
     }
 
     fn bastion(&self, target: &config::Target) -> Result<Option<Self>, TransportError> {
@@ -202,6 +209,7 @@ impl Remote {
             match async { login::log_in(self, &*self.target(&mut state).await?).await }.await {
                 Ok(session) => {
                     (state.failures, state.holdoff) = (0, None);
+                    state.login.0 += usize::from(state.sessions.is_empty());
                     state.sessions.push(session.clone());
                     Ok(session)
                 }
