@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use futures::FutureExt;
 use futures::{StreamExt, future::join_all, stream::FuturesUnordered};
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
@@ -121,6 +122,9 @@ pub trait Work {
     async fn admit(&self, stage: &StagePlan, wave: &Wave) -> Result<(), Halt>;
     fn begin(&self, stage: &StagePlan, wave: &Wave);
     async fn apply_stage(&self, stage: &StagePlan, node: &NodeName, turn: Turn);
+    /// What can be done for a lane's later waves beside its first.
+    async fn prepare(&self, _stage: &StagePlan, _waves: &[Wave]) {}
+
     /// Why no further wave may start.
     fn blocked(&self, options: &Options) -> Option<Halt>;
     /// What follows once every node of the wave has been visited: the rest of a ramp.
@@ -184,11 +188,18 @@ impl<W: Work> Pacer<'_, W> {
             });
             let mut released = std::pin::pin!(released.take_until(self.stop.cancelled()).fuse());
             let mut visits = FuturesUnordered::new();
+            let ahead = async {
+                if std::ptr::eq(wave, &waves[0]) {
+                    self.work.prepare(stage, waves).await
+                }
+            };
+            let mut ahead = std::pin::pin!(ahead.into_stream().fuse());
             loop {
                 tokio::select! {
                     biased;
                     Some(node) = released.next() => visits.push(self.work.apply_stage(stage, node, Turn::Wave)),
                     Some(()) = visits.next() => {}
+                    Some(()) = ahead.next() => {}
                     else => break,
                 }
             }

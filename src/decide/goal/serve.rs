@@ -41,11 +41,24 @@ pub struct Serving {
     checked_afresh: Option<Worker>,
     /// The fewest passes that have been missing.
     missing: usize,
+    /// The goal ends once HAProxy runs.
+    only_starts: bool,
 }
 
 impl Serving {
     pub fn new(check_timeout: Duration) -> Self {
-        Self { check_timeout, phase: Phase::Deciding, checked_afresh: None, missing: usize::MAX }
+        Self {
+            check_timeout,
+            phase: Phase::Deciding,
+            checked_afresh: None,
+            missing: usize::MAX,
+            only_starts: false,
+        }
+    }
+
+    /// The node stays out of rotation, and its checks begin.
+    pub fn only_started() -> Self {
+        Self { only_starts: true, ..Self::new(Duration::ZERO) }
     }
 
     fn meets_a_new_worker(&mut self, outage: &Outage, facts: &Facts) -> Result<bool, Blocked> {
@@ -90,6 +103,7 @@ impl Goal for Serving {
                 None => (Phase::Checking { since: None }, Action::Run(Hook::Start)),
             },
 
+            Phase::Checking { .. } if self.only_starts => (current, Action::Done),
             Phase::Checking { .. } if self.meets_a_new_worker(outage, facts)? => {
                 (current, Action::CheckAfresh)
             }

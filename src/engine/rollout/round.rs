@@ -1,5 +1,6 @@
 //! The work behind the pacer for one plan: applies its stages to nodes, and keeps the score.
 
+use std::time::Duration;
 use std::{
     cell::RefCell,
     collections::{BTreeMap, BTreeSet},
@@ -20,6 +21,8 @@ use crate::{
     model::{Event, NodeName, Options, Stage, StepKind, text},
     plan::{Plan, StagePlan, Wave},
 };
+
+const FIRST_WAVE_POLL: Duration = Duration::from_millis(100);
 
 pub(super) struct Round<'a> {
     pub rollout: &'a Rollout<'a>,
@@ -141,6 +144,35 @@ impl Work for Round<'_> {
             }
             Err(Failure::Interrupted) => {}
             Err(failure) => rollout.fail(*stage, node, failure),
+        }
+    }
+
+    /// A node that starts has to wait for its first checks, and all can do that at once. But whoever has put gates or pauses
+    /// between the waves may want to stop with the later nodes untouched.
+    async fn prepare(&self, StagePlan { stage, options, .. }: &StagePlan, waves: &[Wave]) {
+        let (Stage::Undo(step), [first, later @ ..]) = (stage, waves) else { return };
+        let is_a_shutdown =
+            self.rollout.ledger().read(|change| change.step(*step).step.kind == StepKind::Shutdown);
+        if later.is_empty() || !is_a_shutdown || options.has_gates() || !options.interval.0.is_zero() {
+            return;
+        }
+        let start = async |node: &NodeName| {
+            !self.rollout.has_failed(node)
+                && stage::start_ahead(&self.rollout.reconcilers.of(node), *step).await
+        };
+        let runs = |node: &NodeName| self.rollout.reconcilers.of(node).remote.worker.last().is_some();
+        let first_has_started = async {
+            while !first.nodes.iter().all(|node| runs(node) || self.rollout.has_failed(node)) {
+                tokio::time::sleep(FIRST_WAVE_POLL).await;
+            }
+            !first.nodes.iter().any(|node| self.rollout.has_failed(node))
+        };
+        let waited = self
+            .rollout
+            .session
+            .unless_halted(tokio::time::timeout(options.check_timeout.0, first_has_started));
+        if matches!(waited.await, Ok(Ok(true))) {
+            futures::future::join_all(later.iter().flat_map(|wave| &wave.nodes).map(start)).await;
         }
     }
 
