@@ -1,6 +1,7 @@
 //! What each record of the journal does to a change.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use jiff::Timestamp;
 
@@ -165,7 +166,8 @@ impl Change {
         let spent = self.id.is_adhoc() && !self.is_open();
         if self.closed.take().is_some() || spent {
             self.end_steps();
-            self.steps.iter_mut().for_each(|progress| progress.step.ask.expires = None);
+            let expiring = self.steps.iter_mut().filter(|progress| progress.step.expires.is_some());
+            expiring.for_each(|progress| Arc::make_mut(&mut progress.step).ask.expires = None);
             // A step that is repeated keeps the first baselines.
             if step.repeats.is_none() {
                 self.to_reapply.clear();
@@ -191,7 +193,7 @@ impl Change {
         self.load_before.clear();
         step.nodes.iter().for_each(|node| self.enroll(node));
         self.steps.push(StepProgress {
-            step: step.clone(),
+            step: step.clone().into(),
             at,
             pending: step.nodes.iter().map(|node| node.name.clone()).collect(),
             reached: BTreeSet::new(),

@@ -11,6 +11,7 @@ mod rolled;
 #[cfg(test)]
 mod tests;
 
+use std::sync::Arc;
 use std::{
     collections::{BTreeMap, BTreeSet},
     net::SocketAddr,
@@ -31,7 +32,7 @@ pub use rolled::Rolled;
 
 #[derive(Debug, Clone)]
 pub struct StepProgress {
-    pub step: Step,
+    pub step: Arc<Step>,
     pub at: Timestamp,
     /// Nodes that the rollout has yet to finish.
     pub pending: BTreeSet<NodeName>,

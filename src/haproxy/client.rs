@@ -1,10 +1,12 @@
 //! A connection to one worker. It stays on that worker through a reload, so every exchange ends
 //! by asking whether the worker is still the current one.
 
+use std::sync::Arc;
 use std::{collections::BTreeMap, fmt::Write, time::Duration};
 
 use jiff::Timestamp;
 
+use super::reread::LastReplies;
 use super::{ProtocolError, Reader, Writer, frame::Framed, parse, through_master::ThroughMaster};
 use crate::model::{Admin, CLI_TIMEOUT, Command, Oddity, Reply, RowId, Snapshot};
 
@@ -15,10 +17,11 @@ pub struct Client {
     /// Known once the handshake, which rides along with the first exchange, is answered.
     admin_level: Option<bool>,
     master: Option<ThroughMaster>,
+    last: Option<LastReplies>,
 }
 
 pub struct Exchange {
-    pub snapshot: Snapshot,
+    pub snapshot: Arc<Snapshot>,
     pub replies: Vec<Reply>,
     /// Each row's own state just before the commands, if that was asked for.
     pub found: BTreeMap<RowId, Admin>,
@@ -26,7 +29,7 @@ pub struct Exchange {
 
 impl Client {
     pub fn new(reader: Reader, writer: Writer, timeout: Duration) -> Self {
-        Self { framed: Framed::new(reader, writer, timeout), admin_level: None, master: None }
+        Self { framed: Framed::new(reader, writer, timeout), admin_level: None, master: None, last: None }
     }
 
     /// On a master socket. The master hangs up when it reloads.
@@ -91,14 +94,14 @@ impl Client {
         for command in commands {
             let _ = writeln!(lines, "{command}");
         }
-        let replies = self.ask(&(lines + READ)).await?;
-        let (first, rest) = replies.split_at(look_first.into());
-        let (said, read) = rest.split_at(commands.len());
+        let mut replies = self.ask(&(lines + READ)).await?;
+        let read = replies.split_off(usize::from(look_first) + commands.len());
+        let (first, said) = replies.split_at(look_first.into());
         let Some(mut snapshot) = self.snapshot(read, at)? else { return Ok(None) };
         // A server that is added or deleted between the two listings is in only one of them.
         if snapshot.odd_rows.iter().any(|odd| odd.why == Oddity::Disputed) {
             let again = self.ask(READ).await?;
-            let Some(settled) = self.snapshot(&again, at)? else { return Ok(None) };
+            let Some(settled) = self.snapshot(again, at)? else { return Ok(None) };
             snapshot = settled;
         }
         let replies = commands.iter().zip(said).filter(|(_, reply)| !reply.is_empty());
@@ -110,10 +113,18 @@ impl Client {
         Ok(Some(Exchange { snapshot, replies: replies.collect(), found }))
     }
 
-    fn snapshot(&self, read: &[String], at: Timestamp) -> Result<Option<Snapshot>, ProtocolError> {
-        let info = parse::info(&read[2])?;
-        (!info.stopping)
-            .then(|| parse::snapshot(at, info, self.admin_level == Some(true), &read[0], &read[1]))
-            .transpose()
+    fn snapshot(&mut self, read: Vec<String>, at: Timestamp) -> Result<Option<Arc<Snapshot>>, ProtocolError> {
+        let [state, stat, info] = read.try_into().unwrap_or_default();
+        let info = parse::info(&info)?;
+        if info.stopping {
+            return Ok(None);
+        }
+        let snapshot =
+            Arc::new(match self.last.take().and_then(|last| last.followed_by(at, &info, &state, &stat)) {
+                Some(snapshot) => snapshot,
+                None => parse::snapshot(at, info, self.admin_level == Some(true), &state, &stat)?,
+            });
+        self.last = LastReplies::keep(state, stat, &snapshot);
+        Ok(Some(snapshot))
     }
 }

@@ -7,6 +7,7 @@ mod frame;
 mod master;
 pub mod narrow;
 pub mod parse;
+mod reread;
 mod stat;
 
 pub mod state_file;
@@ -14,7 +15,7 @@ mod through_master;
 
 pub use client::{Client, Exchange};
 
-pub use frame::{Reader, Writer};
+pub use frame::{Reader, Writer, prompt_length};
 pub use master::Master;
 
 #[derive(Debug, thiserror::Error)]

@@ -19,7 +19,7 @@ stored_struct! {
         revision: usize, writer: Option<Holder>, cut_short: Vec<Holder>, rolled: Option<Rolled>,
     }
     StepProgress {
-        step: Step, at: Timestamp, pending: BTreeSet<NodeName>, reached: BTreeSet<NodeName>,
+        step: Arc<Step>, at: Timestamp, pending: BTreeSet<NodeName>, reached: BTreeSet<NodeName>,
         forgotten: BTreeSet<NodeName>, ended: bool, #[serde(default)] turned_back: bool,
     }
     Member {

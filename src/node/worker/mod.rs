@@ -181,12 +181,7 @@ impl WorkerConnection {
             match exchanged {
                 Ok(Some(Exchange { snapshot, replies, found })) => {
                     *slot = Some((client, snapshot.worker));
-                    return Ok(Applied {
-                        snapshot: snapshot.into(),
-                        arrived: write.is_some(),
-                        replies,
-                        found,
-                    });
+                    return Ok(Applied { snapshot, arrived: write.is_some(), replies, found });
                 }
                 Ok(None) => {
                     self.goes(worker, Cause::Reload);
@@ -220,7 +215,7 @@ impl WorkerConnection {
         }
         lock(&self.history).found_again(snapshot.worker);
         *slot = Some((client, snapshot.worker));
-        Ok(Applied { snapshot: snapshot.into(), arrived: false, replies: Vec::new(), found: BTreeMap::new() })
+        Ok(Applied { snapshot, arrived: false, replies: Vec::new(), found: BTreeMap::new() })
     }
 
     /// For a write that is sent now. Part of it may arrive as late as we wait for its answer.
@@ -267,7 +262,7 @@ impl WorkerConnection {
     }
 
     /// During `grace` both workers accept on the socket, so it may take several tries.
-    async fn connect(&self, reloading: bool) -> Result<(Client, Snapshot), NodeError> {
+    async fn connect(&self, reloading: bool) -> Result<(Client, Arc<Snapshot>), NodeError> {
         let (started, socket) = (Instant::now(), &self.node.socket);
         let mut seen_alive = lock(&self.history).went;
         loop {
