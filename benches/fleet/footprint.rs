@@ -23,9 +23,10 @@ fn megabytes(pid: u32, field: &str) -> f64 {
         / 1024.0
 }
 
-fn cpu_seconds(pid: u32) -> f64 {
-    let stat = fs::read_to_string(format!("/proc/{pid}/stat")).unwrap();
-    stat.split(' ').skip(13).take(2).map(|ticks| ticks.parse::<f64>().unwrap()).sum::<f64>() / 100.0
+pub fn cpu_seconds(pid: u32) -> f64 {
+    let threads = fs::read_dir(format!("/proc/{pid}/task")).unwrap().flatten();
+    let of_threads = threads.filter_map(|thread| fs::read_to_string(thread.path().join("schedstat")).ok());
+    of_threads.map(|stat| stat.split(' ').next().unwrap().parse::<f64>().unwrap()).sum::<f64>() / 1e9
 }
 
 fn watched(nodes: usize) -> (Rig, Running) {
@@ -104,4 +105,31 @@ pub fn long_watch() {
         let descriptors = fs::read_dir(format!("/proc/{pid}/fd")).unwrap().count();
         println!("| {minute} | {reloads} | {:.1} MB | {descriptors} |", megabytes(pid, "VmRSS"));
     }
+}
+
+/// Each is warmed up first, for a watcher until its log of 2,000 events is full.
+pub fn growth() {
+    let rig = Rig::new(Shape { nodes: 20, ssh: true, backends: Some(PAIR.into()), ..Shape::default() });
+    let grown = |pid: u32, warm_up: u64, times: u64, once: &dyn Fn()| {
+        let [before, after] = [warm_up, times].map(|times| {
+            (0..times / rig.nodes.len() as u64).for_each(|_| once());
+            megabytes(pid, "VmRSS")
+        });
+        format!("from {before:.1} to {after:.1} MB in {times}")
+    };
+    let pool = rig.spawn("pool");
+    pool.wait_for("Later commands borrow them");
+    println!(
+        "a pool: {} borrowings",
+        grown(pool.child.id(), 10_000, setting("BORROWINGS", 100_000), &|| drop(rig.ok("status")))
+    );
+    drop(pool);
+
+    rig.ok(&format!("maint a --change C {AT_ONCE}"));
+    let watcher = rig.watcher("C", "");
+    let reload = || {
+        rig.nodes.iter().for_each(|node| node.reload().unwrap());
+        until("every hold is in place", || rig.bits("web/a") == [1; 20]);
+    };
+    println!("a watcher: {} reloads", grown(watcher.child.id(), 1200, setting("RELOADS", 5000), &reload));
 }

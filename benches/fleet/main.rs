@@ -4,6 +4,7 @@
 mod exposure;
 mod floor;
 mod footprint;
+mod history;
 mod main_job;
 mod peers;
 mod releases;
@@ -15,7 +16,7 @@ mod support;
 
 fn main() {
     let named: Vec<_> = std::env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
-    let parts: [(&str, bool, fn()); 15] = [
+    let parts: [(&str, bool, fn()); 18] = [
         ("peers", true, peers::run),
         ("zone", true, speed::zone),
         ("round-trips", true, speed::round_trips),
@@ -26,6 +27,9 @@ fn main() {
         ("large-node", true, footprint::large_node),
         ("scale", true, footprint::scale),
         ("main-job", true, main_job::run),
+        ("long-roll", true, roll::long),
+        ("history", false, history::run),
+        ("growth", false, footprint::growth),
         ("roll", false, roll::run),
         ("releases", false, releases::run),
         ("false-alarms", false, releases::false_alarms),
@@ -73,4 +77,13 @@ fn seconds(work: impl FnOnce()) -> f64 {
     let started = std::time::Instant::now();
     work();
     started.elapsed().as_secs_f64()
+}
+
+/// The processor time that a command takes, with its children.
+fn cpu_of(rig: &support::Rig, line: &str) -> f64 {
+    let mut timed = rig.program("bash");
+    timed
+        .args(["-c", "TIMEFORMAT='%3U %3S'; time \"$@\" >/dev/null 2>&1", "bash", support::HAFLEET])
+        .args(support::words(line));
+    support::lab::run(&mut timed).unwrap().split_whitespace().map(|part| part.parse::<f64>().unwrap()).sum()
 }

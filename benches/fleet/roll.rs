@@ -84,3 +84,20 @@ pub fn run() {
         theirs / ours
     );
 }
+
+/// Default flags, so one machine at a time, on three nodes with no traffic.
+pub fn long() {
+    println!("| Machines | Processor time | Journal |\n|---|---|---|");
+    let [short, long] = [50, 500].map(|machines| {
+        let server = |at: u32| format!(" server m{at:03} 127.0.{}.{}:80\n", 2 + at / 250, 1 + at % 250);
+        let rig = Rig::with(3, &format!("backend web\n{}", String::from_iter((0..machines).map(server))));
+        let took = crate::cpu_of(&rig, "roll 'web/*' --change R --run 'echo ran >> log' --yes");
+        assert_eq!(rig.logged().len(), machines as usize);
+        println!(
+            "| {machines} | {took:.2} s | {} KB |",
+            fs::metadata(rig.journal("R")).unwrap().len() / 1024
+        );
+        took
+    });
+    println!("\n{:.1} times", long / short);
+}

@@ -1,0 +1,86 @@
+//! What closed changes cost the commands that do not ask for them.
+
+use std::{fs, time::Duration};
+
+use base64::{Engine, engine::general_purpose::STANDARD};
+use serde_json::json;
+
+use crate::{
+    cpu_of,
+    footprint::cpu_seconds,
+    median, seconds, setting,
+    support::{servers::Etcd, *},
+};
+
+/// The journal of a closed roll, under another id.
+fn copy(journal: &str, id: &str) -> String {
+    let (first, rest) = journal.split_once('\n').unwrap();
+    let record = first.split_once(r#""record":"#).unwrap().1.strip_suffix('}').unwrap().replace("SEED", id);
+    format!("{{\"crc\":{},\"record\":{record}}}\n{rest}", crc32fast::hash(record.as_bytes()))
+}
+
+/// They are put in as a backup or an older hafleet would, with no index.
+fn fill(rig: &Rig, etcd: Option<&Etcd>, count: u64) {
+    rig.ok("roll a --change SEED --run true --local-store --yes");
+    let seed = fs::read_to_string(rig.journal("SEED")).unwrap();
+    for ids in Vec::from_iter((0..count).map(|number| format!("old-{number:05}"))).chunks(40) {
+        let journals = ids.iter().map(|id| (id, copy(&seed, id)));
+        let Some(etcd) = etcd else {
+            journals.for_each(|(id, journal)| fs::write(rig.journal(id), journal).unwrap());
+            continue;
+        };
+        let keys = journals.flat_map(|(id, journal)| {
+            [
+                (format!("index/lab/{id}/head"), journal.len().to_string()),
+                (format!("log/lab/{id}/{:016}", 0), journal),
+            ]
+        });
+        let put = |(key, value)| json!({"request_put": {"key": STANDARD.encode(format!("/hafleet/{key}")), "value": STANDARD.encode::<String>(value)}});
+        etcd.call("kv/txn", &json!({"success": Vec::from_iter(keys.map(put))}).to_string());
+    }
+}
+
+pub fn run() {
+    let count = setting("CHANGES", 50_000);
+    println!("| Store | What | No history | {count} closed | Ratio |\n|---|---|---|---|---|");
+    for store in ["files", "etcd"] {
+        let rigs = [(); 2].map(|()| Rig::with(3, PAIR));
+        let etcds = rigs.each_ref().map(|rig| (store == "etcd").then(|| Etcd::start(rig, 1, &[])));
+        fill(&rigs[1], etcds[1].as_ref(), count);
+        let first = seconds(|| drop(rigs[1].command("status").output().unwrap()));
+        println!("| {store} | The first command, which indexes them | | {first:.1} s | |");
+        let show = |what: &str, [none, many]: [f64; 2]| {
+            println!(
+                "| {store} | {what} | {:.1} ms | {:.1} ms | {:.2} |",
+                none * 1e3,
+                many * 1e3,
+                many / none
+            )
+        };
+        // They take turns.
+        let compare = |what: &str, once: &dyn Fn(&Rig, usize) -> f64| {
+            let runs = Vec::from_iter((0..41).map(|round| rigs.each_ref().map(|rig| once(rig, round))));
+            show(what, [0, 1].map(|at| median(runs.iter().map(|run| run[at]).collect())));
+        };
+        compare("`status`, time", &|rig, _| {
+            seconds(|| assert!(rig.command("status").output().unwrap().status.success()))
+        });
+        compare("`maint`, processor time", &|rig, round| {
+            let took = cpu_of(rig, &format!("maint a --change C{round} {AT_ONCE}"));
+            rig.ok(&format!("release C{round} --yes"));
+            rig.nodes.iter().for_each(|node| drop(node.ask("set server web/a state ready").unwrap()));
+            took
+        });
+        let watchers = rigs.each_ref().map(|rig| {
+            let watcher = rig.spawn(&format!("maint a --change HELD --watch {AT_ONCE}"));
+            watcher.wait_for("watch by");
+            watcher
+        });
+        let before = watchers.each_ref().map(|it| cpu_seconds(it.child.id()));
+        std::thread::sleep(Duration::from_secs(15));
+        show(
+            "An idle watcher, processor time in 15 s",
+            [0, 1].map(|at| cpu_seconds(watchers[at].child.id()) - before[at]),
+        );
+    }
+}
