@@ -102,11 +102,11 @@ impl Subject {
     /// What is open now. `None` stands for old workers that nobody has looked at.
     pub fn sessions(&self, snapshot: &Snapshot, old: Option<&OldWorkers>) -> Sessions {
         let on = |stat: &Stat| match self {
-            Self::Rows(ids) => with_trackers(ids, snapshot)
-                .iter()
-                .filter_map(|id| stat.rows.get(id))
-                .map(|row| row.sessions)
-                .sum::<u64>(),
+            Self::Rows(ids) => {
+                let ids = with_trackers(ids, snapshot);
+                let waiting = ids.iter().map(|id| stat.clients_waiting_for(id)).max().unwrap_or(0);
+                waiting + ids.iter().filter_map(|id| stat.rows.get(id)).map(|row| row.sessions).sum::<u64>()
+            }
             Self::FrontendsBut(ignored) => clients(ignored, &stat.frontends).map(|it| it.sessions).sum(),
         };
         let old = match old {

@@ -103,23 +103,37 @@ pub async fn reached(
             Err(why) => return (Observation::Up(look.current), vec![Problem::Unknown(why)]),
         };
         found = traffic::reached(kept, &look, &next);
-        let may_end = !found.is_empty() && found.iter().all(|it| matches!(it, Problem::OldWorkerServes(_)));
+        let may_end = !found.is_empty()
+            && found.iter().all(|it| matches!(it, Problem::OldWorkerServes(_) | Problem::OldClients(_)));
         is_in_doubt = (may_end || next.current.worker != look.current.worker) && began.elapsed() < patience;
         look = next;
     }
     (Observation::Up(Arc::clone(&look.current)), found)
 }
 
-/// DRAIN and a weight of 0 let sticky clients in. These are the rows in use to which all clients stick.
+/// DRAIN and a weight of 0 let sticky clients in. These are the rows in use to which all clients stick, or to which a rule sends new ones.
 async fn stuck_on(remote: &RemoteNode, kept: &BTreeMap<RowId, bool>, now: &Snapshot) -> Vec<Problem> {
     let is_used = |(id, in_maint): &(&RowId, &bool)| {
         !**in_maint && now.rows.get(*id).is_some_and(|row| row.was_used_within(QUIET))
     };
     let used = Vec::from_iter(kept.iter().filter(is_used).map(|(id, _)| id.clone()));
     let config = if used.is_empty() { None } else { remote.config(now.worker).await.ok().flatten() };
-    let sticks =
-        |id: &RowId| config.as_ref().and_then(|it| it.backend(&id.backend)).is_some_and(|it| it.all_stick);
-    used.into_iter().filter(sticks).map(Problem::EveryoneSticks).collect()
+    let backend = |id: &RowId| config.as_ref()?.backend(&id.backend);
+    let (stuck, others): (Vec<_>, Vec<_>) =
+        used.into_iter().partition(|id| backend(id).is_some_and(|it| it.all_stick));
+    let mut named =
+        Vec::from_iter(others.into_iter().filter(|id| backend(id).is_some_and(|it| it.may_name(&id.server))));
+    if !named.is_empty() {
+        tokio::time::sleep(QUIET).await;
+        let later = remote.look().await;
+        let total = |it: &Snapshot, id: &RowId| {
+            it.rows.get(id).map(|row| row.total_sessions).filter(|total| *total > 0)
+        };
+        named.retain(|id| {
+            later.snapshot().is_none_or(|later| total(later, id).is_some_and(|it| Some(it) != total(now, id)))
+        });
+    }
+    stuck.into_iter().map(Problem::EveryoneSticks).chain(named.into_iter().map(Problem::Named)).collect()
 }
 
 /// A second HAProxy has states of its own, and gets a part of the clients.

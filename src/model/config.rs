@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, net::IpAddr, path::PathBuf, time::Duration};
 
-use super::{ProxyName, RowId};
+use super::{ProxyName, RowId, ServerName};
 
 /// Whether a backend reads the global state file.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -33,10 +33,19 @@ pub struct BackendConfig {
     pub all_backups: bool,
     /// `stick on dst` keeps every client on one server, as Galera's writers need.
     pub all_stick: bool,
+    /// The servers that `use-server` rules name.
+    pub named: Vec<String>,
     /// Which servers it has hangs on an `.if` or a variable.
     pub is_conditional: bool,
     pub default_server: ServerConfig,
     pub servers: BTreeMap<String, ServerConfig>,
+}
+
+impl BackendConfig {
+    /// A rule may work the name out for each request.
+    pub fn may_name(&self, server: &ServerName) -> bool {
+        self.named.iter().any(|name| name == server.as_ref() || name.contains(['%', '$']))
+    }
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]

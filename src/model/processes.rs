@@ -51,19 +51,25 @@ impl Process {
         pids.map_while(|pid| pid.parse().ok()).filter(|_| self.could_be_haproxy())
     }
 
-    /// Whether it serves the same config. Instances that share one through variables have their own pid files or master sockets.
-    fn competes_with(&self, other: &Self) -> bool {
-        let configs = self.values_of("-f");
+    /// Instances that share a config through variables have their own pid files or master sockets.
+    fn may_compete_with(&self, other: &Self) -> bool {
         let is_apart = |flag| {
             let (ours, theirs) = (self.values_of(flag), other.values_of(flag));
             !ours.is_empty() && !theirs.is_empty() && ours != theirs
         };
         self.program() == other.program()
-            && configs == other.values_of("-f")
-            && configs.iter().any(|path| path.starts_with('/'))
+            && self.could_be_haproxy()
             && !self.arguments.split(' ').any(|word| word.starts_with("-c"))
             && !is_apart("-p")
             && !is_apart("-S")
+    }
+
+    /// Whether it serves the same config, by its arguments.
+    fn competes_with(&self, other: &Self) -> bool {
+        let configs = self.values_of("-f");
+        self.may_compete_with(other)
+            && configs == other.values_of("-f")
+            && configs.iter().any(|path| path.starts_with('/'))
     }
 
     /// The arguments without those that a reload adds.
@@ -74,7 +80,11 @@ impl Process {
 
 /// A machine's living processes.
 #[derive(Debug, Clone)]
-pub struct ProcessList(BTreeMap<u32, Process>);
+pub struct ProcessList {
+    all: BTreeMap<u32, Process>,
+    /// How many sockets listened at the admin socket's path both before and after the list was made, if that was asked.
+    listeners: usize,
+}
 
 impl ProcessList {
     /// Reads lines of `PID PPID STATE ARGUMENTS`. A `ps` that works lists at least itself.
@@ -86,11 +96,18 @@ impl ProcessList {
             alive.then(|| (pid, Process { parent, arguments: words.collect::<Vec<_>>().join(" ") }))
         };
         let all: BTreeMap<_, _> = listing.lines().filter_map(process).collect();
-        if all.is_empty() { Err(Invalid("it listed no process".into())) } else { Ok(Self(all)) }
+        let inodes = Vec::from_iter(
+            listing
+                .lines()
+                .filter(|line| line.contains(" 00010000 "))
+                .filter_map(|line| line.split_whitespace().nth(6)),
+        );
+        let listeners = inodes.len() - BTreeSet::from_iter(&inodes).len();
+        if all.is_empty() { Err(Invalid("it listed no process".into())) } else { Ok(Self { all, listeners }) }
     }
 
     fn haproxy(&self, pid: u32) -> Option<&Process> {
-        self.0.get(&pid).filter(|process| process.could_be_haproxy())
+        self.all.get(&pid).filter(|process| process.could_be_haproxy())
     }
 
     pub fn runs_haproxy(&self, pid: u32) -> bool {
@@ -103,7 +120,7 @@ impl ProcessList {
             let address = word.split(',').next().unwrap_or(word);
             address.ends_with(socket) || (address.starts_with('/') && socket.ends_with(address))
         };
-        self.0
+        self.all
             .values()
             .filter(|process| process.could_be_haproxy())
             .flat_map(|it| it.values_of("-S"))
@@ -113,8 +130,8 @@ impl ProcessList {
     /// Whether a HAProxy has been started to take over from the worker. Before 3.1 that is its master;
     /// a later master has the same arguments after a reload that has failed, and does not count.
     pub fn is_being_replaced(&self, worker: u32, release: (u32, u32)) -> bool {
-        let master = self.0.get(&worker).map(|it| it.parent).filter(|_| release >= (3, 1));
-        self.0
+        let master = self.all.get(&worker).map(|it| it.parent).filter(|_| release >= (3, 1));
+        self.all
             .iter()
             .filter(|(pid, _)| Some(**pid) != master)
             .flat_map(|(_, it)| it.told_to_finish())
@@ -122,7 +139,7 @@ impl ProcessList {
     }
 
     pub fn mentions(&self, word: &str) -> bool {
-        self.0.values().any(|process| process.arguments.contains(word))
+        self.all.values().any(|process| process.arguments.contains(word))
     }
 
     /// The master of this worker, if it has one, and the workers before it. `None` if the worker is
@@ -141,7 +158,7 @@ impl ProcessList {
         };
         Some((
             master,
-            self.0.iter().filter(|(pid, it)| **pid != worker && earlier(it)).map(|(pid, _)| *pid).collect(),
+            self.all.iter().filter(|(pid, it)| **pid != worker && earlier(it)).map(|(pid, _)| *pid).collect(),
         ))
     }
 
@@ -150,10 +167,26 @@ impl ProcessList {
         let (Some(current), Some((master, old))) = (self.haproxy(worker), self.relatives(worker)) else {
             return Vec::new();
         };
-        let finishing = self.0.values().flat_map(Process::told_to_finish);
-        let known = BTreeSet::from_iter(finishing.chain(master).chain(old).chain([worker]));
-        let others = self.0.iter().filter(|(pid, it)| !known.contains(pid) && !known.contains(&it.parent));
-        others.filter(|(_, it)| it.competes_with(current)).map(|(pid, _)| *pid).collect()
+        let finishing = BTreeSet::from_iter(self.all.values().flat_map(Process::told_to_finish));
+        let successors = self
+            .all
+            .iter()
+            .filter(|(_, it)| it.told_to_finish().any(|pid| pid == worker))
+            .map(|(pid, _)| *pid);
+        let mut known = BTreeSet::from_iter(finishing.iter().copied().chain(successors).chain([worker]));
+        known.extend(old.iter().filter(|_| master.is_some()));
+        known.retain(|pid| self.runs_haproxy(*pid));
+        // Each of those may listen on the admin socket. One more listener is a stray, whatever it calls its config.
+        let is_sure = self.listeners > known.len();
+        known.extend(master.into_iter().chain(old.into_iter().filter(|_| !is_sure)));
+        let others = self.all.iter().filter(|(pid, it)| !known.contains(pid) && !known.contains(&it.parent));
+        let found = |is_one: fn(&Process, &Process) -> bool| {
+            Vec::from_iter(others.clone().filter(|(_, it)| is_one(it, current)).map(|(pid, _)| *pid))
+        };
+        match found(Process::competes_with) {
+            none if none.is_empty() && is_sure => found(Process::may_compete_with),
+            strays => strays,
+        }
     }
 }
 
@@ -203,6 +236,26 @@ mod tests {
             ),
         ] {
             assert_eq!(ProcessList::parse(&format!("{ours}{others}")).unwrap().strays(8), strays, "{others}");
+        }
+    }
+
+    #[test]
+    fn a_listener_that_no_reload_explains_is_a_second_haproxy() {
+        let [one, two] =
+            [71, 72].map(|inode| format!("00: 00000002 00000000 00010000 0001 01 {inode} /a.sock.5.tmp\n"));
+        let both = format!("{one}{two}");
+        for (processes, after, strays) in [
+            ("8 1 S haproxy -f /a.cfg\n9 1 S haproxy -f a.cfg\n", &both, &[9][..]),
+            ("8 1 S haproxy -f /a.cfg\n9 1 S haproxy -f a.cfg\n", &one, &[]),
+            ("8 1 S haproxy -f /a.cfg\n9 1 S haproxy -f /a.cfg\n", &both, &[9]),
+            ("8 1 S haproxy -f /a.cfg -sf 7\n7 1 S haproxy -f /a.cfg\n9 1 S haproxy -f /b.cfg\n", &both, &[]),
+            ("8 1 S haproxy -f /a.cfg\n9 1 S haproxy -f /a.cfg -sf 8\n", &both, &[]),
+        ] {
+            assert_eq!(
+                ProcessList::parse(&format!("{both}{processes}{after}")).unwrap().strays(8),
+                strays,
+                "{processes}"
+            );
         }
     }
 

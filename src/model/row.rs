@@ -362,6 +362,19 @@ pub struct Stat {
     pub frontends: BTreeMap<ProxyName, Frontend>,
 }
 
+impl Stat {
+    /// The connections that have no server yet, if the row can be chosen for them. An old worker gives each one more request.
+    pub fn clients_waiting_for(&self, id: &RowId) -> u64 {
+        let is_balanced_to =
+            |row: &Row| row.weight > 0 && ["UP", "no check"].iter().any(|it| row.status.starts_with(it));
+        let clients: u64 = self.frontends.values().map(|it| it.sessions).sum();
+        match self.rows.get(id).is_some_and(is_balanced_to) {
+            true => clients.saturating_sub(self.rows.values().map(|row| row.sessions).sum()),
+            false => 0,
+        }
+    }
+}
+
 /// One complete read of a node, all from one worker.
 #[derive(Debug, Clone)]
 pub struct Snapshot {

@@ -37,7 +37,7 @@ pub enum NodeCommand {
     Hook { hook: Hook, script: String, variables: Vec<(String, String)>, by: RunTag },
     /// Prints `PID PPID STATE ARGUMENTS` of every process.
     ListProcesses,
-    /// The same, or nothing if only one HAProxy listens on the socket. That holds for as long as `worker` answers there.
+    /// The same between two lists of the socket's listeners, or nothing if only one HAProxy listens on it. That holds for as long as `worker` answers there.
     ListRivals { socket: Socket, worker: u32 },
     /// Prints the lines of that worker's config files that `haproxy::config` reads, and when each was written.
     ReadConfig { pid: u32 },
@@ -70,7 +70,7 @@ const PS: &str = "COLUMNS=4096 ps -A -o pid= -o ppid= -o stat= -o args=";
 
 /// For `grep -E`. The other lines may hold secrets, and stay on the node.
 const CONFIG_LINES: &str = "^[[:space:]]*(global|defaults|frontend|backend|listen|peers|ring|\\.if|\\.endif|zero-warning|grace|close-spread-time|\
-    server-state-(file|base)|load-server-state-from-file|(default-)?server(-template)?|stick|\
+    server-state-(file|base)|load-server-state-from-file|(default-|use-)?server(-template)?|stick|\
     (no[[:space:]]+)?option[[:space:]]+allbackups)([[:space:]#]|$)";
 
 pub(super) struct Script {
@@ -125,8 +125,9 @@ impl NodeCommand {
                     .to_string()
                     .trim_start_matches("/var")
                     .replace(|c: char| !c.is_ascii_alphanumeric() && c != '/', ".");
+                let listeners = format!("' 00010000 .* [/var]*{path}[.][0-9]*[.]tmp$' /proc/net/unix");
                 looks(format!(
-                    "[ \"$(grep -sc ' 00010000 .*{path}[.][0-9]*[.]tmp$' /proc/net/unix)\" = 1 ] || {PS}"
+                    "[ \"$(grep -sc {listeners})\" = 1 ] || {{ grep -s {listeners}; {PS}; grep -s {listeners}; true; }}"
                 ))
             }
             // HAProxy reads a folder's *.cfg in the C locale's order, and takes files after `--` too.

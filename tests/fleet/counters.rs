@@ -198,3 +198,55 @@ fn a_second_haproxy_with_the_same_config_keeps_every_verdict_from_done() {
     rig.ok("resume C --yes");
     assert_eq!(landings(node, ""), only([Origin::C]));
 }
+
+#[test]
+fn a_second_haproxy_is_found_under_any_name_for_the_config() {
+    let rig = Rig::with(1, PAIR);
+    let node = &rig.nodes[0];
+    sh(
+        &node.folder,
+        &format!(
+            "(cat haproxy.cfg; echo global; echo pidfile stray.pid) > copy.cfg; {} -D -f copy.cfg",
+            lab::program("haproxy").unwrap().display()
+        ),
+    );
+    let ran = rig.run("maint a --change C --yes");
+    let reached = landings(node, "");
+    sh(&node.folder, "kill $(cat stray.pid)");
+    ran.exits(4).says("a second HAProxy runs");
+    assert!(reached.contains(&Some(Origin::B)));
+}
+
+#[test]
+fn an_old_workers_client_that_has_yet_to_ask_is_waited_for() {
+    let rig = Rig::with(1, "backend web\n server a {b}\n server b {c} backup\n");
+    let mut idle = TcpStream::connect(("127.0.0.1", rig.nodes[0].port)).unwrap();
+    until("it is accepted", || rig.nodes[0].ask("show info").unwrap().contains("CurrConns: 1"));
+    rig.nodes[0].reload().unwrap();
+    let maint = rig.spawn("maint a --change C --yes");
+    until("a is out", || rig.bits("web/a") == [1]);
+    rig.run("verify --no-traffic a").exits(4).says("on old workers");
+    rig.run("verify C --holding").exits(4).says("an old worker has idle clients");
+    idle.write_all(b"GET / HTTP/1.0\r\n\r\n").unwrap();
+    assert_eq!(answered_by(&response(idle)), Some(Origin::B));
+    maint.finish().exits(0);
+}
+
+#[test]
+fn a_server_that_a_rule_names_is_not_drained_while_the_rule_matches() {
+    let rig = Rig::with(1, &format!("{PAIR} use-server a if {{ req.hdr(x-pick) -m found }}\n"));
+    let _others = Client::start(&rig.nodes[0], "");
+    rig.ok(&format!("weight 0 a --change C {AT_ONCE}"));
+    let client = Client::start(&rig.nodes[0], "x-pick: 1\r\n");
+    rig.run("verify C --holding").exits(4).says("a `use-server` rule still sends requests to web/a");
+    assert_eq!(client.answers(), only([Origin::B]));
+}
+
+#[test]
+fn a_held_machine_that_serves_in_a_renamed_backend_fails_verify() {
+    let rig = Rig::with(1, PAIR);
+    rig.ok(&format!("maint web/a --change C {AT_ONCE}"));
+    reconfigure(&rig.nodes[0], "backend web", "backend renamed");
+    assert!(landings(&rig.nodes[0], "").contains(&Some(Origin::B)));
+    rig.run("verify C --holding").exits(4).says("now serves as renamed/a");
+}

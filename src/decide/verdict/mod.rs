@@ -298,11 +298,13 @@ fn moved(id: &RowId, hold: &Hold, member: &Member, snapshot: &Snapshot) -> Optio
     let serves = |(other, row): &(&RowId, &Row)| {
         is_at(row) && row.bits.effective() == Admin::Ready && member.holds.live(other, Field::State).is_none()
     };
-    snapshot.backend(&id.backend).find(serves).map(|(other, _)| Problem::Moved {
-        row: id.clone(),
-        address,
-        serves_as: other.clone(),
-    })
+    // A backend that has gone may have been renamed.
+    let is_gone = snapshot.backend(&id.backend).next().is_none();
+    snapshot
+        .backend(&id.backend)
+        .chain(snapshot.rows.iter().take_while(|_| is_gone))
+        .find(serves)
+        .map(|(other, _)| Problem::Moved { row: id.clone(), address, serves_as: other.clone() })
 }
 
 /// Nodes fill their slots differently, so the machine that a name means on one node may be in another slot here.

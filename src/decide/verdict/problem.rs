@@ -50,6 +50,12 @@ pub enum Problem {
     EveryoneSticks(RowId),
     #[error("an old worker still sends requests to {0}")]
     OldWorkerServes(RowId),
+    #[error(
+        "an old worker has idle clients, whose next request it may send to {0}; --allow persistent-clients accepts that"
+    )]
+    OldClients(RowId),
+    #[error("a `use-server` rule still sends requests to {0}, which only `maint` stops")]
+    Named(RowId),
     #[error("a pin keeps {row} at its old port, and the config has {port}")]
     OldPort { row: RowId, port: u16 },
     #[error("it is the same HAProxy process as {0}; correct the inventory")]
@@ -105,6 +111,8 @@ impl Problem {
             | Self::Persists(row)
             | Self::EveryoneSticks(row)
             | Self::OldWorkerServes(row)
+            | Self::OldClients(row)
+            | Self::Named(row)
             | Self::OldPort { row, .. }
             | Self::Differs { row, .. }
             | Self::Left { row, .. }

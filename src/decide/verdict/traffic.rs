@@ -53,6 +53,10 @@ impl Look {
         (current.iter().map(|it| it.1).sum(), old.iter().map(|it| it.1).sum())
     }
 
+    fn clients_waiting_for(&self, id: &RowId) -> u64 {
+        self.old.stats().iter().map(|stat| stat.clients_waiting_for(id)).sum()
+    }
+
     fn is_used_on_an_old_worker(&self, id: &RowId) -> bool {
         self.row(id).any(|(pid, row)| pid != self.current.worker.pid && row.was_used_within(TICK * 2))
     }
@@ -132,6 +136,7 @@ pub fn is_in_doubt(kept: &BTreeMap<RowId, bool>, confirmed: Option<&Snapshot>, n
             && row.bits.effective() == Admin::Maint
             && (has_moved || has_served_in_maint(row, Duration::ZERO)))
             || now.is_used_on_an_old_worker(id)
+            || now.clients_waiting_for(id) > 0
     })
 }
 
@@ -149,7 +154,8 @@ pub fn reached(kept: &BTreeMap<RowId, bool>, earlier: &Look, now: &Look) -> Vec<
         });
         match *in_maint && stayed && (current > 0 || has_served_in_maint(row, TICK)) {
             true => Some(Problem::Persists(id.clone())),
-            false => (old > 0 && (*in_maint || is_unheld)).then(|| Problem::OldWorkerServes(id.clone())),
+            false if old > 0 && (*in_maint || is_unheld) => Some(Problem::OldWorkerServes(id.clone())),
+            false => (now.clients_waiting_for(id) > 0).then(|| Problem::OldClients(id.clone())),
         }
     };
     kept.iter().filter_map(problem).collect()
