@@ -51,7 +51,7 @@ fn stat_with(reader: &mut Csv, reply: &str) -> Result<Stat, ProtocolError> {
         (optional("wredis"), ["dreq", "dcon", "dses"].map(optional));
     let [algorithm, last_change, effective, given] = ["algo", "lastchg", "weight", "uweight"].map(optional);
 
-    let bytes = optional("bin").zip(optional("bout"));
+    let (bytes, retried) = (optional("bin").zip(optional("bout")), optional("wretr"));
     let mut stat = Stat::default();
     let mut statuses = BTreeMap::<String, Arc<str>>::new();
     *reader.get_mut() = Cursor::new(body.into());
@@ -68,15 +68,20 @@ fn stat_with(reader: &mut Csv, reply: &str) -> Result<Stat, ProtocolError> {
         let sessions =
             || line[scur].parse::<u64>().map_err(|_| garbled(COMMAND, "a row has no session count"));
         let failed = || failures.into_iter().flatten().map(counter).fold(0, u64::saturating_add);
+        let all_errors = |errors| Answers { responses: errors, errors };
         // A failure is among the responses of a backend, for which HAProxy sends a 5xx itself, and not of a server.
         let answers = |unanswered: u64| match line[responses[4]].is_empty() {
-            true => Answers { responses: counter(stot), errors: failed() },
+            // A connection counts when it begins, and fails only after its retries.
+            true => {
+                Answers { responses: counter(stot), errors: failed() }
+                    + all_errors(retried.map_or(0, counter))
+            }
             false => Answers {
                 responses: responses.map(counter).into_iter().fold(unanswered, u64::saturating_add),
                 errors: counter(responses[4]).saturating_add(unanswered),
             },
         };
-        let all_errors = |errors| Answers { responses: errors, errors };
+
         // A request that is denied is among the responses, and a connection that is refused is not.
         let denied = || {
             let refused = denials.into_iter().flatten().map(counter).fold(0, u64::saturating_add);
@@ -92,6 +97,7 @@ fn stat_with(reader: &mut Csv, reply: &str) -> Result<Stat, ProtocolError> {
                     total_sessions: counter(stot),
                     rate: counter(rate),
                     answers: answers(0) + denied(),
+                    refusals: counter(responses[3]),
                 };
                 stat.frontends.insert(proxy, frontend);
             }
@@ -168,6 +174,7 @@ fn stat_with(reader: &mut Csv, reply: &str) -> Result<Stat, ProtocolError> {
                     sessions: sessions()?.saturating_add(counter(qcur)),
                     total_sessions: counter(stot),
                     answers: answers(failed()) + all_errors(redispatched.map_or(0, counter)),
+                    refusals: counter(responses[3]),
                     bytes: bytes
                         .filter(|_| line[responses[4]].is_empty())
                         .map(|(to, from)| (counter(to), counter(from))),

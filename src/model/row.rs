@@ -169,6 +169,8 @@ pub struct Row {
     /// Since the worker started. The errors are 5xx responses, failed connections, broken responses and requests that
     /// were sent elsewhere after a failure.
     pub answers: Answers,
+    /// Its 4xx responses.
+    pub refusals: u64,
     /// In a TCP backend: the bytes that its ended sessions have sent it, and that it has sent them.
     pub bytes: Option<(u64, u64)>,
     /// Since its last session, and since its state or health last changed. Both count the clock's whole seconds.
@@ -313,6 +315,8 @@ pub struct Frontend {
     pub total_sessions: u64,
     pub rate: u64,
     pub answers: Answers,
+    /// Its 4xx responses.
+    pub refusals: u64,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Inputs, nodes_of};
 use crate::model::{Row, RowId, Weighting};
+use crate::model::{Snapshot, Step};
 use crate::{
     change::Change,
     decide::intents,
@@ -67,6 +68,20 @@ pub fn of(inputs: &Inputs, stages: &[(Stage, Options)]) -> Vec<String> {
                 name,
                 "a stick table keeps all clients on the server that has them now, so a returning one gets none until that goes",
             );
+            let step = &change.step(stage.step()).step;
+            for id in snapshot
+                .filter(|_| forward && step.under_command)
+                .iter()
+                .flat_map(|it| other_names(step, name, it))
+            {
+                warn(
+                    true,
+                    name,
+                    &format!(
+                        "{id} has the same address and port, and stays in; --by address takes it out too"
+                    ),
+                );
+            }
             let by_connections = |(id, row): (&RowId, &Row)| {
                 row.weighting == Weighting::Connections
                     && change.step(stage.step()).step.selects(name, id, row.address())
@@ -144,4 +159,17 @@ fn split_job(inputs: &Inputs, stages: &[(Stage, Options)]) -> Vec<String> {
         Some(format!("the open change {0} {why}; if this is one job, give --change {0}", other.id))
     };
     others.iter().filter_map(|other| warning(other)).collect()
+}
+
+/// The rows that lead to a machine of the step's under another name.
+fn other_names<'a>(step: &Step, node: &NodeName, snapshot: &'a Snapshot) -> Vec<&'a RowId> {
+    let is_selected = |(id, row): &(&RowId, &Row)| step.selects(node, id, row.address());
+    let addresses =
+        BTreeSet::from_iter(snapshot.rows.iter().filter(is_selected).filter_map(|(_, row)| row.address()));
+    let leads_there = |(id, row): &(&RowId, &Row)| {
+        row.would_serve()
+            && row.address().is_some_and(|at| addresses.contains(&at))
+            && !snapshot.chain(id).any(|it| is_selected(&it))
+    };
+    snapshot.rows.iter().filter(leads_there).map(|(id, _)| id).collect()
 }

@@ -62,6 +62,7 @@ pub fn row(weight: u32) -> Row {
         sessions: 0,
         total_sessions: 0,
         answers: Default::default(),
+        refusals: 0,
         bytes: None,
         idle_for: None,
         rate: 0,

@@ -251,3 +251,65 @@ fn a_batch_that_the_others_cannot_stand_in_for_returns_before_its_command() {
     rig.ok(roll);
     assert_eq!((landings(&rig.nodes[0], ""), rig.logged().len()), (only([Origin::B]), 1));
 }
+
+#[test]
+fn a_release_is_judged_in_the_rows_that_track_it_and_by_its_404s() {
+    let machines = Machines::start(3);
+    let trackers = String::from_iter(
+        (1..=3).map(|at| format!(" server app{at} {} track checks/m0{at}\n", machines.address(at))),
+    );
+    let rig = Rig::with(
+        1,
+        &format!("{}backend web\n{trackers}", machines.backends().replace("backend web", "backend checks")),
+    );
+    let _traffic = rig.traffic(rig.entrances(), 100);
+    for (status, why) in [(500, "web/app1 answers 100%"), (404, "web/app1 answers nothing but 4xx")] {
+        rig.run(&format!(
+            "roll 'm*' --drain 0 --run {} --undo-run {} --yes",
+            machines.deploy(status),
+            machines.deploy(200)
+        ))
+        .exits(4)
+        .says(why);
+        assert!(all_answer_well(&rig));
+    }
+    assert_eq!(machines.restarted(), ["m01"; 4]);
+}
+
+#[test]
+fn a_tcp_release_that_leaves_its_connections_hanging_is_bad() {
+    let (rig, hanging) = (Rig::with(1, PAIR), TcpListener::bind("127.0.0.1:0").unwrap());
+    let (port, other, address) =
+        (rig.ports.take().unwrap(), rig.origins.port(Origin::C), hanging.local_addr().unwrap());
+    let listen = format!(
+        "\nlisten raw\n mode tcp\n bind 127.0.0.1:{port}\n server t {address}\n server u 127.0.0.1:{other}\nbackend web"
+    );
+    reconfigure(&rig.nodes[0], "\nbackend web", &listen);
+    let mut open = Vec::new();
+    let _client = Client::doing(move || {
+        open.push(send(port, "/", ""));
+        String::new()
+    });
+    rig.run("roll t --drain 0 --run true --yes").exits(4).says("raw/t leaves its connections hanging");
+    assert!((0..8).all(|_| answered_by(&response(send(port, "/", ""))) == Some(Origin::C)));
+}
+
+#[test]
+fn a_release_that_goes_bad_after_its_gate_stops_the_roll() {
+    let rig = Rig::with(1, THREE);
+    let _traffic = rig.traffic(rig.entrances(), 100);
+    let roll =
+        rig.spawn("roll '*' --change R --drain 0 --interval 1h --run 'echo $HAFLEET_SERVER >> log' --yes");
+    roll.wait_for("next batch in");
+    rig.origins.set_sick(Origin::B, true);
+    roll.finish().exits(4).says("Still out: a");
+    assert_eq!((rig.logged().len(), landings(&rig.nodes[0], "")), (1, only([Origin::C, Origin::D])));
+    rig.origins.set_sick(Origin::B, false);
+    rig.ok("restore R --allow failed-gate --yes");
+
+    let roll = rig.roll_until("c", "'*' --drain 0 --gate-timeout 1s");
+    rig.origins.set_sick(Origin::B, true);
+    rig.go();
+    roll.finish().exits(4).says("since its batch has passed, web/a answers 100%");
+    assert_eq!(rig.bits("web/c"), [0]);
+}

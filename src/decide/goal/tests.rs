@@ -38,6 +38,7 @@ impl Machine {
                 total_sessions: 0,
                 rate: 0,
                 answers: Default::default(),
+                refusals: 0,
             },
         );
         Self { story, quirk, running: true }

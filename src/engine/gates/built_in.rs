@@ -10,11 +10,13 @@ use std::{
 
 use jiff::Timestamp;
 
+use super::earlier::{self, Earlier};
 use super::mute::{Exchanges, Mute};
 use super::{
     GateFailure, Kind,
     errors::{self, Rise},
 };
+use crate::decide::idle;
 use crate::{
     change::Change,
     decide::verdict::traffic,
@@ -32,7 +34,7 @@ const SILENCE: Duration = Duration::from_secs(10);
 
 /// What is judged. Backends and servers are summed over the nodes.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
-enum Subject {
+pub enum Subject {
     Backend(ProxyName),
     /// One that has returned, whose errors the others would dilute.
     Server(RowId),
@@ -54,6 +56,8 @@ pub struct Followed {
     node: Node,
     before: BTreeMap<ProxyName, Load>,
     returned: BTreeSet<RowId>,
+    /// Those of a roll's earlier batches.
+    earlier: BTreeSet<RowId>,
     /// If the node itself has returned: a read from before it left, or else the first since.
     before_it_left: Option<Arc<Snapshot>>,
     /// The read up to which responses have been counted.
@@ -72,6 +76,7 @@ impl Followed {
             node: node.clone(),
             before,
             returned,
+            earlier: BTreeSet::new(),
             before_it_left: None,
             mark,
             expects_traffic: None,
@@ -92,13 +97,17 @@ impl Followed {
                 && before.contains_key(&id.backend)
                 && change.roll().is_none_or(|job| hold.last_step >= job.batch_began)
         });
-        let returned = returned.map(|(id, _)| id.clone()).collect();
+        let returned = idle::with_trackers(&returned.map(|(id, _)| id.clone()).collect(), &mark);
+        let is_rolling = change.roll().is_some_and(|job| !job.job.undoes);
+        let earlier =
+            if is_rolling { &earlier::rows(change, &node.name, &mark) - &returned } else { BTreeSet::new() };
         let was_in_use = first.is_some_and(|it| {
             it.worker != mark.worker && is_in_use(it, |backend| before.contains_key(backend))
         });
         Some(Self {
             before: before.clone(),
             returned,
+            earlier,
             expects_traffic: was_in_use.then_some(mark.at),
             ..Self::whole(node, mark)
         })
@@ -159,6 +168,13 @@ pub struct ErrorGate {
     pub has_failed: bool,
     /// The nodes that were in use just before the batch left the rotation.
     pub shared_traffic: BTreeSet<NodeName>,
+    /// The roll is being undone, so its backends still have bad machines.
+    pub is_undoing: bool,
+    /// The operator accepts machines that have failed since their batch.
+    pub ignores_earlier: bool,
+    /// The batch has passed, and no more of its requests are waited for.
+    pub has_passed: bool,
+    earlier: Earlier,
     exchanges: Exchanges,
     followed: BTreeMap<NodeName, Followed>,
     /// Answers not judged yet.
@@ -218,11 +234,20 @@ impl ErrorGate {
             }
             let total = |it: &Snapshot| it.rows.values().map(|row| row.total_sessions).sum::<u64>();
             followed.has_served |= !is_new && total(now) > total(&mark);
-            (!is_new).then(|| self.exchanges.count(&followed.returned, &mark, now));
+            if !is_new {
+                self.exchanges.count_servers(name, &followed.returned, &mark, now);
+                followed
+                    .before_it_left
+                    .iter()
+                    .for_each(|before| self.exchanges.count_node(name, before, &mark, now));
+            }
+            self.earlier.count(name, &followed.earlier, &mark, now);
             // A backend that has been emptied on purpose answers 503 on purpose.
             let serving = || now.rows.iter().filter(|(_, row)| row.would_serve());
             let backends = BTreeSet::from_iter(
-                serving().map(|(id, _)| &id.backend).filter(|it| followed.before.contains_key(it)),
+                serving()
+                    .map(|(id, _)| &id.backend)
+                    .filter(|it| followed.before.contains_key(it) && !self.is_undoing),
             );
             let backends = backends.into_iter().filter_map(|it| {
                 Some((
@@ -277,12 +302,13 @@ impl ErrorGate {
     /// Whether a machine or node that a roll has returned has yet to give `enough` responses. A backup that stands by never will.
     fn is_untried(&self, subject: &Subject, enough: u64) -> bool {
         match subject {
+            _ if self.has_passed => false,
             Subject::Node(_) if self.wants_evidence => self.seen[subject] < enough,
             Subject::Server(id) if self.wants_evidence => {
-                let its = self
-                    .seen
-                    .iter()
-                    .filter(|(other, _)| matches!(other, Subject::Server(it) if it.server == id.server));
+                let tracks_it = |other: &RowId| {
+                    self.followed.values().any(|it| it.mark.chain(other).any(|(tracked, _)| tracked == id))
+                };
+                let its = self.seen.iter().filter(|(other, _)| matches!(other, Subject::Server(it) if it.server == id.server || tracks_it(it)));
                 its.map(|(_, seen)| seen).sum::<u64>() < enough
                     && self.followed.values().any(|it| {
                         it.mark.rows.get(id).is_some_and(|row| traffic::is_active(id, row, &it.mark))
@@ -356,9 +382,9 @@ impl ErrorGate {
         for subject in in_service {
             let (window, usual) = (self.windows[&subject], self.usual(&subject, limits, ignored));
             let rise = errors::rise(window, usual, limits);
-            let mute = if let Subject::Server(id) = &subject { self.exchanges.is_mute(id) } else { Mute::No };
+            let mute = self.exchanges.is_mute(&subject);
             let is_suspect = match rise {
-                _ if mute == Mute::Perhaps && self.wants_evidence => true,
+                _ if mute != Mute::No && self.wants_evidence && !self.has_passed => true,
                 Rise::None | Rise::Sure => false,
                 Rise::Slight => self.wants_evidence && (window.errors > 1 || usual.errors == 0),
                 Rise::Possible | Rise::Likely => self.wants_evidence || window.errors >= limits.min_errors,
@@ -370,8 +396,9 @@ impl ErrorGate {
                 Some(format!(
                     "{subject} answers {now:.0}% of requests with errors, against {before:.0}% before the step"
                 ))
-            } else if mute == Mute::Surely {
-                Some(format!("{subject} closes its connections without an answer"))
+            } else if let (Mute::Surely(how), _) | (Mute::Likely(how), true) = (mute, is_suspect && !can_wait)
+            {
+                Some(format!("{subject} {how}"))
             } else {
                 (!can_wait && self.is_untried(&subject, 1)).then(|| self.is_dumb(&subject, limits)).flatten()
             };
@@ -391,6 +418,14 @@ impl ErrorGate {
             } else if is_suspect || self.is_untried(&subject, limits.min_errors) {
                 untried.push(subject.to_string());
             }
+        }
+        let before = |backend: &ProxyName| {
+            errors::usual(self.followed.values().filter_map(|it| it.before.get(backend).copied()), limits)
+        };
+        if let Some(why) = self.earlier.judge(before, limits).filter(|_| !self.ignores_earlier)
+            && self.failing.keys().all(|it| matches!(it, Subject::Backend(_)))
+        {
+            return Err(GateFailure { why, kind: Kind::Earlier });
         }
         if !self.failing.is_empty() {
             let is_explained = |subject: &Subject| matches!(subject, Subject::Backend(name) if self.failing.keys().any(|it| matches!(it, Subject::Server(id) if id.backend == *name)));

@@ -2,6 +2,7 @@
 
 mod built_in;
 mod deserted;
+mod earlier;
 mod errors;
 mod mute;
 mod query;
@@ -29,7 +30,8 @@ pub use self::{
 const LONGEST_TRY: Duration = Duration::from_secs(60);
 const LEAST_WAIT: Duration = Duration::from_millis(100);
 const RETRY_EVERY: Duration = Duration::from_secs(5);
-/// Errors that begin when a roll takes its batch out, and last this long, bring the batch back.
+const PAUSE_POLL: Duration = Duration::from_secs(2);
+/// Errors that begin when a roll takes its batch out, and last this long, bring the batch back. An earlier batch has as long to recover.
 const BATCH_IS_MISSED: Period = Period::secs(10);
 
 #[derive(Debug, Clone, thiserror::Error)]
@@ -48,6 +50,8 @@ enum Kind {
     Definite,
     /// Clients are getting errors.
     Errors,
+    /// A machine of an earlier batch has gone bad, which taking this one out would not mend.
+    Earlier,
 }
 
 impl Kind {
@@ -114,6 +118,12 @@ impl<'a> Gates<'a> {
         let returning =
             change.roll().filter(|_| change.restore_options().is_some()).and_then(JobProgress::batch);
         errors.wants_evidence = returning.is_some();
+        errors.is_undoing = change.roll().is_some_and(|job| job.job.undoes);
+        // A gate may fail because the batch is out, so earlier ones are judged once it is back.
+        let accepts = |options: &Options| {
+            options.allow.contains(&Guard::FailedGate) || options.allow.contains(&Guard::FailingCheck)
+        };
+        errors.ignores_earlier = change.restore_options().is_none_or(accepts);
         errors.in_rotation = change.restore_options().is_some_and(|options| options.in_rotation);
         if let Some((rolled, options)) =
             change.rolled.as_ref().zip(change.restore_options()).filter(|_| returning.is_some())
@@ -265,14 +275,15 @@ impl<'a> Gates<'a> {
                 Err(failure) => failure,
             };
             let turns_back = match failure.kind {
-                Kind::Early | Kind::Unknown => None,
+                Kind::Early | Kind::Unknown | Kind::Earlier => None,
                 Kind::Errors if self.errors.lock().await.wants_evidence => {
                     options.back_after.map(|_| Period::secs(0))
                 }
                 Kind::Errors if self.may_return_batch => Some(options.gate_timeout.min(BATCH_IS_MISSED)),
                 Kind::Definite | Kind::Errors => options.back_after,
             };
-            let patience = turns_back.unwrap_or(options.gate_timeout);
+            let longest = if failure.kind == Kind::Earlier { BATCH_IS_MISSED } else { options.gate_timeout };
+            let patience = turns_back.unwrap_or(longest.min(options.gate_timeout));
             if failure.kind == Kind::Early && started.elapsed() < patience.0 {
                 if !std::mem::replace(&mut is_early, true) {
                     self.cx.sink.progress(None, format!("waiting for a new sample: {failure}"));
@@ -311,6 +322,26 @@ impl<'a> Gates<'a> {
     /// Returns when the last gate began to look, once all have passed; `None` if there is no gate.
     pub async fn pass(&self, options: &Options, context: GateContext<'_>) -> Result<Option<Instant>, Halt> {
         self.hold_for(Period::secs(0), options, context).await
+    }
+
+    /// The built-in gate in the pause after a batch that has passed.
+    pub async fn keep_watch(
+        &self,
+        length: Period,
+        options: &Options,
+        context: GateContext<'_>,
+    ) -> Result<(), Halt> {
+        let (until, options) = (Instant::now() + length.0, options.without_gates());
+        {
+            let mut errors = self.errors.lock().await;
+            (errors.has_passed, errors.shared_traffic) = (true, Default::default());
+        }
+        while self.follows_traffic().await && Instant::now() < until {
+            tokio::time::sleep_until(until.min(Instant::now() + PAUSE_POLL)).await;
+            self.retry(&options, &context).await?;
+        }
+        tokio::time::sleep_until(until).await;
+        Ok(())
     }
 
     /// Goes on checking for `length`, and once more at its end.

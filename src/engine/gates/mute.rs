@@ -1,73 +1,216 @@
-//! A server in a TCP backend that takes connections and closes them with no answer. HAProxy counts no error for that.
+//! Failures for which HAProxy counts no error: TCP connections that are closed with no answer or left hanging, and nothing but 4xx.
+//! Each can be normal, so a server is compared with its neighbours, and a node with its own past.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::model::{RowId, Snapshot};
+use super::built_in::Subject;
+use crate::model::{Frontend, NodeName, ProxyName, Row, RowId, Snapshot, text};
 
 /// How many connections have to go unanswered, if their clients have spoken and if not. A probe says nothing either.
 const AFTER_REQUESTS: u64 = 5;
 const AFTER_SILENCE: u64 = 20;
-/// In how many looks its neighbours have to answer, if no client has spoken.
-const LOOKS_BEHIND: u32 = 3;
+/// Connections hang once the usual ones would have come and gone this often.
+const TURNOVERS: u64 = 4;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Mute {
     No,
     Perhaps,
-    Surely,
+    /// Enough to fail by, once the wait for an answer is over.
+    Likely(&'static str),
+    Surely(&'static str),
+}
+
+/// In TCP, `asked` and `answered` are the bytes of the connections that have ended.
+#[derive(Clone, Copy, Default)]
+struct Counts {
+    begun: u64,
+    ended: u64,
+    asked: u64,
+    answered: u64,
+}
+
+impl Counts {
+    fn of_http(responses: u64, refusals: u64) -> Self {
+        Self { begun: responses, ended: responses, asked: 0, answered: responses.saturating_sub(refusals) }
+    }
+
+    fn of_row(row: &Row) -> Self {
+        match row.bytes {
+            Some((asked, answered)) => Self {
+                begun: row.total_sessions,
+                ended: row.total_sessions.saturating_sub(row.sessions),
+                asked,
+                answered,
+            },
+            None => Self::of_http(row.answers.responses, row.refusals),
+        }
+    }
+
+    fn of_frontend(frontend: &Frontend) -> Self {
+        Self::of_http(frontend.answers.responses, frontend.refusals)
+    }
+
+    fn with(self, other: Self, join: fn(u64, u64) -> u64) -> Self {
+        Self {
+            begun: join(self.begun, other.begun),
+            ended: join(self.ended, other.ended),
+            asked: join(self.asked, other.asked),
+            answered: join(self.answered, other.answered),
+        }
+    }
+
+    fn plus(self, other: Self) -> Self {
+        self.with(other, u64::saturating_add)
+    }
+
+    fn since(self, then: Self) -> Self {
+        self.with(then, u64::saturating_sub)
+    }
 }
 
 #[derive(Default)]
 struct Tally {
-    ended: u64,
-    asked: u64,
-    answered: u64,
-    looks_behind: u32,
+    is_tcp: bool,
+    own: Counts,
+    usual: Counts,
+    /// The usual connections that have begun and ended since its first began, and those that are open on each node.
+    turned: u64,
+    open: BTreeMap<NodeName, u64>,
 }
 
-/// What returned servers have exchanged with their clients, over all nodes.
+impl Tally {
+    fn judge(&self) -> Mute {
+        let Self { own, usual, turned, .. } = *self;
+        let (open, others_answer) =
+            (self.open.values().sum::<u64>(), usual.answered > 0 && usual.answered * 2 >= usual.ended);
+        let is_behind = others_answer && usual.ended >= AFTER_SILENCE && own.ended >= AFTER_SILENCE;
+        match () {
+            () if own.answered > 0 || own.begun == 0 => Mute::No,
+            () if is_behind && !self.is_tcp => Mute::Surely("answers nothing but 4xx"),
+            () if is_behind || (own.asked > 0 && own.ended >= AFTER_REQUESTS) => {
+                Mute::Surely("closes its connections without an answer")
+            }
+            () if own.ended == 0
+                && own.begun >= AFTER_SILENCE
+                && turned >= AFTER_SILENCE.max(open * TURNOVERS) =>
+            {
+                Mute::Surely("leaves its connections hanging")
+            }
+            () if own.asked > 0 || (others_answer && (own.ended > 0 || turned > open)) => Mute::Perhaps,
+            () => Mute::No,
+        }
+    }
+}
+
+/// Some services, such as syslog, never answer.
+fn ever_answers(backend: &ProxyName, snapshot: &Snapshot) -> bool {
+    snapshot.backend(backend).any(|(_, row)| row.bytes.is_none_or(|(_, ever)| ever > row.total_sessions))
+}
+
+fn gained(id: &RowId, then: &Snapshot, now: &Snapshot) -> Counts {
+    then.rows
+        .get(id)
+        .zip(now.rows.get(id))
+        .map_or_else(Counts::default, |(then, now)| Counts::of_row(now).since(Counts::of_row(then)))
+}
+
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Part {
+    Frontend(ProxyName),
+    Backend(ProxyName),
+}
+
+/// What returned servers and nodes have exchanged with their clients. Each count is between two reads of one worker.
 #[derive(Default)]
-pub struct Exchanges(BTreeMap<RowId, Tally>);
+pub struct Exchanges {
+    servers: BTreeMap<RowId, Tally>,
+    nodes: BTreeMap<NodeName, BTreeMap<Part, Tally>>,
+}
 
 impl Exchanges {
-    /// Adds what the `returned` rows have done between two reads of one worker.
-    pub fn count(&mut self, returned: &BTreeSet<RowId>, then: &Snapshot, now: &Snapshot) {
-        let gained = |id: &RowId| {
-            let totals = |snapshot: &Snapshot| {
-                let row = snapshot.rows.get(id)?;
-                row.bytes.map(|(asked, answered)| {
-                    [row.total_sessions.saturating_sub(row.sessions), asked, answered]
-                })
-            };
-            totals(then)
-                .zip(totals(now))
-                .map(|(then, now)| [0, 1, 2].map(|at| now[at].saturating_sub(then[at])))
-        };
-        for id in returned {
-            let Some([ended, asked, answered]) = gained(id) else { continue };
-            let rows = || now.backend(&id.backend);
-            // Some services, such as syslog, never answer.
-            if rows().any(|(_, row)| row.bytes.is_some_and(|(_, ever)| ever > row.total_sessions)) {
-                let tally = self.0.entry(id.clone()).or_default();
-                (tally.ended, tally.asked, tally.answered) =
-                    (tally.ended + ended, tally.asked + asked, tally.answered + answered);
-                tally.looks_behind += u32::from(
-                    rows().any(|(other, _)| gained(other).is_some_and(|[.., answered]| answered > 0)),
-                );
-            }
+    pub fn count_servers(
+        &mut self,
+        node: &NodeName,
+        returned: &BTreeSet<RowId>,
+        then: &Snapshot,
+        now: &Snapshot,
+    ) {
+        for id in returned.iter().filter(|id| ever_answers(&id.backend, now)) {
+            let others = || now.backend(&id.backend).filter(|(other, _)| !returned.contains(other));
+            let usual =
+                others().map(|(other, _)| gained(other, then, now)).fold(Counts::default(), Counts::plus);
+            let tally = self.servers.entry(id.clone()).or_default();
+            tally.turned += if tally.own.begun > 0 { usual.begun.min(usual.ended) } else { 0 };
+            tally.open.insert(node.clone(), others().map(|(_, row)| row.sessions).sum());
+            tally.is_tcp = now.rows.get(id).is_some_and(|row| row.bytes.is_some());
+            (tally.own, tally.usual) = (tally.own.plus(gained(id, then, now)), tally.usual.plus(usual));
         }
     }
 
-    pub fn is_mute(&self, id: &RowId) -> Mute {
-        match self.0.get(id) {
-            Some(
-                Tally { answered: 0, asked: 1.., ended: AFTER_REQUESTS.., .. }
-                | Tally { answered: 0, looks_behind: LOOKS_BEHIND.., ended: AFTER_SILENCE.., .. },
-            ) => Mute::Surely,
-            Some(it @ Tally { answered: 0, ended: 1.., .. }) if it.asked > 0 || it.looks_behind > 0 => {
-                Mute::Perhaps
+    /// `before` is from before the node left.
+    pub fn count_node(&mut self, node: &NodeName, before: &Snapshot, then: &Snapshot, now: &Snapshot) {
+        let parts = self.nodes.entry(node.clone()).or_default();
+        for (name, usual) in &before.frontends {
+            let Some((then, now)) = then.frontends.get(name).zip(now.frontends.get(name)) else { continue };
+            let tally = parts.entry(Part::Frontend(name.clone())).or_default();
+            (tally.own, tally.usual) = (
+                tally.own.plus(Counts::of_frontend(now).since(Counts::of_frontend(then))),
+                Counts::of_frontend(usual),
+            );
+        }
+        let is_tcp = |name: &&ProxyName| {
+            before.backend(name).any(|(_, row)| row.bytes.is_some()) && ever_answers(name, before)
+        };
+        for name in before.backends.keys().filter(is_tcp) {
+            let (tally, rows) = (parts.entry(Part::Backend(name.clone())).or_default(), || {
+                before.backend(name).map(|(_, row)| row)
+            });
+            let expected = rows().map(|row| row.rate).sum::<u64>() * text::between(then.at, now.at).as_secs();
+            tally.turned += if tally.own.begun > 0 { expected } else { 0 };
+            tally.open.insert(node.clone(), rows().map(|row| row.sessions).sum());
+            (tally.is_tcp, tally.usual) =
+                (true, rows().map(Counts::of_row).fold(Counts::default(), Counts::plus));
+            tally.own = now.backend(name).map(|(id, _)| gained(id, then, now)).fold(tally.own, Counts::plus);
+        }
+    }
+
+    pub fn is_mute(&self, subject: &Subject) -> Mute {
+        // A node's past says less than a server's neighbours: its only clients may be probes and scanners just now.
+        let in_the_end = |tally: &Tally| match tally.judge() {
+            Mute::Surely(why) if tally.own.asked == 0 && tally.own.ended > 0 => Mute::Likely(why),
+            other => other,
+        };
+        match subject {
+            Subject::Server(id) => self.servers.get(id).map(Tally::judge),
+            Subject::Node(name) => {
+                self.nodes.get(name).and_then(|parts| parts.values().map(in_the_end).max())
             }
-            _ => Mute::No,
+            Subject::Backend(_) => None,
+        }
+        .unwrap_or(Mute::No)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn silence_is_a_failure_only_where_it_is_not_usual() {
+        let counts = |[begun, ended, asked, answered]: [u64; 4]| Counts { begun, ended, asked, answered };
+        for (what, is_tcp, own, usual, open, fails) in [
+            ("hanging", true, [25, 0, 0, 0], [50, 50, 900, 900], 1, true),
+            ("a pool of long connections", true, [25, 0, 0, 0], [50, 50, 900, 900], 400, false),
+            ("clients that leave a backup", true, [100, 0, 0, 0], [0, 100, 900, 900], 0, false),
+            ("closing", true, [5, 5, 90, 0], [0; 4], 0, true),
+            ("probes", true, [30, 30, 0, 0], [60, 60, 0, 0], 0, false),
+            ("404", false, [20, 20, 0, 0], [40, 40, 0, 39], 0, true),
+            ("a scanner", false, [20, 20, 0, 0], [40, 40, 0, 3], 0, false),
+        ] {
+            let (own, usual, open) = (counts(own), counts(usual), [("lb".parse().unwrap(), open)].into());
+            let tally = Tally { is_tcp, own, usual, turned: usual.begun.min(usual.ended), open };
+            assert_eq!(matches!(tally.judge(), Mute::Surely(_)), fails, "{what}");
         }
     }
 }

@@ -29,6 +29,7 @@ use tokio_util::sync::CancellationToken;
 
 use self::{reloads::MasterSignal, state::ReconcileState};
 use super::{Failure, observe, session::ChangeSession};
+use crate::decide::idle;
 use crate::{
     change::Member,
     decide::{intents, verdict::Problem, weights},
@@ -266,5 +267,8 @@ fn load_of<'a>(
             .map(|first| now.answers().since(first.answers()));
         Some((backend.clone(), Load { lately: lately.filter(|it| it.responses > 0), ..now }))
     };
-    rows.filter_map(|row| load(&row.backend)).collect()
+    idle::with_trackers(&rows.cloned().collect(), snapshot)
+        .iter()
+        .filter_map(|row| load(&row.backend))
+        .collect()
 }

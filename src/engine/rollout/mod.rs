@@ -16,13 +16,14 @@ use tokio::time::Instant;
 use self::round::Round;
 use super::{
     Context, Failure,
-    gates::Gates,
+    gates::{GateContext, Gates},
     pace::{Halt, Pacer},
     prepare::{Draft, Prepared},
     reconcilers::Reconcilers,
     session::ChangeSession,
 };
 use crate::model::Guard;
+use crate::model::Period;
 use crate::{
     decide::verdict::Problem,
     events::{Activity, RunNews},
@@ -125,6 +126,12 @@ impl<'a> Rollout<'a> {
     pub async fn gate(&self) -> Result<(), Halt> {
         self.last_gate_looked.set(self.session.unless_halted(self.last_gate()).await??);
         Ok(())
+    }
+
+    /// Lets `length` pass after the move, unless what it has moved goes bad.
+    pub async fn rest(&self, length: Period) -> Result<(), Halt> {
+        let options = self.plan.stages.last().map(|it| it.options.clone()).unwrap_or_default();
+        self.gates.keep_watch(length, &options, GateContext::new(&self.session.key.id, "in the pause")).await
     }
 
     async fn roll_round(&self, plan: &Plan) -> Result<(), Halt> {

@@ -18,6 +18,11 @@ impl Runner<'_> {
             (_, Halt::TurnBack(why)) | (Instruction::Gate, Halt::Stopped(why)) if is_returning => {
                 Some(why.clone())
             }
+            (Instruction::Rest { .. }, Halt::TurnBack(why) | Halt::Stopped(why))
+                if ledger.read(|change| change.roll().is_some()) =>
+            {
+                Some(why.clone())
+            }
             _ => None,
         };
         // A release whose checks never pass has failed too.

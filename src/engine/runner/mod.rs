@@ -302,14 +302,9 @@ impl<'a> Runner<'a> {
             Instruction::Rest { length } if length.0.is_zero() => Ok(()),
             Instruction::Rest { length } => {
                 session.cx.sink.progress(None, format!("next batch in {length}"));
-                self.attending(
-                    true,
-                    session.unless_halted(
-                        session.cx.wind_down.run_until_cancelled(tokio::time::sleep(length.0)),
-                    ),
-                )
-                .await
-                .map(drop)
+                let rest = session.cx.wind_down.run_until_cancelled(Box::pin(self.rollout.rest(*length)));
+                let rested = self.attending(true, session.unless_halted(rest)).await?;
+                rested.unwrap_or(Ok(())).inspect_err(|_| self.is_judged = false)
             }
             Instruction::Always => {
                 session.cx.steering.unpause(&session.cx.sink);

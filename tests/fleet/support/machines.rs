@@ -53,6 +53,10 @@ impl Machines {
         format!("backend web\n retries 0\n{servers}backend api\n retries 0\n{servers}")
     }
 
+    pub fn address(&self, machine: usize) -> String {
+        format!("127.0.2.{machine}:{}", self.port)
+    }
+
     /// A script that stops the machine that it is given, and starts it again.
     pub fn restart(&self) -> PathBuf {
         self.folder.path().join("restart")
