@@ -194,7 +194,8 @@ impl Context {
 }
 
 pub fn unknown_change(id: &ChangeId, known: &[(Key, Listing)]) -> Refusal {
-    let ids = text::nearest(id.as_ref(), known.iter().map(|(key, _)| &key.id), usize::MAX);
+    let ids =
+        text::nearest(id.as_ref(), known.iter().map(|(key, _)| &key.id).filter(|it| *it != id), usize::MAX);
     let known = if ids.is_empty() { "none".into() } else { text::some_of(ids.iter().map(|(_, id)| id), 20) };
     Refusal::UnknownChange { id: id.clone(), known }
 }

@@ -99,7 +99,7 @@ impl ProcessList {
         let inodes = Vec::from_iter(
             listing
                 .lines()
-                .filter(|line| line.contains(" 00010000 "))
+                .filter(|line| line.split(' ').next().is_some_and(|it| it.ends_with(':')))
                 .filter_map(|line| line.split_whitespace().nth(6)),
         );
         let listeners = inodes.len() - BTreeSet::from_iter(&inodes).len();
@@ -167,18 +167,24 @@ impl ProcessList {
         let (Some(current), Some((master, old))) = (self.haproxy(worker), self.relatives(worker)) else {
             return Vec::new();
         };
-        let finishing = BTreeSet::from_iter(self.all.values().flat_map(Process::told_to_finish));
         let successors = self
             .all
             .iter()
             .filter(|(_, it)| it.told_to_finish().any(|pid| pid == worker))
             .map(|(pid, _)| *pid);
-        let mut known = BTreeSet::from_iter(finishing.iter().copied().chain(successors).chain([worker]));
+        let mut known = BTreeSet::from_iter(current.told_to_finish().chain(successors).chain([worker]));
         known.extend(old.iter().filter(|_| master.is_some()));
+        known.extend(old.iter().flat_map(|pid| self.all[pid].told_to_finish()));
         known.retain(|pid| self.runs_haproxy(*pid));
         // Each of those may listen on the admin socket. One more listener is a stray, whatever it calls its config.
         let is_sure = self.listeners > known.len();
-        known.extend(master.into_iter().chain(old.into_iter().filter(|_| !is_sure)));
+        known.extend(
+            self.all
+                .values()
+                .flat_map(Process::told_to_finish)
+                .chain(master)
+                .chain(old.into_iter().filter(|_| !is_sure)),
+        );
         let others = self.all.iter().filter(|(pid, it)| !known.contains(pid) && !known.contains(&it.parent));
         let found = |is_one: fn(&Process, &Process) -> bool| {
             Vec::from_iter(others.clone().filter(|(_, it)| is_one(it, current)).map(|(pid, _)| *pid))

@@ -227,7 +227,7 @@ fn an_old_workers_client_that_has_yet_to_ask_is_waited_for() {
     until("a is out", || rig.bits("web/a") == [1]);
     rig.run("verify --no-traffic a").exits(4).says("on old workers");
     rig.run("verify C --holding").exits(4).says("an old worker has idle clients");
-    idle.write_all(b"GET / HTTP/1.0\r\n\r\n").unwrap();
+    idle.write_all(b"GET / HTTP/1.1\r\nhost: lab\r\nconnection: close\r\n\r\n").unwrap();
     assert_eq!(answered_by(&response(idle)), Some(Origin::B));
     maint.finish().exits(0);
 }

@@ -36,7 +36,7 @@ fn closed_changes_are_paged_reopened_and_pruned_in_either_store() {
         rig.ok("prune --older-than 0 --yes").says("deleted 21 changes");
         assert_eq!(listed(&rig, "--all"), ["C01", "OPEN"]);
         rig.run("report C02").exits(3);
-        if let Some(etcd) = etcd {
+        if let Some(etcd) = &etcd {
             // All keys. Those of the deleted changes would be hundreds.
             let count = etcd.call("kv/range", r#"{"key": "AA==", "range_end": "AA==", "count_only": true}"#);
             assert!(
