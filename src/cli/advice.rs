@@ -3,6 +3,7 @@
 use std::{collections::BTreeSet, time::Duration};
 
 use super::{exit::Exit, wiring::Shell};
+use crate::model::Target;
 use crate::{
     change::{Change, JobProgress, Outage, Phase, Rolled},
     engine::Context,
@@ -48,14 +49,17 @@ pub async fn advise(shell: &Shell, cx: &Context, id: &ChangeId, exit: Exit, was_
             format!("{id} is over{back}.{releases}{}", line("the evidence", "report", ""))
         }
         _ if change.roll().is_some() => {
-            let out = change
-                .roll()
-                .and_then(JobProgress::batch)
-                .filter(|_| {
-                    change.held().next().is_some()
-                        || change.members.values().any(|it| it.outage.as_ref().is_some_and(Outage::has_left))
-                })
-                .map(|it| format!(" Still out: {}.", text::some_of(&it.targets, 6)));
+            let is_out = |target: &&Target| match target {
+                Target::Node { node } => change
+                    .members
+                    .get(node)
+                    .is_some_and(|it| it.outage.as_ref().is_some_and(Outage::has_left)),
+                machine => !change.places_of(machine).1.is_empty(),
+            };
+            let out = Vec::from_iter(
+                change.rolled.iter().flat_map(|it| it.roll.batches.iter().flatten()).filter(is_out),
+            );
+            let out = (!out.is_empty()).then(|| format!(" Still out: {}.", text::some_of(out, 6)));
             format!(
                 "{id} is not over.{}{attended}{releases}{go_on}{}{hold}",
                 out.unwrap_or_default(),

@@ -287,7 +287,8 @@ fn a_tcp_release_that_leaves_its_connections_hanging_is_bad() {
     reconfigure(&rig.nodes[0], "\nbackend web", &listen);
     let mut open = Vec::new();
     let _client = Client::doing(move || {
-        open.push(send(port, "/", ""));
+        open.insert(0, send(port, "/", ""));
+        open.truncate(2);
         String::new()
     });
     rig.run("roll t --drain 0 --run true --yes").exits(4).says("raw/t leaves its connections hanging");

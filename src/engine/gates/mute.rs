@@ -77,6 +77,8 @@ struct Tally {
     /// The usual connections that have begun and ended since its first began, and those that are open on each node.
     turned: u64,
     open: BTreeMap<NodeName, u64>,
+    /// More of those come and go in one look than are open.
+    is_brisk: bool,
 }
 
 impl Tally {
@@ -97,7 +99,7 @@ impl Tally {
             {
                 Mute::Surely("leaves its connections hanging")
             }
-            () if own.asked > 0 || (others_answer && (own.ended > 0 || turned > open)) => Mute::Perhaps,
+            () if own.asked > 0 || (others_answer && (own.ended > 0 || self.is_brisk)) => Mute::Perhaps,
             () => Mute::No,
         }
     }
@@ -143,6 +145,7 @@ impl Exchanges {
             let tally = self.servers.entry(id.clone()).or_default();
             tally.turned += if tally.own.begun > 0 { usual.begun.min(usual.ended) } else { 0 };
             tally.open.insert(node.clone(), others().map(|(_, row)| row.sessions).sum());
+            tally.is_brisk |= usual.begun.min(usual.ended) > tally.open[node];
             tally.is_tcp = now.rows.get(id).is_some_and(|row| row.bytes.is_some());
             (tally.own, tally.usual) = (tally.own.plus(gained(id, then, now)), tally.usual.plus(usual));
         }
@@ -169,6 +172,7 @@ impl Exchanges {
             let expected = rows().map(|row| row.rate).sum::<u64>() * text::between(then.at, now.at).as_secs();
             tally.turned += if tally.own.begun > 0 { expected } else { 0 };
             tally.open.insert(node.clone(), rows().map(|row| row.sessions).sum());
+            tally.is_brisk |= expected > tally.open[node];
             (tally.is_tcp, tally.usual) =
                 (true, rows().map(Counts::of_row).fold(Counts::default(), Counts::plus));
             tally.own = now.backend(name).map(|(id, _)| gained(id, then, now)).fold(tally.own, Counts::plus);
@@ -209,7 +213,8 @@ mod tests {
             ("a scanner", false, [20, 20, 0, 0], [40, 40, 0, 3], 0, false),
         ] {
             let (own, usual, open) = (counts(own), counts(usual), [("lb".parse().unwrap(), open)].into());
-            let tally = Tally { is_tcp, own, usual, turned: usual.begun.min(usual.ended), open };
+            let tally =
+                Tally { is_tcp, own, usual, turned: usual.begun.min(usual.ended), open, is_brisk: false };
             assert_eq!(matches!(tally.judge(), Mute::Surely(_)), fails, "{what}");
         }
     }
