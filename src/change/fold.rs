@@ -158,7 +158,7 @@ impl Change {
         for (backend, load) in load {
             known.entry(backend.clone()).or_insert(*load);
         }
-        self.member(node, |member| member.worker = if member.holds() { member.worker } else { Some(worker) });
+        self.member(node, |member| member.worker = member.worker.filter(|_| member.holds()).or(Some(worker)));
     }
 
     fn add_step(&mut self, step: &Step, at: Timestamp) {

@@ -103,7 +103,14 @@ impl Subject {
     pub fn sessions(&self, snapshot: &Snapshot, old: Option<&OldWorkers>) -> Sessions {
         let on = |stat: &Stat| match self {
             Self::Rows(ids) => {
-                let ids = with_trackers(ids, snapshot);
+                let mut ids = with_trackers(ids, snapshot);
+                // Its config may have had other trackers.
+                ids.extend(Vec::from_iter(
+                    stat.rows
+                        .iter()
+                        .filter(|(_, row)| row.tracks.as_ref().is_some_and(|it| ids.contains(it)))
+                        .map(|(id, _)| id.clone()),
+                ));
                 let waiting = ids.iter().map(|id| stat.clients_waiting_for(id)).max().unwrap_or(0);
                 waiting + ids.iter().filter_map(|id| stat.rows.get(id)).map(|row| row.sessions).sum::<u64>()
             }

@@ -172,7 +172,7 @@ pub fn new_rows(change: &Change, node: &NodeName, snapshot: &Snapshot) -> Vec<(S
         };
         snapshot.rows.iter().find(|(id, row)| is_new(id, row) && decides(id, row))?;
         let mut rows = intents(change, Stage::Do(step), node, snapshot);
-        rows.retain(|intent| is_new(&intent.row, &snapshot.rows[&intent.row]));
+        rows.retain(|intent| snapshot.rows.get(&intent.row).is_some_and(|row| is_new(&intent.row, row)));
         Some((step, rows))
     };
     change

@@ -138,6 +138,14 @@ fn wanted_on_return(
             }
         }
     }
+    // A node that has stayed in rotation has no check ahead of it that would find a backend empty.
+    for backend in member.outage.iter().filter(|it| !it.has_left()).flat_map(|it| &it.serving) {
+        let usable = || snapshot.backend(backend).filter(|(_, row)| row.usable()).map(|(id, _)| id);
+        let goes = |it: &RowSettings| it.admin > Some(Admin::Ready) || it.weight == Some(0);
+        if usable().all(|id| wanted.get(id).is_some_and(goes)) {
+            usable().for_each(|id| drop(wanted.remove(id)));
+        }
+    }
     wanted
 }
 

@@ -43,6 +43,8 @@ pub struct Serving {
     missing: usize,
     /// The goal ends once HAProxy runs.
     only_starts: bool,
+    /// It joins even if a backend has no server by the end of the wait.
+    may_be_empty: bool,
 }
 
 impl Serving {
@@ -53,7 +55,12 @@ impl Serving {
             checked_afresh: None,
             missing: usize::MAX,
             only_starts: false,
+            may_be_empty: false,
         }
+    }
+
+    pub fn even_if_empty(self, may_be_empty: bool) -> Self {
+        Self { may_be_empty, ..self }
     }
 
     /// The node stays out of rotation, and its checks begin.
@@ -112,6 +119,11 @@ impl Goal for Serving {
             }
             Phase::Checking { since } => match (unfit(outage, facts)?, since.unwrap_or(facts.now)) {
                 (None, _) => (Phase::Joining, Action::Record(Milestone::Joining)),
+                (Some(Unfit::NoServer(_)), since)
+                    if self.may_be_empty && facts.now - since > self.check_timeout =>
+                {
+                    (Phase::Joining, Action::Record(Milestone::Joining))
+                }
                 (Some(why), since) if facts.now - since > self.check_timeout => {
                     return Err(Obstacle::Unfit(why).into());
                 }

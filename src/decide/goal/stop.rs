@@ -18,6 +18,8 @@ use crate::{
 
 /// A service manager that restarts HAProxy does so within this time.
 const STAYS_DOWN: Duration = Duration::from_secs(1);
+/// The hook itself may start a reload each time.
+const MOST_DEPARTURES: u32 = 3;
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 pub enum StillThere {
@@ -49,6 +51,8 @@ pub struct Stopped {
     in_rotation: bool,
     /// The worker that was found idle, which says nothing of the next.
     idle: Option<Worker>,
+    /// When it had left the rotation, and how often it has left again for a newer worker.
+    left: (Option<Duration>, u32),
     /// The goal ends short of the stop.
     leaves_running: bool,
     /// What the last look found that a stop would lose.
@@ -66,6 +70,7 @@ impl Stopped {
             cut: options.cut_sessions,
             in_rotation: options.in_rotation,
             idle: None,
+            left: (None, 0),
             leaves_running: false,
             runtime: BTreeMap::new(),
             phase: Phase::Departing,
@@ -90,6 +95,7 @@ impl Stopped {
 impl Goal for Stopped {
     fn next(&mut self, facts: &Facts) -> Result<Action, Blocked> {
         let outage = facts.member.outage.as_ref();
+        matches!(self.phase, Phase::Draining).then(|| self.left.0.get_or_insert(facts.now));
         match self.phase {
             // Taking a node out again leaves it recorded as stopped, so that a watcher keeps trying.
             Phase::Departing
@@ -101,7 +107,10 @@ impl Goal for Stopped {
                 self.then(Phase::Leaving, Action::Record(departure(facts, self.in_rotation)?))
             }
             Phase::Leaving if self.in_rotation => self.go_to(Phase::Listing { remarked: true }, facts),
-            Phase::Leaving => self.then(Phase::Draining, Action::Run(Hook::LeaveRotation)),
+            Phase::Leaving => {
+                self.left.0 = None;
+                self.then(Phase::Draining, Action::Run(Hook::LeaveRotation))
+            }
             Phase::Draining if matches!(facts.worker()?, Observation::Stopped(_)) => {
                 self.go_to(Phase::Stopping, facts)
             }
@@ -118,7 +127,11 @@ impl Goal for Stopped {
             },
             Phase::Listing { remarked } => {
                 let Some(snapshot) = facts.running()? else { return self.go_to(Phase::Stopping, facts) };
-                if self.idle.take_if(|idle| *idle != snapshot.worker).is_some() {
+                // A reboot may have lost whatever keeps the node out of rotation.
+                let is_newer = self.left.0.is_some_and(|at| snapshot.uptime < facts.now - at)
+                    && self.left.1 < MOST_DEPARTURES;
+                self.left.1 += u32::from(is_newer);
+                if self.idle.take_if(|idle| *idle != snapshot.worker).is_some() || is_newer {
                     return self.go_to(Phase::Leaving, facts);
                 }
                 let listed = known(&facts.seen.processes, Probe::Processes)?.as_ref();

@@ -28,6 +28,7 @@ struct Machine {
 impl Machine {
     fn new(quirk: Quirk) -> Self {
         let mut story = Story::told("C", &[Happened::Step(StepKind::Shutdown, "")]);
+        story.snapshot.uptime = Duration::from_secs(3600);
         let sessions = u64::from(quirk == Quirk::Busy);
         story.snapshot.rows.values_mut().for_each(|row| row.sessions = sessions);
         story.snapshot.frontends.insert(

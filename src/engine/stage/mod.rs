@@ -10,6 +10,7 @@ pub use follow_up::{confirm_stop, follow_up};
 pub use rows::await_idleness;
 
 use super::{Failure, reconciler::NodeReconciler};
+use crate::model::Guard;
 use crate::{
     change::Member,
     decide::goal::{ConfigPaused, ConfigResumed, Obstacle, Serving, Stopped},
@@ -124,7 +125,10 @@ pub async fn start_ahead(reconciler: &NodeReconciler, step: StepNo) -> bool {
 }
 
 async fn bring_back(reconciler: &NodeReconciler, step: StepNo, options: &Options) -> Result<(), Failure> {
-    let serving = || Serving::new(reconciler.session.check_timeout.get());
+    let serving = || {
+        Serving::new(reconciler.session.check_timeout.get())
+            .even_if_empty(options.allow.contains(&Guard::EmptyBackend))
+    };
     // A roll's command may have outlived its run.
     reconciler.await_earlier_commands().await?;
     match reconciler.pursue(step, serving()).await {
