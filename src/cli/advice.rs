@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, time::Duration};
 use super::{exit::Exit, wiring::Shell};
 use crate::model::Target;
 use crate::{
-    change::{Change, JobProgress, Outage, Phase, Rolled},
+    change::{Change, Outage, Phase, Rolled},
     engine::Context,
     model::{ChangeId, Release, range, text},
 };

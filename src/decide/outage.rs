@@ -143,7 +143,7 @@ fn wanted_on_return(
         let usable = || snapshot.backend(backend).filter(|(_, row)| row.usable()).map(|(id, _)| id);
         let goes = |it: &RowSettings| it.admin > Some(Admin::Ready) || it.weight == Some(0);
         if usable().all(|id| wanted.get(id).is_some_and(goes)) {
-            usable().for_each(|id| drop(wanted.remove(id)));
+            usable().for_each(|id| _ = wanted.remove(id));
         }
     }
     wanted

@@ -253,10 +253,15 @@ impl Stage<'_> {
                 .await;
             }
         }
-        for change in open() {
-            self.announce(Happening::Stuck(change.clone()));
-            if self.run(desk, &command(Verb::Release, &change, vec![Flag::TakeOver])).await.1 != Some(0) {
-                self.never_ends(format!("{change} can be neither restored nor released"));
+        open().into_iter().for_each(|change| self.announce(Happening::Stuck(change)));
+        // Of two changes that share a row, the roll has to go first.
+        for is_last in [false, true] {
+            for change in open() {
+                if self.run(desk, &command(Verb::Release, &change, vec![Flag::TakeOver])).await.1 != Some(0)
+                    && is_last
+                {
+                    self.never_ends(format!("{change} can be neither restored nor released"));
+                }
             }
         }
     }

@@ -195,7 +195,7 @@ pub struct Account {
 
 impl Account {
     pub fn is_open(&self) -> bool {
-        matches!(self.phase, Phase::Open | Phase::Restoring)
+        matches!(self.phase, Phase::Open | Phase::Restoring) && !self.asks.is_empty()
     }
 
     pub fn since_opened(&self) -> &[Ask] {

@@ -100,7 +100,11 @@ impl Judge {
             // A restore leaves a row that the config has disabled, and a later step finds it so. A slot that its
             // machine has left is the config's again.
             let disabled = fleet.machines[node].config.lines().any(|line| line.row == *row && line.disabled);
-            let is_let_go = account.since_opened().iter().all(|ask| !ask.command.selects_row(row));
+            let is_let_go = self.run(pid).moves == 0
+                || account
+                    .since_opened()
+                    .iter()
+                    .all(|ask| !ask.command.selects_row(row) || ask.command.verb == Verb::Weight);
             admins.extend(
                 (disabled && (is_let_go || account.is_undoing || !account.went_back_out.is_empty()))
                     .then_some(Admin::Maint),

@@ -121,6 +121,7 @@ impl Judge {
                     let run = self.run(pid);
                     let is_to_stay = run.command.has(&Flag::InRotation)
                         && run.turned_back.is_none()
+                        && !self.accounts[&run.command.change].is_undoing
                         && self.asks_of(pid).all(|ask| ask.run == pid);
                     require!(
                         self,
@@ -177,17 +178,36 @@ impl Judge {
                     .and_then(|it| self.died.get(&it.origin?).max(self.agent_spoke.get(&it.origin?)))
                     .is_some_and(|at| *at >= since)
             };
-            rows().any(|row| history.meddlings(row, since) > 0 || died(row))
+            // A new config can make two changes' holds too many together, and both repair the same reload.
+            let is_just_repaired = |row| {
+                history.config_edited
+                    && history
+                        .since(row, self.now.saturating_sub(Duration::from_secs(1)))
+                        .iter()
+                        .skip(1)
+                        .any(|it| matches!(it.by, Author::Run(other) if other != pid))
+            };
+            rows().any(|row| history.meddlings(row, since) > 0 || died(row) || is_just_repaired(row))
                 || self.failed_over.is_some_and(|at| at + LONGEST_FAULT >= since)
         };
         // The plan did not leave it serving, and a reload has undone somebody's states since.
         let was_empty = |backend: &ProxyName| {
             let rows = || history.rows().filter(|row| row.backend == *backend);
-            self.asks_of(pid).filter(|ask| rows().any(|row| ask.selects(node, row))).any(|ask| {
-                let mut found =
-                    rows().filter_map(|row| history.since(row, ask.began).first()?.sample).peekable();
-                found.peek().is_some() && found.all(|it| it.effective != Admin::Ready || it.own.weight == 0)
-            })
+            let tracked = || {
+                fleet.machines[&node.id]
+                    .config
+                    .lines()
+                    .filter(|it| it.row.backend == *backend)
+                    .filter_map(|it| it.track.as_ref())
+            };
+            self.asks_of(pid).filter(|ask| rows().chain(tracked()).any(|row| ask.selects(node, row))).any(
+                |ask| {
+                    let mut found =
+                        rows().filter_map(|row| history.since(row, ask.began).first()?.sample).peekable();
+                    found.peek().is_some()
+                        && found.all(|it| it.effective != Admin::Ready || it.own.weight == 0)
+                },
+            )
         };
         let emptied = emptied.iter().find(|backend| !has_just_lost_others(backend) && !was_empty(backend));
         require!(self, NoBackendEmptied, emptied.is_none(), "{pid} has emptied {emptied:?} on {}", node.id);
@@ -322,10 +342,18 @@ impl Judge {
                 })
             }) {
                 let (level, to) = (hold.want.admin(), after.admin);
+                // A reload had moved the machine to this slot, and the run leaves that as it found it.
+                let was_lapsed = |it: Sample| {
+                    it.own.admin == to
+                        && it.is_slot
+                        && it.origin.is_some_and(|at| hold.addresses.contains(&at))
+                };
+                let is_as_found = !self.run(pid).acts_for(change)
+                    && self.nodes[&node.id].has_been(row, self.run(pid).began, was_lapsed);
                 require!(
                     self,
                     HoldsStay,
-                    to >= level,
+                    to >= level || is_as_found,
                     "{pid} made {row} on {} {to}, which {change} holds in {level}",
                     node.id
                 );
