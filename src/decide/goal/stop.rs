@@ -53,6 +53,7 @@ pub struct Stopped {
     idle: Option<Worker>,
     /// When it had left the rotation, and how often it has left again for a newer worker.
     left: (Option<Duration>, u32),
+    was_found_stopped: bool,
     /// The goal ends short of the stop.
     leaves_running: bool,
     /// What the last look found that a stop would lose.
@@ -71,6 +72,7 @@ impl Stopped {
             in_rotation: options.in_rotation,
             idle: None,
             left: (None, 0),
+            was_found_stopped: false,
             leaves_running: false,
             runtime: BTreeMap::new(),
             phase: Phase::Departing,
@@ -111,8 +113,11 @@ impl Goal for Stopped {
                 self.left.0 = None;
                 self.then(Phase::Draining, Action::Run(Hook::LeaveRotation))
             }
+            // It may have rebooted since it left, and a command is about to start it.
             Phase::Draining if matches!(facts.worker()?, Observation::Stopped(_)) => {
-                self.go_to(Phase::Stopping, facts)
+                let leaves_again =
+                    self.leaves_running && !std::mem::replace(&mut self.was_found_stopped, true);
+                self.go_to(if leaves_again { Phase::Leaving } else { Phase::Stopping }, facts)
             }
             Phase::Draining => match self.wait.look(facts)? {
                 Waited::Idle => {
