@@ -140,6 +140,9 @@ impl Catalog {
         while let Some(folded) = folds.next().await {
             let Some((key, listing, read)) = folded? else { continue };
             let change = read.as_ref().map(|read| read.fold.change.clone()).map_err(Clone::clone);
+            if !retires && change.as_ref().is_ok_and(|it| it.is_open()) {
+                self.store.recall(&key);
+            }
             if !is_over(&listing, &read) {
                 kept.insert(key.clone(), (Some(listing.stamp), read));
             }

@@ -93,6 +93,9 @@ pub trait Store: Send + Sync {
     /// Takes a change that claims nothing off the current list, unless somebody has it or has written to it since
     /// `listing`. Whoever acquires it puts it back.
     async fn retire(&self, key: &Key, listing: &Listing) -> Result<(), StoreError>;
+    /// Puts an open change on the current list, if its journal has been replaced behind the store's back.
+    fn recall(&self, _: &Key) {}
+
     /// A bounded page from `offset`, or from the start of the current volume. A journal that does
     /// not exist is empty.
     async fn read(&self, key: &Key, offset: Option<u64>) -> Result<Page, StoreError>;

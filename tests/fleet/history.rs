@@ -90,3 +90,16 @@ fn prune_keeps_what_it_cannot_read() {
     rig.run("prune --older-than 0 --yes").exits(4).says("BAD.jsonl is damaged").says("deleted 1 change ");
     assert_eq!((rig.journal("GOOD").exists(), fs::read(rig.journal("BAD")).unwrap()), (false, damaged));
 }
+
+#[test]
+fn a_journal_that_is_written_over_its_closed_version_is_held_once_it_is_named() {
+    let rig = Rig::with(1, PAIR);
+    rig.ok("maint a --change C --yes");
+    let saved = fs::read(rig.journal("C")).unwrap();
+    rig.ok("restore C --yes");
+    rig.ok("status");
+    fs::write(rig.journal("C"), saved).unwrap();
+    rig.ok("watch C --for 1s");
+    assert_eq!(clients::landings(&rig.nodes[0], ""), clients::only([Origin::C]));
+    rig.run("ready a --yes").exits(5);
+}

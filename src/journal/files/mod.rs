@@ -196,6 +196,11 @@ impl Store for Files {
         retire().map_err(at(&path))
     }
 
+    fn recall(&self, key: &Key) {
+        // If this fails, the index is not used.
+        let _ = self.index(key).add([&key.id]);
+    }
+
     async fn read(&self, key: &Key, offset: Option<u64>) -> Result<Page, StoreError> {
         let path = self.path(key, "jsonl");
         let mut page = Page { identity: 0, offset: offset.unwrap_or(0), bytes: Vec::new(), length: 0 };
