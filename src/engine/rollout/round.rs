@@ -156,10 +156,13 @@ impl Work for Round<'_> {
         if later.is_empty() || !is_a_shutdown || options.has_gates() || !options.interval.0.is_zero() {
             return;
         }
-        let start = async |node: &NodeName| {
-            !self.rollout.has_failed(node)
-                && stage::start_ahead(&self.rollout.reconcilers.of(node), *step).await
-        };
+        // A node that cannot be reached may be by the time of its wave.
+        let start =
+            async |node: &NodeName| match stage::start_ahead(&self.rollout.reconcilers.of(node), *step).await
+            {
+                Ok(()) | Err(Failure::Interrupted | Failure::Node(_)) => {}
+                Err(failure) => self.rollout.fail(*stage, node, failure),
+            };
         let runs = |node: &NodeName| self.rollout.reconcilers.of(node).remote.worker.last().is_some();
         let first_has_started = async {
             while !first.nodes.iter().all(|node| runs(node) || self.rollout.has_failed(node)) {
@@ -172,7 +175,14 @@ impl Work for Round<'_> {
             .session
             .unless_halted(tokio::time::timeout(options.check_timeout.0, first_has_started));
         if matches!(waited.await, Ok(Ok(true))) {
-            futures::future::join_all(later.iter().flat_map(|wave| &wave.nodes).map(start)).await;
+            futures::future::join_all(
+                later
+                    .iter()
+                    .flat_map(|wave| &wave.nodes)
+                    .filter(|node| !self.rollout.has_failed(node))
+                    .map(start),
+            )
+            .await;
         }
     }
 

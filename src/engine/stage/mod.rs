@@ -113,15 +113,17 @@ async fn shut_down(reconciler: &NodeReconciler, step: StepNo, options: &Options)
         .await
 }
 
-/// Starts HAProxy on a node that a hook keeps out of rotation. Returns whether it runs now; if not, its wave finds out why.
-pub async fn start_ahead(reconciler: &NodeReconciler, step: StepNo) -> bool {
+/// Starts HAProxy on a node that a hook keeps out of rotation.
+pub async fn start_ahead(reconciler: &NodeReconciler, step: StepNo) -> Result<(), Failure> {
     let _turn = reconciler.in_transit.lock().await;
     let is_out = |member: &Member| {
         member.is_stopped() && member.outage.as_ref().is_some_and(|it| it.by_hook && it.step == step)
     };
-    reconciler.member(is_out)
-        && reconciler.await_earlier_commands().await.is_ok()
-        && reconciler.pursue(step, Serving::only_started()).await.is_ok()
+    if !reconciler.member(is_out) {
+        return Ok(());
+    }
+    reconciler.await_earlier_commands().await?;
+    reconciler.pursue(step, Serving::only_started()).await
 }
 
 async fn bring_back(reconciler: &NodeReconciler, step: StepNo, options: &Options) -> Result<(), Failure> {
