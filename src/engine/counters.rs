@@ -138,14 +138,20 @@ async fn stuck_on(remote: &RemoteNode, kept: &BTreeMap<RowId, bool>, now: &Snaps
 
 /// A second HAProxy has states of its own, and gets a part of the clients.
 pub async fn strays(remote: &RemoteNode, now: &Snapshot) -> Option<Problem> {
-    Some(remote.strays(now.worker).await).filter(|pids| !pids.is_empty()).map(Problem::Strays)
+    remote.strays(now.worker, true).await.map(Problem::Strays)
 }
 
 /// What lets clients reach rows that are `kept` from them, although no counter of the worker's has to show it.
-pub async fn ways_around(remote: &RemoteNode, kept: &BTreeMap<RowId, bool>, now: &Snapshot) -> Vec<Problem> {
+pub async fn ways_around(
+    remote: &RemoteNode,
+    kept: &BTreeMap<RowId, bool>,
+    now: &Snapshot,
+    afresh: bool,
+) -> Vec<Problem> {
     if kept.is_empty() {
         return Vec::new();
     }
-    let (stuck, strays) = futures::future::join(stuck_on(remote, kept, now), strays(remote, now)).await;
-    stuck.into_iter().chain(strays).collect()
+    let (stuck, strays) =
+        futures::future::join(stuck_on(remote, kept, now), remote.strays(now.worker, afresh)).await;
+    stuck.into_iter().chain(strays.map(Problem::Strays)).collect()
 }

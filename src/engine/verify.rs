@@ -88,7 +88,7 @@ async fn of_change(cx: &Context, change: &Change, holding: bool) -> Verdict {
             )
             .await;
             observed.beneath.extend(old_ports(&remote, member, &current).await);
-            observed.beneath.extend(counters::ways_around(&remote, &kept, &current).await);
+            observed.beneath.extend(counters::ways_around(&remote, &kept, &current, true).await);
         }
         let mut problems = verdict::problems(change, &Scope::whole(), member, &observed);
         problems.extend(change.roll().map(|_| Problem::Rolling));

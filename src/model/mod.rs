@@ -43,7 +43,7 @@ pub use node::{Hook, Node, Socket, Via};
 pub use operator::{Control, Touch};
 pub use pin::{LetGo, Pin, Pins, Saved, StartsAs};
 pub use policy::{Gates, Guards, Hooks, Shutdown};
-pub use processes::{ProcessList, Processes};
+pub use processes::{ProcessList, Processes, Strays};
 pub use quantity::{Amount, Period, WaveSizes};
 pub use roll::{Release, Roll, RollKind, RunEnd, RunMark, Target};
 pub use row::{

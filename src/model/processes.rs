@@ -3,8 +3,10 @@
 
 use std::collections::BTreeMap;
 use std::collections::BTreeSet;
+use std::fmt;
 
 use crate::model::Invalid;
+use crate::model::text;
 
 /// What the master says of its workers.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -75,6 +77,19 @@ impl Process {
     /// The arguments without those that a reload adds.
     fn instance(&self) -> Vec<&str> {
         self.arguments.split(' ').take_while(|word| !matches!(*word, "-sf" | "-st" | "-x")).collect()
+    }
+}
+
+/// Their pids, where those can be told from other instances'.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Strays(Vec<u32>);
+
+impl fmt::Display for Strays {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.0[..] {
+            [] => f.write_str("`ss -xlp` names the listeners on the admin socket"),
+            pids => write!(f, "pid {}", text::some_of(pids, 3)),
+        }
     }
 }
 
@@ -162,10 +177,10 @@ impl ProcessList {
         ))
     }
 
-    /// The pids of other HAProxies that have the worker's config. They may share its ports, and no socket tells of them.
-    pub fn strays(&self, worker: u32) -> Vec<u32> {
+    /// Other HAProxies that have the worker's config or socket. They may share its ports, and no socket tells of them.
+    pub fn strays(&self, worker: u32) -> Option<Strays> {
         let (Some(current), Some((master, old))) = (self.haproxy(worker), self.relatives(worker)) else {
-            return Vec::new();
+            return None;
         };
         let successors = self
             .all
@@ -189,9 +204,10 @@ impl ProcessList {
         let found = |is_one: fn(&Process, &Process) -> bool| {
             Vec::from_iter(others.clone().filter(|(_, it)| is_one(it, current)).map(|(pid, _)| *pid))
         };
-        match found(Process::competes_with) {
-            none if none.is_empty() && is_sure => found(Process::may_compete_with),
-            strays => strays,
+        match (found(Process::competes_with), found(Process::may_compete_with)) {
+            (pids, _) if !pids.is_empty() => Some(Strays(pids)),
+            (_, suspects) => (is_sure && !suspects.is_empty())
+                .then(|| Strays(if suspects.len() == 1 { suspects } else { Vec::new() })),
         }
     }
 }
@@ -212,7 +228,7 @@ mod tests {
         let expected = [Some((Some(10), vec![11])), Some((None, vec![20])), Some((None, vec![])), None, None];
         assert_eq!([12, 21, 30, 8, 13].map(|worker| list.relatives(worker)), expected);
         assert!(ProcessList::parse("ps: bad option\n").is_err());
-        assert_eq!([12, 21].map(|worker| list.strays(worker).len()), [0, 0]);
+        assert_eq!([12, 21].map(|worker| list.strays(worker)), [None, None]);
     }
 
     #[test]
@@ -241,7 +257,14 @@ mod tests {
                 &[],
             ),
         ] {
-            assert_eq!(ProcessList::parse(&format!("{ours}{others}")).unwrap().strays(8), strays, "{others}");
+            assert_eq!(
+                ProcessList::parse(&format!("{ours}{others}"))
+                    .unwrap()
+                    .strays(8)
+                    .map_or(Vec::new(), |it| it.0),
+                strays,
+                "{others}"
+            );
         }
     }
 
@@ -258,7 +281,10 @@ mod tests {
             ("8 1 S haproxy -f /a.cfg\n9 1 S haproxy -f /a.cfg -sf 8\n", &both, &[]),
         ] {
             assert_eq!(
-                ProcessList::parse(&format!("{both}{processes}{after}")).unwrap().strays(8),
+                ProcessList::parse(&format!("{both}{processes}{after}"))
+                    .unwrap()
+                    .strays(8)
+                    .map_or(Vec::new(), |it| it.0),
                 strays,
                 "{processes}"
             );

@@ -13,6 +13,7 @@ use tokio::time::Instant;
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
+use crate::model::Strays;
 use crate::model::{Config, Worker};
 use crate::transport::deploy::Printed;
 use crate::{
@@ -40,7 +41,7 @@ pub struct RemoteNode {
     /// As it was when that worker was first asked about.
     config: tokio::sync::Mutex<Option<(Worker, Option<Arc<Config>>)>>,
     /// The last look for a second HAProxy beside that worker.
-    strays: tokio::sync::Mutex<Option<(Instant, Worker, Vec<u32>)>>,
+    strays: tokio::sync::Mutex<Option<(Instant, Worker, Option<Strays>)>>,
 }
 
 /// A write that did not get its answer.
@@ -122,19 +123,19 @@ impl RemoteNode {
         ProcessList::parse(&listed).map_err(|error| NodeError::NoProcessList(error.0))
     }
 
-    /// The pids of a second HAProxy with the worker's config, as far as `ps` tells.
-    pub async fn strays(&self, worker: Worker) -> Vec<u32> {
+    /// A second HAProxy beside the worker. A pool may answer from its last look, unless it is to look `afresh`.
+    pub async fn strays(&self, worker: Worker, afresh: bool) -> Option<Strays> {
         let mut known = self.strays.lock().await;
         known.take_if(|(at, beside, _)| *beside != worker || at.elapsed() > STRAYS_KEPT);
         if known.is_none() && self.node.has_shell() {
-            let command = NodeCommand::ListRivals { socket: self.node.socket.clone(), worker: worker.pid };
+            let command =
+                NodeCommand::ListRivals { socket: self.node.socket.clone(), worker: worker.pid, afresh };
             let listed = self.run(&command, self.timeout * 2).await.ok();
-            let found = listed.map(|it| {
-                ProcessList::parse(&it.stdout).map(|list| list.strays(worker.pid)).unwrap_or_default()
-            });
+            let found =
+                listed.map(|it| ProcessList::parse(&it.stdout).ok().and_then(|list| list.strays(worker.pid)));
             *known = found.map(|found| (Instant::now(), worker, found));
         }
-        known.iter().flat_map(|(.., found)| found.clone()).collect()
+        known.as_ref().and_then(|(.., found)| found.clone())
     }
 
     /// What the worker's config files say. `None` where the login user cannot find or read them.

@@ -37,8 +37,8 @@ pub enum NodeCommand {
     Hook { hook: Hook, script: String, variables: Vec<(String, String)>, by: RunTag },
     /// Prints `PID PPID STATE ARGUMENTS` of every process.
     ListProcesses,
-    /// The same between two lists of the socket's listeners, or nothing if only one HAProxy listens on it. That holds for as long as `worker` answers there.
-    ListRivals { socket: Socket, worker: u32 },
+    /// The same between two lists of the socket's listeners, or nothing if only one HAProxy listens on it. A pool that has found `worker` alone looks again only `afresh`.
+    ListRivals { socket: Socket, worker: u32, afresh: bool },
     /// Prints the lines of that worker's config files that `haproxy::config` reads, and when each was written.
     ReadConfig { pid: u32 },
     /// Prints the seconds since the machine booted, as its first word.

@@ -6,6 +6,7 @@ use std::{
 };
 
 use crate::model::NodeName;
+use crate::model::Strays;
 use crate::{
     change::Phase,
     decide::idle::Sessions,
@@ -64,8 +65,8 @@ pub enum Problem {
         "it is one of {0} processes (nbproc), each with states of its own; list a socket of each as a node, and select them all"
     )]
     OneOfSeveral(u32),
-    #[error("a second HAProxy runs with the same config, and may take requests (pid {})", text::some_of(.0, 3))]
-    Strays(Vec<u32>),
+    #[error("a second HAProxy runs with the same config or socket, and may take requests ({0})")]
+    Strays(Strays),
     #[error("the roll is not over")]
     Rolling,
     #[error("{0} never got the command: its server's name changed during the roll")]

@@ -239,7 +239,7 @@ async fn reached(
     } else {
         OldWorkers::Unknowable
     };
-    let around = counters::ways_around(remote, kept, &current).await;
+    let around = counters::ways_around(remote, kept, &current, false).await;
     let (seen, found) = counters::reached(
         remote,
         kept,

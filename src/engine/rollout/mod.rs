@@ -74,7 +74,7 @@ impl<'a> Rollout<'a> {
             // The verdict will want this, and it can be found out beside the waves.
             if let Some(worker) = read.as_ref().map(|it| it.worker).filter(|_| takes_out) {
                 let remote = reconciler.remote.clone();
-                tokio::spawn(async move { remote.strays(worker).await });
+                tokio::spawn(async move { remote.strays(worker, false).await });
             }
             reconciler.first_read.set(reconciler.first_read.get().or(read));
         }

@@ -15,7 +15,7 @@ use crate::{
 const CHECK_EVERY: Duration = Duration::from_secs(2);
 const ANSWERS_WITHIN: Duration = Duration::from_secs(2);
 /// A relay stays on its worker when a second HAProxy takes the socket's path, so that is looked for this often.
-const RIVALS_EVERY: Duration = Duration::from_secs(60);
+const RIVALS_EVERY: Duration = Duration::from_secs(10);
 /// How often a relay that has ended is opened again in vain, before that is left to a borrower.
 const MOST_TRIES: u32 = 5;
 
@@ -72,13 +72,15 @@ impl Keeper {
         command: &NodeCommand,
         run: impl Future<Output = Result<Output, TransportError>>,
     ) -> Result<Output, TransportError> {
-        let NodeCommand::ListRivals { worker, .. } = command else { return run.await };
-        if lock(&self.alone).get(&node.name) == Some(worker) {
+        let NodeCommand::ListRivals { worker, afresh, .. } = command else { return run.await };
+        if !afresh && lock(&self.alone).get(&node.name) == Some(worker) {
             return Ok(Output { stdout: String::new(), failure: None });
         }
         let ran = run.await;
         let is_alone = ran.as_ref().is_ok_and(|it| it.stdout.is_empty() && it.failure.is_none());
-        lock(&self.alone).extend(is_alone.then(|| (node.name.clone(), *worker)));
+        let mut alone = lock(&self.alone);
+        alone.remove(&node.name);
+        alone.extend(is_alone.then(|| (node.name.clone(), *worker)));
         ran
     }
 
@@ -109,7 +111,7 @@ impl Keeper {
     /// Returns whether the worker was alone, and is no longer.
     async fn look_for_rivals(&self, transport: &dyn NodeTransport, node: &Node, worker: Option<u32>) -> bool {
         let Some(worker) = worker else { return false };
-        let command = NodeCommand::ListRivals { socket: node.socket.clone(), worker };
+        let command = NodeCommand::ListRivals { socket: node.socket.clone(), worker, afresh: true };
         let ran = transport.run(&command, CLI_TIMEOUT).await;
         let was_alone = lock(&self.alone).remove(&node.name) == Some(worker);
         self.run(node, &command, std::future::ready(ran))
