@@ -67,7 +67,8 @@ impl Change {
             }
             Event::Gate { unjudged: Some(_), .. } => self.note_unjudged(),
             Event::BatchFailed { why } => {
-                self.rolled.iter_mut().for_each(|it| it.failed_gate = Some(why.clone()))
+                self.rolled.iter_mut().for_each(|it| it.failed_gate = Some(why.clone()));
+                self.job.iter_mut().for_each(JobProgress::reopen_batch)
             }
             Event::Position { next } => self.job.iter_mut().for_each(|job| job.position = *next),
             Event::GivenUp { .. } => self.give_up(),

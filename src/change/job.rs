@@ -7,6 +7,7 @@ use std::{
 };
 
 use super::{Change, Hold};
+use crate::model::Instruction;
 use crate::model::{
     Batch, Job, JobKind, NodeName, ProxyName, Release, RowId, RunEnd, RunMark, StepNo, Target,
 };
@@ -51,6 +52,15 @@ impl JobProgress {
     /// The batch in hand.
     pub fn batch(&self) -> Option<&Batch> {
         self.job.batches().take(self.batches_done + 1).last()
+    }
+
+    /// A batch that fails in the pause after it is in hand again, at its gate.
+    pub(super) fn reopen_batch(&mut self) {
+        if let Some([.., Instruction::Gate, _, Instruction::Rest { .. }]) =
+            self.job.instructions.get(..=self.position)
+        {
+            (self.position, self.batches_done) = (self.position - 2, self.batches_done.saturating_sub(1));
+        }
     }
 
     pub fn run_of(&self, target: &Target) -> Option<&Run> {

@@ -263,7 +263,7 @@ fn a_release_is_judged_in_the_rows_that_track_it_and_by_its_404s() {
         &format!("{}backend web\n{trackers}", machines.backends().replace("backend web", "backend checks")),
     );
     let _traffic = rig.traffic(rig.entrances(), 100);
-    for (status, why) in [(500, "web/app1 answers 100%"), (404, "web/app1 answers nothing but 4xx")] {
+    for (status, why) in [(500, "web/app1 answers 100%"), (404, "web/app1 answers hardly anything but 4xx")] {
         rig.run(&format!(
             "roll 'm*' --drain 0 --run {} --undo-run {} --yes",
             machines.deploy(status),
@@ -304,6 +304,8 @@ fn a_release_that_goes_bad_after_its_gate_stops_the_roll() {
     roll.wait_for("next batch in");
     rig.origins.set_sick(Origin::B, true);
     roll.finish().exits(4).says("Still out: a");
+    assert_eq!((rig.logged().len(), landings(&rig.nodes[0], "")), (1, only([Origin::C, Origin::D])));
+    rig.run("resume R --yes").exits(4).says("Still out: a");
     assert_eq!((rig.logged().len(), landings(&rig.nodes[0], "")), (1, only([Origin::C, Origin::D])));
     rig.origins.set_sick(Origin::B, false);
     rig.ok("restore R --allow failed-gate --yes");

@@ -222,6 +222,7 @@ impl ErrorGate {
         observations: &BTreeMap<NodeName, Observation>,
     ) -> (BTreeSet<Subject>, Vec<NodeName>) {
         let (mut in_service, mut replaced) = (BTreeSet::new(), Vec::new());
+        self.exchanges.forget_the_good();
         for (name, followed) in &mut self.followed {
             let Some(now) = observations.get(name).and_then(Observation::snapshot) else { continue };
             let was_in_use = followed.is_in_use();

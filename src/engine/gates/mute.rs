@@ -1,9 +1,11 @@
-//! Failures for which HAProxy counts no error: TCP connections that are closed with no answer or left hanging, and nothing but 4xx.
+//! Failures for which HAProxy counts no error: TCP connections that are closed with no answer or left hanging, and hardly anything but 4xx.
 //! Each can be normal, so a server is compared with its neighbours, and a node with its own past.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::built_in::Subject;
+use super::errors::{self, Rise};
+use crate::model::{Answers, Gates};
 use crate::model::{Frontend, NodeName, ProxyName, Row, RowId, Snapshot, text};
 
 /// How many connections have to go unanswered, if their clients have spoken and if not. A probe says nothing either.
@@ -11,6 +13,8 @@ const AFTER_REQUESTS: u64 = 5;
 const AFTER_SILENCE: u64 = 20;
 /// Connections hang once the usual ones would have come and gone this often.
 const TURNOVERS: u64 = 4;
+/// One good response in this many, or fewer, is no answer: it may be a probe's or a static file.
+const FEW_GOOD: u64 = 5;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Mute {
@@ -43,7 +47,7 @@ impl Counts {
                 asked,
                 answered,
             },
-            None => Self::of_http(row.answers.responses, row.refusals),
+            None => Self { begun: row.total_sessions, ..Self::of_http(row.answers.responses, row.refusals) },
         }
     }
 
@@ -69,9 +73,11 @@ impl Counts {
     }
 }
 
+/// Since it last answered well.
 #[derive(Default)]
 struct Tally {
     is_tcp: bool,
+    has_answered: bool,
     own: Counts,
     usual: Counts,
     /// The usual connections that have begun and ended since its first began, and those that are open on each node.
@@ -82,15 +88,31 @@ struct Tally {
 }
 
 impl Tally {
+    fn answers(&self) -> bool {
+        self.own.answered > if self.is_tcp { 0 } else { self.own.ended / FEW_GOOD }
+    }
+
+    fn begin_again_if_it_answers(&mut self) {
+        if self.answers() {
+            *self = Self { has_answered: true, ..Self::default() };
+        }
+    }
+
     fn judge(&self) -> Mute {
         let Self { own, usual, turned, .. } = *self;
         let (open, others_answer) =
             (self.open.values().sum::<u64>(), usual.answered > 0 && usual.answered * 2 >= usual.ended);
         let is_behind = others_answer && usual.ended >= AFTER_SILENCE && own.ended >= AFTER_SILENCE;
+        let refused =
+            |it: Counts| Answers { responses: it.ended, errors: it.ended.saturating_sub(it.answered) };
+        let is_beyond_chance = || errors::rise(refused(own), refused(usual), &Gates::default()) == Rise::Sure;
+        let is_unheard = own.asked > 0 && !self.has_answered;
         match () {
-            () if own.answered > 0 || own.begun == 0 => Mute::No,
-            () if is_behind && !self.is_tcp => Mute::Surely("answers nothing but 4xx"),
-            () if is_behind || (own.asked > 0 && own.ended >= AFTER_REQUESTS) => {
+            () if self.answers() || own.begun == 0 => Mute::No,
+            () if is_behind && !self.is_tcp && is_beyond_chance() => {
+                Mute::Surely("answers hardly anything but 4xx")
+            }
+            () if self.is_tcp && (is_behind || (is_unheard && own.ended >= AFTER_REQUESTS)) => {
                 Mute::Surely("closes its connections without an answer")
             }
             () if own.ended == 0
@@ -99,7 +121,11 @@ impl Tally {
             {
                 Mute::Surely("leaves its connections hanging")
             }
-            () if own.asked > 0 || (others_answer && (own.ended > 0 || self.is_brisk)) => Mute::Perhaps,
+            () if is_unheard
+                || (others_answer && (own.ended > 0 || (self.is_brisk && !self.has_answered))) =>
+            {
+                Mute::Perhaps
+            }
             () => Mute::No,
         }
     }
@@ -179,6 +205,14 @@ impl Exchanges {
         }
     }
 
+    /// Before each look, so that what has gone well does not hide what follows.
+    pub fn forget_the_good(&mut self) {
+        self.servers
+            .values_mut()
+            .chain(self.nodes.values_mut().flat_map(BTreeMap::values_mut))
+            .for_each(Tally::begin_again_if_it_answers);
+    }
+
     pub fn is_mute(&self, subject: &Subject) -> Mute {
         // A node's past says less than a server's neighbours: its only clients may be probes and scanners just now.
         let in_the_end = |tally: &Tally| match tally.judge() {
@@ -210,11 +244,12 @@ mod tests {
             ("closing", true, [5, 5, 90, 0], [0; 4], 0, true),
             ("probes", true, [30, 30, 0, 0], [60, 60, 0, 0], 0, false),
             ("404", false, [20, 20, 0, 0], [40, 40, 0, 39], 0, true),
+            ("404 but for a probe", false, [30, 30, 0, 2], [60, 60, 0, 60], 0, true),
             ("a scanner", false, [20, 20, 0, 0], [40, 40, 0, 3], 0, false),
         ] {
             let (own, usual, open) = (counts(own), counts(usual), [("lb".parse().unwrap(), open)].into());
             let tally =
-                Tally { is_tcp, own, usual, turned: usual.begun.min(usual.ended), open, is_brisk: false };
+                Tally { is_tcp, own, usual, turned: usual.begun.min(usual.ended), open, ..Tally::default() };
             assert_eq!(matches!(tally.judge(), Mute::Surely(_)), fails, "{what}");
         }
     }
