@@ -101,10 +101,18 @@ impl Judge {
             // machine has left is the config's again.
             let disabled = fleet.machines[node].config.lines().any(|line| line.row == *row && line.disabled);
             let is_let_go = self.run(pid).moves == 0
-                || account
-                    .since_opened()
-                    .iter()
-                    .all(|ask| !ask.command.selects_row(row) || ask.command.verb == Verb::Weight);
+                || self.is_asked_for_by_another(change, spec, row)
+                || account.since_opened().iter().all(|ask| !ask.command.selects_row(row));
+            // A change of weights alone leaves the state to the config.
+            if account
+                .since_opened()
+                .iter()
+                .filter(|ask| ask.selects(spec, row))
+                .all(|ask| ask.command.verb == Verb::Weight)
+                && !account.since_opened().iter().any(|ask| ask.stops(spec))
+            {
+                admins.push(if disabled { Admin::Maint } else { Admin::Ready });
+            }
             admins.extend(
                 (disabled && (is_let_go || account.is_undoing || !account.went_back_out.is_empty()))
                     .then_some(Admin::Maint),

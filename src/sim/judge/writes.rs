@@ -209,7 +209,19 @@ impl Judge {
                 },
             )
         };
-        let emptied = emptied.iter().find(|backend| !has_just_lost_others(backend) && !was_empty(backend));
+        // A node that returns gets back what it had, which may have been nothing.
+        let had_nothing = |backend: &ProxyName| {
+            let is_out = |it: Sample| it.effective != Admin::Ready || it.own.weight == 0;
+            self.asks_of(pid).filter(|ask| ask.stops(node)).any(|ask| {
+                history
+                    .rows()
+                    .filter(|row| row.backend == *backend)
+                    .all(|row| history.has_been(row, ask.began, is_out))
+            })
+        };
+        let emptied = emptied
+            .iter()
+            .find(|backend| !has_just_lost_others(backend) && !was_empty(backend) && !had_nothing(backend));
         require!(self, NoBackendEmptied, emptied.is_none(), "{pid} has emptied {emptied:?} on {}", node.id);
         Ok(())
     }
@@ -229,8 +241,14 @@ impl Judge {
         else {
             return Ok(());
         };
+        // A resume turns back the whole step that it goes on with.
+        let began = self
+            .asks_of(pid)
+            .filter(|ask| ask.turned_back)
+            .map(|ask| ask.began)
+            .fold(run.began, Duration::min);
         let past = self.nodes[&node.id]
-            .since(row, run.began)
+            .since(row, began)
             .iter()
             .filter(|it| it.at <= turned)
             .filter_map(|it| it.sample);
