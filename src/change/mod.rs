@@ -163,6 +163,15 @@ impl Change {
         self.members.values().any(Member::holds)
     }
 
+    /// Whether it keeps machines out by their addresses. Just now it may have none of their slots.
+    pub fn follows_machines(&self) -> bool {
+        let steps = || self.live_steps().map(|it| &it.step);
+        self.closed.is_none()
+            && !self.id.is_adhoc()
+            && steps().any(|it| it.rows.is_by_address())
+            && steps().all(|it| it.kind != StepKind::Ready)
+    }
+
     pub fn accepts_persistent_clients(&self, hold: &Hold) -> bool {
         self.step(hold.last_step).step.options.allow.contains(&Guard::PersistentClients)
     }

@@ -94,9 +94,16 @@ pub async fn release(cx: &Context, change: &Change, gone: &[NodeName]) -> Result
     let find = async |change: Change| {
         let members =
             cx.without_departed(cx.up_to_date(change.clone(), &Scope::whole())).await.members.into_values();
-        let leaving = members
-            .filter(|member| member.has_rows() && (gone.is_empty() || gone.contains(&member.node.name)));
-        find_pins(cx, &change.id, leaving.map(|member| (member.node, member.state_files)), |_, _| true).await
+        // A node that has left the change and come back may have pins, and no rows. But nothing waits for it.
+        let leaving = members.filter(|member| {
+            (member.has_rows() || member.node.state_file.is_some())
+                && (gone.is_empty() || gone.contains(&member.node.name))
+        });
+        let mut found =
+            find_pins(cx, &change.id, leaving.map(|member| (member.node, member.state_files)), |_, _| true)
+                .await?;
+        found.retain(|name, it| it.rows.is_ok() || change.members[name].has_rows());
+        Ok::<_, Refusal>(found)
     };
     let unread =
         find(change.clone()).await?.into_iter().filter_map(|(name, it)| Some((name, it.rows.err()?)));

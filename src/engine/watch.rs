@@ -206,7 +206,10 @@ impl Watcher<'_> {
 /// A rollout that has not reached its first node yet is about to hold something.
 fn wants_watching(known: &Known) -> bool {
     known.change.as_ref().is_ok_and(|change| {
-        change.holds() || change.is_drill() || (change.is_open() && known.listing.holder.is_some())
+        change.holds()
+            || change.follows_machines()
+            || change.is_drill()
+            || (change.is_open() && known.listing.holder.is_some())
     })
 }
 

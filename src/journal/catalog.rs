@@ -66,7 +66,8 @@ impl Others {
 
 /// `adhoc` is never over, since the next step goes on with it.
 fn is_over(listing: &Listing, read: &Result<Read, StoreError>) -> bool {
-    let claims_nothing = |it: &Change| !it.is_open() && !it.pauses() && !it.id.is_adhoc();
+    let claims_nothing =
+        |it: &Change| !it.is_open() && !it.pauses() && !it.follows_machines() && !it.id.is_adhoc();
     listing.holder.is_none() && read.as_ref().is_ok_and(|read| claims_nothing(&read.fold.change))
 }
 

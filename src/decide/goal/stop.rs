@@ -121,8 +121,17 @@ impl Goal for Stopped {
             }
             Phase::Draining => match self.wait.look(facts)? {
                 Waited::Idle => {
-                    self.idle = facts.running()?.map(|snapshot| snapshot.worker);
-                    self.go_to(Phase::Listing { remarked: false }, facts)
+                    let running = facts.running()?;
+                    self.idle = running.map(|snapshot| snapshot.worker);
+                    // A reboot may have lost whatever keeps the node out of rotation.
+                    let is_newer =
+                        running.zip(self.left.0).is_some_and(|(it, left)| it.uptime < facts.now - left);
+                    let leaves_again = is_newer && self.left.1 < MOST_DEPARTURES;
+                    self.left.1 += u32::from(leaves_again);
+                    self.go_to(
+                        if leaves_again { Phase::Leaving } else { Phase::Listing { remarked: false } },
+                        facts,
+                    )
                 }
                 Waited::GoesOn(awaited) => Ok(Action::Wait(awaited)),
                 Waited::RanOut(busy) if self.cut => {
@@ -132,11 +141,7 @@ impl Goal for Stopped {
             },
             Phase::Listing { remarked } => {
                 let Some(snapshot) = facts.running()? else { return self.go_to(Phase::Stopping, facts) };
-                // A reboot may have lost whatever keeps the node out of rotation.
-                let is_newer = self.left.0.is_some_and(|at| snapshot.uptime < facts.now - at)
-                    && self.left.1 < MOST_DEPARTURES;
-                self.left.1 += u32::from(is_newer);
-                if self.idle.take_if(|idle| *idle != snapshot.worker).is_some() || is_newer {
+                if self.idle.take_if(|idle| *idle != snapshot.worker).is_some() {
                     return self.go_to(Phase::Leaving, facts);
                 }
                 let listed = known(&facts.seen.processes, Probe::Processes)?.as_ref();
