@@ -178,6 +178,8 @@ pub struct Account {
     /// The roll or drill that it is the change of, and what that has run its command for with success.
     pub job: Option<(Command, Duration)>,
     pub deployed: Vec<(String, Option<Origin>)>,
+    /// One that a restore has given up, and that a later one may still undo.
+    pub given_up: Option<(Command, Duration)>,
     pub is_undoing: bool,
     /// The latest step, restore or closing.
     pub turned: Option<(Pid, Duration)>,

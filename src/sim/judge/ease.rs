@@ -46,6 +46,9 @@ impl Judge {
                 run.command.selects_row(&line.row)
                     && line.track.as_ref().is_some_and(|it| account.holds.keys().any(|key| key.1 == *it))
             });
+        // A break takes the exit status of a node's command with it.
+        let may_lose_a_status = account.job.as_ref().is_some_and(|(job, _)| job.verb == Verb::RollNodes)
+            && self.nodes.values().any(|history| history.disturbed > run.began);
         self.only_routine_faults
             && self.faults - run.faults_before <= MOST_ROUTINE_FAULTS
             && is_alone
@@ -55,6 +58,6 @@ impl Judge {
             && sessions_end()
             && deploys.into_iter().all(|it| matches!(it.release, Release::Good | Release::Kernel))
             && (run.command.verb == Verb::Drill || flag!(run.command, For).is_none())
-            && !(has_dumps || meets_a_stopped_node || readies_a_tracker)
+            && !(has_dumps || meets_a_stopped_node || readies_a_tracker || may_lose_a_status)
     }
 }

@@ -95,9 +95,12 @@ impl Judge {
                 account.released.extend(fleet.machines.keys());
             }
             Mark::Closed => account.wind_up(Phase::Restored),
-            Mark::Undoes => (account.is_undoing, account.deployed) = (true, Vec::new()),
+            Mark::Undoes => {
+                (account.is_undoing, account.deployed, account.job) =
+                    (true, Vec::new(), account.job.take().or(account.given_up.take()))
+            }
             Mark::BatchDone => account.phase = Phase::Open,
-            Mark::GivenUp if run.command.verb == Verb::Restore => account.job = None,
+            Mark::GivenUp if run.command.verb == Verb::Restore => account.given_up = account.job.take(),
             Mark::Wave => run.waves.begun += 1,
             Mark::Ended => run.waves_ended = run.waves_ended.or(Some(now)),
             Mark::Step(_) | Mark::Done | Mark::GivenUp => {}

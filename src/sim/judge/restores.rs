@@ -114,8 +114,12 @@ impl Judge {
                 admins.push(if disabled { Admin::Maint } else { Admin::Ready });
             }
             admins.extend(
-                (disabled && (is_let_go || account.is_undoing || !account.went_back_out.is_empty()))
-                    .then_some(Admin::Maint),
+                (disabled
+                    && (is_let_go
+                        || account.is_undoing
+                        || !account.went_back_out.is_empty()
+                        || account.asks.iter().any(|ask| ask.turned_back)))
+                .then_some(Admin::Maint),
             );
             // A MAINT that was only the config's follows the config.
             let was_disabled =
