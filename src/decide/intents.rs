@@ -6,6 +6,7 @@ use std::{
 };
 
 use super::weights;
+use crate::model::Weight;
 use crate::{
     change::{Change, Hold, Holds, Lifecycle, Member, StepProgress},
     model::{
@@ -38,7 +39,14 @@ pub fn intents(change: &Change, stage: Stage, node: &NodeName, snapshot: &Snapsh
         let total = backend.iter().map(|(_, row)| active(row)).sum::<u64>().max(1);
         for (id, row) in backend.iter().filter(|(id, row)| decides(id, row)) {
             let now = RowCondition { share: (active(row) * 100 / total) as u8, ..row.condition() };
-            all.push(forward(id, row, now, holds, value));
+            let mut intent = forward(id, row, now, holds, value);
+            // In adhoc the baseline's weight would end the hold, and a reload would then undo the step.
+            let is_as_found =
+                value.weight(row.configured_weight) == Some(row.weight) && !holds.has_held(id, Field::Weight);
+            if change.id.is_adhoc() && is_as_found {
+                intent.baseline = Value::Weight(Weight::CONFIGURED);
+            }
+            all.push(intent);
         }
     }
     // A row that the config has dropped during its drain may come back, and has to be in MAINT then.
