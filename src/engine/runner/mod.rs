@@ -38,6 +38,7 @@ use crate::{
 
 /// How often a move that has to wait is planned again.
 const ASK_AGAIN_AFTER: Duration = Duration::from_millis(500);
+const MOST_VERDICTS: usize = 5;
 
 /// A change that no other run has, as a program is made from it.
 pub struct Current {
@@ -384,8 +385,17 @@ impl<'a> Runner<'a> {
     async fn verify(&mut self, at: usize, ends_batch: Option<(usize, usize)>) -> Result<(), Halt> {
         let (session, is_last) =
             (self.session(), !self.program.instructions[at..].iter().any(Instruction::is_move));
-        let restored;
+        let mut restored;
         (self.summary, restored) = Box::pin(self.rollout.judge(Ok(()), is_last)).await;
+        // A node that reloads during the verdict may have rows to return again.
+        let mut more = 0..MOST_VERDICTS;
+        while restored
+            && session.ledger.read(|change| change.held().any(|(.., hold)| hold.is_returning()))
+            && more.next().is_some()
+        {
+            session.unless_halted(tokio::time::sleep(ASK_AGAIN_AFTER)).await?;
+            (self.summary, restored) = Box::pin(self.rollout.judge(Ok(()), is_last)).await;
+        }
         self.is_judged = true;
         let batch_done = ends_batch.map(|(number, of)| Event::BatchDone { number, of });
         if restored && is_last {
