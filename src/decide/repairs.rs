@@ -16,6 +16,7 @@ pub fn withheld(
     snapshot: &Snapshot,
     limits: &Guards,
     may_empty: bool,
+    drives: impl Fn(&Hold) -> bool,
 ) -> BTreeSet<RowId> {
     let takes_out = |hold: &Hold, row: &Row| {
         !hold.is_leaving()
@@ -23,7 +24,7 @@ pub fn withheld(
     };
     let stays = |(id, row): (&RowId, &Row)| {
         let holds = [member.holds.get(id, Field::State), member.holds.get(id, Field::Weight)];
-        row.usable() && !holds.into_iter().flatten().any(|hold| takes_out(hold, row))
+        row.usable() && !holds.into_iter().flatten().any(|hold| takes_out(hold, row) && drives(hold))
     };
     let kept = LazyCell::new(|| {
         BTreeSet::from_iter(snapshot.rows.iter().filter(|it| stays(*it)).map(|(id, _)| &id.backend))

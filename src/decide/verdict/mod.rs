@@ -249,7 +249,9 @@ fn row_problem(
         }
         None => snapshot.odd(id).cloned().map(Problem::Odd),
     };
-    deviation.or_else(|| moved(id, hold, member, snapshot))
+    // A later step may well hold what an earlier one's tracker follows.
+    let is_asked_for = |problem: &Problem| matches!(problem, Problem::Tracks { tracked, .. } if member.holds.live(tracked, Field::State).is_some_and(|it| it.last_step > hold.last_step));
+    deviation.filter(|it| !is_asked_for(it)).or_else(|| moved(id, hold, member, snapshot))
 }
 
 /// The hold's last step is `live` until a restore ends it.

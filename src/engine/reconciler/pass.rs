@@ -178,8 +178,14 @@ impl NodeReconciler {
                 && snapshot.rows.get(id).is_some_and(|row| fought_over.any(|hold| hold.has_lapsed(row)))
         });
         let may_empty = self.session.allows(Guard::EmptyBackend);
-        state.withheld =
-            repairs::withheld(change, member, snapshot, &self.session.cx.inventory().guards, may_empty);
+        state.withheld = repairs::withheld(
+            change,
+            member,
+            snapshot,
+            &self.session.cx.inventory().guards,
+            may_empty,
+            |hold| self.session.drives(hold.last_step),
+        );
         // Only now can it be told from a colleague's state, so it is lowered whoever's step it is.
         let is_from_a_pin = |id: &RowId, hold: &Hold| {
             new_worker
