@@ -138,7 +138,13 @@ async fn bring_back(reconciler: &NodeReconciler, step: StepNo, options: &Options
         Err(Failure::Goal(Obstacle::CannotReopen(frontends))) => {
             reconciler.record(step, Milestone::CannotReopen { frontends });
             reconciler
-                .pursue(step, Stopped::new(options, &reconciler.session.cx.inventory().shutdown))
+                .pursue(
+                    step,
+                    Stopped::new(
+                        &Options { in_rotation: false, ..options.clone() },
+                        &reconciler.session.cx.inventory().shutdown,
+                    ),
+                )
                 .await?;
             reconciler.pursue(step, serving()).await
         }
