@@ -8,7 +8,7 @@ use crate::{
     sim::{
         command::Flag,
         fleet::Fleet,
-        haproxy::{Backend, RowState},
+        haproxy::{Backend, Balance, RowState},
         scenario::NodeTrait,
     },
 };
@@ -99,7 +99,9 @@ impl Judge {
             let gutted = history.config_edited
                 && config.backends.iter().any(emptied)
                 && asks.iter().any(|ask| ask.stops(spec));
-            abandoned || gutted || history.rows().filter(kept_out).any(|row| matters(&row))
+            let persists = self.accounts[change].is_undoing
+                && config.backends.iter().any(|it| it.balance == Balance::Persist);
+            abandoned || gutted || persists || history.rows().filter(kept_out).any(|row| matters(&row))
         });
         require!(self, EverythingEnds, hindered, "{change} cannot be restored, and nothing is in its way");
         Ok(())

@@ -144,10 +144,12 @@ impl Judge {
         run.owes = run.owes.clone().and(was_out);
         let goes_back = match mark {
             Mark::Restore(part) => matches!(part, Some(Part::Steps(_))),
-            Mark::Step(_) => {
+            Mark::Step(step) => {
                 run.moves > 0
                     && !account.is_undoing
-                    && (account.phase == Phase::Restoring || run.part.is_some())
+                    && (account.phase == Phase::Restoring
+                        || run.part.is_some()
+                        || (step.repeats.is_some() && account.job.is_some()))
             }
             _ => return,
         };
@@ -196,6 +198,14 @@ impl Judge {
             slots: BTreeSet::new(),
             command,
         };
+        // The machines are those that the names had when the batch was planned.
+        for history in self.nodes.values().filter(|_| ask.under_command) {
+            let named = history.rows().filter(|row| ask.command.selects_row(row));
+            let had = Vec::from_iter(
+                named.flat_map(|row| history.since(row, ask.began)).filter_map(|it| it.sample?.origin),
+            );
+            ask.follows.extend(had);
+        }
         fleet.machines.values().for_each(|machine| ask.follow(machine));
         account.holds.retain(|(node, row, field), _| !ask.decides(&fleet.machines[node].spec, row, *field));
         account.add(ask, step.repeats.is_some(), now);

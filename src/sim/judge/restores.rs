@@ -160,13 +160,16 @@ impl Judge {
             let was_unweighed = || {
                 let others = self.accounts.iter().filter(|(id, _)| *id != change);
                 spec.has(NodeTrait::Pins)
-                    && history.has_been(row, Duration::ZERO, |it| {
-                        it.own.weight == 0 && it.own.admin != Admin::Ready
+                    && history.since(row, Duration::ZERO).iter().any(|entry| {
+                        entry.by == Author::Worker
+                            && entry
+                                .sample
+                                .is_some_and(|it| it.own.weight == 0 && it.own.admin != Admin::Ready)
+                            && history.meddlings(row, entry.at) == 0
                     })
                     && others
                         .flat_map(|(_, other)| &other.asks)
                         .any(|ask| ask.decides(spec, row, Field::Weight))
-                    && history.meddlings(row, Duration::ZERO) == 0
             };
             let back = history.has_been(row, since, |it| {
                 (admins.contains(&it.own.admin) || (it.own.admin == Admin::Ready && was_unweighed()))
