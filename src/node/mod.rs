@@ -149,10 +149,20 @@ impl RemoteNode {
 
     /// The same as the files are now.
     pub async fn read_config(&self, worker: Worker) -> Result<Option<Config>, NodeError> {
+        self.ask_for_config(worker, true).await
+    }
+
+    /// The same as they were at some time in the worker's life, which is enough to show a plan by.
+    pub async fn any_config(&self, worker: Worker) -> Result<Option<Config>, NodeError> {
+        self.ask_for_config(worker, false).await
+    }
+
+    async fn ask_for_config(&self, worker: Worker, afresh: bool) -> Result<Option<Config>, NodeError> {
         if !self.node.has_shell() {
             return Ok(None);
         }
-        let printed = self.run(&NodeCommand::ReadConfig { pid: worker.pid }, self.timeout * 2).await?.stdout;
+        let printed =
+            self.run(&NodeCommand::ReadConfig { pid: worker.pid, afresh }, self.timeout * 2).await?.stdout;
         Ok(crate::haproxy::config::read(&printed))
     }
 

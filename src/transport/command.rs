@@ -40,7 +40,8 @@ pub enum NodeCommand {
     /// The same between two lists of the socket's listeners, or nothing if only one HAProxy listens on it. A pool that has found `worker` alone looks again only `afresh`.
     ListRivals { socket: Socket, worker: u32, afresh: bool },
     /// Prints the lines of that worker's config files that `haproxy::config` reads, and when each was written.
-    ReadConfig { pid: u32 },
+    /// Unless it is asked `afresh`, a pool may answer as it did for that worker before.
+    ReadConfig { pid: u32, afresh: bool },
     /// Prints the seconds since the machine booted, as its first word.
     Uptime,
     /// Prints a word that differs from one boot to the next.
@@ -55,7 +56,7 @@ impl fmt::Display for NodeCommand {
         match self {
             Self::ReadFile { path } => write!(f, "read {path}"),
             Self::SwapFile { path, .. } => write!(f, "replace {path}"),
-            Self::ReadConfig { pid } => write!(f, "read the config of {pid}"),
+            Self::ReadConfig { pid, .. } => write!(f, "read the config of {pid}"),
             Self::Hook { hook, .. } => write!(f, "hook {hook}"),
             Self::ListProcesses
             | Self::ListRivals { .. }
@@ -131,10 +132,10 @@ impl NodeCommand {
                 ))
             }
             // HAProxy reads a folder's *.cfg in the C locale's order, and takes files after `--` too.
-            Self::ReadConfig { pid } => looks(format!(
+            Self::ReadConfig { pid, .. } => looks(format!(
                 "export LC_ALL=C; set -f; last=; \
                  show() {{ grep -hsE {} \"$1\"; [ $? -le 1 ] && echo && echo hafleet-written $(date -r \"$1\" +%s) || echo hafleet-unreadable; }}; \
-                 for word in $(ps -ww -o args= -p {pid}); do set +f; case $last in -f|--) \
+                 for word in $(tr '\\0' ' ' 2>/dev/null </proc/{pid}/cmdline || ps -ww -o args= -p {pid}); do set +f; case $last in -f|--) \
                  case $word in /*) c=$word;; *) c=/proc/{pid}/cwd/$word;; esac; \
                  if [ -d \"$c\" ] && [ -r \"$c\" ]; then for c in \"$c\"/*.cfg; do [ ! -e \"$c\" ] || show \"$c\"; done; else show \"$c\"; fi;; \
                  esac; [ \"$word\" != -dW ] || echo zero-warning; [ \"$last\" = -- ] || last=$word; done",

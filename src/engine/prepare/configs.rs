@@ -25,7 +25,7 @@ pub async fn of_backups(
     let read = cx
         .fleet
         .each(samples.values().copied(), |remote| async move {
-            remote.config(remote.worker.last()?.worker).await.ok()?
+            remote.any_config(remote.worker.last()?.worker).await.ok()?.map(Arc::new)
         })
         .await;
     nodes

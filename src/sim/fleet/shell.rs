@@ -139,7 +139,7 @@ impl State {
             NodeCommand::Hook { hook, .. } => self.run_hook(node, run, *hook),
             NodeCommand::ListProcesses => exits(0, self.list_processes(node)),
             NodeCommand::ListRivals { .. } => exits(0, ""),
-            NodeCommand::ReadConfig { pid } => {
+            NodeCommand::ReadConfig { pid, .. } => {
                 let worker = machine
                     .daemon
                     .iter()

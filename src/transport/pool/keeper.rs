@@ -21,10 +21,16 @@ const MOST_TRIES: u32 = 5;
 
 type Slot = tokio::sync::Mutex<Option<Relay>>;
 
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Question {
+    Rivals,
+    Config,
+}
+
 pub struct Keeper {
     slots: HashMap<(NodeName, Socket), Slot>,
-    /// The worker of each node that has been found to have no rival.
-    alone: Mutex<HashMap<NodeName, u32>>,
+    /// What each node has last printed for a question, and about which worker.
+    known: Mutex<HashMap<(NodeName, Question), (u32, String)>>,
 }
 
 pub fn sockets(node: &Node) -> impl Iterator<Item = &Socket> {
@@ -40,7 +46,7 @@ impl Keeper {
     pub fn new(nodes: &[Node]) -> Self {
         let places =
             nodes.iter().flat_map(|node| sockets(node).map(|socket| (node.name.clone(), socket.clone())));
-        Self { slots: places.map(|place| (place, Slot::default())).collect(), alone: Mutex::default() }
+        Self { slots: places.map(|place| (place, Slot::default())).collect(), known: Mutex::default() }
     }
 
     fn slot(&self, node: &Node, socket: &Socket, limit: Option<Duration>) -> Option<&Slot> {
@@ -72,15 +78,26 @@ impl Keeper {
         command: &NodeCommand,
         run: impl Future<Output = Result<Output, TransportError>>,
     ) -> Result<Output, TransportError> {
-        let NodeCommand::ListRivals { worker, afresh, .. } = command else { return run.await };
-        if !afresh && lock(&self.alone).get(&node.name) == Some(worker) {
-            return Ok(Output { stdout: String::new(), failure: None });
+        let (question, worker, afresh) = match *command {
+            NodeCommand::ListRivals { worker, afresh, .. } => (Question::Rivals, worker, afresh),
+            NodeCommand::ReadConfig { pid, afresh } => (Question::Config, pid, afresh),
+            _ => return run.await,
+        };
+        let key = (node.name.clone(), question);
+        if let Some((_, stdout)) =
+            lock(&self.known).get(&key).filter(|(about, _)| !afresh && *about == worker)
+        {
+            return Ok(Output { stdout: stdout.clone(), failure: None });
         }
         let ran = run.await;
-        let is_alone = ran.as_ref().is_ok_and(|it| it.stdout.is_empty() && it.failure.is_none());
-        let mut alone = lock(&self.alone);
-        alone.remove(&node.name);
-        alone.extend(is_alone.then(|| (node.name.clone(), *worker)));
+        // A rival may go at any time.
+        let lasts = ran
+            .as_ref()
+            .ok()
+            .filter(|it| it.failure.is_none() && (question == Question::Config || it.stdout.is_empty()));
+        let mut known = lock(&self.known);
+        known.remove(&key);
+        known.extend(lasts.map(|it| (key, (worker, it.stdout.clone()))));
         ran
     }
 
@@ -112,9 +129,10 @@ impl Keeper {
     async fn look_for_rivals(&self, transport: &dyn NodeTransport, node: &Node, worker: Option<u32>) -> bool {
         let Some(worker) = worker else { return false };
         let command = NodeCommand::ListRivals { socket: node.socket.clone(), worker, afresh: true };
-        let ran = transport.run(&command, CLI_TIMEOUT).await;
-        let was_alone = lock(&self.alone).remove(&node.name) == Some(worker);
-        self.run(node, &command, std::future::ready(ran))
+        let was_alone = lock(&self.known)
+            .get(&(node.name.clone(), Question::Rivals))
+            .is_some_and(|(about, _)| *about == worker);
+        self.run(node, &command, transport.run(&command, CLI_TIMEOUT))
             .await
             .is_ok_and(|it| was_alone && !it.stdout.is_empty())
     }
