@@ -4,33 +4,27 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     fmt,
-    sync::Arc,
     time::Duration,
 };
 
 use jiff::Timestamp;
 
-use super::earlier::{self, Earlier};
+use super::earlier::Earlier;
+use super::followed::{Followed, has_traffic};
 use super::mute::{Exchanges, Mute};
 use super::{
     GateFailure, Kind,
     errors::{self, Rise},
 };
-use crate::decide::idle;
 use crate::{
-    change::Change,
     decide::verdict::traffic,
-    model::{
-        Admin, Answers, Gates, Glob, Load, Node, NodeName, Observation, ProxyName, Row, RowId, Snapshot, text,
-    },
+    model::{Answers, Gates, Glob, Node, NodeName, Observation, ProxyName, RowId, Snapshot, text},
 };
 
 /// After a failure, a subject is cleared only by this many responses (or as many as failed it). A roll waits for as many
 /// of each machine's, for up to `THOROUGH_WINDOWS`.
 pub const EVIDENCE: u64 = 20;
 const THOROUGH_WINDOWS: u32 = 5;
-/// With no request for this long, none is waited for.
-const SILENCE: Duration = Duration::from_secs(10);
 
 /// What is judged. Backends and servers are summed over the nodes.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -50,95 +44,6 @@ impl fmt::Display for Subject {
             Self::Node(name) => name.fmt(f),
         }
     }
-}
-
-pub struct Followed {
-    node: Node,
-    before: BTreeMap<ProxyName, Load>,
-    returned: BTreeSet<RowId>,
-    /// Those of a roll's earlier batches.
-    earlier: BTreeSet<RowId>,
-    /// If the node itself has returned: a read from before it left, or else the first since.
-    before_it_left: Option<Arc<Snapshot>>,
-    /// The read up to which responses have been counted.
-    mark: Arc<Snapshot>,
-    /// It had traffic on an earlier worker, so some is expected until `SILENCE` after this.
-    expects_traffic: Option<Timestamp>,
-    /// One of its servers has had a request since the first mark.
-    has_served: bool,
-}
-
-impl Followed {
-    /// Every backend of a node that has moved nothing itself.
-    pub fn whole(node: &Node, mark: Arc<Snapshot>) -> Self {
-        let (before, returned) = (mark.backends.clone(), BTreeSet::new());
-        Self {
-            node: node.clone(),
-            before,
-            returned,
-            earlier: BTreeSet::new(),
-            before_it_left: None,
-            mark,
-            expects_traffic: None,
-            has_served: false,
-        }
-    }
-
-    /// The backends that the change has moved on the node. `first` is the run's first read of it.
-    pub fn rows(
-        change: &Change,
-        node: &Node,
-        mark: Arc<Snapshot>,
-        first: Option<&Arc<Snapshot>>,
-    ) -> Option<Self> {
-        let (before, holds) = change.load_before.get(&node.name).zip(change.holds_on(&node.name))?;
-        let returned = holds.states().iter().filter(|(id, hold)| {
-            hold.want.admin() == Admin::Ready
-                && before.contains_key(&id.backend)
-                && change.roll().is_none_or(|job| hold.last_step >= job.batch_began)
-        });
-        let returned = idle::with_trackers(&returned.map(|(id, _)| id.clone()).collect(), &mark);
-        let is_rolling = change.roll().is_some_and(|job| !job.job.undoes);
-        let earlier =
-            if is_rolling { &earlier::rows(change, &node.name, &mark) - &returned } else { BTreeSet::new() };
-        let was_in_use = first.is_some_and(|it| {
-            it.worker != mark.worker && is_in_use(it, |backend| before.contains_key(backend))
-        });
-        Some(Self {
-            before: before.clone(),
-            returned,
-            earlier,
-            expects_traffic: was_in_use.then_some(mark.at),
-            ..Self::whole(node, mark)
-        })
-    }
-
-    /// A node that is back in rotation.
-    pub fn returned(node: &Node, mark: Arc<Snapshot>, first: Option<&Arc<Snapshot>>) -> Self {
-        let before_it_left = first.unwrap_or(&mark).clone();
-        let mut whole = Self::whole(node, mark);
-        // The new worker has no history of its own.
-        whole.before.extend(before_it_left.backends.clone());
-        let expects_traffic = is_in_use(&before_it_left, |_| true).then_some(whole.mark.at);
-        Self { before_it_left: Some(before_it_left), expects_traffic, ..whole }
-    }
-
-    fn is_expecting(&self) -> bool {
-        self.expects_traffic.is_some_and(|since| text::between(since, self.mark.at) < SILENCE)
-    }
-
-    /// Whether more requests are to be expected.
-    fn is_in_use(&self) -> bool {
-        self.is_expecting() || is_in_use(&self.mark, |backend| self.before.contains_key(backend))
-    }
-}
-
-pub fn is_in_use(snapshot: &Snapshot, counts: impl Fn(&ProxyName) -> bool) -> bool {
-    snapshot.rows.iter().any(|(id, row)| has_traffic(row) && counts(&id.backend))
-}
-
-fn has_traffic(row: &Row) -> bool {
-    row.idle_for.is_some_and(|idle| idle < SILENCE)
 }
 
 fn at_frontends(snapshot: &Snapshot, ignored: &[Glob]) -> Answers {
@@ -451,9 +356,11 @@ impl ErrorGate {
 
 #[cfg(test)]
 mod tests {
+    use std::sync::Arc;
+
     use super::*;
     use crate::{
-        model::Worker,
+        model::{Load, Worker},
         testing::{node, row, snapshot},
     };
 

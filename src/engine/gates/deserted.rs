@@ -6,7 +6,7 @@ use std::{
     sync::Arc,
 };
 
-use super::built_in::{self, EVIDENCE};
+use super::{built_in::EVIDENCE, is_in_use};
 use crate::{
     engine::Context,
     model::{Glob, Node, NodeName, Snapshot},
@@ -36,7 +36,7 @@ impl Peers {
         let peers = shared.iter().filter_map(|name| inventory.nodes.get(name)).filter(is_a_peer).take(SAMPLE);
         let mut most = Clients::None;
         for (name, seen) in cx.fleet.survey(&Vec::from_iter(peers.cloned())).await {
-            let Some(now) = seen.snapshot().filter(|it| built_in::is_in_use(it, |_| true)) else { continue };
+            let Some(now) = seen.snapshot().filter(|it| is_in_use(it, |_| true)) else { continue };
             let first = self.0.entry(name).or_insert_with(|| now.clone());
             let totals = |it: &Snapshot| {
                 let frontends = it

@@ -4,6 +4,7 @@ mod built_in;
 mod deserted;
 mod earlier;
 mod errors;
+mod followed;
 mod mute;
 mod query;
 
@@ -23,7 +24,7 @@ use crate::{
 };
 
 pub use self::{
-    built_in::{Followed, is_in_use},
+    followed::{Followed, is_in_use},
     query::claims,
 };
 
@@ -161,7 +162,7 @@ impl<'a> Gates<'a> {
             it.backends.get(backend).is_some_and(|load| load.errors >= limits.min_errors)
         };
         let newest = first
-            .filter(|it| limits.builtin && built_in::is_in_use(it, |backend| has_errors(it, backend)))
+            .filter(|it| limits.builtin && is_in_use(it, |backend| has_errors(it, backend)))
             .map(|it| it.at)
             .max();
         if let Some(at) = newest {
