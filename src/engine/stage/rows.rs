@@ -33,7 +33,7 @@ use crate::{
 
 const ASK_AGAIN_AFTER: Duration = Duration::from_millis(200);
 
-/// Another change's row passes through DRAIN on its way back, and that must not become our baseline. So such a row
+/// Another change's row passes through DRAIN and MAINT on its way back, and that must not become our baseline. So such a row
 /// is read again once no other change is returning it.
 async fn with_true_baselines(
     reconciler: &NodeReconciler,
@@ -46,7 +46,7 @@ async fn with_true_baselines(
     }
     let mut doubted = propose(reconciler, work.stage, &seen).intents;
     doubted.retain(|it| {
-        it.baseline.admin() == Admin::Drain && session.ledger.read(|change| Sharing::is_new(change, node, it))
+        it.baseline.admin() != Admin::Ready && session.ledger.read(|change| Sharing::is_new(change, node, it))
     });
     if doubted.is_empty() {
         return Ok(seen);
