@@ -1,5 +1,6 @@
 //! The machines of a roll's earlier batches. A release can go bad a while after it has passed its gate.
 
+use std::cell::LazyCell;
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::errors::{self, Rise};
@@ -31,6 +32,9 @@ pub struct Earlier {
 impl Earlier {
     pub fn count(&mut self, node: &NodeName, rows: &BTreeSet<RowId>, then: &Snapshot, now: &Snapshot) {
         let mut down = BTreeSet::new();
+        let up = LazyCell::new(|| {
+            BTreeSet::from_iter(now.rows.iter().filter(|(_, row)| row.usable()).map(|(id, _)| &id.server))
+        });
         for (id, row) in rows.iter().filter_map(|id| Some((id, now.rows.get(id)?))) {
             let before = then.rows.get(id).filter(|_| then.worker == now.worker);
             let new = before.map_or_else(Answers::default, |before| row.answers.since(before.answers));
@@ -41,10 +45,7 @@ impl Earlier {
                 *window = *window + new;
             }
             // A database that has changed its role is up in its other pool.
-            if row.would_serve()
-                && !row.usable()
-                && !now.rows.iter().any(|(other, it)| other.server == id.server && it.usable())
-            {
+            if row.would_serve() && !row.usable() && !up.contains(&id.server) {
                 down.insert(id.clone());
             }
         }

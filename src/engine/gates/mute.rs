@@ -164,16 +164,21 @@ impl Exchanges {
         then: &Snapshot,
         now: &Snapshot,
     ) {
-        for id in returned.iter().filter(|id| ever_answers(&id.backend, now)) {
-            let others = || now.backend(&id.backend).filter(|(other, _)| !returned.contains(other));
+        let backends = BTreeSet::from_iter(returned.iter().map(|id| &id.backend));
+        for backend in backends.into_iter().filter(|it| ever_answers(it, now)) {
+            let (ours, others): (Vec<_>, Vec<_>) =
+                now.backend(backend).partition(|(id, _)| returned.contains(id));
             let usual =
-                others().map(|(other, _)| gained(other, then, now)).fold(Counts::default(), Counts::plus);
-            let tally = self.servers.entry(id.clone()).or_default();
-            tally.turned += if tally.own.begun > 0 { usual.begun.min(usual.ended) } else { 0 };
-            tally.open.insert(node.clone(), others().map(|(_, row)| row.sessions).sum());
-            tally.is_brisk |= usual.begun.min(usual.ended) > tally.open[node];
-            tally.is_tcp = now.rows.get(id).is_some_and(|row| row.bytes.is_some());
-            (tally.own, tally.usual) = (tally.own.plus(gained(id, then, now)), tally.usual.plus(usual));
+                others.iter().map(|(id, _)| gained(id, then, now)).fold(Counts::default(), Counts::plus);
+            let (turned, open) =
+                (usual.begun.min(usual.ended), others.iter().map(|(_, row)| row.sessions).sum());
+            for (id, row) in ours {
+                let tally = self.servers.entry(id.clone()).or_default();
+                tally.turned += if tally.own.begun > 0 { turned } else { 0 };
+                tally.open.insert(node.clone(), open);
+                (tally.is_tcp, tally.is_brisk) = (row.bytes.is_some(), tally.is_brisk || turned > open);
+                (tally.own, tally.usual) = (tally.own.plus(gained(id, then, now)), tally.usual.plus(usual));
+            }
         }
     }
 
