@@ -131,9 +131,14 @@ impl Held {
                 json!({"key": api::b64(&head), "target": "VERSION", "result": "GREATER", "version": "0"}),
             );
         }
-        match self.etcd.api.transact(&compare, steps, &[get(&head)]).await? {
+        match self
+            .etcd
+            .api
+            .transact(&compare, steps, &[get(&head), get(&self.etcd.retired(&self.key))])
+            .await?
+        {
             Ok(_) => Ok(()),
-            Err(found) if compare.len() > 1 && found[0].is_none() => {
+            Err(found) if compare.len() > 1 && found.iter().all(Option::is_none) => {
                 Err(StoreError::Gone { place: self.etcd.place(&self.key) })
             }
             Err(_) => Err(StoreError::Replaced),
