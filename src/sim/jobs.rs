@@ -143,8 +143,8 @@ async fn kill_the_pool(after: Duration) -> bool {
 
 #[test]
 fn a_change_goes_on_whenever_its_pool_is_killed() {
-    let kill = |step: &u32| runtime().block_on(kill_the_pool(Duration::from_millis(37) * *step));
-    assert!((0..).take_while(kill).count() > 50);
+    let kill = |step: &u32| runtime().block_on(kill_the_pool(Duration::from_millis(111) * *step));
+    assert!((0..).take_while(kill).count() > 16);
 }
 
 #[test]

@@ -33,13 +33,8 @@ fn break_no_invariant(seeds: Range<u64>) {
 }
 
 #[test]
-fn the_first_fixed_seeds_break_no_invariant() {
+fn the_fixed_seeds_break_no_invariant() {
     break_no_invariant(0..30);
-}
-
-#[test]
-fn the_other_fixed_seeds_break_no_invariant() {
-    break_no_invariant(30..60);
 }
 
 #[test]

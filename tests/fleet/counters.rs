@@ -13,7 +13,7 @@ const FOR_A: &str = "cookie: S=a\r\n";
 fn a_server_that_persistent_clients_still_reach_is_not_out_and_gets_no_command() {
     let rig = Rig::with(1, &format!("{STICKY_PAIR} option persist\n"));
     let client = Client::start(&rig.nodes[0], FOR_A);
-    rig.run("roll a --change R --run 'touch deployed' --yes")
+    rig.run("roll a --change R --drain 1s --run 'touch deployed' --yes")
         .exits(4)
         .says("web/a is in MAINT and still gets requests");
     assert!(!rig.folder.join("deployed").exists());
