@@ -26,7 +26,8 @@ pub fn run() {
     println!(
         "| Requests a second | Release | Exit | Time | Commands run | Failed requests |\n|---|---|---|---|---|---|"
     );
-    for rate in [200, 2] {
+    for rate in [200, 2].into_iter().filter(|rate| crate::setting("RATE", (*rate).into()) == u64::from(*rate))
+    {
         for (release, run) in [("Bad", &bad), ("Good", &good)] {
             let before = machines.restarted().len();
             let (code, took, (served, failed)) = roll(&rig, rate, &format!("--run {run} --undo-run {good}"));

@@ -25,6 +25,8 @@ use crate::{
 /// of each machine's, for up to `THOROUGH_WINDOWS`.
 pub const EVIDENCE: u64 = 20;
 const THOROUGH_WINDOWS: u32 = 5;
+/// How many times `max_wait` a roll waits for a machine whose turn has not come.
+const WAITS_FOR_A_TURN: u32 = 3;
 
 /// What is judged. Backends and servers are summed over the nodes.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -224,6 +226,21 @@ impl ErrorGate {
         }
     }
 
+    /// A server that returns goes to the back of each node's round robin. So it is not passed over before the nodes have gone round.
+    fn awaits_its_turn(&self, subject: &Subject, limits: &Gates) -> bool {
+        let Subject::Server(id) = subject else { return false };
+        let round: usize = self
+            .followed
+            .values()
+            .map(|it| it.mark.backend(&id.backend).filter(|(_, row)| row.usable()).count())
+            .sum();
+        self.is_untried(subject, limits.min_errors)
+            && self
+                .seen
+                .get(&Subject::Backend(id.backend.clone()))
+                .is_some_and(|seen| *seen < 2 * round as u64)
+    }
+
     /// Why one that has answered nothing, by the end of the wait, has failed.
     fn is_dumb(&self, subject: &Subject, limits: &Gates) -> Option<String> {
         match subject {
@@ -277,6 +294,7 @@ impl ErrorGate {
             return Err(String::from("none of the nodes already moved can be read").into());
         }
         let may_wait = waited < limits.max_wait.0;
+        let may_wait_for_a_turn = waited < limits.max_wait.0 * WAITS_FOR_A_TURN;
         let wanted = if waited < limits.window.0 * THOROUGH_WINDOWS {
             EVIDENCE.max(limits.min_errors)
         } else {
@@ -295,8 +313,9 @@ impl ErrorGate {
                 Rise::Slight => self.wants_evidence && (window.errors > 1 || usual.errors == 0),
                 Rise::Possible | Rise::Likely => self.wants_evidence || window.errors >= limits.min_errors,
             };
-            let can_wait =
-                (is_suspect || self.is_untried(&subject, wanted)) && may_wait && self.is_in_use(&subject);
+            let can_wait = (is_suspect || self.is_untried(&subject, wanted))
+                && (may_wait || (may_wait_for_a_turn && self.awaits_its_turn(&subject, limits)))
+                && self.is_in_use(&subject);
             let failure = if rise == Rise::Sure || (rise == Rise::Likely && is_suspect && !can_wait) {
                 let (now, before) = (window.error_share(), usual.error_share());
                 Some(format!(
@@ -360,7 +379,7 @@ mod tests {
 
     use super::*;
     use crate::{
-        model::{Load, Worker},
+        model::{Load, Row, Worker},
         testing::{node, row, snapshot},
     };
 
@@ -390,6 +409,28 @@ mod tests {
                 "at {responses} responses"
             );
         }
+    }
+
+    #[test]
+    fn a_machine_is_waited_for_until_the_round_robin_has_reached_it() {
+        let (lb, mut gate) =
+            (node("lb", "z", "r"), ErrorGate { wants_evidence: true, ..ErrorGate::default() });
+        let at = |responses| {
+            let used = Row { idle_for: Some(Duration::ZERO), ..row(1) };
+            Arc::new(Snapshot {
+                backends: [("w".parse().unwrap(), Load { responses, ..Load::default() })].into(),
+                ..snapshot([("w/a", row(1)), ("w/b", used)])
+            })
+        };
+        gate.follow(Followed { returned: ["w/a".parse().unwrap()].into(), ..Followed::whole(&lb, at(0)) });
+        let waits = [(1, 90), (2, 200), (9, 90)].map(|(responses, waited)| {
+            let seen = [(lb.name.clone(), Observation::Up(at(responses)))].into();
+            matches!(
+                gate.judge(&Gates::default(), &[], &seen, Duration::from_secs(waited)),
+                Ok(Judged::Wanting(_))
+            )
+        });
+        assert_eq!(waits, [true, false, false]);
     }
 
     #[test]
