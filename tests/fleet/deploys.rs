@@ -316,3 +316,17 @@ fn a_release_that_goes_bad_after_its_gate_stops_the_roll() {
     roll.finish().exits(4).says("since its batch has passed, web/a answers 100%");
     assert_eq!(rig.bits("web/c"), [0]);
 }
+
+#[test]
+fn an_earlier_batch_that_turns_to_404s_stops_the_roll() {
+    let machines = Machines::start(3);
+    let rig = Rig::with(1, &machines.backends());
+    let _traffic = rig.traffic(rig.entrances(), 100);
+    rig.script(
+        "deploy",
+        &format!("[ $HAFLEET_SERVER != m02 ] || HAFLEET_SERVER=m01 sh -c {}", machines.deploy(404)),
+    );
+    rig.run("roll 'web/*' --drain 0 --gate-timeout 1s --run ./deploy --yes")
+        .exits(4)
+        .says("since its batch has passed, web/m01 answers hardly anything but 4xx");
+}

@@ -143,7 +143,7 @@ impl ErrorGate {
             let total = |it: &Snapshot| it.rows.values().map(|row| row.total_sessions).sum::<u64>();
             followed.has_served |= !is_new && total(now) > total(&mark);
             if !is_new {
-                self.exchanges.count_servers(name, &followed.returned, &mark, now);
+                self.exchanges.count_servers(name, &followed.returned, &followed.returned, &mark, now);
                 followed
                     .before_it_left
                     .iter()

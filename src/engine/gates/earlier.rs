@@ -4,6 +4,7 @@ use std::cell::LazyCell;
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::errors::{self, Rise};
+use super::mute::Exchanges;
 use crate::{
     change::Change,
     decide::idle,
@@ -27,10 +28,14 @@ pub struct Earlier {
     windows: BTreeMap<RowId, Answers>,
     /// On each node, those that should serve and are down.
     down: BTreeMap<NodeName, BTreeSet<RowId>>,
+    exchanges: Exchanges,
 }
 
 impl Earlier {
     pub fn count(&mut self, node: &NodeName, rows: &BTreeSet<RowId>, then: &Snapshot, now: &Snapshot) {
+        if then.worker == now.worker {
+            self.exchanges.count_servers(node, rows, &BTreeSet::new(), then, now);
+        }
         let mut down = BTreeSet::new();
         let up = LazyCell::new(|| {
             BTreeSet::from_iter(now.rows.iter().filter(|(_, row)| row.usable()).map(|(id, _)| &id.server))
@@ -55,12 +60,14 @@ impl Earlier {
     /// What is wrong with them, if anything.
     pub fn judge(&mut self, usual: impl Fn(&ProxyName) -> Answers, limits: &Gates) -> Option<String> {
         self.windows.retain(|_, window| window.error_share() >= MOSTLY);
+        self.exchanges.forget_the_good();
         let failing = self
             .windows
             .iter()
             .filter(|(id, window)| errors::rise(**window, usual(&id.backend), limits) == Rise::Sure);
         let failing = failing
             .map(|(id, window)| format!("{id} answers {:.0}% of requests with errors", window.error_share()));
+        let failing = failing.chain(self.exchanges.mute_servers().map(|(id, how)| format!("{id} {how}")));
         let is_down_on_most =
             |id: &&RowId| self.down.values().filter(|down| down.contains(id)).count() * 2 > self.down.len();
         let down = BTreeSet::from_iter(self.down.values().flatten().filter(is_down_on_most));

@@ -157,29 +157,44 @@ pub struct Exchanges {
 }
 
 impl Exchanges {
+    /// Each of the `judged` rows is compared with all others of its backend but the `batch`.
     pub fn count_servers(
         &mut self,
         node: &NodeName,
-        returned: &BTreeSet<RowId>,
+        judged: &BTreeSet<RowId>,
+        batch: &BTreeSet<RowId>,
         then: &Snapshot,
         now: &Snapshot,
     ) {
-        let backends = BTreeSet::from_iter(returned.iter().map(|id| &id.backend));
+        let backends = BTreeSet::from_iter(judged.iter().map(|id| &id.backend));
         for backend in backends.into_iter().filter(|it| ever_answers(it, now)) {
-            let (ours, others): (Vec<_>, Vec<_>) =
-                now.backend(backend).partition(|(id, _)| returned.contains(id));
-            let usual =
-                others.iter().map(|(id, _)| gained(id, then, now)).fold(Counts::default(), Counts::plus);
-            let (turned, open) =
-                (usual.begun.min(usual.ended), others.iter().map(|(_, row)| row.sessions).sum());
-            for (id, row) in ours {
-                let tally = self.servers.entry(id.clone()).or_default();
+            let others = || now.backend(backend).filter(|(id, _)| !batch.contains(id));
+            let all = others().map(|(id, _)| gained(id, then, now)).fold(Counts::default(), Counts::plus);
+            let all_open: u64 = others().map(|(_, row)| row.sessions).sum();
+            for (id, row) in now.backend(backend).filter(|(id, _)| judged.contains(id)) {
+                let own = gained(id, then, now);
+                let (usual, open) = if batch.contains(id) {
+                    (all, all_open)
+                } else {
+                    (all.since(own), all_open - row.sessions)
+                };
+                let (tally, turned) =
+                    (self.servers.entry(id.clone()).or_default(), usual.begun.min(usual.ended));
                 tally.turned += if tally.own.begun > 0 { turned } else { 0 };
                 tally.open.insert(node.clone(), open);
                 (tally.is_tcp, tally.is_brisk) = (row.bytes.is_some(), tally.is_brisk || turned > open);
-                (tally.own, tally.usual) = (tally.own.plus(gained(id, then, now)), tally.usual.plus(usual));
+                // An earlier batch has answered before.
+                tally.has_answered |= !batch.contains(id);
+                (tally.own, tally.usual) = (tally.own.plus(own), tally.usual.plus(usual));
             }
         }
+    }
+
+    /// The servers that surely fail, and how.
+    pub fn mute_servers(&self) -> impl Iterator<Item = (&RowId, &'static str)> {
+        self.servers.iter().filter_map(|(id, tally)| {
+            if let Mute::Surely(how) = tally.judge() { Some((id, how)) } else { None }
+        })
     }
 
     /// `before` is from before the node left.
