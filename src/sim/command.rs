@@ -224,15 +224,15 @@ impl Command {
                 Flag::Address(origin) => format!(" --address {origin}"),
                 Flag::Run(Deploy { release, takes }) => {
                     let reboot = if *release == Release::Kernel { " --reboot" } else { "" };
-format!(" --run deploy:{release}:{}{how} --run-timeout 90s{reboot}", takes.0.as_millis())
+                    format!(" --run deploy:{release}:{}{how} --run-timeout 90s{reboot}", takes.0.as_millis())
                 }
                 Flag::Batch(size) => format!(" --batch {size}"),
                 Flag::CanaryFirst => " --batch 1,50%".into(),
                 Flag::Undo(takes) => format!(" --undo-run deploy:Good:{}{how}", takes.0.as_millis()),
                 Flag::HoldOnFailure => " --on-gate-failure hold".into(),
                 Flag::Check(passes) => format!(" --check config:{passes}"),
-Flag::InRotation => " --in-rotation".into(),
-Flag::ByAddress => " --by address".into(),
+                Flag::InRotation => " --in-rotation".into(),
+                Flag::ByAddress => " --by address".into(),
                 Flag::Ramp => " --ramp 10%,50% --ramp-interval 700ms".into(),
                 Flag::Soak(length) => format!(" --soak {length}"),
                 Flag::TurnBack => " --on-gate-failure back".into(),
@@ -251,8 +251,7 @@ Flag::ByAddress => " --by address".into(),
                 Flag::AllowAgents => " --allow agent-managed".into(),
                 Flag::AllowDisabled => " --allow config-disabled".into(),
                 Flag::AllowAnyShare => {
-                    " --allow empty-backend --allow concentration --allow min-servers --allow failing-check,failed-gate"
-                        .into()
+                    " --allow empty-backend,concentration,min-servers,failing-check,failed-gate".into()
                 }
                 Flag::CheckTimeout(limit) => format!(" --check-timeout {limit}"),
                 Flag::TakeOver => " --take-over".into(),
