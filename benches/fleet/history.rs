@@ -40,6 +40,13 @@ fn fill(rig: &Rig, etcd: Option<&Etcd>, count: u64) {
     }
 }
 
+/// Until then, etcd walks past every deleted key in a range that it lists.
+fn compact(etcd: &Etcd) {
+    let reply = etcd.call("kv/range", &json!({"key": STANDARD.encode("/")}).to_string());
+    let reply: serde_json::Value = serde_json::from_str(reply.split_once("\r\n\r\n").unwrap().1).unwrap();
+    etcd.call("kv/compaction", &json!({"revision": reply["header"]["revision"]}).to_string());
+}
+
 pub fn run() {
     let count = setting("CHANGES", 50_000);
     println!("| Store | What | No history | {count} closed | Ratio |\n|---|---|---|---|---|");
@@ -62,9 +69,13 @@ pub fn run() {
             let runs = Vec::from_iter((0..41).map(|round| rigs.each_ref().map(|rig| once(rig, round))));
             show(what, [0, 1].map(|at| median(runs.iter().map(|run| run[at]).collect())));
         };
-        compare("`status`, time", &|rig, _| {
-            seconds(|| assert!(rig.command("status").output().unwrap().status.success()))
-        });
+        let status =
+            |rig: &Rig, _| seconds(|| assert!(rig.command("status").output().unwrap().status.success()));
+        compare("`status`, time", &status);
+        if let Some(etcd) = &etcds[1] {
+            compact(etcd);
+            compare("`status`, time, after a compaction", &status);
+        }
         compare("`maint`, processor time", &|rig, round| {
             let took = cpu_of(rig, &format!("maint a --change C{round} {AT_ONCE}"));
             rig.ok(&format!("release C{round} --yes"));
