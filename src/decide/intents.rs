@@ -21,8 +21,8 @@ pub fn intents(change: &Change, stage: Stage, node: &NodeName, snapshot: &Snapsh
     if stage == Stage::Undo(step) {
         let undo = |(row, hold): (&RowId, &Hold)| {
             let (back_to, to) = hold.earlier.filter(|_| !change.is_restoring(node)).unzip();
-            let baseline = baseline_now(row, hold, snapshot);
-            Intent { baseline, to: to.unwrap_or(baseline), back_to, passes: false, ..hold.as_intent(row).1 }
+            let home = to_baseline(row, hold, snapshot);
+            Intent { to: to.unwrap_or(home.to), back_to, passes: false, ..home }
         };
         return holds
             .set_by_steps()
@@ -204,10 +204,10 @@ pub fn left_by_their_machines(
                 || !hold.is_held()
                 || change.decider(node, id, hold.field(), Some(now)).is_some()
         };
-        let (before, baseline) =
-            (RowCondition { address: Some(now), ..hold.before }, baseline_now(id, hold, snapshot));
-        (by_address && !stays())
-            .then(|| (hold.owner, Intent { to: baseline, baseline, before, ..hold.as_intent(id).1 }))
+        (by_address && !stays()).then(|| {
+            let home = to_baseline(id, hold, snapshot);
+            (hold.owner, Intent { before: RowCondition { address: Some(now), ..home.before }, ..home })
+        })
     };
     change.holds_on(node).into_iter().flat_map(Holds::set_by_steps).filter_map(to_let_go).collect()
 }
@@ -293,9 +293,14 @@ pub fn end_states(
     wanted.into_iter().collect()
 }
 
-/// A MAINT that was only the config's follows the config.
-fn baseline_now(id: &RowId, hold: &Hold, snapshot: &Snapshot) -> Value {
+/// A MAINT that was only the config's follows the config. From then on the row counts as one that was enabled, so
+/// it stays out if the config disables it again.
+fn to_baseline(id: &RowId, hold: &Hold, snapshot: &Snapshot) -> Intent {
+    let mut intent = hold.as_intent(id).1;
     let is_enabled_now =
         hold.before.config_disabled && snapshot.rows.get(id).is_some_and(|it| !it.bits.config_disabled());
-    if is_enabled_now && hold.field() == Field::State { Value::State(Admin::Ready) } else { hold.baseline }
+    if is_enabled_now && hold.field() == Field::State {
+        (intent.baseline, intent.before.config_disabled) = (Value::State(Admin::Ready), false);
+    }
+    Intent { to: intent.baseline, ..intent }
 }
