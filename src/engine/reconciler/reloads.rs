@@ -56,6 +56,10 @@ impl NodeReconciler {
     pub async fn listen_for_reloads(&self) -> Infallible {
         let mut before: Option<Processes> = None;
         let (mut lost, mut said) = (Instant::now(), false);
+        // An earlier listener may have ended just before the master hung up.
+        if matches!(self.master.get(), MasterSignal::Running(..)) {
+            self.master.set(MasterSignal::Unasked);
+        }
         loop {
             match self.remote.ask_master().await {
                 Ok(None) => return std::future::pending().await,
