@@ -176,7 +176,9 @@ pub fn looks_unweighed(id: &RowId, holds: &Holds, snapshot: &Snapshot) -> bool {
             hold.from,
             hold.earlier.map(|(_, earlier)| earlier).filter(|_| hold.from.is_some()),
         ];
-        values.into_iter().flatten().any(|value| value.weight(row.configured_weight) == Some(0))
+        // A reload that was under way may have read the pin of a weight that has been replaced since.
+        (row.weight == 0 && row.configured_weight > 0 && snapshot.has_loaded(row))
+            || values.into_iter().flatten().any(|value| value.weight(row.configured_weight) == Some(0))
     };
     holds.live(id, Field::Weight).zip(snapshot.rows.get(id)).is_some_and(|(hold, row)| {
         is_zero(hold, row)

@@ -4,7 +4,7 @@ use crate::{
     change::claims::{Against, Clashes},
     decide::sharing::Sharing,
     engine::{Failure, reconciler::NodeReconciler},
-    model::{Intent, Options, Snapshot, Stage},
+    model::{Admin, Intent, Options, Snapshot, Stage},
     plan::{Proposal, guards::Findings},
 };
 
@@ -36,7 +36,15 @@ pub async fn claim(
     let is_unclaimed = |intent: &Intent| {
         against == Against::Claims && session.ledger.read(|change| Sharing::is_new(change, node, intent))
     };
-    if intents.is_empty() || !(has_rivals || intents.iter().any(is_unclaimed)) {
+    // The pin of another change's weight of 0 may have started the row out of service, and that is no baseline.
+    let may_stand_in = |intent: &Intent| {
+        snapshot.rows.get(&intent.row).is_some_and(|row| {
+            row.bits.own() != Admin::Ready
+                && !row.bits.config_disabled()
+                && (row.weight == 0 || snapshot.has_loaded(row))
+        }) && session.ledger.read(|change| Sharing::is_new(change, node, intent))
+    };
+    if intents.is_empty() || !(has_rivals || intents.iter().any(|it| is_unclaimed(it) || may_stand_in(it))) {
         reconciler.intend(stage, snapshot, intents);
         return Ok(());
     }
