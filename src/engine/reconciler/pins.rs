@@ -10,7 +10,7 @@ use crate::{decide::pins, model::Snapshot};
 use crate::{
     engine::Failure,
     journal::Ledger,
-    model::{Event, Pins, RowId},
+    model::{Admin, Event, Pins, RowId},
     node::{NodeError, PinError, RemoteNode},
 };
 
@@ -36,7 +36,11 @@ impl NodeReconciler {
         };
         let pins = &mut pins.clone();
         pins::set_health(pins, snapshot, config.as_deref());
-        let only_drops = Pins { held: Vec::new(), neighbours: Vec::new(), ..pins.clone() };
+        let mut only_drops = Pins { held: Vec::new(), neighbours: Vec::new(), ..pins.clone() };
+        // Such a file may still have the row out of service.
+        only_drops
+            .dropped
+            .extend(pins.held.iter().filter(|pin| pin.state == Admin::Ready).map(|pin| pin.row.clone()));
         let mut edited = false;
         for path in self.member(|member| member.state_files.clone()) {
             let pins = if self.node().state_file.as_ref() == Some(&path) { &*pins } else { &only_drops };
