@@ -99,6 +99,7 @@ impl NodeReconciler {
         let (mut state, mut snapshot) = self.unless_halted(observe).await??;
         let mut effort =
             Effort { began: Instant::now(), workers: Vec::new(), sent: BTreeMap::new(), replies: Vec::new() };
+        let mut has_looked_again = false;
         loop {
             if state.is_new(snapshot.worker) {
                 Box::pin(self.take_back(&mut state, &snapshot)).await?;
@@ -109,6 +110,11 @@ impl NodeReconciler {
                 self.member(|member| is_returning(member) || sharing::has_to_ask(member, &snapshot));
             let others = if has_to_ask { self.session.others().await? } else { Vec::new() };
             let (mut moves, pins) = self.plan(&mut state, &snapshot, &others);
+            // A row is left for good, and another change may have passed it on since the read.
+            if !moves.left.is_empty() && !std::mem::replace(&mut has_looked_again, true) {
+                snapshot = self.unless_halted(self.remote.worker.read()).await??;
+                continue;
+            }
             if moves.commands.is_empty() {
                 let side_effects = Box::pin(self.side_effects_of_pins(&mut state, &snapshot)).await?;
                 if !side_effects.is_empty() {
