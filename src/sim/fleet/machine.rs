@@ -188,7 +188,6 @@ impl State {
             daemon.current.show_servers_state(None, &mut machine.state_file);
         }
         machine.master_life.cancel();
-        machine.replaced = Some(daemon.current.pid);
         let (life, config, states) = (machine.life.clone(), machine.config.clone(), machine.states_to_load());
         let read_its_files = self.now;
         sim.later(takes, move |state| {
@@ -198,6 +197,7 @@ impl State {
             let Some(daemon) = machine.daemon.as_mut().filter(|_| !life.is_cancelled()) else { return };
             machine.master_life = life.child_token();
             if works {
+                machine.replaced = Some(daemon.current.pid);
                 daemon.reload(pid, config, &states, now);
                 state.note(Happening::WorkerStarted { node, by: None, read_its_files });
             } else {
