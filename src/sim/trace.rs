@@ -26,6 +26,7 @@ pub enum Mark {
     /// A stage is over on one node.
     Done,
     BatchDone,
+    BatchFailed,
     GivenUp,
     /// The roll of the undo command begins.
     Undoes,
@@ -42,6 +43,7 @@ impl Mark {
             Event::Wave { .. } => Self::Wave,
             Event::Done { .. } | Event::Failed { .. } => Self::Done,
             Event::BatchDone { .. } => Self::BatchDone,
+            Event::BatchFailed { .. } => Self::BatchFailed,
             Event::GivenUp { .. } => Self::GivenUp,
             Event::Job { job } if job.undoes => Self::Undoes,
             Event::Forgotten { node, .. } => Self::Forgotten(node),

@@ -47,6 +47,7 @@ pub struct Run {
     /// The change as it was before its first move, and when it began to undo that.
     pub found: Option<Account>,
     pub turned_back: Option<Duration>,
+    pub has_failed_a_gate: bool,
     /// The change as it was each time that another run turned it, and how this one's promise stood then.
     pub overtaken: Vec<(Account, Judged)>,
     /// What is wrong if it exits 0, from earlier in the run.
@@ -74,6 +75,7 @@ impl Run {
             part: None,
             found: None,
             turned_back: None,
+            has_failed_a_gate: false,
             overtaken: Vec::new(),
             owes: Ok(()),
             lowered: Vec::new(),
@@ -103,6 +105,8 @@ pub struct Ask {
     /// The machines that it follows to any slot, and the slots that they have had.
     pub follows: Vec<Origin>,
     pub slots: BTreeSet<(NodeId, RowId)>,
+    /// Those that they had while it was planned. A pin may be written by that read.
+    pub planned_slots: BTreeSet<(NodeId, RowId)>,
 }
 
 impl Ask {

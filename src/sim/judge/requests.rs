@@ -7,7 +7,7 @@ use super::{
     account::{Ask, Phase},
 };
 use crate::{
-    model::{ChangeId, Part, Step, StepKind},
+    model::{ChangeId, Part, RowId, Step, StepKind},
     sim::{
         command::{Command, Flag, Verb},
         fleet::Fleet,
@@ -101,6 +101,7 @@ impl Judge {
             }
             Mark::BatchDone => account.phase = Phase::Open,
             Mark::GivenUp if run.command.verb == Verb::Restore => account.given_up = account.job.take(),
+            Mark::BatchFailed => run.has_failed_a_gate = true,
             Mark::Wave => run.waves.begun += 1,
             Mark::Ended => run.waves_ended = run.waves_ended.or(Some(now)),
             Mark::Step(_) | Mark::Done | Mark::GivenUp => {}
@@ -196,6 +197,7 @@ impl Judge {
             turned_back: false,
             under_command: step.under_command,
             slots: BTreeSet::new(),
+            planned_slots: BTreeSet::new(),
             command,
         };
         // The machines are those that the names had when the batch was planned.
@@ -205,6 +207,15 @@ impl Judge {
                 named.flat_map(|row| history.since(row, ask.began)).filter_map(|it| it.sample?.origin),
             );
             ask.follows.extend(had);
+        }
+        // So are their slots.
+        for (node, history) in &self.nodes {
+            let had_one = |row: &&RowId| {
+                let mut origins = history.since(row, ask.began).iter().filter_map(|it| it.sample?.origin);
+                origins.any(|origin| ask.follows.contains(&origin))
+            };
+            let slots = Vec::from_iter(history.rows().filter(had_one).map(|row| (*node, row.clone())));
+            ask.planned_slots.extend(slots);
         }
         fleet.machines.values().for_each(|machine| ask.follow(machine));
         account.holds.retain(|(node, row, field), _| !ask.decides(&fleet.machines[node].spec, row, *field));

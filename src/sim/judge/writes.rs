@@ -43,7 +43,7 @@ impl Judge {
                     self.not_further_out(pid, node, row, *before, *after)?;
                 }
                 if matches!(write, RowWrite::State(_) | RowWrite::Weight(_)) && before != after {
-                    self.leaves_them_serving(pid, node, emptied, fleet)?;
+                    self.leaves_them_serving(pid, node, row, emptied, fleet)?;
                 }
                 if before != after {
                     self.not_late(pid, node, Some(row))?;
@@ -59,8 +59,12 @@ impl Judge {
                     these.iter().filter(|pin| !those.contains(pin)).cloned().collect()
                 };
                 for (change, row) in only_in(after, before) {
-                    let asked =
-                        self.asks_of(pid).any(|ask| ask.command.change == change && ask.selects(node, &row));
+                    let asked = self.asks_of(pid).any(|ask| {
+                        ask.command.change == change
+                            && (ask.selects(node, &row)
+                                || (ask.command.selects_node(node)
+                                    && ask.planned_slots.contains(&(node.id, row.clone()))))
+                    });
                     require!(self, OnlyTheSelection, asked, "{pid} pinned {row} on {} for {change}", node.id);
                     self.not_late(pid, node, Some(&row))?;
                     self.touch(pid, node, &row, None);
@@ -121,6 +125,7 @@ impl Judge {
                     let run = self.run(pid);
                     let is_to_stay = run.command.has(&Flag::InRotation)
                         && run.turned_back.is_none()
+                        && !run.has_failed_a_gate
                         && !self.accounts[&run.command.change].is_undoing
                         && self.asks_of(pid).all(|ask| ask.run == pid);
                     require!(
@@ -160,7 +165,14 @@ impl Judge {
         }
     }
 
-    fn leaves_them_serving(&self, pid: Pid, node: &NodeSpec, emptied: &[ProxyName], fleet: &Fleet) -> Judged {
+    fn leaves_them_serving(
+        &self,
+        pid: Pid,
+        node: &NodeSpec,
+        written: &RowId,
+        emptied: &[ProxyName],
+        fleet: &Fleet,
+    ) -> Judged {
         let (history, since) = (&self.nodes[&node.id], self.now.saturating_sub(READ_TO_WRITE));
         let is_allowed = self
             .runs
@@ -169,6 +181,14 @@ impl Judge {
         if !self.guarded || is_allowed || fleet.machines[&node.id].is_out() {
             return Ok(());
         }
+        // A replica serves no write, even while a new worker has yet to check it.
+        let has_another_role = |row: &RowId| {
+            let server = worker(fleet, node.id).and_then(|it| Some(&it.servers[it.servers.find(row)?]));
+            server.is_some_and(|it| {
+                it.line.as_primary.is_some()
+                    && it.origin.is_some_and(|origin| !fleet.origins.passes_check(origin, it.line.as_primary))
+            })
+        };
         // HAProxy has no compare-and-set, so the backend's other servers may have gone since the read.
         let has_just_lost_others = |backend: &ProxyName| {
             let rows = || history.rows().filter(|row| row.backend == *backend);
@@ -216,11 +236,12 @@ impl Judge {
                 history
                     .rows()
                     .filter(|row| row.backend == *backend)
-                    .all(|row| history.has_been(row, ask.began, is_out))
+                    .all(|row| history.has_been(row, ask.began, is_out) || has_another_role(row))
             })
         };
         let emptied = emptied
             .iter()
+            .filter(|backend| **backend != written.backend || !has_another_role(written))
             .find(|backend| !has_just_lost_others(backend) && !was_empty(backend) && !had_nothing(backend));
         require!(self, NoBackendEmptied, emptied.is_none(), "{pid} has emptied {emptied:?} on {}", node.id);
         Ok(())
