@@ -115,7 +115,7 @@ pub async fn release(cx: &Context, change: &Change, gone: &[NodeName]) -> Result
     let ledger = take(cx, change).await?;
     // A watcher may have pinned more until now.
     ledger.record_all([]);
-    let mut now = ledger.read(Clone::clone);
+    let mut now = cx.up_to_date(ledger.read(Clone::clone), &Scope::whole());
     let earlier = now.cut_short.clone();
     now.members.retain(|name, _| !unread.contains_key(name));
     let quiet = async |member: &Member| {
