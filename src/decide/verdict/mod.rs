@@ -320,14 +320,15 @@ pub fn serves_under_another_name(
         .into_iter()
         .find_map(|(id, address)| {
             // A new config may have moved the whole template to another port.
-            let named = snapshot.rows.get(id)?;
+            let named = snapshot.rows.get(id);
             let is_at = |row: &Row| {
                 row.address().is_some_and(|at| {
-                    at.ip() == address.ip() && [address.port(), named.port].contains(&at.port())
+                    at.ip() == address.ip()
+                        && (at.port() == address.port() || named.is_some_and(|it| it.port == at.port()))
                 })
             };
             // A pin keeps its slot at the address, even where another slot has that too.
-            (!is_at(named) || named.name.is_some()).then_some(())?;
+            named.is_none_or(|it| !is_at(it) || it.name.is_some()).then_some(())?;
             let (other, _) = snapshot
                 .backend(&id.backend)
                 .find(|(_, row)| is_at(row) && row.bits.effective() != Admin::Maint)?;
