@@ -175,7 +175,9 @@ pub fn new_rows(change: &Change, node: &NodeName, snapshot: &Snapshot) -> Vec<(S
         let (step, field) = (progress.step.number, progress.step.value()?.field());
         let (holds, decides) = (change.holds_on(node)?, decides(change, step, node, snapshot));
         let is_new = |id: &RowId, row: &Row| {
-            holds.get(id, field).is_none_or(|hold| hold.last_step < step)
+            // A later step that has been turned back no longer keeps the row from this one.
+            let is_given_back = |hold: &Hold| hold.last_step > step && hold.lifecycle == Lifecycle::Restored;
+            holds.get(id, field).is_none_or(|hold| hold.last_step < step || is_given_back(hold))
                 && (field != Field::State || row.bits.own() != Admin::Maint)
         };
         snapshot.rows.iter().find(|(id, row)| is_new(id, row) && decides(id, row))?;
@@ -265,7 +267,7 @@ pub fn changed_meanwhile(id: &RowId, hold: &Hold, planned: Admin, found: Admin) 
 
 /// A held row that was somebody's to begin with, and that they have lifted, returns as they left it.
 pub fn lifted_by_its_owner(id: &RowId, hold: &Hold, found: Admin) -> Option<Intent> {
-    (hold.lifecycle == Lifecycle::Live && hold.is_out() && found < hold.baseline.admin())
+    (hold.is_out() && !hold.is_leaving() && found < hold.baseline.admin())
         .then(|| Intent { baseline: Value::State(found), ..hold.as_intent(id).1 })
 }
 
