@@ -79,7 +79,19 @@ pub fn undo(change: &Change, flags: Flags) -> Option<Program> {
         ..rolled.roll.options.without_gates()
     });
     let in_hand = change.roll().and_then(JobProgress::batch);
-    let is_out_for_nothing = change.holds() && in_hand.is_none_or(|batch| reached(&batch.targets).is_empty());
+    // An earlier undo may have stopped in the return with which it began.
+    let is_before_its_batches = |it: &JobProgress| {
+        it.job.undoes
+            && !it
+                .job
+                .instructions
+                .iter()
+                .take(it.position + 1)
+                .any(|it| matches!(it, Instruction::Hold { .. }))
+    };
+    let is_out_for_nothing = change.holds()
+        && (change.roll().is_some_and(is_before_its_batches)
+            || in_hand.is_none_or(|batch| reached(&batch.targets).is_empty()));
     let back = let_go(None, "", Options { wave: WaveSizes::all_at_once(), ..options.clone().for_a_return() });
     let undo = Roll {
         run: rolled.roll.undo_run.clone().filter(|_| !batches.is_empty())?,
