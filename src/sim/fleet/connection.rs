@@ -148,8 +148,9 @@ impl NodeEnd {
 
     async fn serve(mut self, mut incoming: UnboundedReceiver<Sent>, replies: UnboundedSender<Reply>) {
         let (wire, peer_life) = (self.wire.clone(), self.peer_life.clone());
+        let mut heard = wire.sim.now();
         loop {
-            let timed_out = wire.sim.now() + self.idle;
+            let timed_out = heard + self.idle;
             let arrived = tokio::select! {
                 biased;
                 () = peer_life.cancelled() => None,
@@ -164,6 +165,7 @@ impl NodeEnd {
                 }
             };
             let Some(bytes) = arrived else { break };
+            heard = if bytes.is_empty() { heard } else { wire.sim.now() };
             self.unread.extend(bytes);
             let mut reply = Reply { sent: wire.sim.now(), text: String::new() };
             let open = self.run_lines(&mut wire.sim.lock(), &mut reply);

@@ -231,6 +231,16 @@ impl Judge {
                     .values_mut()
                     .flat_map(|it| &mut it.asks)
                     .for_each(|ask| ask.follow(&fleet.machines[&node]));
+                // A machine's new slot is for the later step, which names its address.
+                for account in self.accounts.values_mut() {
+                    let (spec, live) = (&fleet.machines[&node].spec, account.live().to_vec());
+                    account.holds.retain(|(on, row, field), hold| {
+                        *on != node
+                            || !live
+                                .iter()
+                                .any(|ask| ask.began > hold.asked && ask.decides(spec, row, *field))
+                    });
+                }
                 self.pins_held(node, read_its_files)?;
                 let has_exited = |pid: &Pid| self.run(*pid).ended.is_some_and(|(_, exit)| exit == Some(0));
                 let mut latest =

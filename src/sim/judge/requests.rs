@@ -96,6 +96,7 @@ impl Judge {
             }
             Mark::Closed => account.wind_up(Phase::Restored),
             Mark::Undoes => {
+                account.went_back_out.push(now);
                 (account.is_undoing, account.deployed, account.job) =
                     (true, Vec::new(), account.job.take().or(account.given_up.take()))
             }
@@ -166,7 +167,7 @@ impl Judge {
             account.is_undoing = false;
             (account.job, account.deployed) = (Some((run.command.clone(), run.began)), Vec::new());
         } else if run.command.verb.is_step() {
-            account.job = None;
+            (account.job, account.is_undoing) = (None, false);
         }
         let repeated = account.asks.iter().find(|ask| Some(ask.number) == step.repeats);
         let command = match (repeated, &account.job) {
