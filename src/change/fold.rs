@@ -66,8 +66,11 @@ impl Change {
                 self.job = Some(JobProgress::new(job.clone(), self.next_step()));
             }
             Event::Gate { unjudged: Some(_), .. } => self.note_unjudged(),
-            Event::BatchFailed { why } => {
-                self.rolled.iter_mut().for_each(|it| it.failed_gate = Some(why.clone()));
+            Event::BatchFailed { why, by_traffic } => {
+                if let Some(rolled) = &mut self.rolled {
+                    (rolled.failed_gate, rolled.had_traffic) =
+                        (Some(why.clone()), rolled.had_traffic || *by_traffic);
+                }
                 self.job.iter_mut().for_each(JobProgress::reopen_batch)
             }
             Event::Position { next } => self.job.iter_mut().for_each(|job| job.position = *next),

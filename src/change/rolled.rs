@@ -16,7 +16,7 @@ pub struct Rolled {
     pub failed_gate: Option<String>,
     /// The targets that have returned with too little traffic to judge them by.
     pub unjudged: BTreeSet<String>,
-    /// One of its nodes was in use when its turn came.
+    /// One of its nodes was in use when its turn came, or requests have failed a batch.
     pub had_traffic: bool,
     pub is_undone: bool,
 }

@@ -83,7 +83,7 @@ impl Failure {
                 | Self::Claimed(_)
                 | Self::Kept { .. }
                 | Self::Store(_)
-                | Self::Goal(Obstacle::Unfit(_))
+                | Self::Goal(Obstacle::Unfit(_) | Obstacle::UnfitInRotation(_))
         )
     }
 }

@@ -190,6 +190,9 @@ pub enum Event {
     /// The batch in hand has failed a gate on its way back.
     BatchFailed {
         why: String,
+        /// It was clients' requests that failed.
+        #[serde(skip)]
+        by_traffic: bool,
     },
     Wave {
         stage: Stage,

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, fmt, net::IpAddr};
 
 use serde::Serialize;
 
-use super::{NodeFilter, NodeName, Options, Period, RowPattern, ServerName, keyword};
+use super::{NodeFilter, NodeName, Options, Period, Row, RowId, RowPattern, ServerName, keyword};
 
 keyword!(RollKind { Machines = "machines", Nodes = "nodes", Reboots = "reboots" });
 
@@ -38,6 +38,18 @@ impl Target {
             Self::Name { address, .. } => *address,
             Self::Address { address, .. } => Some(*address),
             Self::Node { .. } => None,
+        }
+    }
+
+    /// Whether the row leads to the machine. DNS may have put it in any slot, whatever its name was.
+    pub fn is_in(&self, id: &RowId, row: &Row) -> bool {
+        let is_there = row.address().is_some_and(|at| Some(at.ip().to_canonical()) == self.address());
+        match self {
+            Self::Name { server, .. } => {
+                (id.server == *server && !row.bits.unresolved()) || (is_there && row.name.is_some())
+            }
+            Self::Address { .. } => is_there,
+            Self::Node { .. } => false,
         }
     }
 

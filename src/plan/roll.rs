@@ -34,6 +34,10 @@ pub fn machines(
     let mut findings = Findings::default();
     let targets: Vec<_> = match by {
         Identity::Address => {
+            for (node, id, _) in selected.clone().filter(|(.., row)| row.address().is_none()) {
+                let why = format!("{id} has no IP address, so `--by address` would pass it over");
+                findings.add(Guard::DifferentMachines, why, node);
+            }
             let named =
                 BTreeMap::from_iter(selected.filter_map(|(_, id, row)| {
                     Some((row.address()?.ip().to_canonical(), id.server.clone()))

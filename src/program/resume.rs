@@ -32,9 +32,12 @@ pub fn resume(change: &Change, flags: Flags) -> Result<Program, NotPossible> {
             (None, None) => Program::of(finish(change, flags)),
         })
     })?;
-    let gives_up =
-        change.rolled.as_ref().filter(|it| it.is_undone).map(|_| "the roll has failed, and is undone".into());
-    Ok(Program { gives_up, ..program })
+    let is_left_half_way = change.job.is_none() && change.holds() && change.restore_options().is_none();
+    let gives_up = change.rolled.as_ref().and_then(|rolled| match rolled.is_undone {
+        true => Some("the roll has failed, and is undone"),
+        false => is_left_half_way.then_some("a restore has given the roll up, and only another one ends it"),
+    });
+    Ok(Program { gives_up: gives_up.map(Into::into), ..program })
 }
 
 /// A job goes on from its latest move, so that no command runs on the word of an old verdict. One

@@ -330,3 +330,51 @@ fn an_earlier_batch_that_turns_to_404s_stops_the_roll() {
         .exits(4)
         .says("since its batch has passed, web/m01 answers hardly anything but 4xx");
 }
+
+#[test]
+fn a_machine_that_has_failed_its_gate_does_not_pass_it_by_silence() {
+    let machines = Machines::start(3);
+    let rig = fleet_of(&machines);
+    rig.edit_inventory(|text| format!("{text}[gates]\nmax_wait = '2s'\n"));
+    let traffic = rig.traffic(rig.entrances(), 100);
+    until("there is traffic", || traffic.served() > 0);
+    rig.run(&format!("roll 'web/*' --change R --drain 0 --run {} --yes", machines.deploy(500))).exits(4);
+    traffic.stop();
+    rig.run("resume R --yes").exits(4).says("has failed before");
+    assert!(machines.restarted() == ["m01"] && all_answer_well(&rig));
+}
+
+#[test]
+fn a_node_in_rotation_whose_new_config_has_a_dead_backend_leaves_it() {
+    let rig = Rig::with(2, PAIR);
+    let run = format!(
+        "sed -i \"/^ *server /s/ check/ check addr 127.0.2.99/\" $HAFLEET_NODE/haproxy.cfg; {RELOAD}"
+    );
+    rig.run(&format!(
+        "roll-nodes --in-rotation --change R --interval 0 --check-timeout 2s --run '{run}' --yes"
+    ))
+    .exits(4)
+    .says("no server passes its check in web")
+    .says("Still out");
+    assert_eq!(rig.nodes_with_file("out-of-rotation"), [rig.nodes[0].name.as_str()].into());
+    assert_eq!(landings(&rig.nodes[1], ""), only([Origin::B, Origin::C]));
+}
+
+#[test]
+fn a_roll_by_address_refuses_to_pass_over_a_server_on_a_unix_socket() {
+    let rig = Rig::with(1, &format!("{PAIR} server local abns@hafleet-nowhere\n"));
+    rig.run("roll 'web/*' --by address --run 'echo >> log' --yes")
+        .exits(3)
+        .says("web/local has no IP address");
+    assert!(rig.logged().is_empty());
+}
+
+#[test]
+fn a_roll_that_a_restore_of_some_nodes_has_given_up_is_not_done_by_a_resume() {
+    let rig = Rig::with(2, THREE);
+    rig.run("roll '*' --change R --run false --yes").exits(4);
+    rig.ok(&format!("restore R --node {} --yes", rig.nodes[0].name));
+    rig.run("resume R --yes").exits(4).says("has given the roll up");
+    assert_eq!(landings(&rig.nodes[1], ""), only([Origin::C, Origin::D]));
+    rig.ok("restore R --yes");
+}

@@ -6,6 +6,7 @@ mod checks_before;
 mod counters;
 mod deploy_commands;
 mod deploys;
+mod discovered_machines;
 mod drains;
 mod error_gate;
 mod fresh_checks;

@@ -168,6 +168,8 @@ pub enum Obstacle {
     Replaced,
     #[error("left out of rotation: {0}")]
     Unfit(Unfit),
+    #[error("unfit to serve: {0}")]
+    UnfitInRotation(Unfit),
     #[error("HAProxy cannot enable {} again; its log has the cause", text::join(.0, ", "))]
     CannotReopen(Vec<ProxyName>),
 }

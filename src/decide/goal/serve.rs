@@ -125,7 +125,9 @@ impl Goal for Serving {
                     (Phase::Joining, Action::Record(Milestone::Joining))
                 }
                 (Some(why), since) if facts.now - since > self.check_timeout => {
-                    return Err(Obstacle::Unfit(why).into());
+                    let obstacle =
+                        if outage.has_left() { Obstacle::Unfit } else { Obstacle::UnfitInRotation };
+                    return Err(obstacle(why).into());
                 }
                 (Some(_), since) => (Phase::Checking { since: Some(since) }, Action::Wait(Awaited::Checks)),
             },

@@ -18,7 +18,9 @@ use super::{
 };
 use crate::{
     decide::verdict::traffic,
-    model::{Answers, Gates, Glob, Node, NodeName, Observation, ProxyName, RowId, Snapshot, text},
+    model::{
+        Answers, Gates, Glob, Node, NodeName, Observation, ProxyName, Row, RowId, Snapshot, Target, text,
+    },
 };
 
 /// After a failure, a subject is cleared only by this many responses (or as many as failed it). A roll waits for as many
@@ -69,7 +71,7 @@ pub struct ErrorGate {
     pub wants_evidence: bool,
     /// The nodes have never left the rotation, so their clients have no reason to stay away.
     pub in_rotation: bool,
-    /// The nodes had traffic before the roll, perhaps in an earlier run of it.
+    /// The roll has met traffic, perhaps in an earlier run of it.
     pub had_traffic: bool,
     /// The batch has failed before, so silence does not pass it.
     pub has_failed: bool,
@@ -77,10 +79,14 @@ pub struct ErrorGate {
     pub shared_traffic: BTreeSet<NodeName>,
     /// The roll is being undone, so its backends still have bad machines.
     pub is_undoing: bool,
+    /// A backend may be empty until a later stage returns its rows.
+    pub is_restoring: bool,
     /// The operator accepts machines that have failed since their batch.
     pub ignores_earlier: bool,
     /// The batch has passed, and no more of its requests are waited for.
     pub has_passed: bool,
+    /// Those that a roll returns. They are judged in whichever rows they turn up.
+    pub machines: Vec<Target>,
     earlier: Earlier,
     exchanges: Exchanges,
     followed: BTreeMap<NodeName, Followed>,
@@ -102,6 +108,10 @@ impl ErrorGate {
             (new.mark, new.before_it_left) = (known.mark, known.before_it_left.or(new.before_it_left));
         }
         self.followed.insert(new.node.name.clone(), new);
+    }
+
+    pub fn follows(&self, node: &NodeName) -> bool {
+        self.followed.contains_key(node)
     }
 
     pub fn nodes(&self) -> Vec<Node> {
@@ -140,6 +150,10 @@ impl ErrorGate {
                 followed.expects_traffic = Some(now.at);
                 replaced.push(name.clone());
             }
+            if is_new || now.rows.values().any(|row| row.name.is_some()) {
+                let is_theirs = |(id, row): &(&RowId, &Row)| self.machines.iter().any(|it| it.is_in(id, row));
+                followed.returned.extend(now.rows.iter().filter(is_theirs).map(|(id, _)| id.clone()));
+            }
             let total = |it: &Snapshot| it.rows.values().map(|row| row.total_sessions).sum::<u64>();
             followed.has_served |= !is_new && total(now) > total(&mark);
             if !is_new {
@@ -154,6 +168,11 @@ impl ErrorGate {
             let serving = || now.rows.iter().filter(|(_, row)| row.would_serve());
             let backends = BTreeSet::from_iter(
                 serving()
+                    .filter(|(id, row)| {
+                        !self.is_restoring
+                            || row.usable()
+                            || followed.returned.iter().any(|it| it.backend == id.backend)
+                    })
                     .map(|(id, _)| &id.backend)
                     .filter(|it| followed.before.contains_key(it) && !self.is_undoing),
             );
@@ -244,6 +263,9 @@ impl ErrorGate {
     /// Why one that has answered nothing, by the end of the wait, has failed.
     fn is_dumb(&self, subject: &Subject, limits: &Gates) -> Option<String> {
         match subject {
+            Subject::Server(_) | Subject::Node(_) if self.has_failed && self.had_traffic => Some(format!(
+                "{subject} has failed before, and has answered no request since; --allow failed-gate accepts that"
+            )),
             Subject::Server(id) => {
                 let open: u64 = self
                     .followed
@@ -254,9 +276,6 @@ impl ErrorGate {
                 (open >= limits.min_errors && self.is_in_use(subject))
                     .then(|| format!("{id} has {open} requests open, and has answered none"))
             }
-            Subject::Node(name) if self.has_failed && self.had_traffic => Some(format!(
-                "{name} has failed before, and has had no request since; --allow failed-gate accepts that"
-            )),
             Subject::Node(name) if self.in_rotation => {
                 let before = self.followed[name].before_it_left.as_ref()?;
                 // A new worker has had no time to show a rate.
@@ -316,7 +335,14 @@ impl ErrorGate {
             let can_wait = (is_suspect || self.is_untried(&subject, wanted))
                 && (may_wait || (may_wait_for_a_turn && self.awaits_its_turn(&subject, limits)))
                 && self.is_in_use(&subject);
-            let failure = if rise == Rise::Sure || (rise == Rise::Likely && is_suspect && !can_wait) {
+            // One that has failed before has no benefit of the doubt.
+            let fails_again = self.has_failed
+                && !self.has_passed
+                && rise != Rise::None
+                && window.errors * 2 > window.responses;
+            let failure = if rise == Rise::Sure
+                || ((rise == Rise::Likely || fails_again) && is_suspect && !can_wait)
+            {
                 let (now, before) = (window.error_share(), usual.error_share());
                 Some(format!(
                     "{subject} answers {now:.0}% of requests with errors, against {before:.0}% before the step"
@@ -379,7 +405,7 @@ mod tests {
 
     use super::*;
     use crate::{
-        model::{Load, Row, Worker},
+        model::{Load, Worker},
         testing::{node, row, snapshot},
     };
 

@@ -12,7 +12,7 @@ use super::earlier;
 use crate::{
     change::Change,
     decide::idle,
-    model::{Admin, Load, Node, ProxyName, Row, RowId, Snapshot, text},
+    model::{Admin, Answers, Load, Node, ProxyName, Row, RowId, Snapshot, Target, text},
 };
 
 /// With no request for this long, none is waited for.
@@ -77,6 +77,23 @@ impl Followed {
             expects_traffic: was_in_use.then_some(mark.at),
             ..Self::whole(node, mark)
         })
+    }
+
+    /// The backends in which a roll's `machines` serve, where the config has brought them back and no write has.
+    pub fn machines(node: &Node, mark: Arc<Snapshot>, machines: &[Target]) -> Option<Self> {
+        let serves =
+            |(id, row): &(&RowId, &Row)| row.would_serve() && machines.iter().any(|it| it.is_in(id, row));
+        let returned = BTreeSet::from_iter(mark.rows.iter().filter(serves).map(|(id, _)| id.clone()));
+        let mut whole = Self { expects_traffic: Some(mark.at), ..Self::whole(node, mark) };
+        whole.before.retain(|backend, _| returned.iter().any(|id| id.backend == *backend));
+        // The machines' own answers say nothing of what is usual.
+        for id in &returned {
+            if let Some(load) = whole.before.get_mut(&id.backend) {
+                let Answers { responses, errors } = load.answers().since(whole.mark.rows[id].answers);
+                (load.responses, load.errors) = (responses, errors);
+            }
+        }
+        (!returned.is_empty()).then_some(Self { returned, ..whole })
     }
 
     /// A node that is back in rotation.

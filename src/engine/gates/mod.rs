@@ -1,5 +1,6 @@
 //! The gates: the operator's commands and Prometheus queries, and the built-in one.
 
+mod absent;
 mod built_in;
 mod deserted;
 mod earlier;
@@ -13,6 +14,7 @@ use std::{cell::Cell, collections::BTreeMap, time::Duration};
 
 use tokio::{sync::Mutex, time::Instant};
 
+use self::absent::Returning;
 use self::built_in::{ErrorGate, Judged};
 use self::deserted::{Clients, Peers};
 use super::{Context, pace::Halt};
@@ -105,6 +107,9 @@ pub struct Gates<'a> {
     pub moved: Cell<Option<Instant>>,
     /// A roll's batch is on its way out, and can still return as it was.
     may_return_batch: bool,
+    returning: Returning,
+    /// Requests have failed the built-in gate.
+    pub has_seen_errors: Cell<bool>,
 }
 
 impl<'a> Gates<'a> {
@@ -125,6 +130,7 @@ impl<'a> Gates<'a> {
             options.allow.contains(&Guard::FailedGate) || options.allow.contains(&Guard::FailingCheck)
         };
         errors.ignores_earlier = change.restore_options().is_none_or(accepts);
+        errors.is_restoring = change.restore_options().is_some() && change.roll().is_none();
         errors.in_rotation = change.restore_options().is_some_and(|options| options.in_rotation);
         if let Some((rolled, options)) =
             change.rolled.as_ref().zip(change.restore_options()).filter(|_| returning.is_some())
@@ -148,7 +154,17 @@ impl<'a> Gates<'a> {
             && change.has_an_untouched_batch()
             && change.rolled.as_ref().is_some_and(|it| it.roll.options.back_after.is_some());
         let moved = Cell::new((!errors.nodes().is_empty()).then(Instant::now));
-        Self { cx, tell: Box::new(tell), errors: errors.into(), moved, may_return_batch }
+        let returning = Returning::of(change);
+        errors.machines = returning.machines.clone();
+        Self {
+            cx,
+            tell: Box::new(tell),
+            errors: errors.into(),
+            moved,
+            may_return_batch,
+            returning,
+            has_seen_errors: false.into(),
+        }
     }
 
     async fn follows_traffic(&self) -> bool {
@@ -208,10 +224,16 @@ impl<'a> Gates<'a> {
     }
 
     async fn check_traffic(&self, context: &GateContext<'_>) -> Result<Passed, GateFailure> {
-        let (cx, inventory, followed) = (self.cx, self.cx.inventory(), self.follows_traffic().await);
-        let (mut errors, limits, began) = (self.errors.lock().await, &inventory.gates, Instant::now());
+        let (cx, inventory) = (self.cx, self.cx.inventory());
+        let (mut errors, limits, mut began) = (self.errors.lock().await, &inventory.gates, Instant::now());
         let (mut has_waited, mut peers) = (false, Peers::default());
         loop {
+            if !errors.has_passed && self.returning.is_awaited(cx) {
+                self.returning.await_all(cx).await?;
+                began = Instant::now();
+            }
+            self.returning.follow(cx, &mut errors);
+            let followed = limits.builtin && !errors.nodes().is_empty();
             if followed {
                 let least = if has_waited { limits.window.0.max(LEAST_WAIT) } else { Duration::ZERO };
                 tokio::time::sleep(errors.too_soon(limits.window.0, cx.clock.now()).max(least)).await;
@@ -225,8 +247,11 @@ impl<'a> Gates<'a> {
                 .map(|node| inventory.nodes.get(&node.name).cloned().unwrap_or(node));
             let observations = cx.fleet.survey(&Vec::from_iter(nodes)).await;
 
-            let mut judged =
-                errors.judge(limits, &inventory.shutdown.ignore_frontends, &observations, began.elapsed())?;
+            let mut judged = errors
+                .judge(limits, &inventory.shutdown.ignore_frontends, &observations, began.elapsed())
+                .inspect_err(|failure| {
+                    self.has_seen_errors.update(|seen| seen || failure.kind == Kind::Errors)
+                })?;
             let deserted = errors.deserted();
             if !deserted.is_empty() && followed {
                 let names = range::fold(deserted.iter().map(|node| &node.name));
@@ -245,7 +270,9 @@ impl<'a> Gates<'a> {
                     _ => {}
                 }
             }
+            let absent = if errors.has_passed { Vec::new() } else { self.returning.absent(cx) };
             let unjudged = match judged {
+                _ if !absent.is_empty() && self.returning.is_awaited(cx) => continue,
                 Judged::Wanting(what) => {
                     if !std::mem::replace(&mut has_waited, true) {
                         cx.sink.progress(
@@ -255,6 +282,7 @@ impl<'a> Gates<'a> {
                     }
                     continue;
                 }
+                _ if !absent.is_empty() => Some(format!("no node has {} to judge", text::some_of(absent, 3))),
                 Judged::Passed => None,
                 Judged::NoTraffic => followed.then(|| "no traffic to judge by".into()),
                 Judged::TooLittle(what) => Some(format!("too little traffic to judge {what} by")),
@@ -353,7 +381,9 @@ impl<'a> Gates<'a> {
         context: GateContext<'_>,
     ) -> Result<Option<Instant>, Halt> {
         let began = Instant::now();
-        if !self.follows_traffic().await && !options.has_gates() {
+        self.returning.follow(self.cx, &mut *self.errors.lock().await);
+        if !self.follows_traffic().await && !options.has_gates() && self.returning.absent(self.cx).is_empty()
+        {
             tokio::time::sleep(length.0).await;
             return Ok(None);
         }

@@ -11,6 +11,8 @@ use crate::model::{Frontend, NodeName, ProxyName, Row, RowId, Snapshot, text};
 /// How many connections have to go unanswered, if their clients have spoken and if not. A probe says nothing either.
 const AFTER_REQUESTS: u64 = 5;
 const AFTER_SILENCE: u64 = 20;
+/// A worker that was young when the roll began has had few requests to show what is usual.
+const SHORTEST_PAST: u64 = 3;
 /// Connections hang once the usual ones would have come and gone this often.
 const TURNOVERS: u64 = 4;
 /// One good response in this many, or fewer, is no answer: it may be a probe's or a static file.
@@ -103,13 +105,14 @@ impl Tally {
         let (open, others_answer) =
             (self.open.values().sum::<u64>(), usual.answered > 0 && usual.answered * 2 >= usual.ended);
         let is_behind = others_answer && usual.ended >= AFTER_SILENCE && own.ended >= AFTER_SILENCE;
+        let has_a_past = others_answer && usual.ended >= SHORTEST_PAST && own.ended >= AFTER_SILENCE;
         let refused =
             |it: Counts| Answers { responses: it.ended, errors: it.ended.saturating_sub(it.answered) };
         let is_beyond_chance = || errors::rise(refused(own), refused(usual), &Gates::default()) == Rise::Sure;
         let is_unheard = own.asked > 0 && !self.has_answered;
         match () {
             () if self.answers() || own.begun == 0 => Mute::No,
-            () if is_behind && !self.is_tcp && is_beyond_chance() => {
+            () if has_a_past && !self.is_tcp && is_beyond_chance() => {
                 Mute::Surely("answers hardly anything but 4xx")
             }
             () if self.is_tcp && (is_behind || (is_unheard && own.ended >= AFTER_REQUESTS)) => {
@@ -265,6 +268,7 @@ mod tests {
             ("probes", true, [30, 30, 0, 0], [60, 60, 0, 0], 0, false),
             ("404", false, [20, 20, 0, 0], [40, 40, 0, 39], 0, true),
             ("404 but for a probe", false, [30, 30, 0, 2], [60, 60, 0, 60], 0, true),
+            ("404 after a short past", false, [20, 20, 0, 0], [4, 4, 0, 4], 0, true),
             ("a scanner", false, [20, 20, 0, 0], [40, 40, 0, 3], 0, false),
         ] {
             let (own, usual, open) = (counts(own), counts(usual), [("lb".parse().unwrap(), open)].into());

@@ -128,6 +128,10 @@ impl<'a> Rollout<'a> {
         Ok(())
     }
 
+    pub fn has_seen_errors(&self) -> bool {
+        self.gates.has_seen_errors.get()
+    }
+
     /// Lets `length` pass after the move, unless what it has moved goes bad.
     pub async fn rest(&self, length: Period) -> Result<(), Halt> {
         let options = self.plan.stages.last().map(|it| it.options.clone()).unwrap_or_default();

@@ -9,7 +9,10 @@ use std::{
 use super::Rollout;
 use crate::engine::gates::Followed;
 use crate::{
-    decide::idle::Subject,
+    decide::{
+        goal::{Obstacle, Unfit},
+        idle::Subject,
+    },
     engine::{
         Failure,
         gates::GateContext,
@@ -230,7 +233,16 @@ impl Work for Round<'_> {
         let why = unsafe_node
             .map(|(node, _)| format!("it is not safe to go on after {node}"))
             .or_else(|| (failed.len() > options.max_failures).then(over));
-        self.halted.borrow().clone().or(why.map(Halt::Stopped))
+        // Its clients get 503s, as if it had failed the gate.
+        let serves_badly = failed.iter().find_map(|(node, (_, failure))| match failure {
+            Failure::Goal(Obstacle::UnfitInRotation(why @ Unfit::NoServer(_)))
+                if options.in_rotation && options.back_after.is_some() =>
+            {
+                Some(Halt::TurnBack(format!("on {node}, {why}")))
+            }
+            _ => None,
+        });
+        self.halted.borrow().clone().or(serves_badly).or(why.map(Halt::Stopped))
     }
 
     async fn retry(&self) {

@@ -40,9 +40,18 @@ pub async fn run(reconcilers: &Reconcilers, batch: &Batch) -> Result<Option<Stri
         if earlier.as_ref().is_some_and(|run| run.end == RunEnd::Unknown) {
             return;
         }
-        let Some(target) =
-            held.or(earlier.map(|run| run.target).filter(|it| !matches!(it, Target::Node { .. })))
-        else {
+        // A machine that the roll's own command has taken out of every config still has to be undone.
+        let has_dropped_out = || {
+            let is_there = |seen: &Arc<Snapshot>| {
+                seen.rows.values().any(|row| {
+                    row.address().is_some_and(|at| Some(at.ip().to_canonical()) == planned.address())
+                })
+            };
+            ledger.read(|change| change.roll().is_some_and(|job| job.job.undoes))
+                && !last_seen(reconcilers).values().any(is_there)
+        };
+        let unheld = || earlier.map(|run| run.target).or_else(|| has_dropped_out().then(|| planned.clone()));
+        let Some(target) = held.or_else(|| unheld().filter(|it| !matches!(it, Target::Node { .. }))) else {
             return ledger.record(Event::RunEnded {
                 target: planned,
                 end: RunEnd::Skipped,

@@ -30,7 +30,8 @@ impl Runner<'_> {
         self.has_failed = failed_gate.is_some()
             || matches!(halt, Halt::TurnBack(_))
             || (!matches!(halt, Halt::Interrupted) && (has_failed || stays_out));
-        ledger.record_all(failed_gate.map(|why| Event::BatchFailed { why }));
+        let by_traffic = self.rollout.has_seen_errors();
+        ledger.record_all(failed_gate.map(|why| Event::BatchFailed { why, by_traffic }));
     }
 
     /// What takes back a roll that has failed, unless a command may still be running.

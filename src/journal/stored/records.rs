@@ -113,7 +113,7 @@ stored_enum! {
         PartRestored { operator: String },
         Override { guard: Guard, detail: String },
         Gate { passed: bool, detail: String, #[serde(skip_serializing_if = "Option::is_none")] unjudged: Option<String> },
-        BatchFailed { why: String },
+        BatchFailed { why: String, #[serde(default, skip_serializing_if = "Not::not")] by_traffic: bool },
         Wave { stage: Stage, zone: Zone, number: usize, of: usize, nodes: Vec<NodeName> },
         Intent { stage: Stage, node: NodeName, worker: Worker, rows: Vec<Intent>, load: BTreeMap<ProxyName, Load> },
         Settled { node: NodeName, holds: Vec<HoldId> },
