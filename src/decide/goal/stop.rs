@@ -98,6 +98,9 @@ impl Goal for Stopped {
     fn next(&mut self, facts: &Facts) -> Result<Action, Blocked> {
         let outage = facts.member.outage.as_ref();
         matches!(self.phase, Phase::Draining).then(|| self.left.0.get_or_insert(facts.now));
+        if matches!(self.phase, Phase::Draining) && matches!(facts.worker()?, Observation::Up(_)) {
+            self.was_found_stopped = false;
+        }
         match self.phase {
             // Taking a node out again leaves it recorded as stopped, so that a watcher keeps trying.
             Phase::Departing
