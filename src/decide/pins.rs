@@ -171,14 +171,11 @@ pub fn masked_ports(holds: &Holds, snapshot: &Snapshot, config: &Config) -> BTre
 /// Whether the row is out of service as the pin of a weight of 0 would have it.
 pub fn looks_unweighed(id: &RowId, holds: &Holds, snapshot: &Snapshot) -> bool {
     let is_zero = |hold: &Hold, row: &Row| {
-        let values = [
-            Some(hold.want),
-            hold.from,
-            hold.earlier.map(|(_, earlier)| earlier).filter(|_| hold.from.is_some()),
-        ];
         // A reload that was under way may have read the pin of a weight that has been replaced since.
-        (row.weight == 0 && row.configured_weight > 0 && snapshot.has_loaded(row))
-            || values.into_iter().flatten().any(|value| value.weight(row.configured_weight) == Some(0))
+        let may_linger = hold.from.is_some() || snapshot.has_loaded(row);
+        let values =
+            [Some(hold.want), hold.from, hold.earlier.map(|(_, earlier)| earlier).filter(|_| may_linger)];
+        values.into_iter().flatten().any(|value| value.weight(row.configured_weight) == Some(0))
     };
     holds.live(id, Field::Weight).zip(snapshot.rows.get(id)).is_some_and(|(hold, row)| {
         is_zero(hold, row)

@@ -105,8 +105,6 @@ pub struct Ask {
     /// The machines that it follows to any slot, and the slots that they have had.
     pub follows: Vec<Origin>,
     pub slots: BTreeSet<(NodeId, RowId)>,
-    /// Those that they had while it was planned. A pin may be written by that read.
-    pub planned_slots: BTreeSet<(NodeId, RowId)>,
 }
 
 impl Ask {

@@ -198,7 +198,6 @@ impl Judge {
             turned_back: false,
             under_command: step.under_command,
             slots: BTreeSet::new(),
-            planned_slots: BTreeSet::new(),
             command,
         };
         // The machines are those that the names had when the batch was planned.
@@ -216,7 +215,7 @@ impl Judge {
                 origins.any(|origin| ask.follows.contains(&origin))
             };
             let slots = Vec::from_iter(history.rows().filter(had_one).map(|row| (*node, row.clone())));
-            ask.planned_slots.extend(slots);
+            ask.slots.extend(slots);
         }
         fleet.machines.values().for_each(|machine| ask.follow(machine));
         account.holds.retain(|(node, row, field), _| !ask.decides(&fleet.machines[node].spec, row, *field));

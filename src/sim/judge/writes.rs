@@ -59,12 +59,8 @@ impl Judge {
                     these.iter().filter(|pin| !those.contains(pin)).cloned().collect()
                 };
                 for (change, row) in only_in(after, before) {
-                    let asked = self.asks_of(pid).any(|ask| {
-                        ask.command.change == change
-                            && (ask.selects(node, &row)
-                                || (ask.command.selects_node(node)
-                                    && ask.planned_slots.contains(&(node.id, row.clone()))))
-                    });
+                    let asked =
+                        self.asks_of(pid).any(|ask| ask.command.change == change && ask.selects(node, &row));
                     require!(self, OnlyTheSelection, asked, "{pid} pinned {row} on {} for {change}", node.id);
                     self.not_late(pid, node, Some(&row))?;
                     self.touch(pid, node, &row, None);
