@@ -10,7 +10,7 @@ use crate::{decide::pins, model::Snapshot};
 use crate::{
     engine::Failure,
     journal::Ledger,
-    model::{Admin, Event, Pins, RowId},
+    model::{Admin, Event, Field, Pin, Pins, RowId},
     node::{NodeError, PinError, RemoteNode},
 };
 
@@ -37,10 +37,13 @@ impl NodeReconciler {
         let pins = &mut pins.clone();
         pins::set_health(pins, snapshot, config.as_deref());
         let mut only_drops = Pins { held: Vec::new(), neighbours: Vec::new(), ..pins.clone() };
-        // Such a file may still have the row out of service.
-        only_drops
-            .dropped
-            .extend(pins.held.iter().filter(|pin| pin.state == Admin::Ready).map(|pin| pin.row.clone()));
+        // Such a file may still have the row further out than it is to be.
+        let is_looser = |pin: &&Pin| {
+            let earlier =
+                self.member(|it| it.holds.get(&pin.row, Field::State).and_then(|hold| hold.earlier));
+            pin.state == Admin::Ready || earlier.is_some_and(|(_, earlier)| earlier.admin() > pin.state)
+        };
+        only_drops.dropped.extend(pins.held.iter().filter(is_looser).map(|pin| pin.row.clone()));
         let mut edited = false;
         for path in self.member(|member| member.state_files.clone()) {
             let pins = if self.node().state_file.as_ref() == Some(&path) { &*pins } else { &only_drops };

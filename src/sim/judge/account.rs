@@ -214,7 +214,7 @@ impl Account {
         if !self.is_open() && !repeats {
             self.opened = self.asks.len();
             (self.touched, self.went_back_out) = Default::default();
-        } else if self.phase != Phase::Open || repeats {
+        } else if self.phase != Phase::Open || repeats || !self.undone.is_empty() {
             self.went_back_out.push(now);
         }
         self.phase = Phase::Open;

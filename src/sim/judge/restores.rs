@@ -109,7 +109,7 @@ impl Judge {
                 .iter()
                 .filter(|ask| ask.selects(spec, row))
                 .all(|ask| ask.command.verb == Verb::Weight)
-                && !account.since_opened().iter().any(|ask| ask.stops(spec))
+                && (disabled || !account.since_opened().iter().any(|ask| ask.stops(spec)))
             {
                 admins.push(if disabled { Admin::Maint } else { Admin::Ready });
             }
