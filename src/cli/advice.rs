@@ -6,7 +6,7 @@ use super::{exit::Exit, wiring::Shell};
 use crate::model::Target;
 use crate::{
     change::{Change, Outage, Phase, Rolled},
-    engine::Context,
+    engine::{self, Context},
     model::{ChangeId, Release, range, text},
 };
 
@@ -40,12 +40,14 @@ pub async fn advise(shell: &Shell, cx: &Context, id: &ChangeId, exit: Exit, was_
         true => " A watcher has it.",
         false => " Only a running watcher repairs its holds.",
     };
-    let releases = change.rolled.as_ref().map(releases).unwrap_or_default();
+    let absent = cx.stop.run_until_cancelled(engine::absent_machines(cx, &change)).await;
+    let absent = Vec::from_iter(absent.into_iter().flatten().map(ToString::to_string));
+    let releases = change.rolled.as_ref().map(|it| releases(it, &absent)).unwrap_or_default();
     let mut lines = match change.phase() {
         Phase::Released | Phase::Idle if exit == Exit::Done => return,
         Phase::Released | Phase::Idle => format!("{id} holds nothing.{}", line("the evidence", "report", "")),
         Phase::Restored if change.was_a_job => {
-            let back = if exit == Exit::Done { ", and everything is back" } else { "" };
+            let back = if exit == Exit::Done && absent.is_empty() { ", and everything is back" } else { "" };
             format!("{id} is over{back}.{releases}{}", line("the evidence", "report", ""))
         }
         _ if change.roll().is_some() => {
@@ -98,7 +100,7 @@ pub async fn advise(shell: &Shell, cx: &Context, id: &ChangeId, exit: Exit, was_
     shell.console.remark(&lines);
 }
 
-fn releases(rolled: &Rolled) -> String {
+fn releases(rolled: &Rolled, absent: &[String]) -> String {
     let with = |release| Vec::from_iter(rolled.with(release).into_iter().map(ToString::to_string));
     let unjudged = with(Release::New).into_iter().filter(|it| rolled.unjudged.contains(it)).collect();
     let lines = [
@@ -106,6 +108,7 @@ fn releases(rolled: &Rolled) -> String {
         ("not judged:", unjudged),
         ("not sure:", with(Release::Unsure)),
         ("old release:", with(Release::Old)),
+        ("in no config:", absent.to_vec()),
     ];
     let lines = lines.into_iter().filter(|(_, names)| !names.is_empty());
     lines.map(|(label, names)| format!("\n  {label:<16} {}", range::fold(names))).collect()

@@ -48,7 +48,7 @@ use crate::{
     node::Fleet,
 };
 
-pub use gates::claims as query_claims;
+pub use gates::{absent_machines, claims as query_claims};
 pub use migrate::migrate;
 pub use observe::observe;
 pub use pace::Steering;

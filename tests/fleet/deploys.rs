@@ -378,3 +378,37 @@ fn a_roll_that_a_restore_of_some_nodes_has_given_up_is_not_done_by_a_resume() {
     assert_eq!(landings(&rig.nodes[1], ""), only([Origin::C, Origin::D]));
     rig.ok("restore R --yes");
 }
+
+#[test]
+fn a_node_that_is_judged_in_a_later_run_is_not_compared_with_its_own_bad_release() {
+    for is_killed in [false, true] {
+        let rig = Rig::with(2, &format!("{PAIR}backend nothing\n"));
+        let traffic = rig.traffic(rig.entrances(), 60);
+        until("there is traffic", || traffic.served() > 20);
+        let run = format!(
+            "sed -i \"s/default_backend web/default_backend nothing/\" $HAFLEET_NODE/haproxy.cfg; {RELOAD}"
+        );
+        // A long window keeps the first run in its gate until it is killed.
+        let window = format!("[gates]\nwindow = '{}s'\n", if is_killed { 30 } else { 1 });
+        rig.edit_inventory(|text| format!("{text}{window}"));
+        let roll =
+            rig.spawn(&format!("roll-nodes --in-rotation --change R --interval 0 --run '{run}' --yes"));
+        let leaves = |roll: Running, traffic: lab::Traffic| {
+            until("the node is out of rotation", || rig.nodes_with_file("out-of-rotation").len() == 1);
+            traffic.stop();
+            roll.finish().exits(4).says("requests with errors");
+        };
+        if is_killed {
+            roll.wait_for(": in rotation");
+            roll.stop("KILL");
+            traffic.stop();
+        } else {
+            leaves(roll, traffic);
+        }
+        rig.edit_inventory(|text| text.replace(&window, ""));
+        let resume = rig.spawn("resume R --yes");
+        until("the node is in rotation", || rig.nodes_with_file("out-of-rotation").is_empty());
+        leaves(resume, rig.traffic(rig.entrances(), 60));
+        assert_eq!(landings(&rig.nodes[1], ""), only([Origin::B, Origin::C]));
+    }
+}

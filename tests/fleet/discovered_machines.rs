@@ -39,7 +39,7 @@ fn a_roll_waits_for_a_machine_to_be_listed_again_unless_it_is_told_not_to() {
     let roll = rig.roll_until("a", "'*'");
     list(&rig, "a", false);
     rig.go();
-    roll.wait_for("for a node's config to have a again");
+    roll.wait_for("configs to have a again");
     assert_eq!(rig.logged(), ["a"]);
     list(&rig, "a", true);
     roll.finish().exits(0);
@@ -66,8 +66,35 @@ fn a_machine_that_is_listed_again_with_a_bad_release_fails_the_gate() {
     until("the command is running", || rig.logged().len() == 1);
     list(&rig, "m01", false);
     rig.go();
-    roll.wait_for("for a node's config to have m01 again");
+    roll.wait_for("configs to have m01 again");
     list(&rig, "m01", true);
     roll.finish().exits(4).says("web/m01 answers");
     assert_eq!((machines.restarted().len(), rig.bits("web/m01")), (1, vec![1, 1]));
+}
+
+#[test]
+fn a_resume_judges_a_machine_that_has_come_back_after_the_roll_stopped() {
+    let machines = Machines::start(3);
+    let rig = Rig::with(2, &machines.backends());
+    let _traffic = rig.traffic(rig.entrances(), 40);
+    let wait = "echo >> log; until [ -e go ]; do sleep 0.02; done";
+    rig.script("deploy", &format!("{wait}; eval {}", machines.deploy(500)));
+    let roll = rig.spawn("roll m01 --change R --drain 0 --check-timeout 2s --run ./deploy --yes");
+    until("the command is running", || rig.logged().len() == 1);
+    list(&rig, "m01", false);
+    rig.go();
+    roll.finish().exits(4).says("in no config:    m01");
+    list(&rig, "m01", true);
+    rig.run("resume R --check-timeout 30s --yes").exits(4).says("web/m01 answers");
+}
+
+#[test]
+fn a_machine_of_an_earlier_batch_that_discovery_drops_stops_the_roll() {
+    let rig = Rig::with(2, THREE);
+    let roll = rig.roll_until("b", "'*' --change R --gate-timeout 1s");
+    list(&rig, "a", false);
+    rig.go();
+    roll.finish().exits(4).says("a has left every node's config");
+    assert_eq!(rig.logged(), ["a", "b"]);
+    rig.ok("restore R --yes").says("in no config:    a").never_says("everything is back");
 }

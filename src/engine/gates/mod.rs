@@ -8,6 +8,7 @@ mod errors;
 mod followed;
 mod mute;
 mod query;
+mod usual;
 
 use std::sync::Arc;
 use std::{cell::Cell, collections::BTreeMap, time::Duration};
@@ -26,8 +27,10 @@ use crate::{
 };
 
 pub use self::{
+    absent::absent_machines,
     followed::{Followed, is_in_use},
     query::claims,
+    usual::stand_in,
 };
 
 const LONGEST_TRY: Duration = Duration::from_secs(60);
@@ -148,7 +151,10 @@ impl<'a> Gates<'a> {
             let is_back = member.outage.is_none()
                 && returning
                     .is_some_and(|batch| batch.targets.contains(&Target::Node { node: name.clone() }));
-            is_back.then(|| errors.follow(Followed::returned(&member.node, mark.clone(), None)));
+            if is_back {
+                let usual = stand_in(cx, change, &member.node, observations);
+                errors.follow(Followed::returned(&member.node, mark.clone(), usual.as_ref()));
+            }
         }
         let may_return_batch = change.restore_options().is_none()
             && change.has_an_untouched_batch()
@@ -252,6 +258,7 @@ impl<'a> Gates<'a> {
                 .inspect_err(|failure| {
                     self.has_seen_errors.update(|seen| seen || failure.kind == Kind::Errors)
                 })?;
+            self.returning.check_earlier(cx)?;
             let deserted = errors.deserted();
             if !deserted.is_empty() && followed {
                 let names = range::fold(deserted.iter().map(|node| &node.name));
@@ -272,7 +279,7 @@ impl<'a> Gates<'a> {
             }
             let absent = if errors.has_passed { Vec::new() } else { self.returning.absent(cx) };
             let unjudged = match judged {
-                _ if !absent.is_empty() && self.returning.is_awaited(cx) => continue,
+                _ if !errors.has_passed && self.returning.is_awaited(cx) => continue,
                 Judged::Wanting(what) => {
                     if !std::mem::replace(&mut has_waited, true) {
                         cx.sink.progress(
@@ -382,8 +389,7 @@ impl<'a> Gates<'a> {
     ) -> Result<Option<Instant>, Halt> {
         let began = Instant::now();
         self.returning.follow(self.cx, &mut *self.errors.lock().await);
-        if !self.follows_traffic().await && !options.has_gates() && self.returning.absent(self.cx).is_empty()
-        {
+        if !self.follows_traffic().await && !options.has_gates() && self.returning.are_all_listed(self.cx) {
             tokio::time::sleep(length.0).await;
             return Ok(None);
         }

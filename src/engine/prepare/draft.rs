@@ -4,9 +4,13 @@ use std::collections::BTreeMap;
 
 use crate::{
     change::Change,
+    change::JobProgress,
     decide::verdict::Scope,
     engine::Context,
-    model::{Ask, Event, Instruction, Node, NodeName, Options, Record, Stage, Step, StepNo},
+    model::{
+        Ask, Event, Instruction, Node, NodeName, Options, Record, Release, RollKind, Stage, Step, StepNo,
+        Target,
+    },
     plan,
 };
 
@@ -167,10 +171,31 @@ impl Draft {
         let kept = self.change.members.iter().filter(|(name, member)| {
             selected.contains_key(name)
                 || self.change.load_before.contains_key(name)
+                || self.is_gated(name)
                 || (self.only.is_none()
                     && (member.holds() || member.doubt.is_some() || member.has_left_rows()))
         });
         kept.map(|(_, member)| member.node.clone()).collect()
+    }
+
+    /// Whether a roll's batch returns on the node. A resumed one may have nothing left to write, and still has its gate.
+    fn is_gated(&self, node: &NodeName) -> bool {
+        let batch = self.change.restore_options().and(self.change.roll()).and_then(JobProgress::batch);
+        batch.is_some_and(|it| {
+            it.kind == RollKind::Machines || it.targets.contains(&Target::Node { node: node.clone() })
+        })
+    }
+
+    /// The nodes that an earlier run has given their command, whose gate goes by their peers.
+    pub fn rolled_before(&self) -> impl Iterator<Item = &Node> {
+        let has_had_it = |node: &&Node| {
+            let target = Target::Node { node: node.name.clone() };
+            self.change
+                .roll()
+                .and(self.change.rolled.as_ref())
+                .is_some_and(|it| it.release_of(&target) != Release::Old)
+        };
+        self.change.members.values().map(|member| &member.node).filter(has_had_it)
     }
 
     /// The nodes that its shutdowns take out.

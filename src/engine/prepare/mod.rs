@@ -48,7 +48,10 @@ impl Survey {
         for draft in drafts() {
             let own = draft.nodes();
             checks::possible(&cx.inventory(), &draft.change, &draft.stages, &own)?;
-            nodes = cx.with_peers([nodes, own].concat(), draft.leaving());
+            nodes = cx.with_peers(
+                [nodes, own].concat(),
+                draft.leaving().chain(draft.rolled_before().filter(|_| is_first)),
+            );
         }
         let others = cx.catalog.others(&cx.key(&first.change.id)).await?;
         let unreadable = Vec::from_iter(

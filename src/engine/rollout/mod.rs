@@ -16,7 +16,7 @@ use tokio::time::Instant;
 use self::round::Round;
 use super::{
     Context, Failure,
-    gates::{GateContext, Gates},
+    gates::{self, GateContext, Gates},
     pace::{Halt, Pacer},
     prepare::{Draft, Prepared},
     reconcilers::Reconcilers,
@@ -76,7 +76,8 @@ impl<'a> Rollout<'a> {
                 let remote = reconciler.remote.clone();
                 tokio::spawn(async move { remote.strays(worker, false).await });
             }
-            reconciler.first_read.set(reconciler.first_read.get().or(read));
+            let stand_in = || gates::stand_in(&session.cx, change, reconciler.node(), &observations);
+            reconciler.first_read.set(reconciler.first_read.get().or_else(stand_in).or(read));
         }
         let mut gates = Gates::new(&session.cx, change, &observations, |event| session.ledger.record(event));
         if change.roll().is_some() && !session.allows(Guard::FailedGate) {
