@@ -25,7 +25,11 @@ pub fn restore(
             Vec::from_iter(change.job.as_ref().map(|_| Event::GivenUp { why: "it was restored".into() }));
         let mut findings = Findings::default();
         if let Some(why) = change.rolled.as_ref().and_then(|it| it.failed_gate.as_ref()) {
-            for (node, _) in change.members.iter().filter(|(_, member)| member.holds()) {
+            // A batch that went out again while no config had it holds nothing, and may have been listed since.
+            let is_unheld = !change.holds()
+                && change.restore_options().is_none()
+                && change.live_steps().any(|it| it.step.under_command);
+            for (node, _) in change.members.iter().filter(|(_, member)| member.holds() || is_unheld) {
                 findings.add(
                     Guard::FailedGate,
                     format!("the batch that is out would serve the release that failed: {why}"),

@@ -85,6 +85,7 @@ fn a_resume_judges_a_machine_that_has_come_back_after_the_roll_stopped() {
     rig.go();
     roll.finish().exits(4).says("in no config:    m01");
     list(&rig, "m01", true);
+    rig.run("restore R --yes").exits(3).says("--allow failed-gate");
     rig.run("resume R --check-timeout 30s --yes").exits(4).says("web/m01 answers");
 }
 

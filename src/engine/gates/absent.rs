@@ -9,7 +9,7 @@ use super::{ErrorGate, Followed, GateFailure, Kind};
 use crate::{
     change::{Change, Member},
     engine::Context,
-    model::{Guard, Node, Period, Release, RollKind, RunEnd, Snapshot, Target, text},
+    model::{Guard, Node, Period, RollKind, RunEnd, Snapshot, Target, text},
 };
 
 const LOOK_EVERY: Duration = Duration::from_millis(500);
@@ -57,7 +57,8 @@ pub async fn absent_machines<'a>(cx: &Context, change: &'a Change) -> Vec<&'a Ta
     let Some(rolled) = change.rolled.as_ref().filter(|it| it.roll.kind == RollKind::Machines) else {
         return Vec::new();
     };
-    let mut machines = [rolled.with(Release::New), rolled.with(Release::Unsure)].concat();
+    let mut machines = Vec::from_iter(rolled.roll.batches.iter().flatten());
+    machines.retain(|it| rolled.releases.contains_key(&it.to_string()));
     let nodes = Vec::from_iter(
         change.members.values().filter(|_| !machines.is_empty()).map(|it| as_listed(cx, &it.node)),
     );

@@ -6,7 +6,7 @@ use crate::model::{Answers, Gates, Load};
 const SURE: f64 = 11.5;
 const LIKELY: f64 = 7.0;
 /// A history with no error counts as at least this long, so that a new worker has one.
-const SHORTEST_HISTORY: u64 = 100;
+pub const SHORTEST_HISTORY: u64 = 100;
 
 /// How badly one share of errors explains both samples: half the G statistic.
 fn surprise(a: Answers, b: Answers) -> f64 {
