@@ -280,8 +280,15 @@ impl NodeReconciler {
                 Some(ChangedMeanwhile::NewBaseline(intent)) => {
                     // Another change's state is no baseline. That change lets go of it.
                     let others = self.session.others().await?;
+                    // One that brings the node back gives it our own holds too.
+                    let gives_ours = |other: &Change| {
+                        let outage = other.members.get(self.name()).and_then(|it| it.outage.as_ref());
+                        *found <= hold.strictest() && outage.is_some_and(Outage::is_ending)
+                    };
                     let is_a_changes = *found != Admin::Ready
-                        && others.iter().any(|other| sharing::kept_in(other, self.name(), &id) >= *found);
+                        && others.iter().any(|other| {
+                            sharing::kept_in(other, self.name(), &id) >= *found || gives_ours(other)
+                        });
                     let intent =
                         if is_a_changes { Intent { baseline: hold.baseline, ..intent } } else { intent };
                     self.intend(Stage::Do(hold.last_step), planned, vec![intent])
