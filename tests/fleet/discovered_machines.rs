@@ -90,6 +90,17 @@ fn a_resume_judges_a_machine_that_has_come_back_after_the_roll_stopped() {
 }
 
 #[test]
+fn a_roll_that_holds_nothing_is_given_up_once_its_failed_gate_is_allowed() {
+    let rig = Rig::with(2, THREE);
+    let roll = rig.roll_until("a", "a --change R --check-timeout 2s");
+    list(&rig, "a", false);
+    rig.go();
+    roll.finish().exits(4).says("in no config:    a");
+    rig.run("restore R --yes").exits(3).says("--allow failed-gate");
+    rig.run("restore R --allow failed-gate --yes").exits(0).says("R is over");
+}
+
+#[test]
 fn a_machine_of_an_earlier_batch_that_discovery_drops_stops_the_roll() {
     let rig = Rig::with(2, THREE);
     let roll = rig.roll_until("b", "'*' --change R --gate-timeout 1s");

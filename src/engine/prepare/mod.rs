@@ -160,7 +160,11 @@ pub async fn first_move(
     let mut plan = survey.plan(cx, &draft, &survey.others)?;
     every_word_matches(&program.words, draft.selected().keys().map(|name| &survey.observations[*name]))?;
 
-    let allowed = draft.stages.first().map(|(_, options)| options.allow.clone()).unwrap_or_default();
+    let allowed = match a_move {
+        // It has no stage if nothing is held.
+        Instruction::LetGo { options, .. } => options.allow.clone(),
+        _ => draft.stages.first().map(|(_, options)| options.allow.clone()).unwrap_or_default(),
+    };
     let (overrides, refusals) = std::mem::take(&mut program.findings).split(&allowed);
     plan.overrides.extend(overrides);
     plan.refusals.splice(..0, refusals);
