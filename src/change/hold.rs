@@ -58,7 +58,7 @@ impl Hold {
 
     /// The stage and the intent that would make the hold again, still to be read back.
     pub fn as_intent(&self, row: &RowId) -> (Stage, Intent) {
-        let from = if self.field() == Field::State {
+        let from = if self.field() == Field::State && !self.disables_again() {
             Value::State(self.strictest())
         } else {
             self.from.unwrap_or(self.want)
@@ -101,6 +101,13 @@ impl Hold {
     pub fn enables(&self) -> bool {
         self.lifecycle == Lifecycle::Live
             && (self.baseline, self.want) == (Value::State(Admin::Maint), Value::State(Admin::Ready))
+            && self.before.config_disabled
+    }
+
+    /// Whether it is taking such a row out again, as the config has it.
+    pub fn disables_again(&self) -> bool {
+        self.lifecycle == Lifecycle::Restoring
+            && (self.from, self.want) == (Some(Value::State(Admin::Ready)), Value::State(Admin::Maint))
             && self.before.config_disabled
     }
 

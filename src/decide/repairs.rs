@@ -62,6 +62,9 @@ pub fn to_enable_again(member: &Member, snapshot: &Snapshot) -> Vec<(Stage, Inte
 /// Whether a new worker has the field as a pin had it, before `hold` was let go or loosened.
 pub fn came_from_an_old_pin(hold: &Hold, row: &Row) -> bool {
     match hold.field() {
+        Field::State if hold.disables_again() => {
+            !hold.passes && row.bits.config_disabled() && row.bits.own() == Admin::Ready
+        }
         Field::State => {
             !hold.passes
                 && row.bits.own() > hold.want.admin()

@@ -70,6 +70,28 @@ fn a_restore_outwaits_a_reload_that_began_before_it_and_so_does_its_resumption()
 }
 
 #[test]
+fn a_restore_undoes_a_pin_again_that_an_unseen_reload_brings_back() {
+    for step in ["maint a", "weight 10 a", "ready e --allow config-disabled"] {
+        let rig = Rig::pinned(1, &format!("{FOUR} server e 127.0.1.5:80 disabled\n"));
+        let now = || (rig.bits("web/a"), rig.weights("web/a"), rig.bits("web/e"));
+        let (baseline, path) = (now(), std::env::var("PATH").unwrap());
+        rig.without_keys(&["master_socket"]);
+        sh(&rig.folder, "mkdir bin");
+        rig.script("bin/ps", &format!("PATH='{path}' ps \"$@\" | sed 's/ -sf [0-9]*//'"));
+        rig.ok(&format!("{step} --change C {AT_ONCE}"));
+        let reload = SlowReload::begin(&rig);
+        let gate = "--soak 1s --gate 'test -n \"$HAFLEET_WAVE\" || { touch log; test -e go; }'";
+        let mut restore = rig.command(&format!("restore C {gate} {AT_ONCE}"));
+        let restore = Running::start(restore.env("PATH", format!("{}/bin:{path}", rig.folder.display())));
+        until("the old worker is back", || rig.folder.join("log").exists() && now() == baseline);
+        reload.finish();
+        rig.go();
+        restore.finish().exits(0);
+        assert_eq!(now(), baseline, "{step}");
+    }
+}
+
+#[test]
 fn a_ramp_ends_at_the_whole_weight_although_a_reload_brings_a_share_back() {
     let rig = Rig::pinned(1, FOUR);
     rig.ok(&format!("maint a --change C {AT_ONCE}"));
