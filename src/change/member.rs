@@ -112,6 +112,11 @@ impl Member {
         self.outage.as_ref().is_some_and(|outage| outage.state == OutageState::Stopped)
     }
 
+    /// Whether the change is bringing the node back from an outage.
+    pub fn is_coming_back(&self) -> bool {
+        self.outage.as_ref().is_some_and(Outage::is_ending)
+    }
+
     /// Rows that are somebody else's now may still have our pins, or their agents off.
     pub fn has_left_rows(&self) -> bool {
         self.holds.all().any(|hold| hold.lifecycle == Lifecycle::Left)

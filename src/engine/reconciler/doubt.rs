@@ -3,7 +3,6 @@
 use std::{sync::Arc, time::Duration};
 
 use super::{Freshness, NodeReconciler, state::ReconcileState};
-use crate::change::Outage;
 use crate::{
     change::{Change, Hold, Member, OutageState},
     decide::{doubt::SOCKET_LIMIT, reads},
@@ -77,8 +76,7 @@ impl NodeReconciler {
         }
         let is_returning_it = |other: &Arc<Change>| {
             other.members.get(self.name()).is_some_and(|theirs| {
-                theirs.outage.as_ref().is_some_and(Outage::is_ending)
-                    && (other.writer.is_some() || theirs.doubt.is_some())
+                theirs.is_coming_back() && (other.writer.is_some() || theirs.doubt.is_some())
             })
         };
         if self.session.others().await?.iter().any(is_returning_it) {

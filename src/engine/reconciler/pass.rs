@@ -8,7 +8,7 @@ use super::{Freshness, NodeReconciler, Pass, state::ReconcileState};
 use crate::decide::fitness;
 use crate::model::Guard;
 use crate::{
-    change::{Change, Hold, Member, Outage},
+    change::{Change, Hold, Member},
     decide::{
         intents::{self, ChangedMeanwhile},
         outage, pins, reads, repairs,
@@ -105,9 +105,8 @@ impl NodeReconciler {
                 Box::pin(self.take_back(&mut state, &snapshot)).await?;
             }
             // Asked anew in each round, since a write can take long.
-            let is_returning = |member: &Member| member.outage.as_ref().is_some_and(Outage::is_ending);
             let has_to_ask =
-                self.member(|member| is_returning(member) || sharing::has_to_ask(member, &snapshot));
+                self.member(|member| member.is_coming_back() || sharing::has_to_ask(member, &snapshot));
             let others = if has_to_ask { self.session.others().await? } else { Vec::new() };
             let (mut moves, pins) = self.plan(&mut state, &snapshot, &others);
             // A row is left for good, and another change may have passed it on since the read.
@@ -282,8 +281,8 @@ impl NodeReconciler {
                     let others = self.session.others().await?;
                     // One that brings the node back gives it our own holds too.
                     let gives_ours = |other: &Change| {
-                        let outage = other.members.get(self.name()).and_then(|it| it.outage.as_ref());
-                        *found <= hold.strictest() && outage.is_some_and(Outage::is_ending)
+                        *found <= hold.strictest()
+                            && other.members.get(self.name()).is_some_and(Member::is_coming_back)
                     };
                     let is_a_changes = *found != Admin::Ready
                         && others.iter().any(|other| {
