@@ -37,6 +37,11 @@ impl Rolled {
         self.releases.get(&target.to_string()).copied().unwrap_or(Release::Old)
     }
 
+    /// Those whose command has begun, also if it has been undone since.
+    pub fn reached(&self) -> Vec<&Target> {
+        self.roll.batches.iter().flatten().filter(|it| self.releases.contains_key(&it.to_string())).collect()
+    }
+
     pub fn with(&self, release: Release) -> Vec<&Target> {
         self.roll.batches.iter().flatten().filter(|target| self.release_of(target) == release).collect()
     }

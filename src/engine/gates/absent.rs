@@ -57,8 +57,7 @@ pub async fn absent_machines<'a>(cx: &Context, change: &'a Change) -> Vec<&'a Ta
     let Some(rolled) = change.rolled.as_ref().filter(|it| it.roll.kind == RollKind::Machines) else {
         return Vec::new();
     };
-    let mut machines = Vec::from_iter(rolled.roll.batches.iter().flatten());
-    machines.retain(|it| rolled.releases.contains_key(&it.to_string()));
+    let mut machines = rolled.reached();
     let nodes = Vec::from_iter(
         change.members.values().filter(|_| !machines.is_empty()).map(|it| as_listed(cx, &it.node)),
     );
