@@ -34,6 +34,19 @@ fn a_machine_that_is_never_listed_again_stops_the_roll_and_is_undone() {
 }
 
 #[test]
+fn a_dropped_machine_is_undone_although_others_share_its_address() {
+    let rig =
+        Rig::with(2, "backend web\n server a 127.0.1.5:80\n server b 127.0.1.5:81\n server c 127.0.1.5:82\n");
+    let roll = rig.roll_until("b", "a b --check-timeout 3s --undo-run 'echo undo $HAFLEET_SERVER >> log'");
+    list(&rig, "b", false);
+    rig.go();
+    until("an undo command has run", || rig.logged().len() == 3);
+    list(&rig, "b", true);
+    roll.finish().exits(4).says("the roll is undone");
+    assert_eq!(rig.logged(), ["a", "b", "undo b", "undo a"]);
+}
+
+#[test]
 fn a_roll_waits_for_a_machine_to_be_listed_again_unless_it_is_told_not_to() {
     let rig = Rig::with(2, THREE);
     let roll = rig.roll_until("a", "'*'");

@@ -17,7 +17,9 @@ use crate::{
         Failure, pace::Halt, reconciler::NodeReconciler, reconcilers::Reconcilers, session::ChangeSession,
         stage,
     },
-    model::{Batch, Event, NodeName, RollKind, RowId, RunEnd, RunMark, ServerName, Snapshot, Target, text},
+    model::{
+        Batch, Event, NodeName, RollKind, Row, RowId, RunEnd, RunMark, ServerName, Snapshot, Target, text,
+    },
     node::{NodeError, retry},
     transport::{self, TIMED_OUT, TransportError, deploy::DeployEnd, quote},
 };
@@ -42,8 +44,22 @@ pub async fn run(reconcilers: &Reconcilers, batch: &Batch) -> Result<Option<Stri
         }
         // A machine that the roll's own command has taken out of every config still has to be undone.
         let has_dropped_out = || {
+            let held_at = ledger.read(|change| {
+                let holds = change.members.values().flat_map(|member| member.holds.states());
+                let its = holds.filter(
+                    |(id, _)| matches!(&planned, Target::Name { server, .. } if *server == id.server),
+                );
+                BTreeSet::from_iter(its.filter_map(|(_, hold)| hold.before.address))
+            });
+            // A server of another name on another port is another machine, unless it is a slot.
+            let is_a_neighbour = |id: &RowId, row: &Row| {
+                matches!(&planned, Target::Name { server, .. } if *server != id.server)
+                    && row.name.is_none()
+                    && !held_at.is_empty()
+                    && row.address().is_some_and(|at| !held_at.contains(&at))
+            };
             let is_there = |seen: &Arc<Snapshot>| {
-                seen.rows.values().any(|row| {
+                seen.rows.iter().filter(|(id, row)| !is_a_neighbour(id, row)).any(|(_, row)| {
                     row.address().is_some_and(|at| Some(at.ip().to_canonical()) == planned.address())
                 })
             };
