@@ -84,7 +84,7 @@ pub async fn log_in(remote: &Remote, target: &Target) -> Result<Session, Transpo
         }
         let offers = attempt.offers(pool, target).await.map_err(failed)?;
         let place = pool.queue.admit(offers.iter().any(|offer| offer.uses_agent())).await;
-        let startup = startups.acquire().await;
+        let startup = startups.clone().acquire_owned().await;
         let (admitted, grounds, mut carrier) = (Arc::new(OnceLock::new()), target.grounds(), None);
         let greet = |pipe, address| {
             let known = OnFile::read(target);
@@ -115,14 +115,16 @@ pub async fn log_in(remote: &Remote, target: &Target) -> Result<Session, Transpo
                 match attempt.authenticate(pool, target, &mut handle, offers, may_ask, deadline).await {
                     Ok(()) => {
                         let (target, grounds) = (target.clone(), Some(grounds).into());
-                        return Ok(Arc::new(Connection {
+                        let session = Arc::new(Connection {
                             handle,
                             target,
                             host_key,
                             through: carrier,
                             grounds,
                             primed: Default::default(),
-                        }));
+                        });
+                        tokio::spawn(keep_until_answered(startup, session.clone()));
+                        return Ok(session);
                     }
                     Err(setback) => setback,
                 }
@@ -153,6 +155,13 @@ pub async fn log_in(remote: &Remote, target: &Target) -> Result<Session, Transpo
             }
         }
     }
+}
+
+/// sshd tells the client that it is in before it stops counting the connection against MaxStartups,
+/// and on a busy host the gap is long. It has stopped by the time that it answers anything else.
+async fn keep_until_answered<T>(startup: T, session: Session) {
+    let _ = tokio::time::timeout(session.target.connect_timeout, session.send_ping()).await;
+    drop(startup);
 }
 
 fn through(bastion: &Remote, cause: TransportError) -> TransportError {
