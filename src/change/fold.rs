@@ -137,6 +137,7 @@ impl Change {
             | Event::Done { stage: Stage::Undo(_), .. }
             | Event::Failed { .. }
             | Event::ReloadFailed { .. }
+            | Event::Verified { .. }
             | Event::Repaired { .. }
             | Event::Contested { .. }
             | Event::Lost { .. }

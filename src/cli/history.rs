@@ -1,6 +1,6 @@
 //! The commands about a store's changes, which reach no node: `changes`, `report` and `prune`.
 
-use std::num::NonZeroUsize;
+use std::{collections::BTreeSet, num::NonZeroUsize};
 
 use jiff::{Span, Timestamp, tz::TimeZone};
 use serde_json::json;
@@ -13,7 +13,7 @@ use super::{
 use crate::{
     engine,
     journal::{Catalog, Key, prune},
-    model::{ChangeId, Holder, HolderRole, text},
+    model::{ChangeId, Event, Holder, HolderRole, text},
     view::{self, changes::Overview},
 };
 
@@ -63,9 +63,15 @@ pub async fn report(shell: &Shell, id: &ChangeId) -> Ending {
         _ => return Err(Exit::Usage.because(format!("several fleets have a change {id}; name one with -i"))),
     };
     let replay = catalog.replay(&found.key).await?;
+    let verifies = catalog.verifies(found).await?;
+    let in_runs = replay.records.iter().filter_map(|record| match &record.event {
+        Event::Verified { verification } => Some(verification),
+        _ => None,
+    });
+    let all_verifies = BTreeSet::from_iter(in_runs.chain(&verifies));
     let records = Vec::from_iter(replay.records.iter().flat_map(|record| view::json::lines(None, record)));
-    let document = json!({"change": Overview::new(found, shell.world.clock().now()), "records": records, "failed_verifies": found.listing.failed});
-    shell.console.answer(&document, || view::markdown::render(&replay, &found.listing));
+    let document = json!({"change": Overview::new(found, shell.world.clock().now()), "records": records, "verifies": all_verifies, "failed_verifies": found.listing.failed});
+    shell.console.answer(&document, || view::markdown::render(&replay, &found.listing, &verifies));
     Ok(Exit::Done)
 }
 

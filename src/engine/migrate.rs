@@ -2,7 +2,7 @@
 
 use super::{Context, Refusal};
 use crate::{
-    journal::{Files, Store, StoreError, format},
+    journal::{Files, List, Store, StoreError, format},
     model::{ChangeId, HolderRole},
 };
 
@@ -33,6 +33,9 @@ pub async fn migrate(cx: &Context, files: &Files, id: &ChangeId) -> Result<std::
                 cause: "the copy differs from the file".into(),
             }
             .into());
+        }
+        for line in files.lines(List::Verifies(&key)).await? {
+            store.add_to(List::Verifies(&key), line).await?;
         }
         Ok(files.set_aside(&key)?)
     };

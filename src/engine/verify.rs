@@ -18,8 +18,10 @@ use crate::{
 };
 use crate::{
     decide::verdict::traffic::Look,
-    model::{Admin, Snapshot},
+    journal::List,
+    model::{Admin, Snapshot, Verification},
     node::{RemoteNode, retry},
+    transport::quote,
 };
 
 const MOST_FAILURES_KEPT: usize = 50;
@@ -45,6 +47,32 @@ pub struct Verified {
 }
 
 pub async fn verify(cx: &Context, question: &Question) -> Result<Verified, Refusal> {
+    let verified = look(cx, question).await?;
+    // The answer stands without its record.
+    if let Some(change) = &question.change
+        && let Err(error) = leave_word(cx, change, question.answered(cx, &verified.verdict)).await
+    {
+        cx.sink.progress(None, format!("this verify will not be in the report: {error}"));
+    }
+    Ok(verified)
+}
+
+impl Question {
+    pub(super) fn answered(&self, cx: &Context, verdict: &Verdict) -> Verification {
+        let no_traffic = self.no_traffic.iter().map(|(word, _)| format!("--no-traffic {}", quote(word)));
+        let problems = verdict.summary();
+        let found = range::by_text(&problems).into_iter().map(|(nodes, why)| format!("{nodes}: {why}"));
+        Verification {
+            at: cx.clock.now(),
+            operator: cx.operator.clone(),
+            asked: text::join(self.holding.then(|| "--holding".into()).into_iter().chain(no_traffic), " "),
+            nodes: verdict.0.len(),
+            found: (verdict.outcome() != Outcome::Done).then_some(text::some_of(found, 3)),
+        }
+    }
+}
+
+pub(super) async fn look(cx: &Context, question: &Question) -> Result<Verified, Refusal> {
     let on_the_change = async {
         let change = cx
             .without_departed(cx.up_to_date(Change::clone(question.change.as_ref()?), &Scope::whole()))
@@ -62,10 +90,6 @@ pub async fn verify(cx: &Context, question: &Question) -> Result<Verified, Refus
     for (name, problems) in on_traffic.verdict.0 {
         let all = verified.verdict.0.entry(name).or_default();
         all.extend(Vec::from_iter(problems.into_iter().filter(|it| !all.contains(it))));
-    }
-    if let Some(change) = &question.change {
-        // Only a courtesy to the next shift; the answer stands without it.
-        let _ = leave_word(cx, change, &verified.verdict).await;
     }
     Ok(verified)
 }
@@ -194,16 +218,12 @@ async fn of_traffic(cx: &Context, words: &[(String, RowFilter)]) -> Result<Verif
     Ok(verified)
 }
 
-async fn leave_word(cx: &Context, change: &Change, verdict: &Verdict) -> Result<(), Refusal> {
-    let (key, at) = (cx.key(&change.id), cx.clock.now());
-    if verdict.outcome() == Outcome::Done {
-        return Ok(cx.catalog.store.mark_verified(&key, at).await?);
-    }
+async fn leave_word(cx: &Context, change: &Change, answer: Verification) -> Result<(), Refusal> {
+    let (key, store) = (cx.key(&change.id), &cx.catalog.store);
+    store.add_to(List::Verifies(&key), serde_json::json!(answer).to_string()).await?;
+    let Verification { at, operator, found, .. } = answer;
+    let Some(found) = found else { return Ok(store.mark_verified(&key, at).await?) };
     let mut failed = cx.find(&change.id).await?.listing.failed;
-    let found = range::by_text(&verdict.summary())
-        .into_iter()
-        .map(|(nodes, why)| format!("{nodes}: {why}"))
-        .collect::<Vec<_>>();
-    failed.push(FailedVerify { at, operator: cx.operator.clone(), found: text::some_of(found, 3) });
-    Ok(cx.catalog.store.mark_failed(&key, &failed[failed.len().saturating_sub(MOST_FAILURES_KEPT)..]).await?)
+    failed.push(FailedVerify { at, operator, found });
+    Ok(store.mark_failed(&key, &failed[failed.len().saturating_sub(MOST_FAILURES_KEPT)..]).await?)
 }

@@ -9,13 +9,13 @@ use std::{
 use futures::StreamExt;
 use tokio::sync::Mutex;
 
-use super::Among;
+use super::{Among, List};
 use super::{
     Key, Listing, Store, StoreError,
     format::{self, Fold},
 };
 use crate::change::Change;
-use crate::model::ChangeId;
+use crate::model::{ChangeId, FailedVerify, Verification};
 
 /// How many journals are read side by side.
 pub(super) const AT_ONCE: usize = 32;
@@ -78,6 +78,21 @@ impl Catalog {
 
     pub async fn replay(&self, key: &Key) -> Result<format::Replay, StoreError> {
         format::replay(&self.store.read_all(key).await?, key, &self.store.place(key))
+    }
+
+    /// The verifies that were made from outside the change's runs, oldest first.
+    pub async fn verifies(&self, known: &Known) -> Result<Vec<Verification>, StoreError> {
+        let lines = self.store.lines(List::Verifies(&known.key)).await?;
+        let mut all: Vec<Verification> =
+            lines.iter().filter_map(|line| serde_json::from_str(line).ok()).collect();
+        // A change that is older than that list has only its latest failures.
+        for FailedVerify { at, operator, found } in known.listing.failed.iter().cloned() {
+            if all.iter().all(|it| it.at != at) {
+                all.push(Verification { at, operator, asked: String::new(), nodes: 0, found: Some(found) });
+            }
+        }
+        all.sort();
+        Ok(all)
     }
 
     /// Goes on from `before` a page at a time, and lets other tasks run in between.

@@ -13,6 +13,8 @@ mod ledger;
 pub mod prune;
 mod stored;
 
+use std::collections::BTreeSet;
+
 use async_trait::async_trait;
 pub use catalog::{Catalog, Known};
 pub use etcd::Etcd;
@@ -50,6 +52,13 @@ pub enum Among<'a> {
     Current,
     Named(&'a ChangeId),
     All,
+}
+
+/// Lines that are kept beside the journals, and that anybody may add to.
+#[derive(Clone, Copy)]
+pub enum List<'a> {
+    /// Every `verify` of a change, as JSON. They are deleted with it.
+    Verifies(&'a Key),
 }
 
 /// A stretch of a journal.
@@ -106,6 +115,8 @@ pub trait Store: Send + Sync {
     /// Kept beside the journal, which must not grow while nothing happens.
     async fn mark_verified(&self, key: &Key, at: Timestamp) -> Result<(), StoreError>;
     async fn mark_failed(&self, key: &Key, failed: &[FailedVerify]) -> Result<(), StoreError>;
+    async fn add_to(&self, list: List<'_>, line: String) -> Result<(), StoreError>;
+    async fn lines(&self, list: List<'_>) -> Result<BTreeSet<String>, StoreError>;
     /// Resolves when a listing may have changed, and at least every few seconds.
     async fn changed(&self);
 }

@@ -66,6 +66,18 @@ pub struct FailedVerify {
     pub found: String,
 }
 
+/// The answer to one `verify`.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Verification {
+    pub at: Timestamp,
+    pub operator: String,
+    /// Its flags, as they are typed.
+    pub asked: String,
+    pub nodes: usize,
+    /// What was wrong, unless it passed.
+    pub found: Option<String>,
+}
+
 /// How a run ended.
 #[derive(Debug, Clone, Default, Serialize)]
 pub struct Summary {
@@ -331,6 +343,9 @@ pub enum Event {
     },
     ReloadFailed {
         node: NodeName,
+    },
+    Verified {
+        verification: Verification,
     },
     Repaired {
         node: NodeName,

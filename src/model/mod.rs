@@ -32,7 +32,7 @@ pub use config::{BackendConfig, Config, Loads, ServerConfig};
 pub use diagnosis::{Diagnosis, Severity, Topic};
 pub use event::{
     Cause, Closure, Doubt, Event, FailedVerify, Holder, HolderRole, Milestone, Notice, Outcome, Part, Record,
-    SocketDoubt, Summary,
+    SocketDoubt, Summary, Verification,
 };
 pub use filter::{AddressFilter, Glob, NodeFilter, RowFilter, RowPattern};
 pub use hold::{Field, HoldId, Intent, Value};

@@ -86,3 +86,8 @@ pub fn causes(error: &dyn std::error::Error) -> String {
 pub fn because(reason: &str) -> String {
     if reason.is_empty() { String::new() } else { format!(", for {reason:?}") }
 }
+
+/// In hexadecimal, as `sha256sum` prints it.
+pub fn sha256(text: &str) -> String {
+    <sha2::Sha256 as sha2::Digest>::digest(text).iter().map(|byte| format!("{byte:02x}")).collect()
+}

@@ -17,7 +17,7 @@ use super::{
     state::{Sim, State},
     trace::{Happening, Mark, Pid},
 };
-use crate::journal::Among;
+use crate::journal::{Among, List};
 use crate::{
     journal::{Acquired, Key, Lease, Listing, Page, Store, StoreError, may_displace},
     model::{FailedVerify, Holder},
@@ -225,6 +225,15 @@ impl Store for SimStore {
             Ok(())
         })
         .await
+    }
+
+    /// Only `report` reads what these hold, and nothing here is pruned.
+    async fn add_to(&self, _: List<'_>, _: String) -> Result<(), StoreError> {
+        self.ask(|_| Ok(())).await
+    }
+
+    async fn lines(&self, _: List<'_>) -> Result<std::collections::BTreeSet<String>, StoreError> {
+        self.ask(|_| Ok(Default::default())).await
     }
 
     async fn changed(&self) {

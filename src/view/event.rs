@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::model::RampPoint;
 use crate::model::{
-    Cause, Event, Field, Hook, Milestone, NodeName, Outcome, RunEnd, Summary, Value, range,
+    Cause, Event, Field, Hook, Milestone, NodeName, Outcome, RunEnd, Summary, Value, Verification, range,
     text::{self, count, some_of},
 };
 
@@ -159,6 +159,13 @@ pub fn describe(event: &Event) -> Option<(Tone, String)> {
                     Tone::Notable,
                     format!("{node}: REPAIRED {} after {cause}, {exposure}", count(rows.len(), "row")),
                 ),
+            }
+        }
+        Event::Verified { verification: Verification { operator, asked, nodes, found, .. } } => {
+            let what = text::join(["verify", asked, "by", operator].iter().filter(|it| !it.is_empty()), " ");
+            match found {
+                None => (Tone::Good, format!("{what} passed on {}", count(*nodes, "node"))),
+                Some(found) => (Tone::Bad, format!("{what} FAILED: {found}")),
             }
         }
         Event::Contested { node, row } => (

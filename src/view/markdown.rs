@@ -7,7 +7,7 @@ use crate::{
     change::{Change, Hold, Lifecycle, Member},
     journal::{Listing, format::Replay},
     model::{
-        Admin, Event, Field, Record, RunEnd, Value,
+        Admin, Event, Field, Record, RunEnd, Value, Verification,
         range::{by_text, fold},
         text::{self, utc},
     },
@@ -44,7 +44,7 @@ fn section<const N: usize>(
     };
 }
 
-pub fn render(replay: &Replay, listing: &Listing) -> String {
+pub fn render(replay: &Replay, listing: &Listing, verifies: &[Verification]) -> String {
     let let_go = let_go(replay);
     let Replay { change, records, .. } = replay;
     let mut out = format!("# Change {} on {}\n\n", literal(&change.id), literal(&change.fleet));
@@ -150,13 +150,9 @@ pub fn render(replay: &Replay, listing: &Listing) -> String {
         );
     }
 
-    let verifies = Vec::from_iter(listing.failed.iter().map(|failed| Record {
-        at: failed.at,
-        event: Event::Alarm {
-            node: None,
-            text: format!("verify by {} FAILED: {}", failed.operator, failed.found),
-        },
-    }));
+    let verifies = Vec::from_iter(
+        verifies.iter().map(|it| Record { at: it.at, event: Event::Verified { verification: it.clone() } }),
+    );
     let mut records = Vec::from_iter(records.iter().chain(&verifies));
     records.sort_by_key(|record| record.at);
     let mut part = |title, wanted: fn(&Event) -> bool| {
@@ -197,6 +193,7 @@ pub fn render(replay: &Replay, listing: &Listing) -> String {
                 | E::Departed { .. }
         )
     });
+    part("Verifies", |event| matches!(event, E::Verified { .. }));
     part("Failures", |event| {
         matches!(
             event,
@@ -206,6 +203,7 @@ pub fn render(replay: &Replay, listing: &Listing) -> String {
                 | E::BatchFailed { .. }
                 | E::ReloadFailed { .. }
                 | E::Alarm { .. }
+                | E::Verified { verification: Verification { found: Some(_), .. } }
                 | E::RunEnded { end: RunEnd::Failed | RunEnd::Unknown, .. }
                 | E::Repaired { .. }
                 | E::Contested { .. }

@@ -28,6 +28,7 @@ macro_rules! on_both_stores {
 on_both_stores!(
     a_colleague_sees_and_finishes_a_change,
     a_watcher_that_wakes_never_undoes_a_restore,
+    the_report_has_every_verify,
     a_standby_takes_over_from_a_killed_watcher,
     of_two_overlapping_changes_exactly_one_wins,
     of_two_zones_exactly_one_goes_down
@@ -51,6 +52,21 @@ fn a_colleague_sees_and_finishes_a_change(rig: &Rig, etcd: bool) {
     run(&format!("restore C {AT_ONCE}")).exits(0);
     run("report C").exits(0).says("restored by next-shift");
     assert_eq!(rig.bits("web/a"), [0; 3]);
+}
+
+fn the_report_has_every_verify(rig: &Rig, etcd: bool) {
+    rig.ok(&format!("maint a --change C {AT_ONCE}"));
+    let at_once =
+        Vec::from_iter((0..6).map(|_| colleague(rig, etcd, "verify C --holding --no-traffic 'a*'")));
+    at_once.into_iter().for_each(|verify| drop(verify.finish().exits(0)));
+    rig.ok(&format!("restore C {AT_ONCE}"));
+    rig.run("verify C --holding").exits(4);
+    let report = rig.ok("report C").says("verify --holding by tester").says("FAILED");
+    assert_eq!(
+        report.all.matches("verify --holding --no-traffic 'a*' by next-shift passed on 3 nodes").count(),
+        6
+    );
+    assert_eq!(rig.ok("report C --json").json()[0]["verifies"].as_array().unwrap().len(), 7);
 }
 
 fn a_watcher_that_wakes_never_undoes_a_restore(rig: &Rig, etcd: bool) {

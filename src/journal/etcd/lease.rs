@@ -251,7 +251,9 @@ impl Lease for Held {
     async fn delete(&self) -> Result<(), StoreError> {
         let leaves = ["head", "start", "verified", "failed"]
             .map(|leaf| api::delete(&self.etcd.index(&self.key, leaf)));
-        self.fenced(&[&leaves[..], &[api::delete_under(&self.etcd.log(&self.key))]].concat()).await
+        let folders =
+            [self.etcd.log(&self.key), self.etcd.list_folder(crate::journal::List::Verifies(&self.key))];
+        self.fenced(&[&leaves[..], &folders.map(|folder| api::delete_under(&folder))].concat()).await
     }
 
     async fn release(&self) {

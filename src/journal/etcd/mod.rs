@@ -3,6 +3,7 @@
 //! - `log/FLEET/ID/OFFSET`: the same bytes as a journal file, in chunks
 //! - `index/FLEET/ID/head`, `owner`, `verified` and `failed`: what a listing needs
 //! - `index/FLEET/ID/start`: the offset of the current volume, if it is not the first
+//! - `verifies/FLEET/ID/HASH`: one line of a list
 //! - `retired/ID/FLEET`: those of a change that claims nothing any more, as one value
 //! - `admission/FLEET`: held while a change records a claim
 
@@ -10,7 +11,11 @@ mod api;
 mod lease;
 mod retired;
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use api::{Api, Pair};
 use async_trait::async_trait;
@@ -18,11 +23,11 @@ use jiff::Timestamp;
 use serde_json::Value;
 use serde_json::json;
 
-use super::Among;
 use super::{Acquired, Key, Listing, Page, Store, StoreError};
+use super::{Among, List};
 use crate::{
     inventory::StoreSettings,
-    model::{FailedVerify, Holder},
+    model::{FailedVerify, Holder, text},
 };
 
 /// Far below etcd's 1.5 MiB a request.
@@ -50,6 +55,12 @@ impl Etcd {
 
     fn log(&self, key: &Key) -> String {
         format!("{}/log/{}/{}/", self.prefix, key.fleet, key.id)
+    }
+
+    fn list_folder(&self, list: List) -> String {
+        match list {
+            List::Verifies(key) => format!("{}/verifies/{}/{}/", self.prefix, key.fleet, key.id),
+        }
     }
 
     fn chunk(&self, key: &Key, offset: u64) -> String {
@@ -179,6 +190,16 @@ impl Store for Etcd {
     async fn mark_failed(&self, key: &Key, failed: &[FailedVerify]) -> Result<(), StoreError> {
         let latest = api::put(&self.index(key, "failed"), serde_json::json!(failed).to_string(), 0);
         self.api.transact(&[], &[latest], &[]).await.map(drop)
+    }
+
+    async fn add_to(&self, list: List<'_>, line: String) -> Result<(), StoreError> {
+        let new = api::put(&(self.list_folder(list) + &text::sha256(&line)), line, 0);
+        self.api.transact(&[], &[new], &[]).await.map(drop)
+    }
+
+    async fn lines(&self, list: List<'_>) -> Result<BTreeSet<String>, StoreError> {
+        let pairs = self.api.under(&self.list_folder(list)).await?;
+        Ok(pairs.iter().map(|pair| String::from_utf8_lossy(&pair.value).into()).collect())
     }
 
     async fn changed(&self) {

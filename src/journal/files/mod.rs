@@ -8,6 +8,7 @@
 mod index;
 
 use std::{
+    collections::BTreeSet,
     fs::{self, DirBuilder, File, TryLockError},
     io::{self, Read, Seek, Write},
     os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt},
@@ -21,7 +22,7 @@ use jiff::Timestamp;
 
 use self::index::Index;
 use super::{Acquired, Key, Lease, Listing, Page, Store, StoreError, may_displace};
-use super::{Among, format};
+use super::{Among, List, format};
 use crate::model::{ChangeId, FleetName};
 use crate::{
     latest,
@@ -42,6 +43,12 @@ impl Files {
 
     fn path(&self, key: &Key, kind: &str) -> PathBuf {
         self.root.join(key.fleet.as_ref()).join(format!("{}.{kind}", key.id))
+    }
+
+    fn list_file(&self, list: List) -> PathBuf {
+        match list {
+            List::Verifies(key) => self.path(key, "verifies"),
+        }
     }
 
     fn index(&self, key: &Key) -> Index {
@@ -293,6 +300,24 @@ impl Store for Files {
         self.mark(key, "failed", serde_json::json!(failed).to_string())
     }
 
+    async fn add_to(&self, list: List<'_>, line: String) -> Result<(), StoreError> {
+        let path = self.list_file(list);
+        // The first newline ends a line that a crash has cut short.
+        let add =
+            |mut file: File| file.write_all(format!("\n{line}\n").as_bytes()).and_then(|()| file.sync_data());
+        Index(path.with_file_name("")).knowing(|| open_private(&path)).and_then(add).map_err(at(&path))
+    }
+
+    async fn lines(&self, list: List<'_>) -> Result<BTreeSet<String>, StoreError> {
+        let path = self.list_file(list);
+        let bytes = if path.exists() { fs::read(&path).map_err(at(&path))? } else { Vec::new() };
+        Ok(String::from_utf8_lossy(&bytes)
+            .lines()
+            .filter(|line| !line.is_empty())
+            .map(String::from)
+            .collect())
+    }
+
     async fn changed(&self) {
         tokio::time::sleep(Duration::from_millis(200)).await;
     }
@@ -400,8 +425,9 @@ impl Lease for Arc<Held> {
         let delete = move || {
             held.as_owner(|_| {
                 let earlier = volumes(&held.path)?.into_iter().map(|(_, volume)| volume);
-                let mut all =
-                    earlier.chain(["verified", "failed", "jsonl"].map(|kind| held.path.with_extension(kind)));
+                let mut all = earlier.chain(
+                    ["verified", "failed", "verifies", "jsonl"].map(|kind| held.path.with_extension(kind)),
+                );
                 held.index
                     .knowing(|| all.try_for_each(|path| remove(&path)))
                     .and_then(|()| held.index.remove(&held.id))

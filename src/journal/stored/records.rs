@@ -63,6 +63,7 @@ stored_struct! {
     }
     Worker { pid: u32, started_us: u64 }
     Load { responses: u64, errors: u64, queue: u64, #[serde(skip_serializing_if = "Option::is_none")] lately: Option<Answers> }
+    Verification { at: Timestamp, operator: String, asked: String, nodes: usize, found: Option<String> }
     Answers { responses: u64, errors: u64 }
     Doubt { socket: Option<SocketDoubt>, commands: Vec<Holder> }
     SocketDoubt { worker: Worker, uptime_ms: u64 }
@@ -147,6 +148,7 @@ stored_enum! {
         Note { node: Option<NodeName>, text: String },
         Alarm { node: Option<NodeName>, text: String },
         Progress { node: Option<NodeName>, text: String },
+        Verified { verification: Verification },
         Ended(summary: Summary),
         Closed { how: Closure, operator: String },
     }
