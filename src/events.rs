@@ -11,7 +11,7 @@ use tokio::sync::mpsc;
 use tokio_stream::wrappers::UnboundedReceiverStream;
 
 use crate::model::{
-    Admin, ChangeId, Clock, Event, Node, NodeName, Notice, Observation, Record, Role, RowId, Zone,
+    Admin, ChangeId, Clock, Event, Node, NodeName, Notice, Observation, Record, Role, RowId, Title, Zone,
 };
 
 /// Something that has happened, or a new fact about what is going on.
@@ -58,6 +58,8 @@ pub enum RunNews {
     Paused(bool),
     /// Batches done, and batches in all.
     Batches(usize, usize),
+    /// A runbook's steps, and how many of them are done.
+    Steps(Vec<Title>, usize),
     Watching,
     /// With their deadlines.
     OpenChanges(BTreeMap<ChangeId, Option<Timestamp>>),

@@ -18,6 +18,7 @@ mod node;
 mod outreach;
 mod plan;
 mod program;
+mod runbook;
 #[cfg(any(test, feature = "sim"))]
 mod sim;
 #[cfg(test)]

@@ -8,7 +8,7 @@ use regex::Regex;
 const LAYERS: &[&[&str]] = &[
     &["model", "change", "decide", "plan"],
     &["program"],
-    &["events", "haproxy", "inventory", "journal", "latest", "node", "transport"],
+    &["events", "haproxy", "inventory", "journal", "latest", "node", "runbook", "transport"],
     &["engine"],
     &["outreach", "view"],
     &["cli", "lab"],

@@ -5,13 +5,13 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 
-use super::Rolled;
 use super::{Change, JobProgress, Member, Run, StepProgress, hold::Lifecycle};
+use super::{Rolled, RunbookProgress};
 use crate::model::{
     Closure, Event, Field, Load, Node, NodeName, Outcome, ProxyName, Record, RunEnd, Stage, Step, StepKind,
     StepNo, Worker,
 };
-use crate::model::{JobKind, Milestone, Release};
+use crate::model::{JobKind, Milestone, Release, Target};
 
 /// A writer that was cut short before the last few has long had its connections closed.
 const MOST_CUT_SHORT: usize = 8;
@@ -74,7 +74,17 @@ impl Change {
                 self.job.iter_mut().for_each(JobProgress::reopen_batch)
             }
             Event::Position { next } => self.job.iter_mut().for_each(|job| job.position = *next),
-            Event::GivenUp { .. } => self.give_up(),
+            Event::Runbook { runbook, plan, .. } => {
+                self.revision += 1;
+                self.plans.extend(plan.sha256.clone());
+                self.runbook = (!runbook.steps.is_empty()).then(|| RunbookProgress::new(runbook.clone()));
+            }
+            Event::RunbookStep { number, state, .. } => self.note_runbook_step(*number, *state, at),
+            Event::Restored { .. } => self.close(Closure::Restored),
+            Event::GivenUp { .. } => {
+                self.give_up();
+                self.give_runbook_up();
+            }
             Event::RunStarted { target, boot, mark } => {
                 let run = Run {
                     target: target.clone(),
@@ -82,8 +92,15 @@ impl Change {
                     boot: boot.clone(),
                     mark: mark.clone(),
                 };
-                self.note_release(target, Release::Unsure);
-                self.job.as_mut().map(|job| job.runs.insert(target.to_string(), run));
+                if let (Target::Step { .. }, Some(progress)) = (target, &mut self.runbook) {
+                    progress.run = Some(run);
+                } else {
+                    self.note_release(target, Release::Unsure);
+                    self.job.as_mut().map(|job| job.runs.insert(target.to_string(), run));
+                }
+            }
+            Event::RunEnded { target: Target::Step { .. }, end, .. } => {
+                self.runbook.iter_mut().flat_map(|it| &mut it.run).for_each(|run| run.end = *end)
             }
             Event::RunEnded { target, end, .. } => self.end_run(target, *end),
             Event::BatchDone { number, .. } => self.end_batch(*number),
@@ -127,7 +144,11 @@ impl Change {
             }),
             Event::Doubt { node, doubt } => self.member(node, |member| member.add_doubt(doubt, at)),
             Event::RuledOut { node } => self.member(node, |member| member.doubt = None),
-            Event::Closed { how, .. } => self.close(*how),
+            Event::Closed { how, .. } => {
+                self.close(*how);
+                self.give_runbook_up();
+                self.writer = None;
+            }
             // Evidence for people, which changes nothing that is wanted.
             Event::Opened { .. }
             | Event::Override { .. }
@@ -193,6 +214,7 @@ impl Change {
             }
         }
         self.revision += 1;
+        self.runbook.take_if(|it| it.is_given_up);
         self.was_a_job = self.job.is_some();
         self.rolled.take_if(|_| !step.under_command);
         self.load_before.clear();
@@ -238,7 +260,7 @@ impl Change {
 
     fn close(&mut self, how: Closure) {
         self.end_steps();
-        (self.restoring, self.part, self.closed, self.writer) = (None, None, Some(how), None);
+        (self.restoring, self.part, self.closed) = (None, None, Some(how));
         self.job = None;
         for member in self.members.values_mut() {
             (member.outage, member.config_paused) = (None, None);

@@ -25,6 +25,7 @@ impl Change {
         };
         self.steps.is_sorted_by(|a, b| a.step.number < b.step.number && a.ended >= b.ended)
             && self.steps.iter().all(enrolled)
+            && self.runbook.as_ref().is_none_or(|it| it.done < it.runbook.steps.len())
             && self.named_steps().into_iter().all(|step| self.has_step(step))
     }
 

@@ -99,6 +99,14 @@ impl Change {
         batch.is_some_and(|(job, batch)| batch.targets.iter().all(|target| job.run_of(target).is_none()))
     }
 
+    /// The commands of its roll or its runbook that were started, and whose ends are not on record.
+    pub fn unknown_runs(&self) -> impl Iterator<Item = &Run> {
+        let of_a_roll = self.roll().into_iter().flat_map(|job| job.runs.values());
+        of_a_roll
+            .chain(self.runbook().and_then(|it| it.run.as_ref()))
+            .filter(|run| run.end == RunEnd::Unknown)
+    }
+
     /// Until it has come all the way back.
     pub fn is_drill(&self) -> bool {
         self.job_of(JobKind::Drill).is_some()
@@ -111,6 +119,7 @@ impl Change {
         let ip = |hold: &Hold| hold.before.address.map(|at| at.ip().to_canonical());
         match target {
             Target::Node { node } => self.members.get(node)?.outage.as_ref().map(|_| target.clone()),
+            Target::Step { .. } => None,
             Target::Address { address, .. } => {
                 held().any(|(.., hold)| ip(hold) == Some(*address)).then(|| target.clone())
             }

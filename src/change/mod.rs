@@ -8,6 +8,7 @@ mod job;
 mod member;
 mod restore;
 mod rolled;
+mod runbook;
 #[cfg(test)]
 mod tests;
 
@@ -29,6 +30,7 @@ pub use hold::{Hold, Holds, Lifecycle};
 pub use job::{JobProgress, Run};
 pub use member::{Member, Outage, OutageState, Stop};
 pub use rolled::Rolled;
+pub use runbook::RunbookProgress;
 
 #[derive(Debug, Clone)]
 pub struct StepProgress {
@@ -85,6 +87,11 @@ pub struct Change {
     pub rolled: Option<Rolled>,
     /// The latest step was a job's.
     pub was_a_job: bool,
+    /// One that was given up stays until the next step.
+    pub runbook: Option<RunbookProgress>,
+    /// The checksums of the saved plans that have been applied.
+    pub plans: BTreeSet<String>,
+    /// A runbook may go on after this, so `is_closed` tells whether the change is over.
     pub closed: Option<Closure>,
     /// Each moved backend's load before the current rollout or restore moved it.
     pub load_before: BTreeMap<NodeName, BTreeMap<ProxyName, Load>>,
@@ -110,6 +117,8 @@ impl Change {
             rolled: None,
             was_a_job: false,
             to_reapply: BTreeSet::new(),
+            runbook: None,
+            plans: BTreeSet::new(),
             closed: None,
             load_before: BTreeMap::new(),
             verified: None,
@@ -182,10 +191,12 @@ impl Change {
 
     pub fn phase(&self) -> Phase {
         match self.closed {
+            Some(_) if self.runbook().is_some() => Phase::Unfinished,
             Some(Closure::Restored) => Phase::Restored,
             Some(Closure::Released) => Phase::Released,
             None if self.restore_options().is_some() => Phase::Restoring,
             None if self.roll().is_some()
+                || self.runbook().is_some_and(|it| it.owes_a_move() || !self.holds())
                 || self.live_steps().any(|progress| !progress.pending.is_empty()) =>
             {
                 Phase::Unfinished
@@ -197,6 +208,15 @@ impl Change {
 
     pub fn is_open(&self) -> bool {
         self.holds() || matches!(self.phase(), Phase::Unfinished | Phase::Restoring)
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.closed.is_some() && self.runbook().is_none()
+    }
+
+    /// Whether nothing was ever asked of it.
+    pub fn is_blank(&self) -> bool {
+        self.steps.is_empty() && self.runbook.is_none() && self.closed.is_none()
     }
 
     /// The shutdown step that keeps the node stopped, now that no wave of it is still to come.

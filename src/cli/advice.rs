@@ -7,7 +7,8 @@ use crate::model::Target;
 use crate::{
     change::{Change, Outage, Phase, Rolled},
     engine::{self, Context},
-    model::{ChangeId, Release, range, text},
+    model::{Action, ChangeId, Instruction, Release, range, text},
+    transport::quote,
 };
 
 /// How long a watcher that gave way to the run may take to have the change again.
@@ -43,10 +44,21 @@ pub async fn advise(shell: &Shell, cx: &Context, id: &ChangeId, exit: Exit, was_
     let absent = cx.stop.run_until_cancelled(engine::absent_machines(cx, &change)).await;
     let absent = Vec::from_iter(absent.into_iter().flatten().map(ToString::to_string));
     let releases = change.rolled.as_ref().map(|it| releases(it, &absent)).unwrap_or_default();
-    let mut lines = match change.phase() {
-        Phase::Released | Phase::Idle if exit == Exit::Done => return,
-        Phase::Released | Phase::Idle => format!("{id} holds nothing.{}", line("the evidence", "report", "")),
-        Phase::Restored if change.was_a_job => {
+    let mut lines = match (change.runbook(), change.phase()) {
+        (Some(progress), _) => {
+            let answer = match &progress.in_hand().action {
+                Action::Only { instruction: Instruction::Confirm { step, .. } } => {
+                    line("to say yes", "resume", &format!(" --confirm {}", quote(&step.to_string())))
+                }
+                _ => go_on,
+            };
+            format!("{id} is not over, but at {progress}.{attended}{releases}{answer}{go_back}{hold}")
+        }
+        (_, Phase::Released | Phase::Idle) if exit == Exit::Done => return,
+        (_, Phase::Released | Phase::Idle) => {
+            format!("{id} holds nothing.{}", line("the evidence", "report", ""))
+        }
+        (_, Phase::Restored) if change.was_a_job => {
             let back = if exit == Exit::Done && absent.is_empty() { ", and everything is back" } else { "" };
             format!("{id} is over{back}.{releases}{}", line("the evidence", "report", ""))
         }
@@ -71,19 +83,19 @@ pub async fn advise(shell: &Shell, cx: &Context, id: &ChangeId, exit: Exit, was_
                 }
             )
         }
-        Phase::Restored => format!("{id} is restored.{}{go_out}", line("the evidence", "report", "")),
-        Phase::Restoring => format!("{id} is open, and partly restored.{attended}{go_on}{go_out}{hold}"),
-        Phase::Holding if exit != Exit::Incomplete && change.undone().next().is_some() => {
+        (_, Phase::Restored) => format!("{id} is restored.{}{go_out}", line("the evidence", "report", "")),
+        (_, Phase::Restoring) => format!("{id} is open, and partly restored.{attended}{go_on}{go_out}{hold}"),
+        (_, Phase::Holding) if exit != Exit::Incomplete && change.undone().next().is_some() => {
             format!(
                 "{id} is open, and holds the rest.{attended}{}{go_out}{hold}",
                 line("the rest", "restore", "")
             )
         }
-        Phase::Holding if exit != Exit::Incomplete => format!(
+        (_, Phase::Holding) if exit != Exit::Incomplete => format!(
             "{id} is open, and holding.{attended}{hold}{}{go_back}",
             line("to check", "verify", " --holding")
         ),
-        Phase::Holding | Phase::Unfinished => {
+        (_, Phase::Holding | Phase::Unfinished) => {
             format!("{id} is open, and not done.{attended}{go_on}{go_back}{hold}")
         }
     };

@@ -254,8 +254,24 @@ impl Console {
         kept.into_iter().for_each(|lines| self.out(lines));
     }
 
+    /// `None` if the live screen is not open.
+    fn ask_on_screen(&self, text: &str, is_secret: bool) -> Option<oneshot::Receiver<String>> {
+        let (answer, answered) = oneshot::channel();
+        // If the screen has gone, so has the answer's sender.
+        let _ = self.state().screen.as_ref()?.questions.send(tui::Question {
+            text: text.into(),
+            is_secret,
+            answer,
+        });
+        Some(answered)
+    }
+
     /// A line that the operator types; `None` without a terminal.
     pub async fn prompt(&self, question: String) -> Option<String> {
+        if let Some(answered) = self.ask_on_screen(&question, false) {
+            return answered.await.ok();
+        }
+        self.catch_up();
         if !io::stdin().is_terminal() {
             return None;
         }
@@ -299,11 +315,7 @@ impl Operator for Console {
     fn ask(&self, text: String) -> BoxFuture<'_, Option<String>> {
         async move {
             let _one_at_a_time = self.asking.lock().await;
-            let screen = self.state().screen.as_ref().map(|screen| screen.questions.clone());
-            if let Some(questions) = screen {
-                let (answer, answered) = oneshot::channel();
-                questions.send(tui::Question { text, answer }).ok()?;
-                drop(questions);
+            if let Some(answered) = self.ask_on_screen(&text, true) {
                 return answered.await.ok();
             }
             let modes = termios::tcgetattr(io::stdin()).ok()?;

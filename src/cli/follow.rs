@@ -10,12 +10,13 @@ use tokio::{sync::Mutex, time::Instant};
 use super::World;
 use crate::{
     engine::InventorySource,
-    inventory::{Inventory, LoadError, discover},
+    inventory::{Inventory, LARGEST_INPUT, LoadError, discover},
 };
 
 /// The inventory at `path`, and its text.
 pub fn load(world: &dyn World, path: &Path) -> Result<(Inventory, String), LoadError> {
-    let text = world.read_inventory(path).map_err(|source| LoadError::Read { path: path.into(), source })?;
+    let text =
+        world.read(path, LARGEST_INPUT).map_err(|source| LoadError::Read { path: path.into(), source })?;
     Ok((Inventory::parse(path, &text)?, text))
 }
 
@@ -33,7 +34,7 @@ impl InventorySource for Follower {
         let (text, discovered) = &mut *self.last.lock().await;
         let due =
             current.discovery.as_ref().is_some_and(|discovery| discovered.elapsed() >= discovery.every.0);
-        if std::mem::replace(text, self.world.read_inventory(&current.path).ok()) == *text && !due {
+        if std::mem::replace(text, self.world.read(&current.path, LARGEST_INPUT).ok()) == *text && !due {
             return (None, None);
         }
         let reload = async {

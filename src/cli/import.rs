@@ -8,7 +8,7 @@ use super::{
     wiring::Shell,
 };
 use crate::{
-    inventory::{self, Mapping, read_text},
+    inventory::{self, LARGEST_INPUT, Mapping, read_text},
     model::text::count,
 };
 
@@ -19,8 +19,8 @@ pub async fn run(shell: &Shell, import: Import) -> Ending {
         shell.console.remark("reading standard input; Ctrl-D ends it");
     }
     let read = tokio::task::spawn_blocking(|| match file {
-        Some(file) => std::fs::File::open(file).and_then(read_text),
-        None => read_text(std::io::stdin()),
+        Some(file) => std::fs::File::open(file).and_then(|file| read_text(file, LARGEST_INPUT)),
+        None => read_text(std::io::stdin(), LARGEST_INPUT),
     });
     let read = shell
         .signals

@@ -13,18 +13,16 @@ use crate::{
     engine::{self, Context, Question, Refusal, Verified},
     events::RunNews,
     inventory::Inventory,
-    model::{AddressFilter, ChangeId, Node, NodeName, Observation, RowFilter, RowPattern, Severity, range},
+    model::{
+        AddressFilter, ChangeId, Node, NodeName, Observation, RowFilter, RowPattern, Severity, Words, range,
+    },
     view::{self, status::Status},
 };
 
 const SELECTED: Nodes = Nodes::Selected { dry_run: false };
 
 /// Each word with the rows that it stands for.
-pub fn resolve(
-    inventory: &Inventory,
-    words: &[String],
-    addresses: &[AddressFilter],
-) -> Result<Vec<(String, RowFilter)>, Error> {
+pub fn resolve(inventory: &Inventory, words: &[String], addresses: &[AddressFilter]) -> Result<Words, Error> {
     let named = words.iter().map(|word| inventory.row_filter(word)).collect::<Result<Vec<_>, _>>()?;
     let placed = Vec::from_iter(addresses.iter().map(|address| RowFilter(vec![RowPattern::At(*address)])));
     let names = words

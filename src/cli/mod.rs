@@ -23,6 +23,7 @@ mod pool;
 mod records;
 mod roll;
 mod rollout;
+mod runbook;
 mod signals;
 mod wiring;
 mod world;
@@ -190,9 +191,10 @@ fn dispatch(shell: &Shell, command: Command) -> LocalBoxFuture<'_, Ending> {
         Command::Watch { id, forever, lock, holding } => {
             Box::pin(async move { hold::watch(shell, id, forever, &lock, &holding).await })
         }
-        Command::Resume { id, wait, unknown_run, lock, run } => {
-            Box::pin(async move { rollout::resume(shell, id, &lock, &run, wait, unknown_run).await })
-        }
+        Command::Plan(args) => Box::pin(runbook::plan(shell, args)),
+        Command::Approve { plan, key } => Box::pin(async move { runbook::approve(shell, &plan, &key).await }),
+        Command::Apply(args) => Box::pin(runbook::apply(shell, args)),
+        Command::Resume(args) => Box::pin(async move { rollout::resume(shell, &args).await }),
         Command::Restore(args) => Box::pin(async move { rollout::restore(shell, &args).await }),
         Command::Reapply { id, run } => Box::pin(async move { rollout::reapply(shell, id, &run).await }),
         Command::Verify { id, holding, no_traffic, addresses } => {

@@ -42,7 +42,7 @@ pub async fn release(shell: &Shell, id: &ChangeId, gone: &[NodeName], lock: &Loc
     say("HAProxy stays stopped or out of rotation", |member| member.outage.is_some());
     say("config management stays paused", |member| member.config_paused.is_some());
     let what = if gone.is_empty() { id.to_string() } else { format!("{} from {id}", range::fold(gone)) };
-    if change.closed.is_none() {
+    if !change.is_closed() {
         let listed: String = stays.iter().map(|line| format!("\n  {line}")).collect();
         shell.console.remark(&format!(
             "Releasing {what} in fleet {}. It cannot be restored afterwards.{listed}",
@@ -50,7 +50,7 @@ pub async fn release(shell: &Shell, id: &ChangeId, gone: &[NodeName], lock: &Loc
         ));
     }
     let mut verdict = Verdict::default();
-    if !dry_run && change.closed.is_none() {
+    if !dry_run && !change.is_closed() {
         shell
             .confirm(&format!("release {what} of fleet {}", change.fleet), "nodes", members().count())
             .await?;

@@ -1,9 +1,9 @@
 //! `roll` and `roll-nodes`, and their resumption.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::collections::BTreeMap;
 
 use super::{
-    args::{Joining, RollArgs, RollCommand, RollNodesArgs, StepArgs},
+    args::{RollArgs, RollCommand, RollNodesArgs, StepArgs},
     exit::{Ending, Error, Exit},
     inspect,
     rollout::{self, Heading},
@@ -11,68 +11,54 @@ use super::{
 };
 use crate::{
     change::Change,
-    engine::{Context, Current, Refusal, UnknownRun, UnknownRuns},
+    engine::{self, Context, Current, UnknownRun, UnknownRuns},
+    inventory::Inventory,
     model::{
-        Batch, Instruction, Node, NodeFilter, Options, Period, Roll, RollKind, RowFilter, Target, WaveSizes,
-        text,
+        Batch, ChangeId, Identity, Instruction, Options, Period, Roll, RollKind, RollOrder, WaveSizes, text,
     },
-    plan::{self, guards::Findings},
     program::{self, Program},
 };
 
 /// The change that was named, or a new one such as `roll-20260105-143000-k3v9`.
-pub async fn own_change(cx: &Context, joining: &Joining, prefix: &str) -> Result<Current, Error> {
+pub async fn own_change(cx: &Context, named: Option<&ChangeId>, prefix: &str) -> Result<Current, Error> {
     // Two pipelines may well start in the same second.
     let unique = String::from_iter(std::iter::repeat_with(|| fastrand::digit(36)).take(4));
     let new = || format!("{prefix}-{}-{unique}", cx.clock.now().strftime("%Y%m%d-%H%M%S")).parse();
-    Ok(cx.current_or_new(&joining.change.clone().map_or_else(new, Ok)?).await?)
+    Ok(cx.current_or_new(&named.cloned().map_or_else(new, Ok)?).await?)
 }
 
-pub async fn machines(shell: &Shell, RollArgs { command, batch, by, drain, rows }: RollArgs) -> Ending {
-    let (args, cx) = (&rows.step, shell.wire(Nodes::Selected { dry_run: rows.step.run.dry_run }).await?);
-    let inventory = cx.inventory();
-    let (select, words) =
-        (args.select.filter(&inventory)?, inspect::resolve(&inventory, &rows.patterns, &rows.addresses.at)?);
-    let (observations, _) = inspect::survey(shell, &cx, &inventory.select(&select), &words).await?;
-    let (batches, findings) = plan::roll::machines(
-        &RowFilter::joined(words.iter().map(|(_, filter)| filter)),
-        by,
-        &batch,
-        &observations,
-    );
-    let unread = observations
-        .iter()
-        .filter_map(|(node, seen)| Some((node.clone(), seen.problem()?.to_owned())))
-        .collect();
-    if batches.is_empty() {
-        let advice = "No machine was found: the rows that match are empty slots, or on those nodes.";
-        return Err(Refusal::Preflight { nodes: unread, advice }.into());
-    }
+pub async fn machines(shell: &Shell, args: RollArgs) -> Ending {
+    begin(shell, &args.rows.step, |inventory| order_of_machines(inventory, &args)).await
+}
+
+pub async fn nodes(shell: &Shell, args: RollNodesArgs) -> Ending {
+    begin(shell, &args.step, |inventory| order_of_nodes(inventory, &args)).await
+}
+
+pub fn order_of_machines(inventory: &Inventory, args: &RollArgs) -> Result<RollOrder, Error> {
+    let RollArgs { command, batch, by, drain, rows } = args;
     let usual = Options { wave: WaveSizes::all_at_once(), interval: Period::secs(0), ..Options::default() };
-    let options = Options { wait: Some(drain).filter(|it| !it.0.is_zero()), ..options_of(args, usual) };
+    let options =
+        Options { wait: Some(*drain).filter(|it| !it.0.is_zero()), ..options_of(&rows.step, usual) };
+    let mut roll = roll_of(inventory, RollKind::Machines, command, &rows.step, options)?;
+    let words = inspect::resolve(inventory, &rows.patterns, &rows.addresses.at)?;
     let patterns = text::join(words.iter().map(|(word, _)| word), " ");
-    let chosen_by = [("pattern", patterns), ("by", by.to_string()), ("batch", batch.to_string())]
+    roll.chosen_by = [("pattern", patterns), ("by", by.to_string()), ("batch", batch.to_string())]
         .map(|(name, value)| (name.into(), value))
         .into();
-    let roll = Roll { chosen_by, ..roll_of(RollKind::Machines, command, args, select, batches, options) };
-    begin(shell, &cx, args, roll, findings, None).await
+    Ok(RollOrder { roll, words, by: *by, batch: batch.clone(), check: None })
 }
 
-pub async fn nodes(
-    shell: &Shell,
-    RollNodesArgs { command, check, reboot, in_rotation, wait, step: args }: RollNodesArgs,
-) -> Ending {
-    let cx = shell.wire(Nodes::Selected { dry_run: args.run.dry_run }).await?;
-    let (inventory, kind) = (cx.inventory(), if reboot { RollKind::Reboots } else { RollKind::Nodes });
+pub fn order_of_nodes(inventory: &Inventory, args: &RollNodesArgs) -> Result<RollOrder, Error> {
+    let RollNodesArgs { command, check, reboot, in_rotation, wait, step } = args;
     let options = Options {
         wait: wait.or(Some(Options::SHUTDOWN_WAIT)),
-        in_rotation,
-        ..options_of(&args, Options::default())
+        in_rotation: *in_rotation,
+        ..options_of(step, Options::default())
     };
-    let select = args.select.filter(&inventory)?;
-    let nodes = inventory.select(&select);
-    let roll = roll_of(kind, command, &args, select, plan::roll::nodes(&nodes, &options.wave), options);
-    begin(shell, &cx, &args, roll, Findings::default(), check.map(|check| (check, nodes))).await
+    let (kind, batch) = (if *reboot { RollKind::Reboots } else { RollKind::Nodes }, options.wave.clone());
+    let roll = roll_of(inventory, kind, command, step, options)?;
+    Ok(RollOrder { roll, words: Vec::new(), by: Identity::Name, batch, check: check.clone() })
 }
 
 /// Unless the flags say otherwise, a batch goes out again when its gates give up.
@@ -82,33 +68,40 @@ fn options_of(args: &StepArgs, usual: Options) -> Options {
 }
 
 fn roll_of(
+    inventory: &Inventory,
     kind: RollKind,
-    command: RollCommand,
+    command: &RollCommand,
     args: &StepArgs,
-    select: NodeFilter,
-    batches: Vec<Vec<Target>>,
     options: Options,
-) -> Roll {
-    let (RollCommand { command: run, undo_run, run_timeout }, reason) =
-        (command, args.joining.reason.clone());
-    Roll { kind, select, batches, run, run_timeout, options, reason, undo_run, chosen_by: BTreeMap::new() }
+) -> Result<Roll, Error> {
+    Ok(Roll {
+        kind,
+        select: args.select.filter(inventory)?,
+        batches: Vec::new(),
+        run: command.command.clone(),
+        run_timeout: command.run_timeout,
+        options,
+        reason: args.joining.reason.clone(),
+        undo_run: command.undo_run.clone(),
+        chosen_by: BTreeMap::new(),
+    })
 }
 
 async fn begin(
     shell: &Shell,
-    cx: &Arc<Context>,
     args: &StepArgs,
-    roll: Roll,
-    findings: Findings,
-    check: Option<(String, Vec<Node>)>,
+    order: impl FnOnce(&Inventory) -> Result<RollOrder, Error>,
 ) -> Ending {
     if args.run.watch || args.run.holding.length.is_some() {
         return Err(
             Exit::Usage.because("a roll holds nothing once it is over, so it takes no --watch or --for")
         );
     }
-    let current = own_change(cx, &args.joining, "roll").await?;
-    let mut program = Program { check, ..program::roll::new(&current.change, roll.clone(), findings)? };
+    let cx = &shell.wire(Nodes::Selected { dry_run: args.run.dry_run }).await?;
+    let cut = engine::cut(cx, &order(&cx.inventory())?).await?;
+    let (roll, current) = (cut.roll.clone(), own_change(cx, args.joining.change.as_ref(), "roll").await?);
+    let check = cut.check.clone();
+    let mut program = Program { check, ..program::roll::new(&current.change, cut)? };
     if current.change.roll().is_some() {
         let heading = say_where(shell, &current.change);
         if !args.run.dry_run {

@@ -7,18 +7,18 @@ use serde_json::json;
 
 use super::{
     advice::advise,
-    args::{Lock, RestoreArgs, Rows, Run, StepArgs},
+    args::{RestoreArgs, ResumeArgs, Rows, Run, StepArgs},
     exit::{Ending, Error, Exit},
-    hold, inspect, roll,
+    hold, inspect, roll, runbook,
     wiring::{Nodes, Shell},
 };
 use crate::{
-    engine::{self, Context, Current, Played, UnknownRun},
+    engine::{self, Context, Current, Played},
     inventory::Inventory,
     journal::Key,
     model::{
         AddressFilter, Ask, Batch, ChangeId, Options, Outcome, Part, Period, Roll, RowFilter, StepKind,
-        Weight, text,
+        Weight, Words, text,
     },
     plan::Plan,
     program::{self, Program},
@@ -30,24 +30,30 @@ pub enum Patterns {
     Resolved(String, RowFilter),
 }
 
-type Words = Vec<(String, RowFilter)>;
-
-fn ask(
-    cx: &Context,
+/// Without its deadline, which counts from the time at which it is carried out.
+pub fn ask(
+    inventory: &Inventory,
     kind: StepKind,
     patterns: Patterns,
     args: &StepArgs,
     wait: Option<Period>,
 ) -> Result<(Ask, Words), Error> {
-    let inventory = cx.inventory();
+    if kind != StepKind::Ready && !args.run.ramp.is_empty() {
+        return Err(
+            Exit::Usage.because("--ramp is for servers that return: give it to ready, restore or roll")
+        );
+    }
     let words = match patterns {
-        Patterns::Typed(words, addresses) => inspect::resolve(&inventory, &words, &addresses)?,
+        Patterns::Typed(words, addresses) => inspect::resolve(inventory, &words, &addresses)?,
         Patterns::Resolved(word, filter) => vec![(word, filter)],
     };
     let rows = RowFilter::joined(words.iter().map(|(_, filter)| filter));
     let options = Options { wait, pause_config: args.pause_config, ..args.run.over(Options::default()) };
-    let ask = Ask::new(kind, args.select.filter(&inventory)?, rows, options, args.joining.reason.clone());
-    Ok((Ask { expires: args.expires.map(|after| cx.clock.now() + after.0), ..ask }, words))
+    Ok((Ask::new(kind, args.select.filter(inventory)?, rows, options, args.joining.reason.clone()), words))
+}
+
+fn deadline(cx: &Context, args: &StepArgs) -> Option<jiff::Timestamp> {
+    args.expires.map(|after| cx.clock.now() + after.0)
 }
 
 pub async fn step(
@@ -58,15 +64,11 @@ pub async fn step(
     wait: Option<Period>,
     weight: Option<Weight>,
 ) -> Ending {
-    if kind != StepKind::Ready && !args.run.ramp.is_empty() {
-        return Err(
-            Exit::Usage.because("--ramp is for servers that return: give it to ready, restore or roll")
-        );
-    }
     let cx = shell.wire(Nodes::Selected { dry_run: args.run.dry_run }).await?;
-    let (ask, words) = ask(&cx, kind, patterns, &args, wait)?;
+    let (ask, words) = ask(&cx.inventory(), kind, patterns, &args, wait)?;
+    let expires = deadline(&cx, &args);
     let current = cx.current_or_new(&args.joining.change.unwrap_or_else(ChangeId::adhoc)).await?;
-    let program = program::step(&current.change, Ask { weight, ..ask }, words)?;
+    let program = program::step(&current.change, Ask { weight, expires, ..ask }, words)?;
     carry_out(shell, &cx, current, program, &args.run, Heading::Plan).await
 }
 
@@ -82,37 +84,42 @@ pub async fn drill(
         ));
     }
     let cx = shell.wire(Nodes::Selected { dry_run: run.dry_run }).await?;
-    let (ask, words) = ask(&cx, StepKind::Maint, Patterns::Typed(patterns, addresses.at), &args, drain)?;
-    let (current, length) =
-        (roll::own_change(&cx, &args.joining, "drill").await?, run.holding.length.unwrap_or(Period::secs(0)));
-    let program = program::drill::new(&current.change, ask, words, length, run.gate_timeout)?;
+    let (ask, words) =
+        ask(&cx.inventory(), StepKind::Maint, Patterns::Typed(patterns, addresses.at), &args, drain)?;
+    let (current, length) = (
+        roll::own_change(&cx, args.joining.change.as_ref(), "drill").await?,
+        run.holding.length.unwrap_or(Period::secs(0)),
+    );
+    let program = program::drill::new(
+        &current.change,
+        Ask { expires: deadline(&cx, &args), ..ask },
+        words,
+        length,
+        run.gate_timeout,
+    )?;
     carry_out(shell, &cx, current, program, run, Heading::Drill(length)).await
 }
 
-pub async fn resume(
-    shell: &Shell,
-    id: ChangeId,
-    lock: &Lock,
-    run: &Run,
-    wait: Option<Period>,
-    unknown: Option<UnknownRun>,
-) -> Ending {
+pub async fn resume(shell: &Shell, args: &ResumeArgs) -> Ending {
+    let ResumeArgs { id, wait, unknown_run, confirm, folder, lock, run } = args;
     let cx = shell.wire(Nodes::Recorded).await?;
-    shell.take_over(&cx, &id, lock, run.dry_run).await?;
-    let current = cx.current(&id).await?;
-    let mut program = program::resume::resume(&current.change, &|base| Options {
-        wait: wait.or(base.wait),
-        ..run.over(base)
-    })?;
+    shell.take_over(&cx, id, lock, run.dry_run).await?;
+    let current = cx.current(id).await?;
+    runbook::take_up(shell, &cx, &current.change, confirm.as_ref(), folder)?;
+    let flags = |base: Options| Options { wait: wait.or(base.wait), ..run.over(base) };
+    let mut program = match engine::step_in_hand(&cx, &current.change, &flags, confirm.as_ref()).await? {
+        Some(step) => step,
+        None => program::resume::resume(&current.change, &flags)?,
+    };
     let heading = roll::say_where(shell, &current.change);
     if !run.dry_run {
-        roll::settle_unknown_runs(shell, &cx, &current.change, unknown, false, &mut program).await?;
+        roll::settle_unknown_runs(shell, &cx, &current.change, *unknown_run, false, &mut program).await?;
     }
     carry_out(shell, &cx, current, program, run, heading).await
 }
 
 pub async fn restore(shell: &Shell, args: &RestoreArgs) -> Ending {
-    let RestoreArgs { id, reason, unknown_run, no_undo, lock, select, run } = args;
+    let RestoreArgs { id, reason, unknown_run, no_undo, folder, lock, select, run } = args;
     let cx = shell.wire(Nodes::Recorded).await?;
     let mut part = None;
     if !select.is_everything() {
@@ -132,14 +139,16 @@ pub async fn restore(shell: &Shell, args: &RestoreArgs) -> Ending {
     }
     shell.take_over(&cx, id, lock, run.dry_run).await?;
     let (current, flags) = (cx.current(id).await?, |base| run.over(base));
-    let (mut program, heading) =
-        match program::roll::undo(&current.change, &flags).filter(|_| part.is_none() && !no_undo) {
-            Some(undo) => {
-                let heading = roll::say_what_is_undone(shell, &undo);
-                (undo, heading)
-            }
-            None => (program::back::restore(&current.change, part, reason, &flags)?, Heading::Plan),
-        };
+    let (mut program, heading) = match program::roll::undo_and_give_up(&current.change, &flags)
+        .filter(|_| part.is_none() && !no_undo)
+    {
+        Some(undo) => {
+            current.change.runbook.iter().try_for_each(|it| runbook::enter(&cx, &it.runbook, folder))?;
+            let heading = roll::say_what_is_undone(shell, &undo);
+            (undo, heading)
+        }
+        None => (program::back::restore(&current.change, part, reason, &flags)?, Heading::Plan),
+    };
     if !run.dry_run {
         roll::settle_unknown_runs(shell, &cx, &current.change, *unknown_run, true, &mut program).await?;
     }
@@ -157,6 +166,8 @@ pub async fn reapply(shell: &Shell, id: ChangeId, run: &Run) -> Ending {
 pub enum Heading {
     Plan,
     Drill(Period),
+    /// Nothing, since a runbook's whole plan has been confirmed.
+    Confirmed,
     /// The batches that are left, and the roll if it is new.
     Roll(Vec<Batch>, Option<Box<Roll>>),
 }
@@ -184,24 +195,31 @@ pub async fn carry_out(
     shell.warn_of_local_changes(&cx.inventory()).await?;
     let _metrics = hold::serve_metrics(shell, run.holding.metrics.filter(|_| !run.dry_run)).await?;
     let (id, was_watched) = (current.change.id.clone(), current.is_watched);
+    let is_in_a_runbook = program.is_in_a_runbook;
     let planned = engine::plan(cx, current, program).await?;
     if let Heading::Roll(_, Some(roll)) = &heading {
         shell.console.answer(&json!({"event": "roll_plan", "change": id, "roll": roll}), || {
             view::plan::roll(roll, shell.global.full)
         });
     }
-    show(shell, planned.plan(), run.dry_run)?;
+    if !matches!(heading, Heading::Confirmed) || !planned.plan().refusals.is_empty() {
+        show(shell, planned.plan(), run.dry_run)?;
+    }
     if run.dry_run {
         return Ok(Exit::Done);
     }
     confirm(shell, planned.plan(), &heading).await?;
 
     shell.open_screen(cx, false).await;
-    shell.signals.set_in_a_roll(matches!(heading, Heading::Roll(..)) && !run.watch);
+    shell.signals.set_in_a_roll((is_in_a_runbook || matches!(heading, Heading::Roll(..))) && !run.watch);
     let Played { outcome, watched } = engine::play(cx, planned).await?;
     if let Some(watched) = watched {
         // What the watch finds last decides, since another terminal may have finished the rollout.
-        return hold::conclude(shell, cx, watched, outcome.into()).await;
+        let exit = hold::conclude(shell, cx, watched, outcome.into()).await?;
+        let is_over =
+            || async { cx.find(&id).await.is_ok_and(|it| it.change.is_ok_and(|it| it.runbook.is_none())) };
+        let is_short = exit == Exit::Done && is_in_a_runbook && !is_over().await;
+        return Ok(if is_short { Exit::Incomplete } else { exit });
     }
     shell.console.close_screen().await;
     if matches!(heading, Heading::Drill(_)) {
@@ -244,6 +262,7 @@ async fn confirm(shell: &Shell, plan: &Plan, heading: &Heading) -> Result<(), Er
             );
             shell.confirm(&action, &format!("{noun}s"), left).await
         }
+        Heading::Confirmed => Ok(()),
         Heading::Drill(length) => {
             shell.confirm(&format!("A drill of {length}. {headline}"), "nodes", plan.nodes.len()).await
         }

@@ -158,6 +158,8 @@ impl Shell {
             stop: self.signals.stop.child_token(),
             wind_down: self.signals.wind_down.clone(),
             operator: world.operator(),
+            asked: world.clone(),
+            setting: Latest::default(),
             takes_over: Latest::default(),
             pid: world.pid(),
             host: world.host(),

@@ -11,6 +11,7 @@ use async_trait::async_trait;
 
 use super::console::Console;
 use crate::{
+    engine::Asked,
     inventory::{Inventory, StoreSettings, read_text},
     journal::{Etcd, Files, Store, StoreError},
     model::{Clock, FleetName},
@@ -26,8 +27,7 @@ pub enum StorePlace<'a> {
     Etcd(&'a StoreSettings),
 }
 
-#[async_trait]
-pub trait World: Send + Sync {
+pub trait World: Asked {
     fn clock(&self) -> Clock;
     fn network(
         &self,
@@ -37,13 +37,12 @@ pub trait World: Send + Sync {
     ) -> Arc<dyn Network>;
     fn pool_socket(&self, state_folder: &Path, fleet: &FleetName) -> Arc<dyn PoolSocket>;
     fn store(&self, place: StorePlace) -> Result<Arc<dyn Store>, StoreError>;
-    fn read_inventory(&self, path: &Path) -> io::Result<String>;
+    /// An inventory, a runbook or a plan, of at most `limit` bytes.
+    fn read(&self, path: &Path, limit: u64) -> io::Result<String>;
     /// The name that is recorded.
     fn operator(&self) -> String;
     fn pid(&self) -> u32;
     fn host(&self) -> String;
-    /// What the operator types at a prompt that asks for `expected`; `None` if nobody is there.
-    async fn answer(&self, question: String, expected: &str) -> Option<String>;
 }
 
 pub struct RealWorld(pub Arc<Console>);
@@ -53,7 +52,6 @@ fn local_user() -> String {
     user.unwrap_or_else(|| format!("uid{}", rustix::process::getuid().as_raw()))
 }
 
-#[async_trait]
 impl World for RealWorld {
     fn clock(&self) -> Clock {
         Clock::new(jiff::Timestamp::now)
@@ -93,8 +91,8 @@ impl World for RealWorld {
         })
     }
 
-    fn read_inventory(&self, path: &Path) -> io::Result<String> {
-        std::fs::File::open(path).and_then(read_text)
+    fn read(&self, path: &Path, limit: u64) -> io::Result<String> {
+        read_text(std::fs::File::open(path)?, limit)
     }
 
     fn operator(&self) -> String {
@@ -108,7 +106,10 @@ impl World for RealWorld {
     fn pid(&self) -> u32 {
         std::process::id()
     }
+}
 
+#[async_trait]
+impl Asked for RealWorld {
     async fn answer(&self, question: String, _: &str) -> Option<String> {
         self.0.prompt(question).await
     }

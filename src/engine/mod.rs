@@ -12,6 +12,7 @@ pub mod doctor;
 mod elsewhere;
 mod evidence;
 mod failure;
+mod forecast;
 mod gates;
 mod migrate;
 mod observe;
@@ -27,6 +28,7 @@ mod release;
 mod rollout;
 mod runner;
 mod session;
+mod setting;
 mod stage;
 mod verify;
 mod watch;
@@ -48,14 +50,16 @@ use crate::{
     node::Fleet,
 };
 
+pub use forecast::{Forecast, forecast};
 pub use gates::{absent_machines, claims as query_claims};
 pub use migrate::migrate;
 pub use observe::observe;
 pub use pace::Steering;
-pub use prepare::every_word_matches;
+pub use prepare::{cut, every_word_matches};
 pub use refusal::Refusal;
 pub use release::{orphans, release, unpin};
-pub use runner::{Current, Played, UnknownRun, UnknownRuns, plan, play};
+pub use runner::{Current, Played, UnknownRun, UnknownRuns, plan, play, step_in_hand};
+pub use setting::Setting;
 pub use verify::{Question, Verified, verify};
 pub use watch::{Watched, watch};
 
@@ -64,6 +68,13 @@ pub use watch::{Watched, watch};
 pub trait InventorySource: Send + Sync {
     /// A newer inventory if there is one, and what the operator should hear of it.
     async fn newer(&self, current: &Inventory) -> (Option<Inventory>, Option<String>);
+}
+
+/// The person who runs the command.
+#[async_trait::async_trait]
+pub trait Asked: Send + Sync {
+    /// What they type at a question that `expected` would agree to; `None` if nobody is there.
+    async fn answer(&self, question: String, expected: &str) -> Option<String>;
 }
 
 /// What all the work of one process shares.
@@ -83,6 +94,8 @@ pub struct Context {
     /// Ends a roll once the batch in hand is back.
     pub wind_down: CancellationToken,
     pub operator: String,
+    pub asked: Arc<dyn Asked>,
+    pub setting: Latest<Setting>,
     /// The `since` of the holder that the operator has chosen to displace.
     pub takes_over: Latest<Option<jiff::Timestamp>>,
     pub poll: Duration,

@@ -67,8 +67,7 @@ impl Reconcilers {
 
     /// From here on, an interruption of the process no longer halts the session.
     pub async fn outlast_interruptions(&self) {
-        let (halt, running) = (CancellationToken::new(), std::mem::take(&mut *lock(&self.running)));
-        let stopped = join_all(running.into_values().map(Polled::stop)).await;
+        let (halt, stopped) = (CancellationToken::new(), self.stop().await);
         self.session.halt.set(halt.clone());
         for reconciler in stopped {
             reconciler.halt.set(halt.child_token());
@@ -120,11 +119,16 @@ impl Reconcilers {
         }
     }
 
+    /// Stops them all. Those that are asked for later are new.
+    pub async fn stop(&self) -> Vec<Arc<NodeReconciler>> {
+        let running = std::mem::take(&mut *lock(&self.running));
+        join_all(running.into_values().map(Polled::stop)).await
+    }
+
     /// Stops them all, records `last_words` and lets the change go.
     pub async fn end(&self, last_words: impl IntoIterator<Item = Event>) -> Result<(), StoreError> {
         self.session.halt.get().cancel();
-        let running = std::mem::take(&mut *lock(&self.running));
-        let stopped = join_all(running.into_values().map(Polled::stop)).await;
+        let stopped = self.stop().await;
         self.session.ledger.record_all(last_words);
         let closed = self.session.ledger.close().await;
 

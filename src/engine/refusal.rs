@@ -32,7 +32,7 @@ pub enum Refusal {
     ChangedMeanwhile(ChangeId),
     #[error(transparent)]
     NotPossible(#[from] NotPossible),
-    #[error("the command is still running for {}, so that stays out. Wait for it to end, or end it", text::some_of(.0, 6))]
+    #[error("the command is still running for {}, so nothing is moved. Wait for it to end, or end it", text::some_of(.0, 6))]
     StillRunning(Vec<Target>),
     #[error(transparent)]
     Guard(#[from] Objection),

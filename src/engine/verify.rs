@@ -19,7 +19,7 @@ use crate::{
 use crate::{
     decide::verdict::traffic::Look,
     journal::List,
-    model::{Admin, Snapshot, Verification},
+    model::{Admin, Snapshot, Verification, Words},
     node::{RemoteNode, retry},
     transport::quote,
 };
@@ -32,7 +32,7 @@ pub struct Question {
     /// The change must hold all that its steps asked for.
     pub holding: bool,
     /// Each pattern or group as typed, whose servers must get no traffic on any node.
-    pub no_traffic: Vec<(String, RowFilter)>,
+    pub no_traffic: Words,
 }
 
 #[derive(Default)]
@@ -121,6 +121,8 @@ async fn of_change(cx: &Context, change: &Change, holding: bool) -> Verdict {
     };
     let mut verdict = Verdict(join_all(change.members.values().map(judge)).await.into_iter().collect());
     verdict.add(evidence::odd_processes(cx, change.members.values().map(|member| &member.node)));
+    let unplayed = change.runbook().filter(|it| it.owes_a_move()).map(|it| Problem::Unplayed(it.to_string()));
+    verdict.add("runbook".parse().ok().zip(unplayed));
     // A node that was let go holds nothing either.
     for progress in change.live_steps().filter(|it| holding && !it.turned_back) {
         let gone = progress.forgotten.iter().filter(|node| {

@@ -147,7 +147,7 @@ impl Watcher<'_> {
         let cx = self.cx;
         self.vanished
             .extend(self.open.iter().filter(|change| change.holds()).map(|change| change.id.clone()));
-        let has_steps = |known: &Known| !known.change.as_ref().is_ok_and(|change| change.steps.is_empty());
+        let has_steps = |known: &Known| !known.change.as_ref().is_ok_and(|change| change.is_blank());
         self.vanished.retain(|id| !known.iter().any(|known| known.key.id == *id && has_steps(known)));
         // One that has been closed is no longer among the current ones.
         for id in self.vanished.clone() {

@@ -11,8 +11,8 @@ use serde::Deserialize;
 use toml::Spanned;
 
 use super::{
-    Alertmanager, Discovery, Inventory, Notify, Prometheus, SshSettings, StoreSettings, import::Found,
-    neighbours, placeholders,
+    Alertmanager, Approvals, Discovery, Inventory, Notify, Prometheus, SshSettings, StoreSettings,
+    import::Found, neighbours, placeholders,
 };
 use crate::model::{
     Argv, FleetName, Gates, Guards, Hook, Hooks, Host, Invalid, Node, NodeName, Role, RowPattern, Shutdown,
@@ -20,7 +20,7 @@ use crate::model::{
 };
 
 const DEFAULT_SOCKET: &str = "/run/haproxy/admin.sock";
-const LARGEST_INPUT: u64 = 256 << 20;
+pub const LARGEST_INPUT: u64 = 256 << 20;
 
 #[derive(Debug, thiserror::Error)]
 pub enum LoadError {
@@ -30,13 +30,13 @@ pub enum LoadError {
     Invalid { path: PathBuf, line: usize, excerpt: String, cause: String },
 }
 
-/// UTF-8 text of a bounded size.
-pub fn read_text(input: impl Read) -> io::Result<String> {
-    let text = io::read_to_string(input.take(LARGEST_INPUT + 1))?;
-    if text.len() as u64 > LARGEST_INPUT {
-        return Err(io::Error::other("it is larger than the limit of 256 MB"));
+/// UTF-8 text of at most `limit` bytes.
+pub fn read_text(input: impl Read, limit: u64) -> io::Result<String> {
+    let mut bytes = Vec::new();
+    if input.take(limit + 1).read_to_end(&mut bytes)? as u64 > limit {
+        return Err(io::Error::other(format!("it is larger than the limit of {} MiB", limit >> 20)));
     }
-    Ok(text)
+    io::read_to_string(&bytes[..])
 }
 
 /// The value of `socket`.
@@ -96,6 +96,7 @@ struct File {
     store: Option<Spanned<StoreSettings>>,
     notify: Option<Notify>,
     alertmanager: Option<Alertmanager>,
+    approvals: Option<Approvals>,
     #[serde(default)]
     nodes: Vec<Spanned<NodeKeys>>,
 }
@@ -104,7 +105,7 @@ type Fault = (Range<usize>, String);
 
 impl Inventory {
     pub fn load(path: &Path) -> Result<Self, LoadError> {
-        let text = std::fs::File::open(path).and_then(read_text);
+        let text = std::fs::File::open(path).and_then(|file| read_text(file, LARGEST_INPUT));
         Self::parse(path, &text.map_err(|source| LoadError::Read { path: path.into(), source })?)
     }
 
@@ -195,6 +196,7 @@ fn build(path: &Path, text: &str) -> Result<Inventory, Fault> {
         store,
         notify: file.notify,
         alertmanager: file.alertmanager,
+        approvals: file.approvals.map(|it| Approvals { signers: beside(path, &it.signers), ..it }),
         lists_every_pod: false,
         defaults: file.defaults,
     })
@@ -307,7 +309,7 @@ fn beside(file: &Path, path: impl AsRef<Path>) -> PathBuf {
 }
 
 /// serde lists the expected keys in backticks after the unknown one.
-fn with_hint(message: &str) -> String {
+pub fn with_hint(message: &str) -> String {
     let mut quoted = message.split('`').skip(1).step_by(2);
     match quoted.next().filter(|_| message.starts_with("unknown field")) {
         Some(typed) => message.replacen("field", "key", 1) + &text::did_you_mean(typed, quoted),

@@ -18,10 +18,10 @@ use crate::{
 
 pub use discover::{Discovered, discover};
 pub use import::{Field, Format, Mapping, import};
-pub use load::{LoadError, read_text};
+pub use load::{LARGEST_INPUT, LoadError, read_text, with_hint};
 pub use neighbours::{Alertmanager, Notify, SecretUrl};
 pub use select::SelectError;
-pub use settings::{Discovery, Prometheus, SshSettings, StoreSettings};
+pub use settings::{Approvals, Discovery, Prometheus, SshSettings, StoreSettings};
 
 #[derive(Debug, Clone)]
 pub struct Inventory {
@@ -39,6 +39,7 @@ pub struct Inventory {
     pub store: Option<StoreSettings>,
     pub notify: Option<Notify>,
     pub alertmanager: Option<Alertmanager>,
+    pub approvals: Option<Approvals>,
     /// Discovery has just listed the pods, so one that is not among the nodes has ended.
     pub lists_every_pod: bool,
     defaults: load::NodeKeys,

@@ -1,6 +1,6 @@
 //! The inventory's sections other than its nodes, with their defaults.
 
-use std::path::PathBuf;
+use std::{num::NonZeroUsize, path::PathBuf};
 
 use serde::Deserialize;
 
@@ -54,4 +54,17 @@ pub struct StoreSettings {
     pub cert: Option<PathBuf>,
     pub key: Option<PathBuf>,
     pub user: Option<String>,
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Approvals {
+    /// An `allowed_signers` file of OpenSSH's.
+    pub signers: PathBuf,
+    #[serde(default = "one")]
+    pub required: NonZeroUsize,
+}
+
+fn one() -> NonZeroUsize {
+    NonZeroUsize::MIN
 }

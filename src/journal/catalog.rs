@@ -163,7 +163,7 @@ impl Catalog {
                 kept.insert(key.clone(), (Some(listing.stamp), read));
             }
             // A run that died before its first step was recorded has left nothing to speak of.
-            if listing.holder.is_some() || !change.as_ref().is_ok_and(|change| change.steps.is_empty()) {
+            if listing.holder.is_some() || !change.as_ref().is_ok_and(|change| change.is_blank()) {
                 all.push(Known { key, listing, change });
             }
         }

@@ -1,9 +1,9 @@
 //! Deletes closed changes. Nothing else ever deletes one.
 
-use futures::StreamExt;
+use futures::{StreamExt, TryFutureExt};
 use jiff::Timestamp;
 
-use super::{Catalog, Key, Listing, StoreError, catalog::AT_ONCE};
+use super::{Catalog, Key, List, Listing, StoreError, catalog::AT_ONCE};
 use crate::model::Holder;
 
 /// The changes that were read, and the reason for each that could not be.
@@ -34,7 +34,7 @@ async fn each<F: Future<Output = Result<bool, StoreError>>>(
 pub async fn closed_before(catalog: &Catalog, listed: &[(Key, Listing)], cutoff: Timestamp) -> Outcome {
     each(listed, |key, _| async move {
         let replay = catalog.replay(&key).await?;
-        Ok(replay.change.closed.is_some() && replay.records.last().is_some_and(|last| last.at < cutoff))
+        Ok(replay.change.is_closed() && replay.records.last().is_some_and(|last| last.at < cutoff))
     })
     .await
 }
@@ -47,11 +47,21 @@ pub async fn delete(catalog: &Catalog, closed: &[(Key, Listing)], by: &Holder) -
             acquired => acquired?.lease,
         };
         let deleted = match catalog.store.read(&key, Some(length)).await {
-            Ok(page) if page.length == length => lease.delete().await.map(|()| true),
+            Ok(page) if page.length == length => {
+                keep_its_plans(catalog, &key).and_then(|()| lease.delete()).await.map(|()| true)
+            }
             other => other.map(|_| false),
         };
         lease.release().await;
         deleted
     })
     .await
+}
+
+/// A plan runs once, also after its change is gone.
+async fn keep_its_plans(catalog: &Catalog, key: &Key) -> Result<(), StoreError> {
+    for plan in &catalog.replay(key).await?.change.plans {
+        catalog.store.add_to(List::AppliedPlans(&key.fleet), plan.clone()).await?;
+    }
+    Ok(())
 }

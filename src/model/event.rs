@@ -11,9 +11,9 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Admin, ChangeId, FleetName, Guard, HoldId, Hook, Intent, Job, Load, Node, NodeName, Options, ProxyName,
-    Roll, RowId, RunEnd, RunMark, RuntimeState, Stage, Step, StepNo, Target, Value, Worker, Zone, keyword,
-    text,
+    Admin, AppliedPlan, ChangeId, FleetName, Guard, HoldId, Hook, Intent, Job, Load, Node, NodeName, Options,
+    ProxyName, Roll, RowId, RunEnd, RunMark, Runbook, RuntimeState, Stage, Step, StepNo, StepState, Target,
+    Title, Value, Worker, Zone, keyword, text,
 };
 
 keyword!(
@@ -258,7 +258,25 @@ pub enum Event {
     Position {
         next: usize,
     },
-    /// Of the job, only its way back is left, if it has one.
+    Runbook {
+        runbook: Arc<Runbook>,
+        operator: String,
+        plan: Box<AppliedPlan>,
+    },
+    /// A step begins again with each run that takes it up.
+    RunbookStep {
+        number: usize,
+        of: usize,
+        name: Title,
+        text: String,
+        state: StepState,
+        operator: String,
+    },
+    /// The whole change is back, and would be closed if its runbook were over.
+    Restored {
+        operator: String,
+    },
+    /// Nothing more of the runbook is played, and of the job only its way back, if it has one.
     GivenUp {
         why: String,
     },

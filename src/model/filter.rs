@@ -245,6 +245,9 @@ impl RowFilter {
     }
 }
 
+/// Each pattern or group as typed, with what it stands for.
+pub type Words = Vec<(String, RowFilter)>;
+
 #[cfg(test)]
 mod tests {
     use super::*;

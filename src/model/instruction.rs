@@ -1,6 +1,6 @@
 //! What a program is made of. Every command that changes the fleet is a list of these.
 
-use super::{Ask, Options, Part, Period, RollKind, StepNo, Target, keyword};
+use super::{Ask, Options, Part, Period, RollKind, StepNo, Target, Title, Words, keyword};
 
 #[derive(Debug, Clone, strum::IntoStaticStr, strum::VariantNames)]
 pub enum Instruction {
@@ -31,6 +31,26 @@ pub enum Instruction {
         batch: Batch,
     },
     Rest {
+        length: Period,
+    },
+    /// Asks what `verify` does. Nothing follows an answer that is not `done`.
+    Check {
+        holding: bool,
+        no_traffic: Words,
+    },
+    /// Runs the command of a runbook's step on this machine, unless it has succeeded already.
+    Command {
+        step: Title,
+        command: String,
+        timeout: Option<Period>,
+    },
+    /// Waits for an operator's yes.
+    Confirm {
+        step: Title,
+        question: String,
+    },
+    /// Only holds. Unlike a roll's `Rest`, it has no gate.
+    Wait {
         length: Period,
     },
     /// What follows is played even if something before has failed or was interrupted.

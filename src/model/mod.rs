@@ -20,6 +20,7 @@ mod quantity;
 pub mod range;
 mod roll;
 mod row;
+mod runbook;
 mod settings;
 mod step;
 pub mod text;
@@ -34,7 +35,7 @@ pub use event::{
     Cause, Closure, Doubt, Event, FailedVerify, Holder, HolderRole, Milestone, Notice, Outcome, Part, Record,
     SocketDoubt, Summary, Verification,
 };
-pub use filter::{AddressFilter, Glob, NodeFilter, RowFilter, RowPattern};
+pub use filter::{AddressFilter, Glob, NodeFilter, RowFilter, RowPattern, Words};
 pub use hold::{Field, HoldId, Intent, Value};
 pub use instruction::{Batch, Instruction, Job, JobKind};
 pub(crate) use keyword::{keyword, serde_as_text};
@@ -45,11 +46,12 @@ pub use pin::{LetGo, Pin, Pins, Saved, StartsAs};
 pub use policy::{Gates, Guards, Hooks, Shutdown};
 pub use processes::{ProcessList, Processes, Strays};
 pub use quantity::{Amount, Period, WaveSizes};
-pub use roll::{Release, Roll, RollKind, RunEnd, RunMark, Target};
+pub use roll::{Identity, Release, Roll, RollKind, RunEnd, RunMark, Target};
 pub use row::{
     Admin, AdminBits, Agent, AgentWord, Answers, Check, DnsName, Frontend, Health, Load, Observation, OddRow,
     Oddity, Row, RowCondition, Snapshot, Stat, Weighting, Worker, release_of,
 };
+pub use runbook::{Action, AppliedPlan, Approval, RollOrder, Runbook, RunbookStep, StepState, Title};
 pub use settings::{RowSettings, RuntimeState};
 pub use step::{Ask, Guard, Options, Stage, Step, StepKind, StepNo};
 pub use weight::{Ramp, RampPoint, Weight};

@@ -11,7 +11,7 @@ use super::{Invalid, serde_as_text};
 pub struct Period(pub Duration);
 
 impl Period {
-    const LONGEST: Duration = Duration::from_secs(366 * 86_400);
+    pub const LONGEST: Duration = Duration::from_secs(366 * 86_400);
 
     pub const fn secs(seconds: u64) -> Self {
         Self(Duration::from_secs(seconds))

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, fmt, net::IpAddr};
 
 use serde::Serialize;
 
-use super::{NodeFilter, NodeName, Options, Period, Row, RowId, RowPattern, ServerName, keyword};
+use super::{NodeFilter, NodeName, Options, Period, Row, RowId, RowPattern, ServerName, Title, keyword};
 
 keyword!(RollKind { Machines = "machines", Nodes = "nodes", Reboots = "reboots" });
 
@@ -13,6 +13,11 @@ impl RollKind {
         if self == Self::Machines { "machine" } else { "node" }
     }
 }
+
+keyword!(
+    /// What makes rows one machine.
+    Identity { Name = "name", Address = "address" }
+);
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(tag = "by", rename_all = "snake_case")]
@@ -30,6 +35,10 @@ pub enum Target {
     Node {
         node: NodeName,
     },
+    /// A runbook's `run`.
+    Step {
+        step: Title,
+    },
 }
 
 impl Target {
@@ -37,7 +46,7 @@ impl Target {
         match self {
             Self::Name { address, .. } => *address,
             Self::Address { address, .. } => Some(*address),
-            Self::Node { .. } => None,
+            Self::Node { .. } | Self::Step { .. } => None,
         }
     }
 
@@ -49,7 +58,7 @@ impl Target {
                 (id.server == *server && !row.bits.unresolved()) || (is_there && row.name.is_some())
             }
             Self::Address { .. } => is_there,
-            Self::Node { .. } => false,
+            Self::Node { .. } | Self::Step { .. } => false,
         }
     }
 
@@ -58,7 +67,7 @@ impl Target {
         match self {
             Self::Name { server, .. } => server.as_ref().parse().ok(),
             Self::Address { address, .. } => Some(RowPattern::At((*address).into())),
-            Self::Node { .. } => None,
+            Self::Node { .. } | Self::Step { .. } => None,
         }
     }
 }
@@ -69,6 +78,7 @@ impl fmt::Display for Target {
             Self::Name { server, .. } => server.fmt(f),
             Self::Address { address, .. } => address.fmt(f),
             Self::Node { node } => node.fmt(f),
+            Self::Step { step } => step.fmt(f),
         }
     }
 }

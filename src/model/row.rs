@@ -60,6 +60,16 @@ impl AdminBits {
         Self(self.0 | if inherited { 0x10 } else { 0x08 })
     }
 
+    /// With these states in place of its own and its inherited one.
+    pub fn with(self, own: Admin, inherited: Admin) -> Self {
+        let bits = |state| match state {
+            Admin::Ready => 0,
+            Admin::Drain => 0x08,
+            Admin::Maint => 0x01,
+        };
+        Self(self.0 & !0x1b | bits(own) | bits(inherited) << 1)
+    }
+
     /// The config says `disabled`. Only a marker: with no other bit the server is serving.
     pub fn config_disabled(self) -> bool {
         self.0 & 0x04 != 0

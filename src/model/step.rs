@@ -54,6 +54,7 @@ keyword!(Guard {
     LosesState = "loses-state",
     PersistentClients = "persistent-clients",
     FailedGate = "failed-gate",
+    Unapproved = "unapproved",
 });
 
 /// A step's place in its change, from 1.

@@ -85,6 +85,7 @@ impl Silencer {
         let interest = match &notice.record.event {
             Event::Milestone { milestone: Milestone::Leaving { .. } | Milestone::InRotation, .. }
             | Event::Closed { .. }
+            | Event::Restored { .. }
             | Event::Forgotten { .. }
             | Event::Departed { .. } => Interest::MayHaveSilences,
             Event::Taken { .. } | Event::Step { .. } => Interest::Attended,

@@ -8,10 +8,10 @@ use std::{
 use serde::Serialize;
 
 use super::{
-    Proposal, Site, announced,
+    Plan, Proposal, Site, StagePlan, announced,
     traffic::{self, percent},
 };
-use crate::model::{Config, Row, Snapshot};
+use crate::model::{Config, Row, Snapshot, StepKind};
 use crate::{
     change::Change,
     model::{
@@ -42,7 +42,7 @@ impl std::fmt::Display for Finding {
 #[error("guard: {}", text::some_of(.0.iter().map(|it| format!("{it}; --allow {} overrides", it.guard)), 3))]
 pub struct Objection(pub Vec<Finding>);
 
-#[derive(Default)]
+#[derive(Default, Clone)]
 pub struct Findings(BTreeMap<(Guard, String), BTreeSet<NodeName>>);
 
 impl Findings {
@@ -198,6 +198,24 @@ impl Findings {
             if lifts && row.bits.own() == Admin::Maint && row.bits.config_disabled() {
                 self.add(Guard::ConfigDisabled, format!("{} is disabled in the config", intent.row), node);
             }
+        }
+    }
+
+    /// For a fleet that wants approvals, and a plan that has none.
+    pub fn check_unapproved(&mut self, change: &Change, plan: &Plan) {
+        let takes_traffic_away = |it: &StagePlan| match change.step(it.stage.step()).step.kind {
+            _ if !matches!(it.stage, Stage::Do(_)) => false,
+            StepKind::Drain | StepKind::Maint => true,
+            StepKind::Shutdown => !it.options.in_rotation,
+            StepKind::Weight => it.weights.iter().any(|it| it.to < it.from),
+            StepKind::Ready => false,
+        };
+        for node in plan.nodes.iter().filter(|_| plan.stages.iter().any(takes_traffic_away)) {
+            self.add(
+                Guard::Unapproved,
+                "this fleet's traffic is taken away only by an approved plan".into(),
+                node,
+            );
         }
     }
 

@@ -5,6 +5,8 @@ pub mod guards;
 mod proposal;
 mod ramps;
 pub mod roll;
+pub mod runbook;
+pub mod suppose;
 mod traffic;
 mod warnings;
 mod waves;

@@ -5,17 +5,33 @@ use std::net::Ipv4Addr;
 
 use super::{guards::Findings, waves};
 use crate::model::{
-    Admin, Guard, Node, NodeName, Observation, Row, RowFilter, RowId, Snapshot, Target, WaveSizes, keyword,
-    text,
+    Admin, Guard, Identity, Node, NodeName, Observation, Roll, RollKind, RollOrder, Row, RowFilter, RowId,
+    Snapshot, Target, WaveSizes, text,
 };
 
-keyword!(
-    /// What makes rows one machine.
-    Identity { Name = "name", Address = "address" }
-);
+/// A roll with its batches.
+pub struct Cut {
+    pub roll: Roll,
+    /// The guards' on the choice of machines.
+    pub findings: Findings,
+    /// A command that has to succeed on these nodes first.
+    pub check: Option<(String, Vec<Node>)>,
+}
+
+/// `selected` are the roll's nodes. Only a roll of machines needs `observations` of them.
+pub fn cut(order: &RollOrder, selected: Vec<Node>, observations: &BTreeMap<NodeName, Observation>) -> Cut {
+    let RollOrder { roll, words, by, batch, check } = order.clone();
+    let (batches, findings) = match roll.kind {
+        RollKind::Machines => {
+            machines(&RowFilter::joined(words.iter().map(|(_, filter)| filter)), by, &batch, observations)
+        }
+        RollKind::Nodes | RollKind::Reboots => (nodes(&selected, &batch), Findings::default()),
+    };
+    Cut { roll: Roll { batches, ..roll }, findings, check: check.map(|check| (check, selected)) }
+}
 
 /// The machines that `filter` selects, and the names that mean more than one.
-pub fn machines(
+fn machines(
     filter: &RowFilter,
     by: Identity,
     sizes: &WaveSizes,
@@ -99,7 +115,7 @@ fn is_empty_slot(id: &RowId, row: &Row, snapshot: &Snapshot) -> bool {
                 || snapshot.backend(&id.backend).any(stands_out)))
 }
 
-pub fn nodes(nodes: &[Node], sizes: &WaveSizes) -> Vec<Vec<Target>> {
+fn nodes(nodes: &[Node], sizes: &WaveSizes) -> Vec<Vec<Target>> {
     let waves = waves::cut(&Vec::from_iter(nodes), |_| true, sizes).into_iter();
     waves.map(|wave| wave.nodes.into_iter().map(|node| Target::Node { node }).collect()).collect()
 }

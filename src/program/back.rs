@@ -2,10 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{Flags, NotPossible, Program, if_closed, resume};
+use super::{Flags, NotPossible, Program, giving_up, if_closed, resume};
 use crate::{
     change::Change,
-    model::{Ask, Closure, Event, Guard, Instruction, NodeName, Options, Part, StepNo},
+    model::{Ask, Closure, Guard, Instruction, NodeName, Options, Part, StepNo},
     plan::{StagePlan, guards::Findings},
 };
 
@@ -13,16 +13,14 @@ pub(super) fn let_go(part: Option<Part>, reason: &str, options: Options) -> Inst
     Instruction::LetGo { part, reason: reason.into(), options: options.into(), gates_waves: true }
 }
 
-/// It gives the change's job up, if there is one, and undoes no command.
+/// It gives the change's job or runbook up, if there is one, and undoes no command.
 pub fn restore(
     change: &Change,
     part: Option<Part>,
     reason: &str,
     flags: Flags,
 ) -> Result<Program, NotPossible> {
-    if_closed(change).unwrap_or_else(|| {
-        let opening =
-            Vec::from_iter(change.job.as_ref().map(|_| Event::GivenUp { why: "it was restored".into() }));
+    if_closed(change).filter(|_| change.is_closed()).unwrap_or_else(|| {
         let mut findings = Findings::default();
         if let Some(why) = change.rolled.as_ref().and_then(|it| it.failed_gate.as_ref()) {
             // A batch that went out again while no config had it holds nothing, and may have been listed since.
@@ -37,7 +35,11 @@ pub fn restore(
                 );
             }
         }
-        Ok(Program { opening, findings, ..Program::of(let_go(part, reason, flags(Options::default()))) })
+        Ok(Program {
+            opening: giving_up(change),
+            findings,
+            ..Program::of(let_go(part, reason, flags(Options::default())))
+        })
     })
 }
 
@@ -59,10 +61,16 @@ pub fn reapply(change: &Change, flags: Flags) -> Result<Program, NotPossible> {
     let is_covered =
         |ask: &Ask| !ask.repeats_whole() && ask.repeats.is_some_and(|it| change.to_reapply.contains(&it));
     let steps = change.to_reapply.iter().filter(|step| !is_covered(&change.step(**step).step));
-    let asks = Vec::from_iter(
-        steps.map(|step| repeat(change, *step)).map(|ask| Ask { options: flags(ask.options), ..ask }),
-    );
-    Ok(Program::of(if asks.is_empty() { resume::finish(change, flags) } else { Instruction::Hold { asks } }))
+    let anew = |mut ask: Ask| {
+        // The first time's override does not cover this one.
+        ask.options.allow.remove(&Guard::Unapproved);
+        Ask { options: flags(ask.options), ..ask }
+    };
+    let asks = Vec::from_iter(steps.map(|step| anew(repeat(change, *step))));
+    Ok(match asks.is_empty() {
+        true => Program::of(resume::finish(change, flags)),
+        false => Program { is_unapproved: true, ..Program::of(Instruction::Hold { asks }) },
+    })
 }
 
 /// The move that undoes `stages`. `change` is as it is just before their first write, so that what

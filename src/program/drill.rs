@@ -3,14 +3,14 @@
 use super::{NotPossible, Program, back, checked};
 use crate::{
     change::Change,
-    model::{Ask, Instruction, JobKind, Options, Period, RowFilter},
+    model::{Ask, Instruction, JobKind, Options, Period, Words},
 };
 
 /// A gate that fails ends the drill, at once unless it is given `patience`.
 pub fn new(
     change: &Change,
     mut ask: Ask,
-    words: Vec<(String, RowFilter)>,
+    words: Words,
     length: Period,
     patience: Option<Period>,
 ) -> Result<Program, NotPossible> {

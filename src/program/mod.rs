@@ -5,6 +5,7 @@ pub mod back;
 pub mod drill;
 pub mod resume;
 pub mod roll;
+pub mod runbook;
 #[cfg(test)]
 mod tests;
 
@@ -13,7 +14,7 @@ use std::sync::Arc;
 use crate::{
     change::Change,
     model::{
-        Ask, ChangeId, Closure, Event, Instruction, Job, JobKind, Node, Options, Period, RowFilter, StepKind,
+        Ask, ChangeId, Closure, Event, Instruction, Job, JobKind, Node, Options, Period, StepKind, Words,
         text,
     },
     plan::{StagePlan, guards::Findings},
@@ -31,8 +32,12 @@ pub struct Program {
     pub opening: Vec<Event>,
     /// It is the change's job, so the journal follows its position.
     pub is_job: bool,
-    /// Each pattern or group as typed, with what it stands for. Each has to match a row.
-    pub words: Vec<(String, RowFilter)>,
+    /// It is the step in hand of the change's runbook, and the next step follows it.
+    pub is_in_a_runbook: bool,
+    /// It asks for something new, and no approved plan has.
+    pub is_unapproved: bool,
+    /// Each has to match a row.
+    pub words: Words,
     /// What guards have found while the program was made.
     pub findings: Findings,
     /// A command that has to succeed on these nodes before the first write.
@@ -55,6 +60,18 @@ pub enum NotPossible {
     AnotherRoll { id: ChangeId, differences: Vec<String> },
     #[error("{0} has been released, so it is closed")]
     Released(ChangeId),
+    #[error("a runbook needs a change with a name, and not adhoc")]
+    Adhoc,
+    #[error(
+        "{id} is at {step} of a runbook: `resume {id}` goes on with that, and `restore {id}` gives it up"
+    )]
+    InARunbook { id: ChangeId, step: String },
+    #[error(
+        "a roll ends by restoring its whole change, and that would still hold something. Put a `restore` before the roll, or hold those rows in another change"
+    )]
+    RollWhileHolding,
+    #[error("none of those nodes is in the change")]
+    NoSuchMember,
 }
 
 impl Program {
@@ -68,8 +85,12 @@ impl Program {
         if change.is_open() || change.id.is_adhoc() {
             return Err(NotPossible::InUse(change.id.clone()));
         }
+        Ok(Self { is_unapproved: true, ..Self::of_a_job(kind, instructions) })
+    }
+
+    fn of_a_job(kind: JobKind, instructions: Vec<Instruction>) -> Self {
         let job = Arc::new(Job { kind, instructions: instructions.clone(), undoes: false });
-        Ok(Self { instructions, opening: vec![Event::Job { job }], is_job: true, ..Self::default() })
+        Self { instructions, opening: vec![Event::Job { job }], is_job: true, ..Self::default() }
     }
 
     /// The move that undoes the one at `at`, given the change as it is just before that one's first write.
@@ -101,14 +122,20 @@ fn checked(a_move: Instruction) -> [Instruction; 3] {
 }
 
 /// `drain`, `maint`, `ready`, `weight` and `shutdown`.
-pub fn step(change: &Change, mut ask: Ask, words: Vec<(String, RowFilter)>) -> Result<Program, NotPossible> {
+pub fn step(change: &Change, mut ask: Ask, words: Words) -> Result<Program, NotPossible> {
     if change.roll().is_some() || change.is_drill() {
         return Err(NotPossible::InUse(change.id.clone()));
     }
     // Going back out in mid-restore pauses again what the restore has resumed.
     ask.options.pause_config |=
         change.restore_options().is_some() && ask.kind != StepKind::Ready && change.pauses();
-    Ok(Program { words, ..Program::of(Instruction::Hold { asks: vec![ask] }) })
+    Ok(Program { words, is_unapproved: true, ..Program::of(Instruction::Hold { asks: vec![ask] }) })
+}
+
+/// What a restore records first, if the change is in the middle of a job or a runbook.
+fn giving_up(change: &Change) -> Vec<Event> {
+    let is_at_work = change.job.is_some() || change.runbook().is_some();
+    Vec::from_iter(is_at_work.then(|| Event::GivenUp { why: "it was restored".into() }))
 }
 
 /// What is left to do to a change that is closed: one that was restored is only judged again.

@@ -37,6 +37,9 @@ pub fn resume(change: &Change, flags: Flags) -> Result<Program, NotPossible> {
         true => Some("the roll has failed, and is undone"),
         false => is_left_half_way.then_some("a restore has given the roll up, and only another one ends it"),
     });
+    let is_over =
+        change.runbook.as_ref().is_some_and(|it| it.is_given_up) && change.restore_options().is_none();
+    let gives_up = gives_up.or((is_over && change.job.is_none()).then_some("the runbook has been given up"));
     Ok(Program { gives_up: gives_up.map(Into::into), ..program })
 }
 

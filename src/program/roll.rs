@@ -4,27 +4,33 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::json;
 
-use super::{Flags, NotPossible, Program, back::let_go, checked, resume::resume};
+use super::{Flags, NotPossible, Program, back::let_go, checked, giving_up, resume::resume};
 use crate::{
     change::{Change, JobProgress},
     model::{
         Ask, Batch, Event, Instruction, Job, JobKind, NodeFilter, Options, Period, Release, Roll, RollKind,
         RowFilter, StepKind, Target, WaveSizes,
     },
-    plan::guards::Findings,
+    plan::roll::Cut,
 };
 
-/// `findings` are the guards' on the choice of machines. The same roll again goes on with the first, as a CI job's retry needs.
-pub fn new(change: &Change, roll: Roll, findings: Findings) -> Result<Program, NotPossible> {
+/// The same roll again goes on with the first, as a CI job's retry needs.
+pub fn new(change: &Change, cut: Cut) -> Result<Program, NotPossible> {
+    if let Some(progress) = change.runbook() {
+        return Err(NotPossible::InARunbook { id: change.id.clone(), step: progress.to_string() });
+    }
     if let Some(earlier) = change.roll().and(change.rolled.as_ref()) {
-        return match differences(&earlier.roll, &roll) {
+        return match differences(&earlier.roll, &cut.roll) {
             none if none.is_empty() => resume(change, &|own| own),
             differences => Err(NotPossible::AnotherRoll { id: change.id.clone(), differences }),
         };
     }
-    let mut program = Program::job(change, JobKind::Roll, instructions(&roll))?;
-    program.opening.insert(0, Event::Roll { roll: roll.into() });
-    Ok(Program { findings, ..program })
+    Ok(with_its_roll(Program::job(change, JobKind::Roll, instructions(&cut.roll))?, cut))
+}
+
+pub(super) fn with_its_roll(mut job: Program, Cut { roll, findings, check }: Cut) -> Program {
+    job.opening.insert(0, Event::Roll { roll: roll.into() });
+    Program { findings, check, ..job }
 }
 
 /// What is asked differently. The batches follow the fleet, and a reason is only a remark.
@@ -65,7 +71,7 @@ fn differences(earlier: &Roll, now: &Roll) -> Vec<String> {
 
 /// A roll of the undo command over all that the change's roll has reached, last batch first. `None` if there is nothing to run.
 pub fn undo(change: &Change, flags: Flags) -> Option<Program> {
-    let rolled = change.rolled.as_ref().filter(|_| change.is_open())?;
+    let rolled = change.rolled.as_ref().filter(|_| change.is_open() && change.closed.is_none())?;
     let reached = |batch: &Vec<Target>| {
         Vec::from_iter(batch.iter().filter(|it| rolled.release_of(it) != Release::Old).cloned())
     };
@@ -103,6 +109,13 @@ pub fn undo(change: &Change, flags: Flags) -> Option<Program> {
         Vec::from_iter(checked(back).into_iter().filter(|_| is_out_for_nothing).chain(instructions(&undo)));
     let job = Job { kind: JobKind::Roll, instructions: instructions.clone(), undoes: true }.into();
     Some(Program { instructions, opening: vec![Event::Job { job }], is_job: true, ..Program::default() })
+}
+
+/// The same for `restore`, which also gives up the runbook that the roll is a step of.
+pub fn undo_and_give_up(change: &Change, flags: Flags) -> Option<Program> {
+    let mut program = undo(change, flags)?;
+    program.opening.splice(..0, giving_up(change).into_iter().filter(|_| change.runbook().is_some()));
+    Some(program)
 }
 
 pub fn instructions(roll: &Roll) -> Vec<Instruction> {

@@ -28,7 +28,7 @@ fn roll_of_two(change: &Change) -> Result<Program, NotPossible> {
         options,
         reason: String::new(),
     };
-    roll::new(change, roll, Findings::default())
+    roll::new(change, crate::plan::roll::Cut { roll, findings: Findings::default(), check: None })
 }
 
 fn a_drill(change: &Change) -> Result<Program, NotPossible> {

@@ -9,7 +9,10 @@ use super::{
     is_default,
     scenario::{NodeId, NodeSpec},
 };
-use crate::model::{Admin, ChangeId, Period, RowId, Value, Weight};
+use crate::model::{Admin, ChangeId, Period, RowId, Value, Weight, text};
+
+/// Commands run in its folder, so that has to exist.
+pub const RUNBOOK: &str = "/runbook.toml";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Verb {
@@ -29,6 +32,11 @@ pub enum Verb {
     Verify,
     Watch,
     WatchForever,
+    Apply,
+    /// These three are only steps of a runbook: its `run`, `confirm` and `wait`.
+    Script,
+    Question,
+    Pause,
 }
 
 impl Verb {
@@ -141,6 +149,9 @@ pub struct Command {
     pub rows: Vec<String>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub flags: Vec<Flag>,
+    /// The runbook of an `apply`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub steps: Vec<Command>,
 }
 
 /// The value of a command's first flag of this kind.
@@ -155,6 +166,10 @@ macro_rules! flag {
 pub(super) use flag;
 
 impl Command {
+    pub fn new(verb: Verb, change: &ChangeId, rows: Vec<String>, flags: Vec<Flag>) -> Self {
+        Self { verb, change: change.clone(), rows, flags, steps: Vec::new() }
+    }
+
     pub fn has(&self, flag: &Flag) -> bool {
         self.flags.contains(flag)
     }
@@ -162,7 +177,7 @@ impl Command {
     /// Another command on the same change, polling as often.
     pub fn then(&self, verb: Verb) -> Self {
         let flags = flag!(self, Poll).map(Flag::Poll).into_iter().collect();
-        Self { verb, change: self.change.clone(), rows: Vec::new(), flags }
+        Self::new(verb, &self.change, Vec::new(), flags)
     }
 
     pub fn selects_node(&self, node: &NodeSpec) -> bool {
@@ -193,8 +208,28 @@ impl Command {
         })
     }
 
+    /// The text of its runbook.
+    pub fn runbook(&self) -> String {
+        let step = |(step, number): (&Self, usize)| {
+            let (key, text) = match (step.verb, flag!(step, Run), flag!(step, For)) {
+                (Verb::Script, Some(Deploy { release, takes }), _) => {
+                    ("run", format!("deploy:{release}:{}", takes.0.as_millis()))
+                }
+                (Verb::Pause, _, Some(length)) => ("wait", length.to_string()),
+                (Verb::Script | Verb::Pause | Verb::Question, ..) => ("confirm", "Go on?".into()),
+                _ => {
+                    let line = step.line();
+                    let names_the_change = |word: &&str| ["--change", step.change.as_ref()].contains(word);
+                    ("do", text::join(line.split(' ').filter(|word| !names_the_change(word)), " "))
+                }
+            };
+            format!("[[steps]]\nname = \"step{number}\"\n{key} = {text:?}\n")
+        };
+        format!("name = \"r\"\n{}", String::from_iter(self.steps.iter().zip(1..).map(step)))
+    }
+
     pub fn line(&self) -> String {
-        let Self { verb, change, rows, flags } = self;
+        let Self { verb, change, rows, flags, .. } = self;
         let rows = rows.join(" ");
         let mut line = match verb {
             Verb::Drain => format!("drain {rows} --change {change}"),
@@ -215,6 +250,8 @@ impl Command {
             Verb::Verify => format!("verify {change}"),
             Verb::Watch => format!("watch {change}"),
             Verb::WatchForever => "watch --forever".into(),
+            Verb::Apply => format!("apply {RUNBOOK} --change {change}"),
+            Verb::Script | Verb::Question | Verb::Pause => unreachable!("{verb:?} is no command"),
         };
         let how = if self.has(&Flag::InRotation) { Deploy::HITLESS } else { "" };
         for flag in flags {

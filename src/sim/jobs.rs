@@ -1,4 +1,4 @@
-//! Rolls, weights, ramps and drills, each killed at every journal record and then resumed; and a pool
+//! Rolls, weights, ramps, drills and runbooks, each killed at every journal record and then resumed; and a pool
 //! that is killed under them.
 
 use super::state::State;
@@ -29,6 +29,8 @@ struct Job {
     /// Run to their end first.
     before: &'static [&'static str],
     line: &'static str,
+    /// The steps of its runbook, each a `do` unless it names its key.
+    steps: &'static [&'static str],
     gate_fails: bool,
     /// What its command has to run for, once each.
     rolls: &'static [&'static str],
@@ -36,11 +38,19 @@ struct Job {
     s1: (Admin, u32),
 }
 
-const JOB: Job = Job { before: &[], line: "", gate_fails: false, rolls: &[], s1: (Admin::Ready, 100) };
+const JOB: Job =
+    Job { before: &[], line: "", steps: &[], gate_fails: false, rolls: &[], s1: (Admin::Ready, 100) };
 
 async fn run(sim: &Sim, line: &str) -> Option<u8> {
     let pid = Pid(sim.lock().trace.len() as u32 + 100);
-    let line = format!("{line} {}", if line.starts_with("release") { "--yes" } else { PACE });
+    let line = format!(
+        "{line} {}",
+        match line.split(' ').next() {
+            Some("release") => "--yes",
+            Some("apply") => "--poll 1s --yes",
+            _ => PACE,
+        }
+    );
     tokio::time::timeout(Duration::from_secs(600), process::run_line(sim, 0, pid, &line, Duration::ZERO))
         .await
         .expect("it ends")
@@ -50,6 +60,12 @@ async fn run(sim: &Sim, line: &str) -> Option<u8> {
 async fn kill_at(record: usize, job: &Job) -> bool {
     let sim = Sim::new(&fleet());
     sim.lock().judged = false;
+    let step = |(at, step): (usize, &&str)| {
+        let (key, text) = step.split_once(" = ").unwrap_or(("do", step));
+        format!("[[steps]]\nname = \"step{at}\"\n{key} = {text:?}\n")
+    };
+    sim.lock().desks[0].runbook =
+        format!("name = \"r\"\n{}", String::from_iter(job.steps.iter().enumerate().map(step)));
     tokio::time::sleep(Duration::from_secs(2)).await;
     for line in job.before {
         assert_eq!(run(&sim, line).await, Some(0));
@@ -160,6 +176,27 @@ fn a_roll_resumes_from_every_record() {
 fn a_roll_of_nodes_resumes_from_every_record_with_another_changes_holds() {
     let (before, line) = (&["maint s1 --change HOLD"], "roll-nodes --change C --wave 1 --run deploy:Good:20");
     kill_at_every_record(Job { before, line, rolls: &["n0", "n1"], s1: (Admin::Maint, 100), ..JOB });
+}
+
+#[test]
+fn a_runbook_resumes_from_every_record() {
+    kill_at_every_record(Job {
+        line: "apply /runbook.toml --change C",
+        steps: &[
+            "run = deploy:Good:20",
+            "maint s1 --wave 1 --interval 0",
+            "verify --holding --no-traffic s1",
+            "run = deploy:Good:20",
+            "confirm = Go on?",
+            "restore --wave 100%",
+            "roll s2 --drain 0 --run deploy:Good:20",
+            "weight 20% s1 --wave 100%",
+            "wait = 1s",
+        ],
+        rolls: &["step0", "step3", "s2"],
+        s1: (Admin::Ready, 20),
+        ..JOB
+    });
 }
 
 #[test]

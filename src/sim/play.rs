@@ -232,12 +232,7 @@ impl Stage<'_> {
     /// lease and writes to lapse.
     async fn restore_all(&self, desk: usize) {
         let open = || self.sim.lock().judge.open_changes();
-        let command = |verb, change: &ChangeId, flags| Command {
-            verb,
-            change: change.clone(),
-            rows: Vec::new(),
-            flags,
-        };
+        let command = |verb, change: &ChangeId, flags| Command::new(verb, change, Vec::new(), flags);
         for tries in 0..RESTORES_IN_CALM {
             for change in open() {
                 sleep(LATEST_WRITE / 3 * tries as u32).await;

@@ -11,7 +11,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     EPOCH,
-    command::{Command, flag},
+    command::{Command, RUNBOOK, flag},
     fleet::SimNetwork,
     pool::SimPoolSocket,
     state::Sim,
@@ -20,6 +20,7 @@ use super::{
 };
 use crate::{
     cli::{self, StorePlace, World},
+    engine::Asked,
     inventory::Inventory,
     journal::{Store, StoreError},
     model::{Clock, FleetName},
@@ -48,6 +49,7 @@ pub async fn run(sim: &Sim, desk: usize, command: &Command) -> (Pid, Option<u8>)
     let pid = {
         let mut state = sim.lock();
         let pid = state.judge.next_pid();
+        state.desks[desk].runbook = command.runbook();
         state.advance_all();
         state.note(Happening::Began(pid, command.clone()));
         pid
@@ -99,7 +101,6 @@ struct SimWorld {
     ponders: Duration,
 }
 
-#[async_trait]
 impl World for SimWorld {
     fn clock(&self) -> Clock {
         let (sim, desk) = (self.sim.clone(), self.process.desk);
@@ -123,8 +124,13 @@ impl World for SimWorld {
         Ok(Arc::new(SimStore { sim: self.sim.clone(), process: self.process.clone() }))
     }
 
-    fn read_inventory(&self, _: &Path) -> io::Result<String> {
-        Ok(self.sim.lock().inventory())
+    fn read(&self, path: &Path, _: u64) -> io::Result<String> {
+        let state = self.sim.lock();
+        Ok(if path == Path::new(RUNBOOK) {
+            state.desks[self.process.desk].runbook.clone()
+        } else {
+            state.inventory()
+        })
     }
 
     fn operator(&self) -> String {
@@ -138,7 +144,10 @@ impl World for SimWorld {
     fn pid(&self) -> u32 {
         self.process.pid.0
     }
+}
 
+#[async_trait]
+impl Asked for SimWorld {
     async fn answer(&self, question: String, expected: &str) -> Option<String> {
         tokio::time::sleep(self.ponders).await;
         // Asked what has become of a command, the operator goes and looks.

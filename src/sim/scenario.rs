@@ -117,18 +117,22 @@ impl Scenario {
     pub fn is_sound(&self) -> bool {
         let lines = || self.backends.iter().flat_map(|backend| &backend.servers);
         let checked = |row: &RowId| lines().any(|line| line.row == *row && line.check.is_some());
-        let complete = |Act { command, .. }: &Act| {
+        let complete = |command: &Command| {
             usize::from(!command.rows.is_empty()) + usize::from(!command.addresses().is_empty())
                 == usize::from(command.verb.takes_rows())
                 && (command.verb == Verb::Weight) == flag!(command, To).is_some()
-                && matches!(command.verb, Verb::Roll | Verb::RollNodes) == flag!(command, Run).is_some()
-                && (!matches!(command.verb, Verb::Watch | Verb::Drill) || flag!(command, For).is_some())
+                && matches!(command.verb, Verb::Roll | Verb::RollNodes | Verb::Script)
+                    == flag!(command, Run).is_some()
+                && (!matches!(command.verb, Verb::Watch | Verb::Drill | Verb::Pause)
+                    || flag!(command, For).is_some())
                 && (command.verb != Verb::Shutdown || flag!(command, Zone).is_some())
+                && (command.verb == Verb::Apply) != command.steps.is_empty()
         };
+        let commands = self.operators.iter().flatten().map(|act| &act.command);
         self.nodes.iter().any(|node| !node.has(NodeTrait::Unlisted))
             && lines().filter_map(|line| line.track.as_ref()).all(checked)
             && lines().all(|line| line.slot || line.origin.is_some())
-            && self.operators.iter().flatten().all(complete)
+            && commands.flat_map(|it| it.steps.iter().chain([it])).all(complete)
     }
 }
 

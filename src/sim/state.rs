@@ -27,6 +27,8 @@ const SPINNING: u32 = 5_000_000;
 pub struct Desk {
     pub process: Option<Arc<Process>>,
     pub clock_skew: i64,
+    /// The text of the one that it has.
+    pub runbook: String,
     /// How many records the current act has written, and the faults that await one.
     pub records: usize,
     pub at_record: Vec<(usize, Fault)>,

@@ -1,7 +1,7 @@
 //! What happened, as the nodes, the store and the operators saw it.
 
 use super::haproxy::Origin;
-use crate::model::{Event, NodeName, Part, ProxyName, Step};
+use crate::model::{Event, NodeName, Part, ProxyName, RunEnd, Step, StepState, Target};
 use std::{fmt, time::Duration};
 
 use super::{
@@ -31,6 +31,10 @@ pub enum Mark {
     /// The roll of the undo command begins.
     Undoes,
     Forgotten(NodeName),
+    Runbook,
+    RunbookStep(usize, StepState),
+    /// The command of the runbook's step in hand has succeeded.
+    ScriptSucceeded,
     Ended,
     Closed,
 }
@@ -48,24 +52,31 @@ impl Mark {
             Event::Job { job } if job.undoes => Self::Undoes,
             Event::Forgotten { node, .. } => Self::Forgotten(node),
             Event::Ended(_) => Self::Ended,
-            Event::Closed { .. } => Self::Closed,
+            Event::Runbook { .. } => Self::Runbook,
+            Event::RunbookStep { number, state, .. } => Self::RunbookStep(number, state),
+            Event::RunEnded { target: Target::Step { .. }, end: RunEnd::Succeeded, .. } => {
+                Self::ScriptSucceeded
+            }
+            Event::Closed { .. } | Event::Restored { .. } => Self::Closed,
             _ => return None,
         })
     }
 }
 
-/// What a roll's command is run for.
+/// What a command is run for.
 #[derive(Debug, Clone, PartialEq)]
 pub enum Subject {
     /// The server's name, and the address that the command was given.
     Machine(String, Option<Origin>),
     Node(NodeId),
+    /// A runbook's step, by its name.
+    Step(String),
 }
 
 impl fmt::Display for Subject {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Machine(name, _) => name.fmt(f),
+            Self::Machine(name, _) | Self::Step(name) => name.fmt(f),
             Self::Node(node) => node.fmt(f),
         }
     }
@@ -157,7 +168,15 @@ impl fmt::Display for Happening {
             Self::Fault(fault) => {
                 write!(f, "fault: {}", serde_json::to_string(fault).map_err(|_| fmt::Error)?)
             }
-            Self::Began(run, command) => write!(f, "{run}: hafleet {}", command.line()),
+            Self::Began(run, command) => {
+                write!(f, "{run}: hafleet {}", command.line())?;
+                command
+                    .runbook()
+                    .lines()
+                    .skip(3)
+                    .step_by(3)
+                    .try_for_each(|step| write!(f, "\n          > {step}"))
+            }
             Self::Ended { run, exit: None, .. } => write!(f, "{run} is dead"),
             Self::Ended { run, exit: Some(exit), printed } => {
                 write!(f, "{run} exits {exit}")?;

@@ -8,7 +8,7 @@ use crate::{
     events::{Activity, GateState, NodeNews, RunNews, Update},
     model::{
         Admin, ChangeId, Event, FleetName, Node, NodeName, Notice, Observation, ProxyName, Role, RowId,
-        Touch, Zone, text,
+        Title, Touch, Zone, text,
     },
 };
 
@@ -144,6 +144,8 @@ pub struct RunView {
     pub paused: bool,
     /// A roll's batches that are done, and how many there are.
     pub batches: Option<(usize, usize)>,
+    /// A runbook's steps, and how many of them are done.
+    pub steps: Option<(Vec<Title>, usize)>,
 }
 
 #[derive(Debug, Clone)]
@@ -255,6 +257,9 @@ impl Board {
             RunNews::Gate(state) => self.run.gate = state,
             RunNews::Paused(paused) => self.run.paused = paused,
             RunNews::Batches(done, of) => self.run.batches = Some((done, of)),
+            RunNews::Steps(all, done) => {
+                self.run = RunView { steps: Some((all, done)), paused: self.run.paused, ..RunView::default() }
+            }
             RunNews::Watching => {
                 self.run.title = "watch".into();
                 self.nodes.values_mut().for_each(|view| view.activity = Activity::Watched);

@@ -7,7 +7,7 @@ use super::table;
 use crate::{
     change::Phase,
     journal::Known,
-    model::{ChangeId, FailedVerify, FleetName, Holder, Target, text},
+    model::{ChangeId, FailedVerify, FleetName, Holder, Target, Title, text},
 };
 
 #[derive(Serialize)]
@@ -25,6 +25,8 @@ pub struct Overview<'a> {
     weights_held: usize,
     /// Of a roll: the number of the batch in hand, how many there are, and its machines or nodes.
     batch: Option<(usize, usize, &'a [Target])>,
+    /// Of a runbook: the number of the step in hand, how many there are, and its name.
+    runbook_step: Option<(usize, usize, &'a Title)>,
     nodes_down: usize,
     config_paused: usize,
     holder: Option<&'a Holder>,
@@ -58,6 +60,9 @@ impl<'a> Overview<'a> {
             batch: change
                 .and_then(|change| change.roll()?.batch())
                 .map(|it| (it.number, it.of, &it.targets[..])),
+            runbook_step: change
+                .and_then(|change| change.runbook())
+                .map(|it| (it.done + 1, it.runbook.steps.len(), &it.in_hand().name)),
             nodes_down: members().filter(|member| member.outage.is_some()).count(),
             config_paused: members().filter(|member| member.config_paused.is_some()).count(),
             holder: known.listing.holder.as_ref(),
@@ -94,6 +99,10 @@ pub fn render(all: &[Overview], now: Timestamp) -> String {
             it.id.to_string(),
             it.fleet.to_string(),
             it.phase.map_or("UNREADABLE".into(), |phase| phase.to_string())
+                + &it
+                    .runbook_step
+                    .map(|(number, of, name)| format!(", step {number} of {of} ({name})"))
+                    .unwrap_or_default()
                 + &it
                     .batch
                     .map(|(number, of, targets)| {

@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use crate::model::RampPoint;
 use crate::model::{
-    Cause, Event, Field, Hook, Milestone, NodeName, Outcome, RunEnd, Summary, Value, Verification, range,
+    Cause, Event, Field, Hook, Milestone, NodeName, Outcome, RunEnd, StepState, Summary, Value, Verification,
+    range,
     text::{self, count, some_of},
 };
 
@@ -51,6 +52,21 @@ pub fn describe(event: &Event) -> Option<(Tone, String)> {
                 Tone::Plain,
                 format!("{node}: {} to {}% of the weight", count(shares.len(), "row"), shares.iter().min()?),
             )
+        }
+        Event::Runbook { runbook, operator, plan } => {
+            let approvers = text::join(plan.approvals.iter().map(|it| &it.principal), ", ");
+            let approved =
+                if approvers.is_empty() { approvers } else { format!(", approved by {approvers}") };
+            (Tone::Plain, format!("runbook {} applied by {operator}{approved}", runbook.name))
+        }
+        Event::RunbookStep { number, of, name, text, state: StepState::Begun, .. } => {
+            (Tone::Notable, format!("[{number}/{of}] {name}: {text}"))
+        }
+        Event::RunbookStep { number, of, name, .. } => {
+            (Tone::Good, format!("[{number}/{of}] {name} is done"))
+        }
+        Event::Restored { operator } => {
+            (Tone::Plain, format!("restored by {operator}; the runbook is not over"))
         }
         Event::GivenUp { why } => (Tone::Notable, format!("the rest is given up: {why}")),
         Event::Roll { roll } => (

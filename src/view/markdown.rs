@@ -2,7 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use super::event::{describe, details, exposure};
+use super::{
+    event::{describe, details, exposure},
+    markup::{literal, section},
+};
 use crate::{
     change::{Change, Hold, Lifecycle, Member},
     journal::{Listing, format::Replay},
@@ -12,37 +15,6 @@ use crate::{
         text::{self, utc},
     },
 };
-
-/// Names and reasons stay text: nothing in them can become markup, a link or a mention.
-fn literal(words: impl ToString) -> String {
-    let words = text::clean(&words.to_string());
-    if words.chars().all(|c| c.is_alphanumeric() || " ,;:.-()/%'".contains(c))
-        && !words.contains("://")
-        && !words.contains("www.")
-    {
-        return words;
-    }
-    // Inside a code span only the backtick is special, and in a table the bar.
-    let longest_run = words.split(|c| c != '`').map(str::len).max().unwrap_or(0);
-    let (fence, pad) = ("`".repeat(longest_run + 1), if longest_run > 0 { " " } else { "" });
-    format!("{fence}{pad}{}{pad}{fence}", words.replace("\\|", "\\ |").replace('|', "\\|"))
-}
-
-fn section<const N: usize>(
-    out: &mut String,
-    title: &str,
-    header: [&str; N],
-    rows: impl IntoIterator<Item = [String; N]>,
-) {
-    let rows: String =
-        rows.into_iter().map(|row| format!("| {} |\n", row.map(literal).join(" | "))).collect();
-    *out += &format!("\n## {title}\n\n");
-    *out += &if rows.is_empty() {
-        "None.\n".into()
-    } else {
-        format!("| {} |\n{}|\n{rows}", header.join(" | "), "|---".repeat(N))
-    };
-}
 
 pub fn render(replay: &Replay, listing: &Listing, verifies: &[Verification]) -> String {
     let let_go = let_go(replay);
@@ -72,6 +44,13 @@ pub fn render(replay: &Replay, listing: &Listing, verifies: &[Verification]) -> 
                     })
             }),
         ),
+        (
+            "Runbook",
+            change
+                .runbook
+                .as_ref()
+                .map(|it| format!("{} at {it}", if it.is_given_up { "GIVEN UP" } else { "NOT OVER," })),
+        ),
         ("Operator", change.steps.first().map(|first| first.step.operator.clone())),
         ("Reason", Some(change.reason().to_owned()).filter(|reason| !reason.is_empty())),
         ("Opened", time(records.first())),
@@ -93,10 +72,11 @@ pub fn render(replay: &Replay, listing: &Listing, verifies: &[Verification]) -> 
             .filter_map(|(name, value)| Some(format!("- **{name}:** {}\n", literal(value.as_ref()?)))),
     );
 
+    out += &super::runbook::evidence(records);
     let mut in_a_job = false;
     let steps = records.iter().filter_map(|record| {
         in_a_job = matches!(record.event, Event::Job { .. })
-            || (in_a_job && !matches!(record.event, Event::Closed { .. }));
+            || (in_a_job && !matches!(record.event, Event::Closed { .. } | Event::Restored { .. }));
         let Event::Step { step } = &record.event else { return None };
         Some([
             step.number.to_string(),
@@ -180,6 +160,9 @@ pub fn render(replay: &Replay, listing: &Listing, verifies: &[Verification]) -> 
                 | E::Wave { .. }
                 | E::Ended(_)
                 | E::Closed { .. }
+                | E::Restored { .. }
+                | E::Runbook { .. }
+                | E::RunbookStep { .. }
                 | E::Roll { .. }
                 | E::RunStarted { .. }
                 | E::RunEnded { .. }
@@ -309,17 +292,5 @@ fn after(entry: &Hold, found: Option<&Admin>) -> String {
         Lifecycle::Released => format!("{want} (released)"),
         _ if entry.is_held() => format!("{want} (held)"),
         _ => want.into(),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::literal;
-
-    #[test]
-    fn users_text_cannot_become_markup() {
-        assert_eq!(literal("zone b rebuild"), "zone b rebuild");
-        assert_eq!(literal("<b>@all</b> | x\n# y"), "`<b>@all</b> \\| x # y`");
-        assert_eq!(literal("a `b` \u{1b}[2J"), "`` a `b` \u{fffd}[2J ``");
     }
 }

@@ -8,11 +8,12 @@ pub mod event;
 pub mod findings;
 pub mod json;
 pub mod markdown;
+mod markup;
 pub mod metrics;
 pub mod notify;
 pub mod plan;
 pub mod pool;
-
+pub mod runbook;
 pub mod status;
 pub mod tui;
 pub mod verdict;
@@ -25,7 +26,7 @@ use crate::model::text;
 const ONE_SCREEN: usize = 38;
 
 /// Cuts `lines` down to `most`, the last of which says how many are missing.
-fn shorten(lines: &mut Vec<String>, most: usize) {
+pub fn shorten(lines: &mut Vec<String>, most: usize) {
     if lines.len() > most {
         let more = lines.split_off(most - 1).len();
         lines.push(format!("and {more} more (--full prints all)"));

@@ -7,7 +7,8 @@ use serde::Serialize;
 
 use super::event::{details, exposure};
 use crate::model::{
-    Cause, ChangeId, Closure, Event, FleetName, NodeName, Notice, Outcome, Part, Summary, keyword, range,
+    Cause, ChangeId, Closure, Event, FleetName, NodeName, Notice, Outcome, Part, StepState, Summary, keyword,
+    range,
     text::{self, count},
 };
 
@@ -123,6 +124,14 @@ impl Teller {
                 reason = &roll.reason;
                 let of = count(roll.batches.concat().len(), roll.kind.noun());
                 (Happening::Start, format!("{} starts a roll of {of}", who()))
+            }
+            Event::Runbook { runbook, .. } => (
+                Happening::Start,
+                format!("{} applies the runbook {}", who(), quoted(&runbook.name.to_string())),
+            ),
+            Event::RunbookStep { state: StepState::Done, .. } => {
+                self.runs.insert(change.clone(), Run::Begun);
+                return None;
             }
             Event::Job { job } if job.undoes => (Happening::Restore, format!("{} undoes the roll", who())),
             Event::Step { .. } | Event::Restore { .. } | Event::Closed { how: Closure::Restored, .. }

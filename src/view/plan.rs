@@ -8,7 +8,7 @@ use std::{
 use super::{ONE_SCREEN, shorten};
 use crate::{
     model::{
-        Guard, Options, Roll, RollKind, Stage,
+        Guard, Options, Period, Roll, RollKind, Stage,
         range::{by_text, fold},
         text::{self, count},
     },
@@ -27,14 +27,15 @@ fn section(title: impl Into<String>, lines: impl IntoIterator<Item = String>) ->
     (!lines.is_empty()).then(|| Section { title: title.into(), lines, warns: false })
 }
 
-pub fn render(plan: &Plan, full: bool) -> String {
+/// The plan's sections, and whether they are folded. In a runbook, steps go by the runbook's names.
+pub(super) fn body(plan: &Plan, full: bool, is_in_a_runbook: bool) -> (Vec<String>, bool) {
     let height = |sections: &[Section]| 2 + sections.iter().map(|it| 1 + it.lines.len()).sum::<usize>();
-    let mut sections = sections(plan, false);
+    let mut sections = sections(plan, false, is_in_a_runbook);
     let folded = !full
         && (height(&sections) > ONE_SCREEN
             || sections.iter().flat_map(|it| &it.lines).any(|line| line.len() > 400));
     if folded {
-        sections = self::sections(plan, true);
+        sections = self::sections(plan, true, is_in_a_runbook);
         while height(&sections) > ONE_SCREEN
             && let Some(longest) = sections
                 .iter_mut()
@@ -45,20 +46,29 @@ pub fn render(plan: &Plan, full: bool) -> String {
             *longest.lines.last_mut().expect("it had three") = "and more (--full prints all)".into();
         }
     }
+    let lines = |Section { title, lines, .. }| {
+        [title].into_iter().chain(Vec::into_iter(lines).map(|line| format!("  {line}")))
+    };
+    (sections.into_iter().flat_map(lines).collect(), folded)
+}
+
+pub(super) fn expected(length: Period) -> String {
+    match length.0.as_secs() {
+        0 => "seconds".into(),
+        seconds => format!("about {}", text::about(Duration::from_secs(seconds))),
+    }
+}
+
+pub fn render(plan: &Plan, full: bool) -> String {
+    let (body, folded) = body(plan, full, false);
     let mut out = vec![format!("Fleet {}, change {}", plan.fleet, plan.change)];
     out.extend(
         plan.stages
             .is_empty()
             .then(|| "No wave is left: any holds are checked, and put back if they have lapsed.".into()),
     );
-    for Section { title, lines, .. } in sections {
-        out.push(title);
-        out.extend(lines.iter().map(|line| format!("  {line}")));
-    }
-    let expected = match plan.expected.0.as_secs() {
-        0 => "seconds".into(),
-        seconds => format!("about {}", text::about(Duration::from_secs(seconds))),
-    };
+    out.extend(body);
+    let expected = expected(plan.expected);
     let more = if folded { "; --full prints every row" } else { "" };
     out.push(format!(
         "{} in {}; expected duration: {expected}{more}",
@@ -123,16 +133,17 @@ pub fn refusals(plan: &Plan, full: bool) -> String {
     out
 }
 
-fn sections(plan: &Plan, folded: bool) -> Vec<Section> {
+fn sections(plan: &Plan, folded: bool, is_in_a_runbook: bool) -> Vec<Section> {
     let (mut all, mut first_wave) = (Vec::new(), 1);
     for stage in &plan.stages {
-        let verb = if matches!(stage.stage, Stage::Do(_)) { "Step" } else { "Undo step" };
+        let title = match (stage.stage, is_in_a_runbook) {
+            (Stage::Do(step), false) => format!("Step {step}: {}", stage.title),
+            (Stage::Undo(step), false) => format!("Undo step {step}: {}", stage.title),
+            (Stage::Do(_), true) => "Moves:".into(),
+            (Stage::Undo(_), true) => format!("Undoes {}:", stage.title),
+        };
         let lines = [moves(stage, folded), waves(stage, first_wave, folded), conditions(stage)].concat();
-        all.push(Some(Section {
-            title: format!("{verb} {}: {}", stage.stage.step(), stage.title),
-            lines,
-            warns: false,
-        }));
+        all.push(Some(Section { title, lines, warns: false }));
         first_wave += stage.waves.len();
     }
     all.push(section("Traffic:", traffic(plan, folded)));

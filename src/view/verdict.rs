@@ -87,6 +87,11 @@ impl Answer<'_> {
         lines.extend(
             range::by_text(notes).into_iter().map(|(nodes, note)| format!("note: {note} on {nodes}")),
         );
+        lines.extend(
+            self.change
+                .and_then(Change::runbook)
+                .map(|it| format!("note: its runbook is NOT OVER, but at {it}")),
+        );
         lines.extend(self.elsewhere.iter().map(|found| format!("warning: {found}")));
         lines.iter().map(|line| text::clean(line) + "\n").collect()
     }

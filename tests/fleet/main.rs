@@ -2,6 +2,7 @@
 //! is missing fails its tests.
 
 mod addresses;
+mod approvals;
 mod checks_before;
 mod counters;
 mod deploy_commands;
@@ -43,6 +44,8 @@ mod real_size;
 mod restore;
 mod rollout;
 mod rolls;
+mod runbook_plans;
+mod runbooks;
 mod screen;
 mod shutdown;
 mod silences;

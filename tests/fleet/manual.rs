@@ -1,6 +1,6 @@
 //! The docs show only commands that parse and inventories that load.
 
-use std::{fs, path::PathBuf};
+use std::{collections::BTreeSet, fs, path::PathBuf};
 
 use clap::{CommandFactory, Parser};
 use hafleet::unstable::{Cli, Inventory};
@@ -42,7 +42,8 @@ fn parse_commands(text: &str) -> usize {
 
 #[test]
 fn every_inventory_that_is_shown_or_shipped_loads() {
-    let all: Vec<_> = files("inventory", "toml").into_iter().chain(blocks("toml")).collect();
+    let all = files("inventory", "toml").into_iter().chain(blocks("toml"));
+    let all = Vec::from_iter(all.filter(|(_, text)| !text.contains("[[steps]]")));
     assert!(all.len() > 5);
     for (path, text) in all {
         let mut top = text.lines().take_while(|line| !line.starts_with('['));
@@ -50,6 +51,39 @@ fn every_inventory_that_is_shown_or_shipped_loads() {
         let tail = if text.contains("[[nodes]]") { "" } else { "\n[[nodes]]\nname = \"x\"\nzone = \"x\"\n" };
         let inventory = Inventory::parse(&path, &format!("{head}{text}{tail}")).unwrap();
         assert!(!path.ends_with("example-77.toml") || inventory.nodes.len() == 77);
+    }
+}
+
+#[test]
+fn the_runbook_in_the_docs_is_planned() {
+    let rig = Rig::direct(3);
+    let (_, text) = blocks("toml").into_iter().find(|(_, text)| text.contains("[[steps]]")).unwrap();
+    fs::write(rig.folder.join("r.toml"), text).unwrap();
+    rig.script("rebuild-cluster", "");
+    rig.ok("plan r.toml --set zone=b");
+}
+
+/// The keys that hafleet takes in a table are those that it lists when it meets another.
+#[test]
+fn the_schemas_have_the_keys_that_hafleet_takes() {
+    let home = tempfile::tempdir().unwrap();
+    for (schema, command) in [("inventory.json", "nodes -i f.toml"), ("runbook.json", "plan f.toml")] {
+        let (_, text) =
+            files("schemas", "json").into_iter().find(|(path, _)| path.ends_with(schema)).unwrap();
+        let root: serde_json::Value = serde_json::from_str(&text).unwrap();
+        let sections = root["properties"].as_object().unwrap().iter().map(|(name, it)| match &it["items"] {
+            _ if name == "defaults" => ("[defaults]".into(), &root["definitions"]["node"]),
+            serde_json::Value::Null => (format!("[{name}]"), it),
+            item => (format!("[[{name}]]"), item),
+        });
+        for (header, table) in sections.chain([(String::new(), &root)]) {
+            let Some(keys) = table["properties"].as_object() else { continue };
+            fs::write(home.path().join("f.toml"), format!("{header}\nqqq = 1\n")).unwrap();
+            let said =
+                Running::start(isolated(HAFLEET, home.path()).args(words(command))).finish().exits(2).all;
+            let taken = BTreeSet::from_iter(said.split('`').skip(3).step_by(2));
+            assert_eq!(taken, keys.keys().map(String::as_str).collect(), "{header} in {schema}");
+        }
     }
 }
 

@@ -4,10 +4,13 @@ use std::{collections::BTreeSet, net::SocketAddr, num::NonZeroU32, path::PathBuf
 
 use clap::Args;
 
+use super::Folder;
 use crate::{
     engine::UnknownRun,
     inventory::{Field, Format},
-    model::{AddressFilter, Admin, ChangeId, FleetName, Guard, Options, Period, Ramp, WaveSizes, keyword},
+    model::{
+        AddressFilter, Admin, ChangeId, FleetName, Guard, Options, Period, Ramp, Title, WaveSizes, keyword,
+    },
 };
 
 #[derive(Args, Default)]
@@ -195,7 +198,7 @@ impl Run {
     }
 }
 
-#[derive(Args, Default)]
+#[derive(Args, Default, Clone)]
 #[command(next_help_heading = "Holding")]
 pub struct Holding {
     /// Watch for this long, then verify once more and exit; nothing is undone
@@ -207,17 +210,39 @@ pub struct Holding {
 }
 
 #[derive(Args)]
+pub struct ResumeArgs {
+    pub id: ChangeId,
+    /// Replaces the step's --wait or --drain
+    #[arg(long, alias = "drain", value_name = "TIME")]
+    pub wait: Option<Period>,
+    /// For a command whose end is unknown: run it `again`, or take it as `done`
+    #[arg(long, value_name = "WHAT")]
+    pub unknown_run: Option<UnknownRun>,
+    /// Answer yes to the question at which a runbook has stopped
+    #[arg(long, value_name = "STEP")]
+    pub confirm: Option<Title>,
+    #[command(flatten)]
+    pub folder: Folder,
+    #[command(flatten)]
+    pub lock: Lock,
+    #[command(flatten)]
+    pub run: Run,
+}
+
+#[derive(Args)]
 pub struct RestoreArgs {
     pub id: ChangeId,
     /// Recorded with the restore
     #[arg(long, default_value = "", hide_default_value = true, value_name = "TEXT")]
     pub reason: String,
-    /// For a roll's command whose end is unknown: `done` says that it is not running any more
+    /// For a command whose end is unknown: `done` says that it is not running any more
     #[arg(long, value_name = "WHAT")]
     pub unknown_run: Option<UnknownRun>,
     /// Give a roll up without its --undo-run
     #[arg(long)]
     pub no_undo: bool,
+    #[command(flatten)]
+    pub folder: Folder,
     #[command(flatten)]
     pub lock: Lock,
     #[command(flatten)]

@@ -3,19 +3,18 @@
 mod groups;
 mod hints;
 mod rolls;
+mod runbooks;
 
 use std::{path::PathBuf, time::Duration};
 
 use clap::{Args, Parser, Subcommand};
 
-use crate::{
-    engine::UnknownRun,
-    model::{ChangeId, NodeName, Period, Weight},
-};
+use crate::model::{ChangeId, NodeName, Period, Weight};
 
 pub use groups::*;
 pub use hints::with_better_hint;
 pub use rolls::*;
+pub use runbooks::*;
 
 macro_rules! example {
     ($($line:literal),+) => { concat!("Examples:", $("\n  ", $line),+) };
@@ -172,21 +171,23 @@ pub enum Command {
         #[command(flatten)]
         holding: Holding,
     },
-    /// Finish an interrupted rollout or restore, from live state
-    #[command(after_help = example!("hafleet -i prod resume CR-1"))]
-    Resume {
-        id: ChangeId,
-        /// Replaces the step's --wait or --drain
-        #[arg(long, alias = "drain", value_name = "TIME")]
-        wait: Option<Period>,
-        /// For a roll's command whose end is unknown: run it `again`, or take it as `done`
-        #[arg(long, value_name = "WHAT")]
-        unknown_run: Option<UnknownRun>,
-        #[command(flatten)]
-        lock: Lock,
-        #[command(flatten)]
-        run: Run,
+    /// Show every step of a runbook against the live fleet; exit 3 if one would be refused (read only)
+    #[command(after_help = example!("hafleet -i prod plan rebuild-zone.toml --change CR-1 --set zone=b --out CR-1.plan"))]
+    Plan(PlanArgs),
+    /// Show a saved plan, and add an SSH signature to it
+    #[command(after_help = example!("hafleet -i prod approve CR-1.plan --key ~/.ssh/id_ed25519_sk.pub"))]
+    Approve {
+        plan: PathBuf,
+        /// A private key, or a public one whose private half is in the agent
+        #[arg(long)]
+        key: PathBuf,
     },
+    /// Run a saved plan or a runbook, and keep its holds from the first step to the last
+    #[command(after_help = example!("hafleet -i prod apply CR-1.plan", "hafleet -i prod apply rebuild-zone.toml --change CR-1 --set zone=b"))]
+    Apply(ApplyArgs),
+    /// Finish an interrupted rollout, restore, roll or runbook, from live state
+    #[command(after_help = example!("hafleet -i prod resume CR-1", "hafleet -i prod resume CR-1 --confirm look"))]
+    Resume(ResumeArgs),
     /// Put back what was there before a change, last step first; with -z, --role or --node, only there
     #[command(after_help = example!("hafleet -i prod restore CR-1 --node haproxy-main-01", "hafleet -i prod restore CR-1 --wave 1,25% --gate-query 'job:error_ratio < bool 0.01'"))]
     Restore(RestoreArgs),
@@ -317,7 +318,8 @@ impl Command {
                 | Self::Ready { .. }
                 | Self::Shutdown { .. }
                 | Self::Watch { .. }
-                | Self::Resume { .. }
+                | Self::Apply(_)
+                | Self::Resume(_)
                 | Self::Restore(_)
                 | Self::Weight { .. }
                 | Self::Roll(_)

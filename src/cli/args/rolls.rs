@@ -3,10 +3,7 @@
 use clap::{Arg, Args};
 
 use super::{Rows, StepArgs};
-use crate::{
-    model::{Period, WaveSizes},
-    plan::roll::Identity,
-};
+use crate::model::{Identity, Period, WaveSizes};
 
 #[derive(Args)]
 pub struct RollCommand {

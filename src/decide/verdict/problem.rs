@@ -69,6 +69,8 @@ pub enum Problem {
     Strays(Strays),
     #[error("the roll is not over")]
     Rolling,
+    #[error("{0} is not done")]
+    Unplayed(String),
     #[error("{0} never got the command: its server's name changed during the roll")]
     Missed(IpAddr),
     #[error("unknown: a reload is still under way")]

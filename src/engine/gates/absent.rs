@@ -36,7 +36,7 @@ fn keep_unlisted(machines: &mut Vec<&Target>, seen: &Snapshot) {
             !names.contains(server) && address.is_none_or(|it| !in_slots.contains(&it))
         }
         Target::Address { address, .. } => !addresses.contains(address),
-        Target::Node { .. } => false,
+        Target::Node { .. } | Target::Step { .. } => false,
     });
 }
 

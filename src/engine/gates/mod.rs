@@ -29,7 +29,7 @@ use crate::{
 pub use self::{
     absent::absent_machines,
     followed::{Followed, is_in_use},
-    query::claims,
+    query::{claims, is_answered},
     usual::stand_in,
 };
 
@@ -201,8 +201,9 @@ impl<'a> Gates<'a> {
         }
         let limit = options.gate_timeout.0.clamp(Duration::from_secs(1), LONGEST_TRY);
         for command in &options.gates {
+            let line = cx.setting.get().here(command);
             let run =
-                cx.fleet.network.run_here(command, &context.environment, options.gate_timeout.0.max(limit));
+                cx.fleet.network.run_here(&line, &context.environment, options.gate_timeout.0.max(limit));
             let output = run.await.map_err(|error| format!("`{command}`: {error}"))?;
             if output.status() != Some(0) {
                 let status =

@@ -60,7 +60,9 @@ pub fn options_beside(change: &Change, stage: Stage, run: Option<&Options>) -> O
 
 /// A step that goes on from earlier ones keeps their nodes, whatever the inventory lists by now.
 fn step(cx: &Context, change: &Change, ask: &Ask, number: StepNo) -> Event {
-    let goes_on = ask.repeats.is_some() || change.job.as_ref().is_some_and(|job| job.position > 0);
+    let goes_on = ask.repeats.is_some()
+        || (change.runbook().is_some() && change.closed.is_none())
+        || change.job.as_ref().is_some_and(|job| job.position > 0);
     let members =
         change.members.values().map(|member| &member.node).filter(|node| goes_on && ask.select.matches(node));
     let listed = if ask.repeats.is_some() { Vec::new() } else { cx.inventory().select(&ask.select) };

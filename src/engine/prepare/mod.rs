@@ -1,11 +1,13 @@
 //! Everything before a move's first write: reach and read every node, look for other claims, and plan.
 
+mod batches;
 mod checks;
 mod configs;
 mod draft;
 
+pub use batches::{cut, cut_by};
 pub use checks::every_word_matches;
-pub(super) use checks::obstacle;
+pub(super) use checks::{obstacle, possible};
 pub(super) use draft::{Draft, options_beside, stages_left};
 
 use std::{collections::BTreeMap, sync::Arc};
@@ -20,7 +22,7 @@ use crate::{
 };
 use crate::{
     decide::verdict::Problem,
-    model::{Config, Event, range},
+    model::{Config, Event, Node, StepNo, range},
 };
 
 pub struct Prepared {
@@ -29,15 +31,28 @@ pub struct Prepared {
     pub observations: BTreeMap<NodeName, Observation>,
 }
 
-/// What has been read for one move, or for all the moves of a job.
-struct Survey {
-    observations: BTreeMap<NodeName, Observation>,
+/// What has been read for one move, or for all the moves of a job or a runbook.
+pub struct Survey {
+    pub observations: BTreeMap<NodeName, Observation>,
     /// The pins on each selected node that no other open change accounts for.
     pins: BTreeMap<NodeName, Result<Vec<(ChangeId, RowId)>, String>>,
     configs: BTreeMap<NodeName, Arc<Config>>,
     odd_processes: BTreeMap<NodeName, Problem>,
-    others: Vec<Arc<Change>>,
+    pub others: Vec<Arc<Change>>,
     warnings: Vec<String>,
+}
+
+/// What a survey is about.
+pub struct ToRead<'a> {
+    pub change: &'a Change,
+    pub nodes: &'a [Node],
+    /// Those that may be written to.
+    pub selected: BTreeMap<&'a NodeName, &'a Node>,
+    /// The new steps whose servers are also looked for on other nodes.
+    pub steps: Vec<StepNo>,
+    pub adds_steps: bool,
+    /// Its plan will be shown.
+    pub is_first: bool,
 }
 
 impl Survey {
@@ -53,24 +68,32 @@ impl Survey {
                 draft.leaving().chain(draft.rolled_before().filter(|_| is_first)),
             );
         }
-        let others = cx.catalog.others(&cx.key(&first.change.id)).await?;
+        let (change, adds_steps) = (&first.change, first.adds_steps);
+        let selected = drafts().flat_map(Draft::selected).collect();
+        let steps = first.stages.iter().filter(|_| adds_steps && is_first).map(|(stage, _)| stage.step());
+        Self::read(
+            cx,
+            ToRead { change, nodes: &nodes, selected, steps: steps.collect(), adds_steps, is_first },
+        )
+        .await
+    }
+
+    pub async fn read(cx: &Context, to_read: ToRead<'_>) -> Result<Self, Refusal> {
+        let ToRead { change, nodes, selected, steps, adds_steps, is_first } = to_read;
+        let others = cx.catalog.others(&cx.key(&change.id)).await?;
         let unreadable = Vec::from_iter(
             others.unreadable.iter().map(|error| format!("{error}; its claims are not checked")),
         );
-        let others = if first.adds_steps { others.all()? } else { others.open };
+        let others = if adds_steps { others.all()? } else { others.open };
 
         if is_first {
             cx.sink.progress(None, format!("reading {}", text::count(nodes.len(), "node")));
         }
-        let selected = BTreeMap::from_iter(drafts().flat_map(Draft::selected));
         let read_pins = cx.fleet.each(selected.values().copied(), |remote| async move {
             remote.pins(&remote.node.state_file).await
         });
-        let steps =
-            first.stages.iter().filter(|_| first.adds_steps && is_first).map(|(stage, _)| stage.step());
-        let read = futures::future::join(cx.fleet.survey(&nodes), read_pins);
-        let ((observations, pins), elsewhere) =
-            elsewhere::look(cx, &first.change, steps.collect(), read).await;
+        let read = futures::future::join(cx.fleet.survey(nodes), read_pins);
+        let ((observations, pins), elsewhere) = elsewhere::look(cx, change, steps, read).await;
         let unaccounted = |(name, pins): (NodeName, Result<_, NodeError>)| {
             let pins = pins
                 .map(|pins| evidence::unaccounted(pins, &name, &others))
@@ -143,53 +166,81 @@ impl Draft {
     }
 }
 
-/// Plans a program's first move. The guards also speak for every `Hold` that a new job has to come.
+/// A program's first move, and every `Hold` that a new job has to come.
+pub struct Drafts {
+    pub first: Draft,
+    later: Vec<Draft>,
+}
+
+impl Drafts {
+    pub fn new(cx: &Context, change: Change, program: &Program, is_watched: bool) -> Self {
+        let (a_move, rest) =
+            (&program.instructions[program.start], &program.instructions[program.start + 1..]);
+        let to_come = rest.iter().filter(|it| change.job.is_none() && matches!(it, Instruction::Hold { .. }));
+        let later =
+            Vec::from_iter(to_come.map(|it| Draft::new(cx, change.clone(), Vec::new(), it, is_watched)));
+        Self { first: Draft::new(cx, change, program.opening.clone(), a_move, is_watched), later }
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = &Draft> {
+        [&self.first].into_iter().chain(&self.later)
+    }
+
+    /// The plan of the first. The guards speak for the later ones too.
+    pub async fn plan(&self, cx: &Context, survey: &Survey, program: &Program) -> Result<Plan, Refusal> {
+        let Self { first: draft, later } = self;
+        let mut plan = survey.plan(cx, draft, &survey.others)?;
+        every_word_matches(&program.words, draft.selected().keys().map(|name| &survey.observations[*name]))?;
+
+        let allowed = match &program.instructions[program.start] {
+            // It has no stage if nothing is held.
+            Instruction::LetGo { options, .. } => options.allow.clone(),
+            _ => draft.stages.first().map(|(_, options)| options.allow.clone()).unwrap_or_default(),
+        };
+        let mut findings = program.findings.clone();
+        if program.is_unapproved && cx.inventory().approvals.is_some() {
+            findings.check_unapproved(&draft.change, &plan);
+        }
+        let (overrides, refusals) = findings.split(&allowed);
+        plan.overrides.extend(overrides);
+        plan.refusals.splice(..0, refusals);
+        let leaving = self
+            .all()
+            .flat_map(|it| it.leaving().filter(|node| it.change.members[&node.name].outage.is_none()));
+        let (lost, unread) = configs::lost_by_restarts(cx, leaving.collect(), &survey.observations).await;
+        let (overrides, refusals) = lost.split(&allowed);
+        plan.overrides.extend(overrides);
+        plan.refusals.extend(refusals);
+        plan.warnings.extend((!unread.is_empty()).then(|| format!("the config cannot be read, so servers that were added or moved at run time cannot be told; a restart loses them ({})", range::fold(unread))));
+        // Another job will have moved on by then.
+        let staying = Vec::from_iter(
+            survey.others.iter().filter(|other| other.roll().is_none_or(JobProgress::has_failed)).cloned(),
+        );
+        for draft in later {
+            let Plan { refusals, overrides, .. } = survey.plan(cx, draft, &staying)?;
+            for (known, found) in [(&mut plan.refusals, refusals), (&mut plan.overrides, overrides)] {
+                let new = Vec::from_iter(found.into_iter().filter(|it| !known.contains(it)));
+                known.extend(new);
+            }
+        }
+        Ok(plan)
+    }
+}
+
+/// Plans a program's first move.
 pub async fn first_move(
     cx: &Context,
     change: Change,
-    program: &mut Program,
+    program: &Program,
     is_watched: bool,
 ) -> Result<Prepared, Refusal> {
-    let (a_move, rest) = (&program.instructions[program.start], &program.instructions[program.start + 1..]);
-    let to_come = rest.iter().filter(|it| change.job.is_none() && matches!(it, Instruction::Hold { .. }));
-    let later = Vec::from_iter(to_come.map(|it| Draft::new(cx, change.clone(), Vec::new(), it, is_watched)));
-    let draft = Draft::new(cx, change, std::mem::take(&mut program.opening), a_move, is_watched)
-        .without_departed(cx, a_move)
-        .await;
-    let survey = Survey::of(cx, &draft, &later, true).await?;
-    let mut plan = survey.plan(cx, &draft, &survey.others)?;
-    every_word_matches(&program.words, draft.selected().keys().map(|name| &survey.observations[*name]))?;
-
-    let allowed = match a_move {
-        // It has no stage if nothing is held.
-        Instruction::LetGo { options, .. } => options.allow.clone(),
-        _ => draft.stages.first().map(|(_, options)| options.allow.clone()).unwrap_or_default(),
-    };
-    let (overrides, refusals) = std::mem::take(&mut program.findings).split(&allowed);
-    plan.overrides.extend(overrides);
-    plan.refusals.splice(..0, refusals);
-    let leaving = [&draft]
-        .into_iter()
-        .chain(&later)
-        .flat_map(|it| it.leaving().filter(|node| it.change.members[&node.name].outage.is_none()));
-    let (lost, unread) = configs::lost_by_restarts(cx, leaving.collect(), &survey.observations).await;
-    let (overrides, refusals) = lost.split(&allowed);
-    plan.overrides.extend(overrides);
-    plan.refusals.extend(refusals);
-    plan.warnings.extend((!unread.is_empty()).then(|| format!("the config cannot be read, so servers that were added or moved at run time cannot be told; a restart loses them ({})", range::fold(unread))));
-    // Another job will have moved on by then.
-    let staying = Vec::from_iter(
-        survey.others.iter().filter(|other| other.roll().is_none_or(JobProgress::has_failed)).cloned(),
-    );
-    for draft in &later {
-        let Plan { refusals, overrides, .. } = survey.plan(cx, draft, &staying)?;
-        for (known, found) in [(&mut plan.refusals, refusals), (&mut plan.overrides, overrides)] {
-            let new = Vec::from_iter(found.into_iter().filter(|it| !known.contains(it)));
-            known.extend(new);
-        }
-    }
+    let Drafts { first, later } = Drafts::new(cx, change, program, is_watched);
+    let drafts =
+        Drafts { first: first.without_departed(cx, &program.instructions[program.start]).await, later };
+    let survey = Survey::of(cx, &drafts.first, &drafts.later, true).await?;
+    let mut plan = drafts.plan(cx, &survey, program).await?;
     plan.warnings.splice(..0, survey.warnings);
-    Ok(Prepared { plan, draft, observations: survey.observations })
+    Ok(Prepared { plan, draft: drafts.first, observations: survey.observations })
 }
 
 /// Plans a move that follows from one that was confirmed, so a guard's objection is the end of it.

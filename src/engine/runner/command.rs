@@ -18,7 +18,8 @@ use crate::{
         stage,
     },
     model::{
-        Batch, Event, NodeName, RollKind, Row, RowId, RunEnd, RunMark, ServerName, Snapshot, Target, text,
+        Batch, Event, NodeName, Period, RollKind, Row, RowId, RunEnd, RunMark, ServerName, Snapshot, Target,
+        text,
     },
     node::{NodeError, retry},
     transport::{self, TIMED_OUT, TransportError, deploy::DeployEnd, quote},
@@ -27,8 +28,7 @@ use crate::{
 /// Succeeds if every command of the batch has, now or earlier. Returns what went on serving meanwhile.
 pub async fn run(reconcilers: &Reconcilers, batch: &Batch) -> Result<Option<String>, Halt> {
     let ChangeSession { cx, ledger, .. } = &*reconcilers.session;
-    let (halt, over) = (reconcilers.session.halt.get(), CancellationToken::new());
-    if halt.is_cancelled() {
+    if reconcilers.session.halt.get().is_cancelled() {
         return Err(Halt::Interrupted);
     }
     reconcilers.all().iter().for_each(|it| it.not_held.set(BTreeSet::new()));
@@ -76,6 +76,7 @@ pub async fn run(reconcilers: &Reconcilers, batch: &Batch) -> Result<Option<Stri
         };
         let ran = match &target {
             Target::Node { node } => on_node(&reconcilers.of(node), batch, &target).await,
+            Target::Step { .. } => return,
             Target::Name { server, .. } | Target::Address { server, .. } => {
                 here(reconcilers, batch, place, server, &target).await
             }
@@ -86,17 +87,7 @@ pub async fn run(reconcilers: &Reconcilers, batch: &Batch) -> Result<Option<Stri
             Err(failure) => cx.sink.alarm(None, format!("{target}: the command has not run: {failure}")),
         }
     };
-    // A command is never cut short, so its machine has to stay held after an interruption too.
-    let go_on_repairing = async {
-        if over.run_until_cancelled(halt.cancelled()).await.is_some() && cx.stop.is_cancelled() {
-            reconcilers.outlast_interruptions().await;
-        }
-    };
-    futures::future::join(
-        join_all(to_run().into_iter().enumerate().map(run)).map(|_| over.cancel()),
-        go_on_repairing,
-    )
-    .await;
+    to_its_end(reconcilers, join_all(to_run().into_iter().enumerate().map(run))).await;
     let not_held = reconcilers
         .all()
         .into_iter()
@@ -107,6 +98,18 @@ pub async fn run(reconcilers: &Reconcilers, batch: &Batch) -> Result<Option<Stri
         left if left.is_empty() => ledger.check().await.map(|()| not_held).map_err(Halt::because),
         left => Err(Halt::Stopped(format!("the command has not succeeded for {}", text::some_of(left, 6)))),
     }
+}
+
+/// A command is never cut short, so the holds have to be kept after an interruption too.
+pub async fn to_its_end<T>(reconcilers: &Reconcilers, command: impl Future<Output = T>) -> T {
+    let (session, over) = (&reconcilers.session, CancellationToken::new());
+    let halt = session.halt.get();
+    let go_on_repairing = async {
+        if over.run_until_cancelled(halt.cancelled()).await.is_some() && session.cx.stop.is_cancelled() {
+            reconcilers.outlast_interruptions().await;
+        }
+    };
+    futures::future::join(command.inspect(|_| over.cancel()), go_on_repairing).await.0
 }
 
 /// Each node as it was last read.
@@ -144,12 +147,12 @@ fn name_not_held(rows: Vec<String>) -> Option<String> {
     (!rows.is_empty()).then(|| format!("NOT held while the command ran: {}", text::some_of(rows, 4)))
 }
 
-fn end_of(end: DeployEnd, batch: &Batch) -> (RunEnd, String) {
+fn end_of(end: DeployEnd, limit: Period) -> (RunEnd, String) {
     match end {
         DeployEnd::Exited(0) => (RunEnd::Succeeded, String::new()),
         DeployEnd::Exited(status) => (RunEnd::Failed, format!("exit status {status}")),
         DeployEnd::Killed => (RunEnd::Failed, "ended by a signal".into()),
-        DeployEnd::TimedOut => (RunEnd::Failed, format!("it timed out after {}", batch.timeout)),
+        DeployEnd::TimedOut => (RunEnd::Failed, format!("it timed out after {limit}")),
     }
 }
 
@@ -160,7 +163,7 @@ async fn here(
     server: &ServerName,
     target: &Target,
 ) -> Result<(RunEnd, String), Failure> {
-    let ChangeSession { cx, ledger, key, .. } = &*reconcilers.session;
+    let ChangeSession { ledger, key, .. } = &*reconcilers.session;
     for reconciler in reconcilers.all().into_iter().filter(|_| matches!(target, Target::Name { .. })) {
         let seen = reconciler.remote.worker.last();
         seen.and_then(|seen| ledger.read(|change| verdict::serves_under_another_name(change, server, &seen)))
@@ -175,14 +178,22 @@ async fn here(
         ("HAFLEET_CHANGE", key.id.to_string()),
         ("HAFLEET_BATCH", batch.number.to_string()),
     ];
-    let word = format!(
-        "hafleet-command-{}-{}-{}-{place}.",
-        cx.pid,
-        ledger.holder.since.as_millisecond(),
-        batch.number
-    );
+    let place = format!("{}-{place}", batch.number);
+    on_this_machine(&reconcilers.session, target, &place, &batch.command, &environment, batch.timeout).await
+}
+
+/// `place` tells it from the other commands of the run.
+pub async fn on_this_machine(
+    ChangeSession { cx, ledger, .. }: &ChangeSession,
+    target: &Target,
+    place: &str,
+    command: &str,
+    environment: &[(&str, String)],
+    limit: Period,
+) -> Result<(RunEnd, String), Failure> {
+    let word = format!("hafleet-command-{}-{}-{place}.", cx.pid, ledger.holder.since.as_millisecond());
     // The shell has to stay, with the word in its arguments, for as long as the command runs.
-    let line = format!(": {word}; (eval {}); exit $?", quote(&batch.command));
+    let line = format!(": {word}; (eval {}); exit $?", quote(&cx.setting.get().here(command)));
     ledger.record(Event::RunStarted {
         target: target.clone(),
         boot: None,
@@ -194,10 +205,10 @@ async fn here(
         match cx
             .fleet
             .network
-            .deploy_here(&line, &environment, batch.timeout.0, &mut |bytes| output.print(bytes))
+            .deploy_here(&line, environment, limit.0, &mut |bytes| output.print(bytes))
             .await
         {
-            Ok(end) => end_of(end, batch),
+            Ok(end) => end_of(end, limit),
             Err(error) => (RunEnd::Failed, format!("it cannot be started: {error}")),
         },
     )
@@ -219,10 +230,9 @@ async fn on_node(
     let started = Event::RunStarted { target: target.clone(), boot: boot.clone(), mark: None };
     let run = async {
         let mut output = Output::new(&reconciler.session.cx.sink, target);
+        let command = reconciler.session.cx.setting.get().on_a_node(&batch.command);
         reconciler
-            .run_once(&batch.command, batch.number, batch.timeout.0, started, &mut |bytes| {
-                output.print(bytes)
-            })
+            .run_once(&command, batch.number, batch.timeout.0, started, &mut |bytes| output.print(bytes))
             .await
     };
     let ended = |ran: Result<transport::Output, NodeError>| match ran {
@@ -231,7 +241,7 @@ async fn on_node(
                 Some(TIMED_OUT) if tokio::time::Instant::now() >= deadline => DeployEnd::TimedOut,
                 status => status.map_or(DeployEnd::Killed, DeployEnd::Exited),
             };
-            end_of(end, batch)
+            end_of(end, batch.timeout)
         }
         Err(error @ NodeError::Transport(TransportError::TimedOut { .. })) => {
             (RunEnd::Unknown, format!("{error}, and may still be running"))

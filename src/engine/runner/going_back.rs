@@ -62,7 +62,7 @@ impl Runner<'_> {
         let (session, sink) = (self.session(), &self.session().cx.sink);
         sink.alarm(None, format!("turning back: what this run did to {} is being undone", session.key.id));
         let played = async {
-            self.admit(inverse, &[]).await?;
+            self.admit(inverse, None).await?;
             let rolled = async {
                 self.rollout.roll().await?;
                 self.rollout.gate().await

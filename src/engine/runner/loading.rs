@@ -16,7 +16,7 @@ const RELOAD_BEGINS: Duration = Duration::from_secs(2);
 
 pub async fn check(cx: &Context, command: &str, nodes: &[Node]) -> Result<(), Refusal> {
     let limit = cx.inventory().hooks.timeout.0;
-    let command = quote(command);
+    let command = quote(&cx.setting.get().on_a_node(command));
     let ran = cx.fleet.each(nodes, |remote| {
         let (name, sudo) = (quote(remote.node.name.as_ref()), quote(remote.node.sudo_prefix().trim()));
         let script = format!("HAFLEET_NODE={name} HAFLEET_SUDO={sudo} sh -c {command} check </dev/null 2>&1");

@@ -4,9 +4,11 @@ mod command;
 mod going_back;
 mod loading;
 mod output;
+mod runbook;
 mod unknown_runs;
 mod watching;
 
+pub use runbook::step_in_hand;
 pub use unknown_runs::{UnknownRun, UnknownRuns};
 
 use std::{collections::BTreeMap, ops::Range, rc::Rc, sync::Arc, time::Duration};
@@ -96,8 +98,8 @@ impl Context {
 }
 
 /// Reads the fleet and plans. Nothing is written.
-pub async fn plan(cx: &Context, current: Current, mut program: Program) -> Result<Planned, Refusal> {
-    let first = Box::pin(prepare::first_move(cx, current.change, &mut program, current.is_watched));
+pub async fn plan(cx: &Context, current: Current, program: Program) -> Result<Planned, Refusal> {
+    let first = Box::pin(prepare::first_move(cx, current.change, &program, current.is_watched));
     let first = cx.stop.run_until_cancelled(first).await.ok_or(Refusal::Interrupted)??;
     Ok(Planned { program, first })
 }
@@ -152,6 +154,7 @@ fn run(cx: &Arc<Context>, Planned { program, first }: Planned) -> LocalBoxFuture
             }
         };
         let session = ChangeSession::begin(cx, ledger);
+        runbook::show_steps(&session);
         let reconcilers = Reconcilers::new(session.clone());
         let mut runner = Runner {
             inverse: program.inverse(program.start, &first.draft.change, &first.plan.stages),
@@ -169,7 +172,12 @@ fn run(cx: &Arc<Context>, Planned { program, first }: Planned) -> LocalBoxFuture
         };
         let halt_if_broken = async {
             if cx.wind_down.run_until_cancelled(session.ledger.broken()).await.is_none() {
-                cx.sink.progress(None, "finishing the batch in hand; a second signal stops at once");
+                match session.ledger.read(|change| change.runbook().is_some() && change.roll().is_none()) {
+                    true => cx.stop.cancel(),
+                    false => {
+                        cx.sink.progress(None, "finishing the batch in hand; a second signal stops at once")
+                    }
+                }
             }
             session.ledger.broken().await;
             session.halt.get().cancel();
@@ -222,7 +230,9 @@ impl<'a> Runner<'a> {
     }
 
     async fn play(&mut self) {
-        let mut played = self.play_program().await;
+        let is_in_a_runbook = self.program.is_in_a_runbook;
+        let mut played =
+            if is_in_a_runbook { Box::pin(self.play_runbook()).await } else { self.play_program().await };
         if let Err(halt) = &played
             && let Some(undo) = self.undo()
         {
@@ -233,6 +243,7 @@ impl<'a> Runner<'a> {
         }
         if let Err(halt) = played {
             self.stop(halt).await;
+            self.name_the_step();
         }
     }
 
@@ -281,7 +292,10 @@ impl<'a> Runner<'a> {
                     self.announce_batch(a_move).await?;
                 }
                 if !std::mem::take(&mut self.is_admitted) {
-                    self.admit(a_move, if at == program.start { &program.opening } else { &[] }).await?;
+                    self.admit(a_move, Some(&*program).filter(|_| at == program.start)).await?;
+                    if at == program.start && program.is_in_a_runbook {
+                        self.announce_batch(a_move).await?;
+                    }
                     let served = self
                         .before_command
                         .take()
@@ -307,6 +321,12 @@ impl<'a> Runner<'a> {
                 let rested = self.attending(true, session.unless_halted(rest)).await?;
                 rested.unwrap_or(Ok(())).inspect_err(|_| self.is_judged = false)
             }
+            Instruction::Check { holding, no_traffic } => Box::pin(self.check(*holding, no_traffic)).await,
+            Instruction::Command { step, command, timeout } => {
+                Box::pin(self.command(step, command, *timeout)).await
+            }
+            Instruction::Confirm { step, question } => Box::pin(self.confirm(step, question)).await,
+            Instruction::Wait { length } => Box::pin(self.wait(*length)).await,
             Instruction::Always => {
                 session.cx.steering.unpause(&session.cx.sink);
                 self.reconcilers.outlast_interruptions().await;
@@ -331,9 +351,9 @@ impl<'a> Runner<'a> {
         Ok(())
     }
 
-    /// Plans and records a later move. It waits for a node as a wave does, and for another run that is
-    /// in its way as a gate does.
-    async fn admit(&mut self, a_move: &Instruction, opening: &[Event]) -> Result<(), Halt> {
+    /// Plans and records a later move, which may be the one that `begins` another program. It waits for a node as a
+    /// wave does, and for another run that is in its way as a gate does.
+    async fn admit(&mut self, a_move: &Instruction, begins: Option<&Program>) -> Result<(), Halt> {
         let (session, began, mut said) = (self.session(), Instant::now(), false);
         let patience = if let Instruction::Hold { asks } = a_move {
             asks.first().map(|ask| ask.options.gate_timeout.0)
@@ -343,12 +363,14 @@ impl<'a> Runner<'a> {
         let mut first_fault = None;
         let (prepared, has_rivals) = loop {
             let admitted = async {
-                let prepared = Box::pin(prepare::next_move(
-                    &session.cx,
-                    session.ledger.read(Clone::clone),
-                    opening.into(),
-                    a_move,
-                ));
+                let (cx, change) = (&session.cx, session.ledger.read(Clone::clone));
+                let prepared = match begins {
+                    Some(step) if step.is_in_a_runbook => runbook::first_move(cx, change, step).boxed_local(),
+                    _ => {
+                        let opening = begins.map(|it| it.opening.clone()).unwrap_or_default();
+                        prepare::next_move(cx, change, opening, a_move).boxed_local()
+                    }
+                };
                 let prepared = session.unless_halted(prepared).await.map_err(|_| Refusal::Interrupted)??;
                 admission::admit(&session.cx, &session.ledger, &prepared)
                     .await
@@ -412,14 +434,13 @@ impl<'a> Runner<'a> {
 
     fn end_of_restore(&self) -> Event {
         let operator = self.session().cx.operator.clone();
-        match self
-            .session()
-            .ledger
-            .read(|change| change.part.is_some() && (!change.is_spent() || change.roll().is_some()))
-        {
-            true => Event::PartRestored { operator },
-            false => Event::Closed { how: Closure::Restored, operator },
-        }
+        self.session().ledger.read(|change| match change.runbook() {
+            _ if change.part.is_some() && (!change.is_spent() || change.roll().is_some()) => {
+                Event::PartRestored { operator }
+            }
+            Some(_) => Event::Restored { operator },
+            None => Event::Closed { how: Closure::Restored, operator },
+        })
     }
 
     /// Keeps the holds as a watcher does while `work` goes on. The reconcilers repair by themselves.

@@ -1,4 +1,4 @@
-//! Commands that an earlier run of a roll began, and whose end it never saw.
+//! Commands that an earlier run of a roll or a runbook began, and whose end it never saw.
 
 use std::time::Duration;
 
@@ -29,9 +29,7 @@ impl UnknownRuns {
     /// Refuses while one can be seen running on this machine.
     pub async fn of(cx: &Context, change: &Change) -> Result<Self, Refusal> {
         let (mut all, mut running) = (Self::default(), Vec::new());
-        for Run { target, boot, mark, .. } in
-            change.roll().into_iter().flat_map(|job| job.runs_that(RunEnd::Unknown))
-        {
+        for Run { target, boot, mark, .. } in change.unknown_runs() {
             let list = match (target, mark.as_ref().filter(|mark| mark.host == cx.host)) {
                 (Target::Node { node }, _) if has_rebooted(cx, change, node, boot.as_ref()).await => {
                     &mut all.rebooted

@@ -3,7 +3,7 @@
 //! - `log/FLEET/ID/OFFSET`: the same bytes as a journal file, in chunks
 //! - `index/FLEET/ID/head`, `owner`, `verified` and `failed`: what a listing needs
 //! - `index/FLEET/ID/start`: the offset of the current volume, if it is not the first
-//! - `verifies/FLEET/ID/HASH`: one line of a list
+//! - `verifies/FLEET/ID/HASH` and `applied/FLEET/HASH`: one line of a list
 //! - `retired/ID/FLEET`: those of a change that claims nothing any more, as one value
 //! - `admission/FLEET`: held while a change records a claim
 
@@ -60,6 +60,7 @@ impl Etcd {
     fn list_folder(&self, list: List) -> String {
         match list {
             List::Verifies(key) => format!("{}/verifies/{}/{}/", self.prefix, key.fleet, key.id),
+            List::AppliedPlans(fleet) => format!("{}/applied/{fleet}/", self.prefix),
         }
     }
 

@@ -48,6 +48,7 @@ impl Files {
     fn list_file(&self, list: List) -> PathBuf {
         match list {
             List::Verifies(key) => self.path(key, "verifies"),
+            List::AppliedPlans(fleet) => self.root.join(fleet.as_ref()).join("applied.plans"),
         }
     }
 

@@ -17,6 +17,7 @@ stored_struct! {
         job: Option<JobProgress>, #[serde(default)] was_a_job: bool, closed: Option<Closure>,
         load_before: BTreeMap<NodeName, BTreeMap<ProxyName, Load>>, verified: Option<Timestamp>,
         revision: usize, writer: Option<Holder>, cut_short: Vec<Holder>, rolled: Option<Rolled>,
+        runbook: Option<RunbookProgress>, #[serde(default)] plans: BTreeSet<String>,
     }
     StepProgress {
         step: Arc<Step>, at: Timestamp, pending: BTreeSet<NodeName>, reached: BTreeSet<NodeName>,
@@ -42,6 +43,7 @@ stored_struct! {
         released: BTreeSet<NodeName>,
     }
     Rolled { roll: Arc<Roll>, releases: BTreeMap<String, Release>, failed_gate: Option<String>, unjudged: BTreeSet<String>, had_traffic: bool, is_undone: bool }
+    RunbookProgress { runbook: Arc<Runbook>, done: usize, began: Option<Timestamp>, run: Option<Run>, is_given_up: bool }
     Run { target: Target, end: RunEnd, boot: Option<String>, mark: Option<RunMark> }
 }
 

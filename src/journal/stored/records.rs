@@ -44,6 +44,11 @@ stored_struct! {
     }
     Job { kind: JobKind, instructions: Vec<Instruction>, #[serde(default)] undoes: bool }
     Batch { number: usize, of: usize, kind: RollKind, targets: Vec<Target>, command: String, timeout: Period }
+    Runbook { name: Title, folder: String, params: BTreeMap<String, String>, steps: Vec<RunbookStep> }
+    RunbookStep { name: Title, text: String, action: Action }
+    RollOrder { roll: Roll, words: Words, by: Identity, batch: WaveSizes, check: Option<String> }
+    AppliedPlan { sha256: Option<String>, author: String, made: Timestamp, shown: Vec<String>, approvals: Vec<Approval> }
+    Approval { principal: String, key: String }
     RunMark { host: String, word: String }
     HoldId { row: RowId, field: Field }
     Intent {
@@ -83,6 +88,14 @@ stored_enum! {
         Name { server: ServerName, address: Option<IpAddr> },
         Address { address: IpAddr, server: ServerName },
         Node { node: NodeName },
+        Step { step: Title },
+    }
+    #[serde(tag = "action")]
+    Action {
+        Hold { ask: Box<Ask>, words: Words, expires: Option<Period> },
+        Restore { select: Option<NodeFilter>, reason: String, options: Box<Options> },
+        Roll { order: Box<RollOrder> },
+        Only { instruction: Instruction },
     }
     #[serde(tag = "do")]
     Instruction {
@@ -93,6 +106,10 @@ stored_enum! {
         Verify { ends_batch: Option<(usize, usize)> },
         Run { batch: Batch },
         Rest { length: Period },
+        Check { holding: bool, no_traffic: Words },
+        Command { step: Title, command: String, timeout: Option<Period> },
+        Confirm { step: Title, question: String },
+        Wait { length: Period },
         Always,
         Watch { length: Option<Period> },
     }
@@ -124,6 +141,9 @@ stored_enum! {
         Roll { roll: Box<Roll> },
         Job { job: Arc<Job> },
         Position { next: usize },
+        Runbook { runbook: Arc<Runbook>, operator: String, plan: Box<AppliedPlan> },
+        RunbookStep { number: usize, of: usize, name: Title, text: String, state: StepState, operator: String },
+        Restored { operator: String },
         GivenUp { why: String },
         RunStarted { target: Target, boot: Option<String>, mark: Option<RunMark> },
         RunEnded { target: Target, end: RunEnd, output: String },

@@ -6,7 +6,6 @@ use super::shell::exits;
 use crate::{
     sim::{
         command::{Deploy, Release},
-        haproxy::Origin,
         process::Process,
         scenario::NodeId,
         state::{Sim, State},
@@ -25,17 +24,10 @@ impl State {
     }
 }
 
-/// For a machine, on the operator's own.
-pub async fn here(
-    sim: &Sim,
-    process: &Process,
-    line: &str,
-    deploy: Deploy,
-    server: &str,
-    origin: Option<Origin>,
-) -> Output {
-    let (run, listed, subject) =
-        (process.pid, (process.desk, line.to_owned()), Subject::Machine(server.into(), origin));
+/// For a machine or a runbook's step, on the operator's own machine.
+pub async fn here(sim: &Sim, process: &Process, line: &str, deploy: Deploy, subject: Subject) -> Output {
+    let (run, listed) = (process.pid, (process.desk, line.to_owned()));
+    let origin = if let Subject::Machine(_, origin) = subject { origin } else { None };
     {
         let mut state = sim.lock();
         state.advance_all();

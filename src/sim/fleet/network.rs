@@ -10,7 +10,13 @@ use super::{connection, link::Wire, shell};
 use crate::transport::deploy::{DeployEnd, Printed};
 use crate::{
     model::{Node, Period, Socket},
-    sim::{inventory::MASTER_SOCKET, process::Process, scenario::NodeId, state::Sim, trace::Happening},
+    sim::{
+        inventory::MASTER_SOCKET,
+        process::Process,
+        scenario::NodeId,
+        state::Sim,
+        trace::{Happening, Subject},
+    },
     transport::{Network, NodeCommand, NodeTransport, Output, Pipe, Route, TransportError},
 };
 
@@ -36,16 +42,17 @@ impl Network for SimNetwork {
         _: Printed<'_>,
     ) -> std::io::Result<DeployEnd> {
         let given = |name| environment.iter().find(|it| it.0 == name).map(|it| &it.1[..]);
-        let (deploy, server) =
-            Deploy::within(line).zip(given("HAFLEET_SERVER")).expect("a roll's command is a deploy");
-        self.process.alive().await;
         let origin = given("HAFLEET_ADDRESS").and_then(Origin::at);
-        let output = deploys::here(&self.sim, &self.process, line, deploy, server, origin).await;
+        let machine = given("HAFLEET_SERVER").map(|server| Subject::Machine(server.into(), origin));
+        let subject = machine.or(given("HAFLEET_STEP").map(|step| Subject::Step(step.into())));
+        let (deploy, subject) = Deploy::within(line).zip(subject).expect("a command is a deploy");
+        self.process.alive().await;
+        let output = deploys::here(&self.sim, &self.process, line, deploy, subject).await;
         self.process.alive().await;
         Ok(output.status().map_or(DeployEnd::Killed, DeployEnd::Exited))
     }
 
-    /// The search for the command of an earlier run, or the gate.
+    /// The search for the command of an earlier run, a plan's search for programs, or the gate.
     async fn run_here(
         &self,
         _: &str,
@@ -65,6 +72,9 @@ impl Network for SimNetwork {
                 .iter()
                 .any(|(desk, line)| *desk == self.process.desk && line.contains(word));
             return Ok(shell::exits(i32::from(!found), ""));
+        }
+        if given("HAFLEET_CHANGE").is_none() {
+            return Ok(shell::exits(0, ""));
         }
         let passed = state.now >= state.gate_fails_until;
         state.note(Happening::Gate { run: self.process.pid, passed });

@@ -6,6 +6,7 @@
 mod faults;
 mod fleet;
 mod operators;
+mod runbooks;
 
 use std::time::Duration;
 
@@ -46,6 +47,7 @@ pub fn generate(seed: u64) -> Scenario {
     operators::add(&mut scenario, theme, &mut dice);
     faults::add(&mut scenario, theme, &mut dice);
     operators::vary_restores(&mut scenario, &mut dice);
+    runbooks::write_some(&mut scenario, &mut dice);
     scenario
 }
 

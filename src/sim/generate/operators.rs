@@ -56,8 +56,7 @@ pub fn add(scenario: &mut Scenario, theme: Theme, dice: &mut Dice) {
     if theme == Theme::Pairs && dice.chance(50) {
         scenario.operators[1][0].after = scenario.operators[0][0].after;
     }
-    let command =
-        Command { verb: Verb::WatchForever, change: ChangeId::adhoc(), rows: Vec::new(), flags: vec![poll] };
+    let command = Command::new(Verb::WatchForever, &ChangeId::adhoc(), Vec::new(), vec![poll]);
     scenario.watcher =
         dice.chance(40).then(|| Act { after: dice.period(1, 5000), command, retries: 0, faults: Vec::new() });
 }
@@ -207,7 +206,7 @@ impl Author<'_> {
             _ => dice.some([(Flag::For(takes), 100), (wait, 20), (Flag::AllowAgents, 90)]),
         });
         flags.extend(dice.some([(Flag::Zone(zone), 15), (Flag::PauseConfig, 10)]));
-        Command { verb, change, rows, flags }
+        Command::new(verb, &change, rows, flags)
     }
 
     /// Some steps, a time of holding, and an end.
@@ -281,12 +280,7 @@ impl Author<'_> {
     }
 
     fn restore(&mut self, change: &ChangeId) -> Command {
-        Command {
-            verb: Verb::Restore,
-            change: change.clone(),
-            rows: Vec::new(),
-            flags: [self.pacing(), self.watchfulness(true)].concat(),
-        }
+        Command::new(Verb::Restore, change, Vec::new(), [self.pacing(), self.watchfulness(true)].concat())
     }
 
     fn step(&mut self, change: &ChangeId) -> Command {
@@ -324,6 +318,6 @@ impl Author<'_> {
             (Flag::PauseConfig, if stops || change.is_adhoc() { 0 } else { 15 }),
             (watch, if verb == Verb::Ready { 0 } else { 12 }),
         ]));
-        Command { verb, change: change.clone(), rows, flags }
+        Command::new(verb, change, rows, flags)
     }
 }

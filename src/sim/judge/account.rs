@@ -25,7 +25,10 @@ pub struct Waves {
     pub moved: BTreeSet<NodeId>,
 }
 
+/// In a runbook, each step is a run of its own in all but its pid.
 pub struct Run {
+    pub typed: Verb,
+    pub is_in_a_runbook: bool,
     pub command: Command,
     pub began: Duration,
     /// The nodes in the inventory then.
@@ -61,6 +64,8 @@ pub struct Run {
 impl Run {
     pub fn new(command: Command, began: Duration, listed: BTreeSet<NodeId>, faults_before: usize) -> Self {
         Self {
+            typed: command.verb,
+            is_in_a_runbook: false,
             command,
             began,
             listed,
@@ -183,6 +188,7 @@ pub struct Account {
     /// One that a restore has given up, and that a later one may still undo.
     pub given_up: Option<(Command, Duration)>,
     pub is_undoing: bool,
+    pub runbook: super::runbooks::Applied,
     /// The latest step, restore or closing.
     pub turned: Option<(Pid, Duration)>,
     /// When a step followed a restore. A row that the restore had finished with has a new baseline then.

@@ -61,6 +61,7 @@ impl Judge {
         };
         let running = Running { run: pid, change: change.clone(), subject: subject.clone(), ask };
         match subject {
+            Subject::Step(_) => {}
             Subject::Node(_) if running.ask.command.has(&Flag::InRotation) => {}
             Subject::Node(node) => {
                 // A reboot or a reload since the last look puts it back in rotation.

@@ -48,11 +48,11 @@ impl Judge {
         if self.had_it_easy(pid, fleet) {
             require!(self, RoutineFaultsPass, exit != 4, "{pid} exited 4, and nothing unusual has happened");
         }
-        if exit == 0 { self.done(pid, fleet) } else { Ok(()) }
+        if exit == 0 { self.runbook_is_over(pid).and_then(|()| self.done(pid, fleet)) } else { Ok(()) }
     }
 
     /// Where another run has turned the change meanwhile, the promise is about the change as this run had it.
-    fn done(&mut self, pid: Pid, fleet: &Fleet) -> Judged {
+    pub(super) fn done(&mut self, pid: Pid, fleet: &Fleet) -> Judged {
         let run = self.run(pid);
         let Some(account) =
             self.accounts.get(&run.command.change).filter(|_| run.command.verb != Verb::WatchForever)

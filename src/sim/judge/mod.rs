@@ -13,7 +13,7 @@ use super::{
     fleet::Fleet,
     haproxy::{Origin, Worker},
     scenario::{NodeId, Scenario, SiteTrait},
-    trace::{Happening, Pid},
+    trace::{Happening, Pid, Subject},
 };
 use crate::model::ChangeId;
 use crate::sim::fault::ProcessFault;
@@ -26,6 +26,8 @@ pub enum Invariant {
     DoneStands,
     /// No request reaches a machine or node while a roll's command runs for it.
     OutUnderCommand,
+    /// A runbook's steps go in order, none is left out, and no command runs again once its success is on record.
+    StepsInOrder,
     /// No write takes the last usable server from a backend.
     NoBackendEmptied,
     /// A release that answers 500 to enough traffic never ends in exit 0.
@@ -97,6 +99,7 @@ mod exits;
 mod history;
 mod requests;
 mod restores;
+mod runbooks;
 mod writes;
 
 #[derive(Default)]
@@ -146,7 +149,7 @@ impl Judge {
     }
 
     pub fn took_on(&self, pid: Pid) -> bool {
-        self.run(pid).taken_on
+        self.run(pid).taken_on || self.run(pid).is_in_a_runbook
     }
 
     pub fn open_changes(&self) -> Vec<ChangeId> {
@@ -155,7 +158,7 @@ impl Judge {
 
     /// Each run's command, with its exit code unless it crashed.
     pub fn exits(&self) -> impl Iterator<Item = (Verb, Option<u8>)> {
-        self.runs.iter().filter_map(|run| Some((run.command.verb, run.ended?.1)))
+        self.runs.iter().filter_map(|run| Some((run.typed, run.ended?.1)))
     }
 
     pub fn condemn(&mut self, violation: Violation) {
@@ -201,11 +204,12 @@ impl Judge {
         match *happening {
             Happening::Fault(ref fault) => self.fault(fault),
             Happening::Began(_, ref command) => {
-                let listed = fleet.machines.values().filter(|it| it.listed).map(|it| it.spec.id).collect();
-                self.runs.push(Run::new(command.clone(), now, listed, self.faults));
+                self.runs.push(Run::new(command.clone(), now, listed(fleet), self.faults));
             }
             Happening::Ended { run, exit, .. } => return self.ended(run, exit, fleet),
             Happening::Recorded(run, ref change, ref mark) => return self.recorded(run, change, mark, fleet),
+            Happening::CommandBegan(run, Subject::Step(_)) => return self.script_began(run, fleet),
+            Happening::CommandEnded { subject: Subject::Step(_), .. } => {}
             Happening::CommandBegan(run, ref subject) => return self.command_began(run, subject, fleet),
             Happening::CommandEnded { run, ref subject, failed } => {
                 return self.command_ended(run, subject, failed, fleet);
@@ -301,6 +305,10 @@ impl Judge {
             }
         }
     }
+}
+
+fn listed(fleet: &Fleet) -> std::collections::BTreeSet<NodeId> {
+    fleet.machines.values().filter(|it| it.listed).map(|it| it.spec.id).collect()
 }
 
 fn worker(fleet: &Fleet, node: NodeId) -> Option<&Worker> {

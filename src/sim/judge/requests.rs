@@ -50,6 +50,7 @@ impl Judge {
         let (now, turns) =
             (self.now, matches!(mark, Mark::Step(_) | Mark::Restore(_) | Mark::Forgotten(_) | Mark::Closed));
         self.accounts.entry(change.clone()).or_default();
+        self.follow_runbook(pid, change, mark, fleet)?;
         if turns {
             self.before_a_turn(pid, change, mark, fleet);
         }
@@ -105,7 +106,12 @@ impl Judge {
             Mark::BatchFailed => run.has_failed_a_gate = true,
             Mark::Wave => run.waves.begun += 1,
             Mark::Ended => run.waves_ended = run.waves_ended.or(Some(now)),
-            Mark::Step(_) | Mark::Done | Mark::GivenUp => {}
+            Mark::Step(_)
+            | Mark::Done
+            | Mark::GivenUp
+            | Mark::Runbook
+            | Mark::RunbookStep(..)
+            | Mark::ScriptSucceeded => {}
         }
         if let Mark::Restore(part) = mark {
             run.part = part.clone();

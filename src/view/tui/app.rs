@@ -5,9 +5,11 @@ use std::{collections::VecDeque, fmt};
 use super::{flows::Flows, traffic::History};
 use crate::model::NodeName;
 
-/// A passphrase or a code that a login is waiting for.
+/// What a login or a runbook is waiting for.
 pub struct Question {
     pub text: String,
+    /// A passphrase or a code.
+    pub is_secret: bool,
     pub answer: tokio::sync::oneshot::Sender<String>,
 }
 

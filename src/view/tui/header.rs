@@ -1,11 +1,13 @@
 //! The two top lines, and the banners under them.
 
+use std::cmp::Ordering;
+
 use ratatui::prelude::*;
 
 use super::{App, layout::Scene, theme};
 use crate::{
     events::GateState,
-    model::{Period, text},
+    model::{Period, Title, text},
     view::RunView,
 };
 
@@ -67,11 +69,23 @@ fn progress(run: &RunView, scene: &Scene) -> Line<'static> {
     spans.into()
 }
 
+/// It begins near the step in hand, which is in view however many there are.
+fn steps(all: &[Title], done: usize) -> Line<'static> {
+    let shown =
+        all.iter().enumerate().skip(done.saturating_sub(2)).take(40).map(|(at, name)| match at.cmp(&done) {
+            Ordering::Less => Span::styled(format!("  ✓ {name}"), theme::GOOD),
+            Ordering::Equal => format!("  ▶ {name}").bold().cyan(),
+            Ordering::Greater => Span::styled(format!("  · {name}"), theme::DIM),
+        });
+    let place = format!(" step {} of {}", all.len().min(done + 1), all.len()).bold();
+    [place].into_iter().chain(shown).collect()
+}
+
 /// What must not be missed, a full-width line each.
 pub fn banners(app: &App, scene: &Scene) -> Vec<Line<'static>> {
     let (board, run) = (scene.board, &scene.board.run);
     let banner = |words: &str, colour: Color| Line::from(text::clean(words)).fg(colour).bold().reversed();
-    let mut all = Vec::new();
+    let mut all = Vec::from_iter(run.steps.as_ref().map(|(all, done)| steps(all, *done)));
     if let Some(touch) = board.touch {
         let words = format!(">>>  {}  <<<", touch.to_string().to_uppercase());
         all.extend(["", &words, ""].map(|line| banner(line, Color::Yellow).centered()));

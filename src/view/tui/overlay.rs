@@ -17,21 +17,28 @@ use crate::{
 pub fn draw(frame: &mut Frame, area: Rect, app: &mut App, scene: &Scene) {
     app.questions.retain(|question| !question.answer.is_closed());
     if let Some(question) = app.questions.front() {
-        let dots = format!("{}▏", "•".repeat(app.typed.chars().count()));
+        let (title, typed) = match question.is_secret {
+            true => ("a login is waiting", "•".repeat(app.typed.chars().count())),
+            false => ("the runbook is waiting", text::clean(&app.typed)),
+        };
         let lines = vec![
             text::clean(&question.text).into(),
             "".into(),
-            Line::from(dots).bold(),
+            Line::from(typed + "▏").bold(),
             Line::styled("enter sends it, esc declines", theme::DIM),
         ];
-        return dialog(frame, area, "a login is waiting", lines);
+        return dialog(frame, area, title, lines);
     }
     match app.mode {
         Mode::Help => dialog(frame, area, "keys", help()),
         Mode::Quitting => {
             let id = text::some_of(scene.board.changes.keys(), 1);
             let id = if scene.board.changes.len() == 1 { id.as_str() } else { "ID" };
-            let go_on = if scene.board.run.wave.is_some() { "resume" } else { "watch" };
+            let go_on = if scene.board.run.wave.is_some() || scene.board.run.steps.is_some() {
+                "resume"
+            } else {
+                "watch"
+            };
             let lines = vec![
                 Line::styled("Holds will no longer be repaired after a reload.", theme::BAD),
                 "Nothing is undone, and pins stay in place.".into(),

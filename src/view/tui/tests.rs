@@ -130,7 +130,7 @@ fn overlays() {
 #[test]
 fn a_passphrase_is_never_shown() {
     let (mut app, (answer, mut answered)) = (App::default(), tokio::sync::oneshot::channel());
-    app.questions.push_back(Question { text: "Passphrase for key:".into(), answer });
+    app.questions.push_back(Question { text: "Passphrase for key:".into(), is_secret: true, answer });
     insta::assert_snapshot!(screen(&mut app, &rolling(), (80, 24), "sesame"));
     screen(&mut app, &rolling(), (80, 24), "\n");
     assert_eq!(answered.try_recv().unwrap(), "sesame");

@@ -45,6 +45,11 @@ pub async fn check(
     Ok(())
 }
 
+/// Whether Prometheus can evaluate the query at all.
+pub async fn is_answered(cx: &Context, query: &str, limit: Duration) -> Result<(), String> {
+    samples(&ask(cx, query, limit).await?).map(drop)
+}
+
 async fn ask(cx: &Context, query: &str, limit: Duration) -> Result<Value, String> {
     let inventory = cx.inventory();
     let url = &inventory.prometheus.as_ref().ok_or("has no [prometheus] url to go to")?.url;

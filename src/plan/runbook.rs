@@ -1,0 +1,120 @@
+//! The plan of a whole runbook, and what makes a saved one stale.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+use super::Plan;
+use crate::{
+    change::{Change, Hold},
+    model::{ChangeId, FleetName, Node, NodeName, Period, Roll, Row, RowId, Title, range},
+};
+
+#[derive(Debug, Serialize)]
+#[serde(tag = "event", rename = "runbook_plan")]
+pub struct RunbookPlan {
+    pub fleet: FleetName,
+    pub change: ChangeId,
+    pub runbook: Title,
+    pub params: BTreeMap<String, String>,
+    pub steps: Vec<StepPlan>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct StepPlan {
+    pub name: Title,
+    pub text: String,
+    pub roll: Option<Roll>,
+    /// Of its move, or of a roll's first.
+    pub plan: Option<Plan>,
+    pub refusals: Vec<String>,
+    pub warnings: Vec<String>,
+    /// Commands and answers come on top.
+    pub expected: Period,
+    /// What a `restore` after it would undo.
+    pub way_back: WayBack,
+    #[serde(skip)]
+    pub touches: Footprint,
+}
+
+impl RunbookPlan {
+    pub fn is_refused(&self) -> bool {
+        self.steps.iter().any(|step| !step.refusals.is_empty())
+    }
+
+    /// The nodes that any step may write to.
+    pub fn nodes(&self) -> BTreeSet<&NodeName> {
+        self.steps.iter().flat_map(|step| step.touches.0.values().flatten()).collect()
+    }
+
+    pub fn footprints(&self) -> Vec<Footprint> {
+        self.steps.iter().map(|step| step.touches.clone()).collect()
+    }
+
+    /// How the steps differ from those of an earlier plan of the same runbook.
+    pub fn differences(&self, earlier: &[Footprint]) -> Vec<String> {
+        let of_step = |(step, earlier): (&StepPlan, _)| {
+            let (new, gone) = (step.touches.beyond(earlier), Footprint::beyond(earlier, &step.touches));
+            let all = gone.map(|it| ("no longer", it)).chain(new.map(|it| ("now also", it)));
+            Vec::from_iter(all.map(|(how, what)| format!("{}: {how} {what}", step.name)))
+        };
+        self.steps.iter().zip(earlier).flat_map(of_step).collect()
+    }
+}
+
+#[derive(Debug, Default, PartialEq, Serialize)]
+pub struct WayBack {
+    pub rows: usize,
+    pub weights: usize,
+    pub nodes_down: usize,
+    pub config_paused: usize,
+    pub nodes: usize,
+}
+
+impl WayBack {
+    pub fn of(change: &Change) -> Self {
+        let members = || change.members.values();
+        let is_moved = |hold: &&Hold| hold.is_live() && hold.want != hold.baseline;
+        Self {
+            rows: members().flat_map(|it| it.holds.states().values()).filter(is_moved).count(),
+            weights: members().map(|it| it.holds.weights().count()).sum(),
+            nodes_down: members().filter(|it| it.outage.is_some()).count(),
+            config_paused: members().filter(|it| it.config_paused.is_some()).count(),
+            nodes: members().filter(|it| !it.owed().is_empty()).count(),
+        }
+    }
+}
+
+/// The nodes, rows and addresses that a step would touch, each in words and with the nodes that have it.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Footprint(BTreeMap<String, BTreeSet<NodeName>>);
+
+impl Footprint {
+    pub fn add_node(&mut self, Node { name, zone, role, host, port, socket, .. }: &Node) {
+        let host = (host.as_ref() != name.as_ref()).then(|| format!(", host {host}")).unwrap_or_default();
+        let port = port.map(|port| format!(", port {port}")).unwrap_or_default();
+        self.add(format!("a {role} node in {zone}{host}{port}, socket {socket}"), name);
+    }
+
+    pub fn add_row(&mut self, node: &NodeName, id: &RowId, row: &Row) {
+        let what = match (row.address(), row.name.is_some()) {
+            // A plain reload may fill a template's slots in another order.
+            (Some(address), true) => format!("a server of {} at {address}", id.backend),
+            (None, true) => return,
+            (Some(address), false) => format!("{id} at {address}"),
+            (None, false) => id.to_string(),
+        };
+        self.add(what, node);
+    }
+
+    fn add(&mut self, what: String, node: &NodeName) {
+        self.0.entry(what).or_default().insert(node.clone());
+    }
+
+    fn beyond<'a>(&'a self, other: &'a Self) -> impl Iterator<Item = String> + 'a {
+        self.0.iter().filter_map(|(what, nodes)| {
+            let only_here = nodes.iter().filter(|node| other.0.get(what).is_none_or(|it| !it.contains(node)));
+            Some(range::fold(only_here)).filter(|it| !it.is_empty()).map(|nodes| format!("{what} ({nodes})"))
+        })
+    }
+}
