@@ -1,7 +1,7 @@
 //! `hafleet demo`: the real commands, run against a local fleet under traffic. Each claim is
 //! checked at the origin servers, and the demo fails if one does not hold.
 
-use std::time::Duration;
+use std::{process::Stdio, time::Duration};
 
 use tokio::process::Command;
 
@@ -10,12 +10,22 @@ use super::{
     wiring::Shell,
 };
 use crate::{
-    lab::{Lab, Origin, Shape},
+    lab::{self, Lab, Origin, Shape},
     model::text,
     transport::quote,
 };
 
 const ZONE: &str = "*-us-east1-b*";
+const RUNBOOK: &str = r#"name = "rebuild-zone"
+params = ["zone"]
+steps = [
+    { name = "out", do = "maint @canary '*-us-east1-{zone}*' -z {zone} --wave 50% --interval 0" },
+    { name = "idle", do = "verify --holding --no-traffic '*-us-east1-{zone}*'" },
+    { name = "rebuild", run = 'echo "rebuilding zone $HAFLEET_PARAM_ZONE"' },
+    { name = "look", confirm = "Is the new cluster healthy?" },
+    { name = "back", do = "restore --wave 1,100% --interval 0" },
+]
+"#;
 
 struct Demo<'a> {
     shell: &'a Shell,
@@ -41,17 +51,17 @@ pub async fn run(shell: &Shell) -> Ending {
 
 impl Demo<'_> {
     async fn play(&self) -> Result<(), Error> {
-        self.chapter("1/5  Zone b's cluster is to be rebuilt. Its nodes send their requests here:").await?;
+        self.chapter("1/6  Zone b's cluster is to be rebuilt. Its nodes send their requests here:").await?;
         self.measure(|zone, _| zone > 0).await?;
 
         self.chapter(
-            "2/5  The obvious command would hand everything to a weight-5 canary, so it is refused.",
+            "2/6  The obvious command would hand everything to a weight-5 canary, so it is refused.",
         )
         .await?;
         self.hafleet(&["maint", ZONE, "-z", "b", "--role", "main", "--yes"], Exit::Refused).await?;
         self.pause(4).await?;
 
-        self.chapter("3/5  Canary and zone together, in waves. Once they are out, Chef reloads two nodes.")
+        self.chapter("3/6  Canary and zone together, in waves. Once they are out, Chef reloads two nodes.")
             .await?;
         let reason = "rebuild the zonal cluster";
         let maint = [
@@ -89,15 +99,47 @@ impl Demo<'_> {
         self.hafleet(&["verify", "CR-1", "--holding"], Exit::Done).await?;
         self.measure(|zone, canary| zone + canary == 0).await?;
 
-        self.chapter("4/5  The restore: one node first, and no server before it has passed a fresh check.")
+        self.chapter("4/6  The restore: one node first, and no server before it has passed a fresh check.")
             .await?;
         self.hafleet(&["restore", "CR-1", "--wave", "1,50%", "--interval", "3s", "--yes"], Exit::Done)
             .await?;
         self.measure(|zone, canary| zone > canary * 5).await?;
 
-        self.chapter("5/5  It is all on record; `report CR-1` would print the evidence for the ticket.")
+        self.runbook().await?;
+
+        self.chapter("6/6  It is all on record; `report CR-1` would print the evidence for the ticket.")
             .await?;
         self.hafleet(&["changes"], Exit::Done).await
+    }
+
+    async fn runbook(&self) -> Result<(), Error> {
+        self.chapter(
+            "5/6  The same night as one runbook: planned, signed, and applied as far as its question.",
+        )
+        .await?;
+        let [runbook, plan, key] =
+            ["rebuild.toml", "CR-2.plan", "key"].map(|name| self.lab.folder.join(name).display().to_string());
+        let prepare = || {
+            std::fs::write(&runbook, RUNBOOK)?;
+            lab::run(
+                std::process::Command::new("ssh-keygen").args(["-q", "-t", "ed25519", "-N", "", "-f", &key]),
+            )?;
+            let signers = format!("you {}", std::fs::read_to_string(format!("{key}.pub"))?);
+            std::fs::write(self.lab.folder.join("allowed_signers"), signers)?;
+            let inventory = std::fs::read_to_string(self.lab.inventory())?;
+            std::fs::write(self.lab.inventory(), inventory + "\n[approvals]\nsigners = \"allowed_signers\"\n")
+        };
+        prepare().map_err(|error| Exit::Internal.because(error))?;
+        self.shell.console.out(format!("\n{RUNBOOK}"));
+        self.pause(4).await?;
+        self.hafleet(&["plan", &runbook, "--change", "CR-2", "--set", "zone=b", "--out", &plan], Exit::Done)
+            .await?;
+        self.pause(4).await?;
+        self.hafleet(&["approve", &plan, "--key", &key, "--yes"], Exit::Done).await?;
+        self.unattended(&["apply", &plan, "--yes"], Exit::Incomplete).await?;
+        self.measure(|zone, canary| zone + canary == 0).await?;
+        self.hafleet(&["resume", "CR-2", "--confirm", "look", "--yes"], Exit::Done).await?;
+        self.measure(|zone, canary| zone > canary * 5).await
     }
 
     async fn pause(&self, seconds: u64) -> Result<(), Error> {
@@ -136,6 +178,15 @@ impl Demo<'_> {
     }
 
     async fn hafleet(&self, arguments: &[&str], expected: Exit) -> Result<(), Error> {
+        self.with_input(arguments, Stdio::inherit(), expected).await
+    }
+
+    /// As a pipeline runs it, where nobody can answer a question.
+    async fn unattended(&self, arguments: &[&str], expected: Exit) -> Result<(), Error> {
+        self.with_input(arguments, Stdio::null(), expected).await
+    }
+
+    async fn with_input(&self, arguments: &[&str], input: Stdio, expected: Exit) -> Result<(), Error> {
         let console = &self.shell.console;
         console.out(format!("\n$ hafleet {}\n", text::join(arguments.iter().map(|word| quote(word)), " ")));
         console.flush().await;
@@ -143,6 +194,7 @@ impl Demo<'_> {
             let mut command = Command::new(std::env::current_exe()?);
             command.args(arguments).args((!console.has_screen()).then_some("--plain")).kill_on_drop(true);
             let mut child = command
+                .stdin(input)
                 .env("HAFLEET_INVENTORY", self.lab.inventory())
                 .env("HAFLEET_STATE_DIR", self.lab.state_folder())
                 .spawn()?;
