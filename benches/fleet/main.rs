@@ -9,6 +9,7 @@ mod main_job;
 mod peers;
 mod releases;
 mod roll;
+mod runbook;
 mod speed;
 #[expect(dead_code, reason = "the tests use the rest")]
 #[path = "../../tests/fleet/support/mod.rs"]
@@ -16,7 +17,7 @@ mod support;
 
 fn main() {
     let named: Vec<_> = std::env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
-    let parts: [(&str, bool, fn()); 18] = [
+    let parts: [(&str, bool, fn()); 19] = [
         ("peers", true, peers::run),
         ("zone", true, speed::zone),
         ("round-trips", true, speed::round_trips),
@@ -27,6 +28,7 @@ fn main() {
         ("large-node", true, footprint::large_node),
         ("scale", true, footprint::scale),
         ("main-job", true, main_job::run),
+        ("runbook", true, runbook::run),
         ("long-roll", true, roll::long),
         ("history", false, history::run),
         ("growth", false, footprint::growth),
