@@ -43,8 +43,9 @@ impl Judge {
         let (next, rolls_on) = (account.runbook.done + 1, account.job.is_some() && account.is_open());
         let (step, is_last) =
             (account.runbook.steps[number - 1].clone(), number == account.runbook.steps.len());
-        let moves = !matches!(step.verb, Verb::Script | Verb::Question | Verb::Pause);
-        // What moves nothing by itself, or only goes on, promises what `resume` does.
+        let has_a_verdict = !matches!(step.verb, Verb::Script | Verb::Question | Verb::Pause);
+        let moves = has_a_verdict && step.verb != Verb::Verify;
+        // What only keeps the holds, or goes on with a roll, may write and promise what `resume` does.
         let like_resume = run.command.then(Verb::Resume);
         match state {
             StepState::Begun if !moves || (step.verb.is_job() && rolls_on) => {
@@ -61,7 +62,7 @@ impl Judge {
             "{pid} is at step {number} of its runbook, and {next} is next"
         );
         if state == StepState::Done && !is_last {
-            if moves {
+            if has_a_verdict {
                 self.done(pid, fleet)?;
             }
             let (fresh, Run { typed, wrote, .. }) =
