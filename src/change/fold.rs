@@ -24,6 +24,7 @@ impl Change {
                 // A writer that died before the job's first step has begun nothing.
                 let last = self.last_step();
                 self.job.take_if(|job| job.position == 0 && job.batch_began > last);
+                self.runbook.iter_mut().for_each(|it| it.is_playing = false);
                 self.cut_short.extend(self.writer.replace(by.clone()));
                 self.cut_short.drain(..self.cut_short.len().saturating_sub(MOST_CUT_SHORT));
             }
@@ -214,7 +215,7 @@ impl Change {
             }
         }
         self.revision += 1;
-        self.runbook.take_if(|it| it.is_given_up);
+        self.note_step_beside_runbook(step);
         self.was_a_job = self.job.is_some();
         self.rolled.take_if(|_| !step.under_command);
         self.load_before.clear();

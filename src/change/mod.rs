@@ -87,7 +87,7 @@ pub struct Change {
     pub rolled: Option<Rolled>,
     /// The latest step was a job's.
     pub was_a_job: bool,
-    /// One that was given up stays until the next step.
+    /// One that was given up stays until the next new step.
     pub runbook: Option<RunbookProgress>,
     /// The checksums of the saved plans that have been applied.
     pub plans: BTreeSet<String>,

@@ -1,11 +1,11 @@
 //! How far a runbook has come.
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
 use jiff::Timestamp;
 
 use super::{Change, Run};
-use crate::model::{Action, RunEnd, Runbook, RunbookStep, StepState};
+use crate::model::{Action, RunEnd, Runbook, RunbookStep, Step, StepNo, StepState};
 
 #[derive(Debug, Clone)]
 pub struct RunbookProgress {
@@ -16,12 +16,24 @@ pub struct RunbookProgress {
     pub began: Option<Timestamp>,
     /// Its command, once that has been started.
     pub run: Option<Run>,
+    /// The change's writer is playing it.
+    pub is_playing: bool,
+    /// The steps that operators have added to the change while it was stopped.
+    pub by_hand: BTreeSet<StepNo>,
     pub is_given_up: bool,
 }
 
 impl RunbookProgress {
     pub fn new(runbook: Arc<Runbook>) -> Self {
-        Self { runbook, done: 0, began: None, run: None, is_given_up: false }
+        Self {
+            runbook,
+            done: 0,
+            began: None,
+            run: None,
+            is_playing: false,
+            by_hand: BTreeSet::new(),
+            is_given_up: false,
+        }
     }
 
     pub fn in_hand(&self) -> &RunbookStep {
@@ -57,11 +69,17 @@ impl Change {
     pub(super) fn note_runbook_step(&mut self, number: usize, state: StepState, at: Timestamp) {
         let Some(progress) = &mut self.runbook else { return };
         match state {
-            StepState::Begun => progress.began = progress.began.or(Some(at)),
+            StepState::Begun => (progress.began, progress.is_playing) = (progress.began.or(Some(at)), true),
             StepState::Done if number >= progress.runbook.steps.len() => self.runbook = None,
             StepState::Done => (progress.done, progress.began, progress.run) = (number, None, None),
         }
         self.revision += 1;
+    }
+
+    /// New work has nothing to do with a runbook that was given up, but a repeat of its steps has.
+    pub(super) fn note_step_beside_runbook(&mut self, step: &Step) {
+        self.runbook.take_if(|it| it.is_given_up && step.repeats.is_none());
+        self.runbook.iter_mut().filter(|it| !it.is_playing).for_each(|it| _ = it.by_hand.insert(step.number));
     }
 
     pub(super) fn give_runbook_up(&mut self) {

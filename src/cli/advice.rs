@@ -7,7 +7,7 @@ use crate::model::Target;
 use crate::{
     change::{Change, Outage, Phase, Rolled},
     engine::{self, Context},
-    model::{Action, ChangeId, Instruction, Release, range, text},
+    model::{Action, ChangeId, HolderRole, Instruction, Release, range, text},
     transport::quote,
 };
 
@@ -17,15 +17,15 @@ const HANDBACK: Duration = Duration::from_secs(2);
 pub async fn advise(shell: &Shell, cx: &Context, id: &ChangeId, exit: Exit, was_watched: bool) {
     let find = async || {
         let known = cx.find(id).await.ok()?;
-        Some((known.change.ok()?, known.listing.holder.is_some()))
+        Some((known.change.ok()?, known.listing.holder.map(|it| it.doing)))
     };
     let handed_back = async {
-        while was_watched && find().await.is_some_and(|(change, watched)| change.holds() && !watched) {
+        while was_watched && find().await.is_some_and(|(change, holder)| change.holds() && holder.is_none()) {
             cx.catalog.store.changed().await;
         }
     };
     let _ = tokio::time::timeout(HANDBACK, handed_back).await;
-    let Some((change, watched)) = find().await else { return };
+    let Some((change, holder)) = find().await else { return };
     let hafleet = shell.invocation();
     let line = |purpose: &str, verb: &str, rest: &str| {
         format!("\n  {:<17}{hafleet} {verb} {id}{rest}", format!("{purpose}:"))
@@ -35,11 +35,12 @@ pub async fn advise(shell: &Shell, cx: &Context, id: &ChangeId, exit: Exit, was_
         line("to go back", "restore", ""),
         line("to go out again", "reapply", ""),
     );
-    let hold = if watched || !change.holds() { String::new() } else { line("to hold", "watch", "") };
-    let attended = match watched {
+    let hold = if holder.is_some() || !change.holds() { String::new() } else { line("to hold", "watch", "") };
+    let attended = match holder {
         _ if !change.holds() => "",
-        true => " A watcher has it.",
-        false => " Only a running watcher repairs its holds.",
+        Some(HolderRole::Watch) => " A watcher has it.",
+        Some(HolderRole::Rollout) => " Another run has it.",
+        None => " Only a running watcher repairs its holds.",
     };
     let absent = cx.stop.run_until_cancelled(engine::absent_machines(cx, &change)).await;
     let absent = Vec::from_iter(absent.into_iter().flatten().map(ToString::to_string));
@@ -57,6 +58,9 @@ pub async fn advise(shell: &Shell, cx: &Context, id: &ChangeId, exit: Exit, was_
         (_, Phase::Released | Phase::Idle) if exit == Exit::Done => return,
         (_, Phase::Released | Phase::Idle) => {
             format!("{id} holds nothing.{}", line("the evidence", "report", ""))
+        }
+        (_, Phase::Restored) if change.steps.is_empty() => {
+            format!("{id} is over.{}", line("the evidence", "report", ""))
         }
         (_, Phase::Restored) if change.was_a_job => {
             let back = if exit == Exit::Done && absent.is_empty() { ", and everything is back" } else { "" };

@@ -121,8 +121,13 @@ async fn of_change(cx: &Context, change: &Change, holding: bool) -> Verdict {
     };
     let mut verdict = Verdict(join_all(change.members.values().map(judge)).await.into_iter().collect());
     verdict.add(evidence::odd_processes(cx, change.members.values().map(|member| &member.node)));
-    let unplayed = change.runbook().filter(|it| it.owes_a_move()).map(|it| Problem::Unplayed(it.to_string()));
-    verdict.add("runbook".parse().ok().zip(unplayed));
+    if let Some(progress) = change.runbook().filter(|it| it.owes_a_move()) {
+        let selected = progress.in_hand().action.selection().map(|(select, _)| cx.inventory().select(select));
+        let nodes =
+            selected.into_iter().flatten().map(|node| node.name).chain(change.members.keys().cloned());
+        let nodes = BTreeSet::from_iter(nodes).into_iter();
+        verdict.add(nodes.map(|node| (node, Problem::Unplayed(progress.to_string()))));
+    }
     // A node that was let go holds nothing either.
     for progress in change.live_steps().filter(|it| holding && !it.turned_back) {
         let gone = progress.forgotten.iter().filter(|node| {

@@ -137,6 +137,18 @@ impl Options {
         Self { gates: Vec::new(), gate_queries: Vec::new(), ..self.clone() }
     }
 
+    /// With the gates of `other` too, which go first.
+    pub fn behind_the_gates_of(self, other: &Self) -> Self {
+        let both = |first: &[String], added: &[String]| {
+            first.iter().chain(added.iter().filter(|it| !first.contains(it))).cloned().collect()
+        };
+        Self {
+            gates: both(&other.gates, &self.gates),
+            gate_queries: both(&other.gate_queries, &self.gate_queries),
+            ..self
+        }
+    }
+
     /// Without what only makes sense on the way out.
     pub fn for_a_return(self) -> Self {
         Self { wait: None, cut_sessions: false, pause_config: false, ..self }

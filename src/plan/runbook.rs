@@ -91,7 +91,7 @@ pub struct Footprint(BTreeMap<String, BTreeSet<NodeName>>);
 
 impl Footprint {
     pub fn add_node(&mut self, Node { name, zone, role, host, port, socket, .. }: &Node) {
-        let host = (host.as_ref() != name.as_ref()).then(|| format!(", host {host}")).unwrap_or_default();
+        let host = if host.as_ref() == name.as_ref() { String::new() } else { format!(", host {host}") };
         let port = port.map(|port| format!(", port {port}")).unwrap_or_default();
         self.add(format!("a {role} node in {zone}{host}{port}, socket {socket}"), name);
     }

@@ -37,9 +37,10 @@ pub fn resume(change: &Change, flags: Flags) -> Result<Program, NotPossible> {
         true => Some("the roll has failed, and is undone"),
         false => is_left_half_way.then_some("a restore has given the roll up, and only another one ends it"),
     });
-    let is_over =
-        change.runbook.as_ref().is_some_and(|it| it.is_given_up) && change.restore_options().is_none();
-    let gives_up = gives_up.or((is_over && change.job.is_none()).then_some("the runbook has been given up"));
+    let has_work =
+        change.job.is_some() || change.restore_options().is_some() || !plan::stages(change).is_empty();
+    let is_given_up = change.runbook.as_ref().is_some_and(|it| it.is_given_up && !has_work);
+    let gives_up = is_given_up.then_some("the runbook has been given up").or(gives_up);
     Ok(Program { gives_up: gives_up.map(Into::into), ..program })
 }
 

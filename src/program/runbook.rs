@@ -8,8 +8,8 @@ use super::{Flags, NotPossible, Program, back, checked, if_closed, resume, roll}
 use crate::{
     change::{Change, RunbookProgress},
     model::{
-        Action, AppliedPlan, Ask, Event, Instruction, JobKind, NodeFilter, Options, Part, Period, Record,
-        Release, RollOrder, Runbook, StepState, Title, text,
+        Action, AppliedPlan, Ask, Event, Guard, Instruction, JobKind, NodeFilter, Options, Part, Period,
+        Record, Release, RollOrder, Runbook, StepKind, StepState, Title, text,
     },
     plan::roll::Cut,
 };
@@ -75,7 +75,17 @@ pub fn roll_to_cut<'a>(change: &Change, progress: &'a RunbookProgress) -> Option
 
 /// The step in hand. One that was begun before is played again whole, gates and all, but for commands that have succeeded.
 pub fn step(change: &Change, progress: &RunbookProgress, turn: Turn) -> Result<Program, NotPossible> {
-    let flags = turn.flags;
+    let flags: Flags = &|own| with_its_gates(&own, (turn.flags)(own.clone()));
+    let dropped_gates = progress.in_hand().action.options().and_then(|own| {
+        let (given, all) = (flags(own.clone()), own.gates.iter().chain(&own.gate_queries));
+        let dropped = all.filter(|it| !given.gates.contains(it) && !given.gate_queries.contains(it));
+        let detail = format!(
+            "{} goes on without its gates: {}",
+            progress.in_hand().name,
+            text::join(dropped.clone(), ", ")
+        );
+        (dropped.count() > 0).then_some(Event::Override { guard: Guard::FailedGate, detail })
+    });
     let mut program = match (&progress.in_hand().action, turn.cut) {
         (Action::Hold { ask, words, expires }, _) => {
             let (options, expires) = (flags(ask.options.clone()), expires.map(|after| turn.now + after.0));
@@ -106,8 +116,15 @@ pub fn step(change: &Change, progress: &RunbookProgress, turn: Turn) -> Result<P
             between_verdicts(change, progress, own, turn.is_first, flags)
         }
     };
-    program.opening.push(record(progress, StepState::Begun, turn.operator));
+    program
+        .opening
+        .extend([record(progress, StepState::Begun, turn.operator)].into_iter().chain(dropped_gates));
     Ok(Program { is_in_a_runbook: true, is_unapproved: false, ..program })
+}
+
+/// The gates that a `resume` gives come on top of those that were planned, unless it overrides them.
+fn with_its_gates(own: &Options, given: Options) -> Options {
+    if given.allow.contains(&Guard::FailedGate) { given } else { given.behind_the_gates_of(own) }
 }
 
 fn part(change: &Change, select: &NodeFilter) -> Result<Part, NotPossible> {
@@ -138,14 +155,13 @@ fn between_verdicts(
     Program { instructions, ..Program::default() }
 }
 
-/// The verifies since the latest move or command, but for those that this run has only just passed.
+/// The verifies since the latest step that could return something, but for those that this run has only just passed.
 fn old_checks(progress: &RunbookProgress, is_first: bool) -> Vec<Instruction> {
-    let is_a_check = |it: &&Instruction| matches!(it, Instruction::Check { .. });
     let earlier = progress.runbook.steps[..progress.done].iter().rev().map_while(|step| match &step.action {
-        Action::Only { instruction } if !matches!(instruction, Instruction::Command { .. }) => {
-            Some(instruction)
-        }
+        Action::Only { instruction: check @ Instruction::Check { .. } } => Some(Some(check.clone())),
+        Action::Only { instruction: Instruction::Confirm { .. } | Instruction::Wait { .. } } => Some(None),
+        Action::Hold { ask, .. } if !matches!(ask.kind, StepKind::Ready | StepKind::Weight) => Some(None),
         _ => None,
     });
-    earlier.skip_while(|it| !is_first && is_a_check(it)).filter(is_a_check).cloned().collect()
+    earlier.skip_while(|check| !is_first && check.is_some()).flatten().collect()
 }

@@ -112,6 +112,8 @@ fn holds_are_repaired_during_a_command_and_a_wait_and_values_stay_text() {
     rig.ok(&format!("restore C {AT_ONCE}"));
     rig.run("resume C --yes").exits(4).says("given up");
     assert_eq!(rig.bits("web/a"), [0; 2]);
+    rig.ok(&format!("reapply C {AT_ONCE}"));
+    rig.run("resume C --yes").exits(4).says("given up");
     rig.ok("report C").says("GIVEN UP at step 3 of 4");
 }
 
@@ -149,25 +151,50 @@ fn no_command_runs_on_the_word_of_an_old_verify_or_after_a_failed_gate() {
     let rig = Rig::with(1, FOUR);
     let steps = [
         "out do maint a --gate 'test -e go' --gate-timeout 0 --soak 0",
-        "idle do verify --no-traffic a",
+        "idle do verify --no-traffic b",
         "ask confirm Go?",
     ];
     rig.runbook(&[], &[&steps[..], &["work run echo ran >> log; test -e works"]].concat());
+    rig.ok(&format!("maint b --change D {AT_ONCE}"));
     rig.run(APPLY).exits(4).says("at step 1 of 4 (out)");
     rig.run("verify C").exits(4);
     rig.run("resume C --yes --confirm ask").exits(3).says("has asked no question");
-    rig.run("resume C --yes").exits(4).says("GATE FAILS");
+    rig.run("resume C --yes --gate true").exits(4).says("GATE FAILS");
     rig.go();
     rig.run("resume C --yes --watch --for 100ms").exits(4).says("nobody has answered");
     rig.run(APPLY).exits(3).says("`resume C` goes on");
-    rig.ok(&format!("ready a --change C {AT_ONCE}"));
+    rig.ok(&format!("restore D {AT_ONCE}"));
     rig.run("resume C --yes --confirm ask --timeout 1s").exits(4).says("NOT VERIFIED");
     assert!(rig.logged().is_empty());
-    rig.ok(&format!("maint a --change C {AT_ONCE}"));
+    rig.ok(&format!("reapply D {AT_ONCE}"));
     rig.run("resume C --yes --confirm ask").exits(4).says("the command has failed: exit status 1");
     fs::write(rig.folder.join("works"), "").unwrap();
     rig.ok("resume C --yes").says("C is open, and holding");
     assert_eq!(rig.logged().len(), 2);
+}
+
+#[test]
+fn a_runbook_goes_no_further_while_an_operator_has_taken_back_what_it_asked_for() {
+    let rig = Rig::with(2, FOUR);
+    rig.runbook(
+        &[],
+        &["out do maint a", "light do weight 0 b", "ask confirm Go?", "work run echo ran >> log"],
+    );
+    rig.run(APPLY).exits(4);
+    let by_hand = |line: &str| drop(rig.ok(&format!("{line} --change C {AT_ONCE}")));
+    let is_stopped = |why| drop(rig.run("resume C --confirm ask --yes").exits(4).says(why));
+    for (loosens, mends) in [("ready a", "maint a"), ("drain a", "maint a c"), ("weight 100 b", "weight 0 b")]
+    {
+        by_hand(loosens);
+        is_stopped("by hand, and the runbook has asked for");
+        by_hand(mends);
+    }
+    rig.ok("release C --node haproxy-main-02 --yes");
+    is_stopped("haproxy-main-02: ");
+    assert!(rig.logged().is_empty());
+    rig.unlist_last_node();
+    rig.ok("resume C --confirm ask --yes");
+    assert_eq!(rig.logged(), ["ran"]);
 }
 
 #[test]

@@ -175,7 +175,10 @@ pub fn take_up(
 ) -> Result<(), Error> {
     let Some(progress) = change.runbook() else {
         let none = || {
-            Exit::Refused.because(format!("{} is in no runbook, so there is nothing to confirm", change.id))
+            Exit::Refused.because(format!(
+                "{} has no runbook that could go on, so there is nothing to confirm",
+                change.id
+            ))
         };
         return confirmed.map_or(Ok(()), |_| Err(none()));
     };

@@ -17,6 +17,7 @@ use crate::{
 
 mod problem;
 pub mod processes;
+pub mod runbook;
 #[cfg(test)]
 mod tests;
 pub mod traffic;

@@ -69,8 +69,10 @@ pub enum Problem {
     Strays(Strays),
     #[error("the roll is not over")]
     Rolling,
-    #[error("{0} is not done")]
+    #[error("the runbook's {0} is not done")]
     Unplayed(String),
+    #[error("{row} was set to {is} by hand, and the runbook has asked for {asked}; set it back, or restore")]
+    Undercut { row: RowId, is: Value, asked: Value },
     #[error("{0} never got the command: its server's name changed during the roll")]
     Missed(IpAddr),
     #[error("unknown: a reload is still under way")]

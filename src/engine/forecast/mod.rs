@@ -83,7 +83,7 @@ fn nodes_of(cx: &Context, change: &Change, runbook: &Runbook) -> (Vec<Node>, Vec
         match (&step.action, step.action.selection()) {
             (_, Some((select, takes_nodes_out))) => {
                 selected = cx.with_peers([selected, inventory.select(select)].concat(), []);
-                leaving.extend(takes_nodes_out.then(|| inventory.select(select)).unwrap_or_default());
+                leaving.extend(inventory.select(select).into_iter().filter(|_| takes_nodes_out));
             }
             (Action::Only { instruction: Instruction::Check { no_traffic, .. } }, _)
                 if !no_traffic.is_empty() =>

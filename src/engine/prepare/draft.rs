@@ -43,16 +43,13 @@ pub fn options_beside(change: &Change, stage: Stage, run: Option<&Options>) -> O
     let own =
         change.restore_options().cloned().unwrap_or_else(|| change.step(stage.step()).step.options.clone());
     let Some(run) = run else { return own };
-    let both = |own: &[String], added: &[String]| {
-        own.iter().chain(added.iter().filter(|it| !own.contains(it))).cloned().collect()
-    };
-
+    let Options { gates, gate_queries, .. } = run.clone().behind_the_gates_of(&own);
     Options {
         wave: run.wave.clone(),
         interval: run.interval,
         rate: run.rate,
-        gates: both(&own.gates, &run.gates),
-        gate_queries: both(&own.gate_queries, &run.gate_queries),
+        gates,
+        gate_queries,
         gate_timeout: if run.has_gates() { run.gate_timeout } else { own.gate_timeout },
         ..own
     }

@@ -100,6 +100,7 @@ impl Rollout<'_> {
                 change.roll().zip(seen).into_iter().flat_map(|(job, seen)| verdict::missed_by(job, &seen)),
             );
         }
+        verdict.add(verdict::runbook::undercut(&change, |node| cx.inventory().nodes.contains_key(node)));
 
         let interrupted = self.session.halt.get().is_cancelled();
         let matters = |name: &NodeName| change.part.is_none() || self.plan.nodes.contains(name);

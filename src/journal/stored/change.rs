@@ -43,7 +43,7 @@ stored_struct! {
         released: BTreeSet<NodeName>,
     }
     Rolled { roll: Arc<Roll>, releases: BTreeMap<String, Release>, failed_gate: Option<String>, unjudged: BTreeSet<String>, had_traffic: bool, is_undone: bool }
-    RunbookProgress { runbook: Arc<Runbook>, done: usize, began: Option<Timestamp>, run: Option<Run>, is_given_up: bool }
+    RunbookProgress { runbook: Arc<Runbook>, done: usize, began: Option<Timestamp>, run: Option<Run>, is_playing: bool, by_hand: BTreeSet<StepNo>, is_given_up: bool }
     Run { target: Target, end: RunEnd, boot: Option<String>, mark: Option<RunMark> }
 }
 
