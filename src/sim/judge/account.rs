@@ -25,7 +25,7 @@ pub struct Waves {
     pub moved: BTreeSet<NodeId>,
 }
 
-/// In a runbook, each step is a run of its own in all but its pid.
+/// In a runbook, each step is one.
 pub struct Run {
     pub typed: Verb,
     pub is_in_a_runbook: bool,

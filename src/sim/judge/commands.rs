@@ -268,8 +268,9 @@ impl Judge {
 
     /// A roll that has been undone leaves no machine that is still in its place on a bad release.
     pub(super) fn undo_was_whole(&self, pid: Pid, change: &ChangeId, fleet: &Fleet) -> Judged {
-        let is_alone =
-            self.runs.iter().all(|it| it.command.verb != Verb::Roll || it.command.change == *change);
+        let is_this_roll =
+            |run: &super::Run| self.accounts[change].job.iter().any(|(job, _)| *job == run.command);
+        let is_alone = self.runs.iter().all(|it| it.command.verb != Verb::Roll || is_this_roll(it));
         let has_stayed =
             self.nodes.values().all(|history| !history.config_edited && history.inventory_edited.is_zero());
         let account = &self.accounts[change];

@@ -65,11 +65,20 @@ impl Judge {
             if has_a_verdict {
                 self.done(pid, fleet)?;
             }
-            let (fresh, Run { typed, wrote, .. }) =
-                (Run::new(like_resume, self.now, listed(fleet), self.faults), self.run(pid));
-            *self.run_mut(pid) = Run { typed: *typed, wrote: *wrote, is_in_a_runbook: true, ..fresh };
+            self.end_step(pid, change, Run::new(like_resume, self.now, listed(fleet), self.faults));
         }
         Ok(())
+    }
+
+    /// The step becomes a run that has exited 0, under a pid that no process has.
+    fn end_step(&mut self, pid: Pid, change: &ChangeId, next: Run) {
+        let (past, &Run { typed, wrote, .. }) = (self.next_pid(), self.run(pid));
+        let step = std::mem::replace(self.run_mut(pid), Run { typed, wrote, is_in_a_runbook: true, ..next });
+        self.runs.push(Run { typed: step.command.verb, ended: Some((self.now, Some(0))), ..step });
+        let account = self.accounts.entry(change.clone()).or_default();
+        let its_own =
+            account.asks.iter_mut().map(|ask| &mut ask.run).chain(account.turned.as_mut().map(|(by, _)| by));
+        its_own.filter(|it| **it == pid).for_each(|it| *it = past);
     }
 
     /// Every hold has been in place since the step's turn came.
