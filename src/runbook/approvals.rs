@@ -48,70 +48,89 @@ pub struct Count {
     pub passed_over: Vec<String>,
 }
 
-/// A signature that is good, with every name that its key has.
-struct Signer {
-    key: String,
-    principals: Vec<String>,
-}
-
 /// Signatures that share a key or a principal, directly or through another, may be one person's, and count once.
 pub async fn count(plan: &PlanFile, settings: &Approvals) -> io::Result<Count> {
     let listed = fs::File::open(&settings.signers).and_then(|file| read_text(file, LARGEST_INPUT));
     let listed = listed
         .map_err(|error| io::Error::other(format!("cannot read {}: {error}", settings.signers.display())))?;
-    let folder = tempfile::tempdir()?;
     // To ssh-keygen a byte order mark is a part of the first name.
-    fs::write(folder.path().join("signers"), text::without_bom(&listed).replace("\r\n", "\n"))?;
-    fs::write(folder.path().join("plan"), &plan.signed)?;
+    let lines = Vec::from_iter(text::without_bom(&listed).lines());
+    let signed = plan.signatures.iter().map(|signature| Signed::new(plan, signature));
+    let signed = signed.collect::<io::Result<Vec<_>>>()?;
+    let mut names = Vec::new();
+    for signed in &signed {
+        names.push(signed.names_in(&lines).await?);
+    }
     let (mut count, mut people) = (Count::default(), Vec::<(Approval, BTreeSet<String>)>::new());
-    for (signature, number) in plan.signatures.iter().zip(1..) {
-        fs::write(folder.path().join("signature"), signature)?;
-        let Signer { key, principals } = match signer(folder.path()).await? {
-            Ok(signer) => signer,
-            Err(why) => {
-                count.passed_over.push(format!("signature {number} {why}"));
-                continue;
+    for ((signed, own), number) in signed.iter().zip(&names).zip(1..) {
+        if signed.ask("check-novalidate", &[], &[]).await?.is_none() {
+            count.passed_over.push(format!("signature {number} is not of this plan"));
+            continue;
+        }
+        let (mut first, mut marks) = (None, BTreeSet::new());
+        // A pattern such as `*@example.com` lets a key sign under another signer's name too.
+        for name in own.iter().chain(names.iter().flatten().filter(|it| !own.contains(it))) {
+            if let Some(key) = signed.key_if_good_for(name, &lines).await? {
+                marks.extend([name.to_lowercase(), key.clone()]);
+                first.get_or_insert(Approval { principal: name.clone(), key });
             }
+        }
+        let Some(approval) = first else {
+            count.passed_over.push(format!("signature {number} is by a key that `signers` does not allow"));
+            continue;
         };
-        let mut marks =
-            BTreeSet::from_iter(principals.iter().map(|it| it.to_lowercase()).chain([key.clone()]));
         let same = Vec::from_iter(people.extract_if(.., |(_, theirs)| !theirs.is_disjoint(&marks)));
         let shared = same.iter().flat_map(|(_, theirs)| theirs.intersection(&marks));
         let again = format!("signature {number} is of {} again", text::join(shared, ", "));
         count.passed_over.extend((!same.is_empty()).then_some(again));
-        let approval = same
-            .first()
-            .map_or(Approval { principal: principals.join(","), key }, |(first, _)| first.clone());
+        let approval = same.first().map_or(approval, |(first, _)| first.clone());
         marks.extend(same.into_iter().flat_map(|(_, theirs)| theirs));
         people.push((approval, marks));
     }
     Ok(Count { approvals: people.into_iter().map(|(approval, _)| approval).collect(), ..count })
 }
 
-async fn signer(folder: &Path) -> io::Result<Result<Signer, &'static str>> {
-    let ask = async |action: &str, more: &[&str]| {
-        let mut command = ssh_keygen(action);
-        command.current_dir(folder).args(["-s", "signature"]).args(more);
-        let Output { status, stdout, .. } = command
-            .stdin(Stdio::from(fs::File::open(folder.join("plan"))?))
+/// A plan and one signature, as files for ssh-keygen.
+struct Signed(tempfile::TempDir);
+
+impl Signed {
+    fn new(plan: &PlanFile, signature: &str) -> io::Result<Self> {
+        let folder = tempfile::tempdir()?;
+        fs::write(folder.path().join("plan"), &plan.signed)?;
+        fs::write(folder.path().join("signature"), signature)?;
+        Ok(Self(folder))
+    }
+
+    /// What ssh-keygen prints if it succeeds, with these lines of `allowed_signers`.
+    async fn ask(&self, action: &str, signers: &[&str], more: &[&str]) -> io::Result<Option<String>> {
+        fs::write(self.0.path().join("signers"), signers.join("\n") + "\n")?;
+        let Output { status, stdout, .. } = ssh_keygen(action)
+            .current_dir(&self.0)
+            .args(["-s", "signature", "-f", "signers"])
+            .args(more)
+            .stdin(Stdio::from(fs::File::open(self.0.path().join("plan"))?))
             .output()
             .await
             .map_err(not_started)?;
-        io::Result::Ok(status.success().then(|| String::from_utf8_lossy(&stdout).into_owned()))
-    };
-    if ask("check-novalidate", &[]).await?.is_none() {
-        return Ok(Err("is not of this plan"));
+        Ok(status.success().then(|| String::from_utf8_lossy(&stdout).into_owned()))
     }
-    let (named, mut signer) = (ask("find-principals", &["-f", "signers"]).await?, None::<Signer>);
-    for principal in named.iter().flat_map(|it| it.lines()) {
-        // It prints `Good "hafleet" signature for NAME with TYPE key FINGERPRINT`.
-        let good = ask("verify", &["-f", "signers", "-I", principal]).await?;
-        if let Some(key) = good.as_ref().and_then(|it| it.split_whitespace().last()) {
-            signer
-                .get_or_insert(Signer { key: key.into(), principals: Vec::new() })
-                .principals
-                .push(principal.into());
+
+    /// The principals of every line that has the key. ssh-keygen stops at the first, so those are found by halving.
+    async fn names_in(&self, signers: &[&str]) -> io::Result<Vec<String>> {
+        let (mut names, mut parts) = (Vec::new(), vec![signers]);
+        while let Some(part) = parts.pop() {
+            match (self.ask("find-principals", part, &[]).await?, part.split_at(part.len() / 2)) {
+                (Some(found), ([], _)) => names.extend(found.lines().map(String::from)),
+                (Some(_), (first, second)) => parts.extend([second, first]),
+                (None, _) => {}
+            }
         }
+        Ok(names)
     }
-    Ok(signer.ok_or("is by a key that `signers` does not allow"))
+
+    async fn key_if_good_for(&self, name: &str, signers: &[&str]) -> io::Result<Option<String>> {
+        // It prints `Good "hafleet" signature for NAME with TYPE key FINGERPRINT`.
+        let good = self.ask("verify", signers, &["-I", name]).await?;
+        Ok(good.and_then(|it| it.split_whitespace().last().map(String::from)))
+    }
 }

@@ -28,6 +28,15 @@ fn only_two_allowed_people_make_two_approvals() {
         r#"printf '\357\273\277alice,carol %s\r\nalice %s\r\n' "$(cat alice.pub)" "$(cat stranger.pub)" > allowed_signers"#,
     );
     has_one("signature 3 is of");
+    // The name in common is on a key's second line, or is a pattern.
+    let signers = fs::read(rig.folder.join("allowed_signers")).unwrap();
+    for names in ["alice dave erin erin", "alice@x *@x a b"] {
+        let lines = names.split(' ').zip(["alice", "stranger"].iter().cycle());
+        let lines = lines.map(|(name, key)| format!("echo '{name}' $(cat {key}.pub);"));
+        sh(&rig.folder, &format!("({}) > allowed_signers", String::from_iter(lines)));
+        has_one("signature 2 is of");
+    }
+    fs::write(rig.folder.join("allowed_signers"), signers).unwrap();
     rig.ok("plan r.toml --change C --out other");
     sh(&rig.folder, "echo bob $(cat bob.pub) >> allowed_signers");
     rig.ok("approve other --key bob");
