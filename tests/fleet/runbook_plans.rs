@@ -118,3 +118,12 @@ fn a_saved_plan_is_stale_when_its_nodes_rows_or_addresses_differ_and_not_after_a
     rig.ok("apply plan --yes");
     assert_eq!(rig.bits("web/a"), [1, 1, 0]);
 }
+
+#[test]
+fn the_plan_follows_trackers() {
+    let rig = Rig::with(1, &format!("{PAIR}backend other\n server t {{b}} track web/a\n server u {{c}}\n"));
+    rig.runbook(&[], &["light do weight 0 web/a", "idle do verify --no-traffic web/a"]);
+    rig.run("plan r.toml").exits(3).says("t would still take requests");
+    rig.runbook(&[], &["out do maint web/a", "in do ready other/t"]);
+    rig.run("plan r.toml").exits(3).says("ready has no effect on other/t");
+}

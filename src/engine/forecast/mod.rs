@@ -11,7 +11,10 @@ use super::{
 };
 use crate::{
     change::{Change, RunbookProgress},
-    decide::{intents, verdict::traffic},
+    decide::{
+        idle, intents,
+        verdict::{self, Observed, Problem, Scope, traffic},
+    },
     model::{
         Action, Event, Instruction, Node, NodeName, Observation, Period, Roll, RowFilter, Runbook, StepKind,
         StepState, Words, range, text,
@@ -151,10 +154,28 @@ impl Ahead<'_> {
             ),
         }
         let plan = planned?;
+        if matches!(&progress.in_hand().action, Action::Hold { ask, .. } if ask.kind == StepKind::Ready) {
+            if self.is_certain { &mut step.refusals } else { &mut step.warnings }
+                .extend(self.kept_by_tracking());
+        }
         step.refusals.extend(plan.refusals.iter().map(|it| format!("{it}; --allow {} overrides", it.guard)));
         step.expected = step.roll.as_ref().map_or(plan.expected, |roll| length_of(roll, &plan));
         step.plan = Some(plan);
         Ok(())
+    }
+
+    /// The rows that a `ready` leaves out, since they track one that is.
+    fn kept_by_tracking(&self) -> BTreeSet<String> {
+        let change = &self.supposed.change;
+        let problems = change.members.iter().filter_map(|(node, member)| {
+            let seen = Observed::of_worker(self.survey.observations.get(node)?.clone());
+            Some(verdict::problems(change, &Scope::whole(), member, &seen))
+        });
+        problems
+            .flatten()
+            .filter(|it| matches!(it, Problem::Tracks { .. }))
+            .map(|it| it.to_string())
+            .collect()
     }
 
     fn note_touches(&self, Draft { change, stages, .. }: &Draft, touches: &mut Footprint) {
@@ -202,9 +223,10 @@ impl Ahead<'_> {
         let filter = RowFilter::joined(no_traffic.iter().map(|(_, filter)| filter));
         let (mut servers, mut nodes) = (BTreeSet::new(), BTreeSet::new());
         for (node, snapshot) in seen.iter().filter_map(|(node, it)| Some((node, it.snapshot()?))) {
-            for (id, row) in &snapshot.rows {
-                if filter.matches(id, row.address()) && traffic::is_active(id, row, snapshot) {
-                    servers.insert(&id.server);
+            let named = snapshot.rows.iter().filter(|(id, row)| filter.matches(id, row.address()));
+            for id in idle::with_trackers(&named.map(|(id, _)| id.clone()).collect(), snapshot) {
+                if snapshot.rows.get(&id).is_some_and(|row| traffic::is_active(&id, row, snapshot)) {
+                    servers.insert(id.server);
                     nodes.insert(node);
                 }
             }
