@@ -37,6 +37,9 @@ pub async fn migrate(cx: &Context, files: &Files, id: &ChangeId) -> Result<std::
         for line in files.lines(List::Verifies(&key)).await? {
             store.add_to(List::Verifies(&key), line).await?;
         }
+        for plan in &replay.change.plans {
+            files.add_to(List::AppliedPlans(&key.fleet), plan.clone()).await?;
+        }
         Ok(files.set_aside(&key)?)
     };
     let moved = copy.await;

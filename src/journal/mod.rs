@@ -59,7 +59,7 @@ pub enum Among<'a> {
 pub enum List<'a> {
     /// Every `verify` of a change, as JSON. They are deleted with it.
     Verifies(&'a Key),
-    /// The checksums of the plans that deleted changes had applied.
+    /// The checksums of the plans that deleted or moved changes had applied.
     AppliedPlans(&'a FleetName),
 }
 
