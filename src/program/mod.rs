@@ -67,7 +67,7 @@ pub enum NotPossible {
     )]
     InARunbook { id: ChangeId, step: String },
     #[error(
-        "a roll ends by restoring its whole change, and that would still hold something. Put a `restore` before the roll, or hold those rows in another change"
+        "a roll ends by restoring its whole change, and that has steps that no restore has ended, as a `ready` does not. Put a `restore` before the roll, or give those steps another change"
     )]
     RollWhileHolding,
     #[error("none of those nodes is in the change")]
