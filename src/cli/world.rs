@@ -113,4 +113,9 @@ impl Asked for RealWorld {
     async fn answer(&self, question: String, _: &str) -> Option<String> {
         self.0.prompt(question).await
     }
+
+    fn forget_typing(&self) {
+        // It fails where there is no terminal.
+        let _ = rustix::termios::tcflush(std::io::stdin(), rustix::termios::QueueSelector::IFlush);
+    }
 }

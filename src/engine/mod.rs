@@ -75,6 +75,8 @@ pub trait InventorySource: Send + Sync {
 pub trait Asked: Send + Sync {
     /// What they type at a question that `expected` would agree to; `None` if nobody is there.
     async fn answer(&self, question: String, expected: &str) -> Option<String>;
+    /// Drops what they have typed so far, which cannot be meant for a question that they have not seen.
+    fn forget_typing(&self) {}
 }
 
 /// What all the work of one process shares.

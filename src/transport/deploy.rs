@@ -2,7 +2,7 @@
 
 use std::{process::Stdio, time::Duration};
 
-use rustix::process::{Pid, Signal, kill_process_group};
+use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process_group, waitid};
 use tokio::{io::AsyncReadExt, process::Command, time::timeout};
 
 use super::process::shell;
@@ -11,6 +11,7 @@ use super::process::shell;
 pub const GRACE: Duration = Duration::from_secs(10);
 /// How long output is still read once the command has ended. A daemon may never close it.
 const LAST_OUTPUT: Duration = Duration::from_millis(100);
+const LOOK_EVERY: Duration = Duration::from_millis(200);
 /// When nobody reads any more, this goes on reading, so that no writer gets a SIGPIPE.
 const RELAY: &str = "cat; exec cat >/dev/null";
 
@@ -19,6 +20,8 @@ pub enum DeployEnd {
     Exited(i32),
     Killed,
     TimedOut,
+    /// It tried to use the terminal, as for a password, and was ended.
+    WantedTerminal,
 }
 
 pub type Printed<'a> = &'a mut (dyn FnMut(&[u8]) + Send);
@@ -52,8 +55,15 @@ pub async fn run(mut command: Command, limit: Duration, printed: Printed<'_>) ->
         read().await;
         std::future::pending().await
     };
-    let ended =
-        tokio::select! { biased; ended = timeout(limit, child.wait()) => ended, never = read_on => never };
+    let ended = tokio::select! {
+        biased;
+        ended = timeout(limit, child.wait()) => ended,
+        () = stopped_at_the_terminal(group) => {
+            signal(Signal::KILL);
+            return Ok(DeployEnd::WantedTerminal);
+        }
+        never = read_on => never,
+    };
     let Ok(status) = ended else {
         signal(Signal::TERM);
         let _ = timeout(GRACE, futures::future::join(read(), child.wait())).await;
@@ -62,4 +72,16 @@ pub async fn run(mut command: Command, limit: Duration, printed: Printed<'_>) ->
     };
     let _ = timeout(LAST_OUTPUT, read()).await;
     Ok(status?.code().map_or(DeployEnd::Killed, DeployEnd::Exited))
+}
+
+/// The kernel stops a whole background group when one of it reads the terminal, and nothing would wake it.
+async fn stopped_at_the_terminal(leader: Option<Pid>) {
+    let is_stopped = |pid| {
+        let status = waitid(WaitId::Pid(pid), WaitIdOptions::STOPPED | WaitIdOptions::NOHANG).ok().flatten();
+        let signal = status.and_then(|it| it.stopping_signal());
+        [Signal::TTIN, Signal::TTOU].iter().any(|it| signal == Some(it.as_raw()))
+    };
+    while !leader.is_some_and(is_stopped) {
+        tokio::time::sleep(LOOK_EVERY).await;
+    }
 }

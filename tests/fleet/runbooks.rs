@@ -218,3 +218,29 @@ fn a_runbook_goes_on_after_a_restore_and_a_roll_and_its_failed_roll_is_undone() 
     rig.ok(&format!("restore C {AT_ONCE}"));
     assert_eq!((rig.bits("web/b"), rig.logged().len()), (vec![0; 2], 4));
 }
+
+#[test]
+fn neither_a_question_nor_a_command_gets_what_was_typed_before_it() {
+    let rig = Rig::with(1, FOUR);
+    let apply =
+        |change: &str| format!("apply {}/r.toml --change {change} --yes --plain", rig.folder.display());
+    rig.runbook(&[], &[&format!("work run {WAITS}"), "look confirm Is it well?"]);
+    let mut screen = Terminal::sized(&rig.command(&apply("C")), 200, 50);
+    until("the command runs", || !rig.logged().is_empty());
+    screen.press("yes\r").shows("running\nyes");
+    rig.go();
+    screen.shows("Type yes or no").press("no\r").exits(4).shows("the answer is no");
+    rig.runbook(&[], &["work run read password < /dev/tty"]);
+    Terminal::sized(&rig.command(&apply("D")), 200, 50).exits(4).shows("the terminal");
+}
+
+#[test]
+fn a_plan_that_has_moved_to_etcd_does_not_run_again_from_files() {
+    let rig = Rig::with(1, FOUR);
+    let _etcd = Etcd::start(&rig, 1, &[]);
+    rig.runbook(&[], &["work run echo ran >> log"]);
+    for line in ["plan r.toml --change C --out plan", "apply plan --yes --local-store", "migrate C"] {
+        rig.ok(line);
+    }
+    rig.run("apply plan --yes --local-store").exits(3).says("a plan runs once");
+}

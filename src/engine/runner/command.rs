@@ -152,6 +152,10 @@ fn end_of(end: DeployEnd, limit: Period) -> (RunEnd, String) {
         DeployEnd::Exited(0) => (RunEnd::Succeeded, String::new()),
         DeployEnd::Exited(status) => (RunEnd::Failed, format!("exit status {status}")),
         DeployEnd::Killed => (RunEnd::Failed, "ended by a signal".into()),
+        DeployEnd::WantedTerminal => (
+            RunEnd::Failed,
+            "it has tried to use the terminal, as for a password, and cannot have that".into(),
+        ),
         DeployEnd::TimedOut => (RunEnd::Failed, format!("it timed out after {limit}")),
     }
 }

@@ -197,6 +197,7 @@ impl Runner<'_> {
         let ChangeSession { cx, ledger, .. } = self.session();
         let ask = async {
             ledger.sync().await.ok()?;
+            cx.asked.forget_typing();
             for _ in 0..MOST_TRIES {
                 let typed = cx.asked.answer(format!("{step}: {question} Type yes or no: "), "yes").await?;
                 match &typed.trim().to_lowercase()[..] {
