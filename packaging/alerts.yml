@@ -36,6 +36,12 @@ groups:
         labels: {severity: ticket}
         annotations:
           summary: "Holds on {{ $labels.node }} lapsed for up to {{ $value }}s in ten minutes"
+      - alert: HafleetNoHeadroom
+        expr: hafleet_headroom_ratio <= 0
+        for: 1m
+        labels: {severity: page}
+        annotations:
+          summary: "What stands in for the holds in {{ $labels.fleet }} is at its limit; see the watcher's log"
       - alert: HafleetChangeOverdue
         expr: hafleet_change_overdue == 1
         labels: {severity: ticket}

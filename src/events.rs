@@ -61,6 +61,8 @@ pub enum RunNews {
     /// A runbook's steps, and how many of them are done.
     Steps(Vec<Title>, usize),
     Watching,
+    /// The least share of a limit that is free among what stands in for the holds.
+    Headroom(Option<f64>),
     /// With their deadlines.
     OpenChanges(BTreeMap<ChangeId, Option<Timestamp>>),
     StoppedWatching(ChangeId),

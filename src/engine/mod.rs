@@ -14,6 +14,7 @@ mod evidence;
 mod failure;
 mod forecast;
 mod gates;
+mod headroom;
 mod migrate;
 mod observe;
 mod pace;
@@ -27,6 +28,7 @@ mod release;
 
 mod rollout;
 mod runner;
+pub mod sampling;
 mod session;
 mod setting;
 mod stage;

@@ -11,12 +11,13 @@ use futures::{StreamExt, stream::FuturesUnordered};
 use tokio::{sync::mpsc, task::JoinHandle, time::Instant};
 use tokio_stream::wrappers::UnboundedReceiverStream;
 
-use super::{Context, Refusal, reconcilers::Reconcilers, runner, session::ChangeSession};
+use super::{Context, Refusal, headroom, reconcilers::Reconcilers, runner, session::ChangeSession};
 use crate::{
     change::{Change, Phase},
     decide::verdict::Scope,
     events::RunNews,
     journal::{Known, StoreError},
+    latest::Latest,
     model::{ChangeId, Event, HolderRole, Period},
     program,
 };
@@ -66,9 +67,14 @@ pub async fn watch(
     // Beside the watch, so that no other change goes unwatched while a drill returns.
     let (bring_back, drills) = mpsc::unbounded_channel();
     let drills = UnboundedReceiverStream::new(drills).for_each_concurrent(None, |id| end_drill(cx, id));
-    let watch =
-        cx.following_inventory(futures::future::join(keep_watch(cx, only, forever, bring_back), drills));
-    tokio::select! { biased; (watched, ()) = watch => watched, never = time_up => never }
+    let attended = Latest::default();
+    let watch = futures::future::join(keep_watch(cx, only, forever, bring_back, &attended), drills);
+    tokio::select! {
+        biased;
+        (watched, ()) = cx.following_inventory(watch) => watched,
+        never = time_up => never,
+        never = Box::pin(headroom::keep_watch(cx, || attended.get())) => never,
+    }
 }
 
 async fn end_drill(cx: &Arc<Context>, id: ChangeId) {
@@ -92,6 +98,7 @@ async fn keep_watch(
     only: Option<&ChangeId>,
     forever: bool,
     bring_back: mpsc::UnboundedSender<ChangeId>,
+    attended: &Latest<Vec<Arc<Change>>>,
 ) -> Result<Watched, Refusal> {
     // After a rollout it is too late to refuse, and its holds need a watcher that waits for the store.
     let mut may_refuse = !cx.catalog.has_written.load(std::sync::atomic::Ordering::Relaxed);
@@ -117,6 +124,7 @@ async fn keep_watch(
             Ok(known) => (true, watcher.attend_to(known).await),
             Err(error) => (false, Some(error)),
         };
+        attended.set(watcher.open.iter().filter(|it| watcher.attended.contains(&it.id)).cloned().collect());
         let nothing_to_do = watcher.open.is_empty() && watcher.attended.is_empty() && !forever;
         if let Some(error) = trouble.clone().filter(|_| may_refuse && nothing_to_do) {
             return Err(error.into());

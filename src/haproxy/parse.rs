@@ -33,10 +33,11 @@ pub struct Info {
     pub stopping: bool,
     pub logs_received: u64,
     pub process: (u32, u32),
+    pub maxconn: Option<u64>,
 }
 
 pub fn info(reply: &str) -> Result<Info, ProtocolError> {
-    let mut values = [None; 8];
+    let mut values = [None; 9];
     for (key, value) in reply.lines().filter_map(|line| line.split_once(':')) {
         if let Some(at) = [
             "Pid",
@@ -47,6 +48,7 @@ pub fn info(reply: &str) -> Result<Info, ProtocolError> {
             "CumRecvLogs",
             "Process_num",
             "Nbproc",
+            "Maxconn",
         ]
         .iter()
         .position(|name| *name == key)
@@ -63,6 +65,7 @@ pub fn info(reply: &str) -> Result<Info, ProtocolError> {
             version: values[2]?.into(),
             uptime: seconds(values[3])?,
             logs_received: values[5].and_then(|it| it.parse().ok()).unwrap_or(0),
+            maxconn: values[8].and_then(|it| it.parse().ok()).filter(|limit| *limit > 0),
             process: [6, 7].map(|at| values[at].and_then(|it| it.parse().ok()).unwrap_or(1)).into(),
         })
     };
@@ -202,13 +205,14 @@ pub fn snapshot(
         }
     }
     unjoined.keys().for_each(|id| set_aside(id, Oddity::Disputed));
-    let Info { worker, uptime, version, logs_received, process, .. } = info;
+    let Info { worker, uptime, version, logs_received, process, maxconn, .. } = info;
     Ok(Snapshot {
         at,
         worker,
         uptime,
         version,
         admin_level,
+        maxconn,
         rows,
         odd_rows,
         backends,

@@ -52,6 +52,7 @@ fn stat_with(reader: &mut Csv, reply: &str) -> Result<Stat, ProtocolError> {
     let [algorithm, last_change, effective, given] = ["algo", "lastchg", "weight", "uweight"].map(optional);
 
     let (bytes, retried) = (optional("bin").zip(optional("bout")), optional("wretr"));
+    let (maxconn, times) = (optional("slim"), ["ctime", "rtime"].map(optional));
     let mut stat = Stat::default();
     let mut statuses = BTreeMap::<String, Arc<str>>::new();
     *reader.get_mut() = Cursor::new(body.into());
@@ -65,6 +66,7 @@ fn stat_with(reader: &mut Csv, reply: &str) -> Result<Stat, ProtocolError> {
         }
         let counter = |at: usize| line[at].parse::<u64>().unwrap_or(0);
         let small = |at: usize| line[at].parse::<u32>().unwrap_or(0);
+        let maxconn = maxconn.map(counter).filter(|limit| *limit > 0);
         let sessions =
             || line[scur].parse::<u64>().map_err(|_| garbled(COMMAND, "a row has no session count"));
         let failed = || failures.into_iter().flatten().map(counter).fold(0, u64::saturating_add);
@@ -94,6 +96,7 @@ fn stat_with(reader: &mut Csv, reply: &str) -> Result<Stat, ProtocolError> {
                 let frontend = Frontend {
                     open,
                     sessions: sessions()?,
+                    maxconn,
                     total_sessions: counter(stot),
                     rate: counter(rate),
                     answers: answers(0) + denied(),
@@ -172,6 +175,10 @@ fn stat_with(reader: &mut Csv, reply: &str) -> Result<Stat, ProtocolError> {
                     ip: None,
                     port: 0,
                     sessions: sessions()?.saturating_add(counter(qcur)),
+                    queued: counter(qcur),
+                    maxconn,
+                    latency_ms: times.into_iter().flatten().map(counter).fold(0, u64::saturating_add),
+                    measured_rate: None,
                     total_sessions: counter(stot),
                     answers: answers(failed()) + all_errors(redispatched.map_or(0, counter)),
                     refusals: counter(responses[3]),

@@ -14,6 +14,7 @@ use super::{
     Alertmanager, Approvals, Discovery, Inventory, Notify, Prometheus, SshSettings, StoreSettings,
     import::Found, neighbours, placeholders,
 };
+use crate::model::Capacity;
 use crate::model::{
     Argv, FleetName, Gates, Guards, Hook, Hooks, Host, Invalid, Node, NodeName, Role, RowPattern, Shutdown,
     Socket, Via, Zone, range, text,
@@ -86,6 +87,8 @@ struct File {
     groups: BTreeMap<String, Vec<RowPattern>>,
     #[serde(default)]
     guards: Guards,
+    #[serde(default)]
+    capacity: Capacity,
     #[serde(default)]
     gates: Gates,
     hooks: Option<Spanned<Hooks>>,
@@ -188,6 +191,7 @@ fn build(path: &Path, text: &str) -> Result<Inventory, Fault> {
         groups: file.groups,
         ssh: file.ssh,
         guards: file.guards,
+        capacity: file.capacity,
         gates: file.gates,
         hooks: file.hooks.map(Spanned::into_inner).unwrap_or_default(),
         shutdown: file.shutdown,

@@ -12,7 +12,7 @@ mod settings;
 use std::{collections::BTreeMap, path::PathBuf};
 
 use crate::{
-    model::{FleetName, Gates, Guards, Hooks, Node, NodeName, RowPattern, Shutdown},
+    model::{Capacity, FleetName, Gates, Guards, Hooks, Node, NodeName, RowPattern, Shutdown},
     plan::Site,
 };
 
@@ -31,6 +31,7 @@ pub struct Inventory {
     pub groups: BTreeMap<String, Vec<RowPattern>>,
     pub ssh: SshSettings,
     pub guards: Guards,
+    pub capacity: Capacity,
     pub gates: Gates,
     pub hooks: Hooks,
     pub shutdown: Shutdown,
@@ -51,6 +52,6 @@ impl Inventory {
     }
 
     pub fn site(&self) -> Site<'_> {
-        Site { nodes: &self.nodes, guards: &self.guards, hooks: &self.hooks }
+        Site { nodes: &self.nodes, guards: &self.guards, capacity: &self.capacity, hooks: &self.hooks }
     }
 }

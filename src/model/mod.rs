@@ -1,6 +1,7 @@
 //! Plain data that every other module shares. Nothing here does I/O.
 
 mod argv;
+mod capacity;
 mod clock;
 mod command;
 mod config;
@@ -21,12 +22,14 @@ pub mod range;
 mod roll;
 mod row;
 mod runbook;
+mod sample;
 mod settings;
 mod step;
 pub mod text;
 mod weight;
 
 pub use argv::Argv;
+pub use capacity::Capacity;
 pub use clock::Clock;
 pub use command::{CLI_TIMEOUT, Command, Reply};
 pub use config::{BackendConfig, Config, Loads, ServerConfig};
@@ -52,6 +55,7 @@ pub use row::{
     Oddity, Row, RowCondition, Snapshot, Stat, Weighting, Worker, release_of,
 };
 pub use runbook::{Action, AppliedPlan, Approval, RollOrder, Runbook, RunbookStep, StepState, Title};
+pub use sample::{Flow, Sample};
 pub use settings::{RowSettings, RuntimeState};
 pub use step::{Ask, Guard, Options, Stage, Step, StepKind, StepNo};
 pub use weight::{Ramp, RampPoint, Weight};

@@ -1,7 +1,7 @@
 //! What a node's current worker said about itself.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     net::{IpAddr, SocketAddr},
     sync::Arc,
     time::Duration,
@@ -152,7 +152,7 @@ pub struct DnsName {
     pub srv_record: Option<String>,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq)]
 pub struct Row {
     pub bits: AdminBits,
     pub health: Health,
@@ -175,6 +175,10 @@ pub struct Row {
     pub port: u16,
     /// Open and queued sessions.
     pub sessions: u64,
+    pub queued: u64,
+    pub maxconn: Option<u64>,
+    /// To connect and to get the response's headers: HAProxy's moving average.
+    pub latency_ms: u64,
     pub total_sessions: u64,
     /// Since the worker started. The errors are 5xx responses, failed connections, broken responses and requests that
     /// were sent elsewhere after a failure.
@@ -188,9 +192,15 @@ pub struct Row {
     pub unchanged_for: Duration,
     /// Sessions in the last second.
     pub rate: u64,
+    /// The same from two reads. `rate` is a whole number, and far off below a few a second.
+    pub measured_rate: Option<f64>,
 }
 
 impl Row {
+    pub fn requests_a_second(&self) -> f64 {
+        self.measured_rate.unwrap_or(self.rate as f64)
+    }
+
     /// Whether it looks as if a check had passed since the server left MAINT or the worker started.
     ///
     /// Both events set the score to `rise` and call the server up, and only a pass lifts it higher.
@@ -322,6 +332,7 @@ impl Load {
 pub struct Frontend {
     pub open: bool,
     pub sessions: u64,
+    pub maxconn: Option<u64>,
     pub total_sessions: u64,
     pub rate: u64,
     pub answers: Answers,
@@ -398,6 +409,8 @@ pub struct Snapshot {
     pub uptime: Duration,
     pub version: String,
     pub admin_level: bool,
+    /// Of the whole process.
+    pub maxconn: Option<u64>,
     pub rows: BTreeMap<RowId, Row>,
     pub odd_rows: Vec<OddRow>,
     pub backends: BTreeMap<ProxyName, Load>,
@@ -426,6 +439,17 @@ impl Snapshot {
     pub fn backends_with_servers(&self) -> impl Iterator<Item = &ProxyName> {
         let mut last = None;
         self.rows.keys().map(|id| &id.backend).filter(move |name| last.replace(*name) != Some(name))
+    }
+
+    /// The rows that fail their check while their machine passes one elsewhere, as a database's primary among replicas.
+    pub fn in_another_role(&self) -> BTreeSet<&RowId> {
+        let passing = self.rows.iter().filter(|(_, row)| row.check.is_some() && row.usable());
+        let passing = BTreeMap::from_iter(passing.map(|(id, row)| (row.address(), &id.backend)));
+        let failing = self.rows.iter().filter(|(_, row)| row.has_failed() && !row.usable());
+        failing
+            .filter(|(id, row)| passing.get(&row.address()).is_some_and(|it| **it != id.backend))
+            .map(|(id, _)| id)
+            .collect()
     }
 
     /// The row, the one that it tracks, and so on.

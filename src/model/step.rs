@@ -55,6 +55,7 @@ keyword!(Guard {
     PersistentClients = "persistent-clients",
     FailedGate = "failed-gate",
     Unapproved = "unapproved",
+    Capacity = "capacity",
 });
 
 /// A step's place in its change, from 1.

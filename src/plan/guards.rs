@@ -11,7 +11,7 @@ use super::{
     Plan, Proposal, Site, StagePlan, announced,
     traffic::{self, percent},
 };
-use crate::model::{Config, Row, Snapshot, StepKind};
+use crate::model::{Config, Snapshot, StepKind};
 use crate::{
     change::Change,
     model::{
@@ -82,19 +82,7 @@ impl Findings {
             .map(|it| (&it.row, f64::from(it.before.share) / 100.0))
             .collect();
         let overlay = proposal.overlay();
-        // A database's primary fails the replicas' check, and is not one of them.
-        let passing = BTreeMap::from_iter(
-            snapshot
-                .rows
-                .iter()
-                .filter(|(_, row)| row.check.is_some() && row.usable())
-                .map(|(id, row)| (row.address(), &id.backend)),
-        );
-        let is_in_another_role = |id: &RowId, row: &Row| {
-            row.has_failed()
-                && !row.usable()
-                && passing.get(&row.address()).is_some_and(|it| **it != id.backend)
-        };
+        let in_another_role = snapshot.in_another_role();
         for shift in traffic::shifts(snapshot, &overlay) {
             let traffic::Shift { backend, before, after, rows } = &shift;
             if after.shares.is_empty() && !Glob::any(&limits.may_empty, backend) {
@@ -106,7 +94,7 @@ impl Findings {
             let in_service = rows
                 .iter()
                 .filter(|(id, row)| {
-                    !row.backup && !row.bits.unresolved() && row.weight > 0 && !is_in_another_role(id, row)
+                    !row.backup && !row.bits.unresolved() && row.weight > 0 && !in_another_role.contains(id)
                 })
                 .filter(|(id, row)| {
                     row.bits.effective() == Admin::Ready || announced::is_being_rolled(id, row, node, others)

@@ -1,6 +1,7 @@
 //! Turns steps into waves, with their guards and the traffic that they move. No I/O and no clock.
 
 mod announced;
+pub mod capacity;
 pub mod guards;
 mod proposal;
 mod ramps;
@@ -17,6 +18,7 @@ use std::{
     time::Duration,
 };
 
+use capacity::{Burdens, RateShift};
 use guards::{Finding, Findings};
 use serde::Serialize;
 
@@ -29,8 +31,8 @@ use crate::{
     },
     decide::{intents, sharing::Sharing},
     model::{
-        Admin, ChangeId, FleetName, Guards, HoldId, Hooks, Node, NodeName, Observation, Options, Period,
-        RowId, Stage, StepKind, StepNo,
+        Admin, Capacity, ChangeId, FleetName, Guards, HoldId, Hooks, Node, NodeName, Observation, Options,
+        Period, RowId, Stage, StepKind, StepNo,
     },
 };
 
@@ -87,6 +89,7 @@ pub struct Plan {
     pub ramps: Vec<RampShift>,
     /// For a shutdown, what the remaining nodes take on.
     pub load: Vec<String>,
+    pub rates: Vec<RateShift>,
     pub unreachable: BTreeMap<NodeName, String>,
     pub refusals: Vec<Finding>,
     pub overrides: Vec<Finding>,
@@ -100,6 +103,7 @@ pub struct Plan {
 pub struct Site<'a> {
     pub nodes: &'a BTreeMap<NodeName, Node>,
     pub guards: &'a Guards,
+    pub capacity: &'a Capacity,
     pub hooks: &'a Hooks,
 }
 
@@ -163,6 +167,7 @@ impl Plan {
             traffic: Vec::new(),
             ramps: Vec::new(),
             load: Vec::new(),
+            rates: Vec::new(),
             unreachable: inputs.unreachable.clone(),
             refusals: Vec::new(),
             overrides: Vec::new(),
@@ -207,8 +212,50 @@ impl Plan {
         for ((backend, before, after, uncertain), nodes) in shifts {
             plan.traffic.push(TrafficShift { backend: backend.clone(), before, after, uncertain, nodes });
         }
+        plan.check_capacity(&inputs, so_far.values());
         plan.expected = Period(expected(&plan.stages));
         Ok(plan)
+    }
+
+    /// Nothing that brings servers or nodes back is refused for the load.
+    fn check_capacity<'a>(&mut self, inputs: &Inputs, proposals: impl Iterator<Item = &'a Proposal<'a>>) {
+        let Inputs { site, change, others, observations, configs, .. } = *inputs;
+        let seen = || observations.iter().filter_map(|(name, it)| Some((name, &**it.snapshot()?)));
+        if !seen().any(|(_, it)| capacity::carries_anything(it)) {
+            return;
+        }
+        let mut burdens = Burdens::of(site, seen());
+        for proposal @ Proposal { node, snapshot, .. } in proposals {
+            let config = configs.get(*node).map(AsRef::as_ref);
+            burdens.move_rows(proposal, &announced::project(snapshot, node, others), config);
+        }
+        let shutdowns =
+            self.stages.iter().filter(|it| is_shutdown(change, it.stage) && !it.options.in_rotation);
+        for role in
+            BTreeSet::from_iter(shutdowns.flat_map(|it| nodes_of(change, it.stage)).map(|it| &it.role))
+        {
+            let serves = |name: &&NodeName| {
+                let snapshot = observations.get(*name).and_then(Observation::snapshot);
+                snapshot.is_some_and(|it| it.frontends.values().any(|frontend| frontend.open))
+            };
+            let (leaving, staying): (Vec<_>, Vec<_>) = site
+                .nodes
+                .values()
+                .filter(|it| it.role == *role)
+                .map(|it| &it.name)
+                .filter(serves)
+                .partition(|name| {
+                    change.claims_node(name) || others.iter().any(|other| other.claims_node(name))
+                });
+            burdens.move_nodes(&leaving.into_iter().collect(), &staying);
+        }
+        self.rates = burdens.rate_shifts();
+        let takes_away = |it: &&StagePlan| matches!(it.stage, Stage::Do(step) if change.step(step).step.kind != StepKind::Ready);
+        if let Some(stage) = self.stages.iter().rfind(takes_away) {
+            let (allowed, refused) = burdens.findings(&self.nodes).split(&stage.options.allow);
+            self.overrides.extend(allowed);
+            self.refusals.extend(refused);
+        }
     }
 
     pub fn wave_count(&self) -> usize {

@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 
-use super::nodes_of;
+use super::{Proposal, capacity, nodes_of};
 use crate::{
     change::Change,
     decide::intents,
     model::{
-        Admin, Event, Health, HoldId, Intent, Milestone, NodeName, Observation, Options, Record, Snapshot,
-        Stage, StepKind, Value,
+        Admin, Event, Health, HoldId, Intent, Milestone, NodeName, Observation, Options, Record, Row,
+        Snapshot, Stage, StepKind, Value,
     },
 };
 
@@ -76,9 +76,17 @@ impl Supposed {
                 milestones.push(Milestone::InRotation);
             }
             (_, Observation::Up(snapshot)) => {
-                let rows = intents::intents(&self.change, stage, node, snapshot);
-                let rows = intents::with_agents(rows, stage, &self.change.members[node].holds, snapshot);
-                carry_out(&rows, std::sync::Arc::make_mut(snapshot));
+                let proposal = Proposal::of(&self.change, stage, node, snapshot);
+                let loads = capacity::after_move(&proposal, snapshot, None);
+                let holds = &self.change.members[node].holds;
+                let rows = intents::with_agents(proposal.intents, stage, holds, snapshot);
+                let snapshot = std::sync::Arc::make_mut(snapshot);
+                carry_out(&rows, snapshot);
+                for (id, rate, sessions) in loads {
+                    let carry =
+                        |row: &mut Row| (row.measured_rate, row.sessions) = (Some(rate), sessions as u64);
+                    snapshot.rows.entry(id).and_modify(carry);
+                }
                 let holds = rows.iter().map(|it| HoldId::new(&it.row, it.field())).collect();
                 let (node, worker, load) = (node.clone(), snapshot.worker, BTreeMap::new());
                 self.record(Event::Intent { stage, node: node.clone(), worker, rows, load });

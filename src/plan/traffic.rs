@@ -51,6 +51,38 @@ impl Split {
         }
     }
 
+    /// How much of `what` each of the backend's `rows` has once this split has followed `before`. What tips the
+    /// balance now, such as a hash or sticky clients, is taken to go on.
+    pub fn spread(
+        &self,
+        before: &Self,
+        rows: &[(&RowId, &Row)],
+        all_backups: bool,
+        what: fn(&Row) -> f64,
+    ) -> Vec<f64> {
+        let total: f64 = rows.iter().map(|(_, row)| what(row)).sum();
+        let part = |(id, row): &(&RowId, &Row)| match self.share_in_effect(&id.server, all_backups) {
+            0.0 => 0.0,
+            _ if self.fills_in_order => row.maxconn.unwrap_or(u64::MAX) as f64,
+            share => (what(row) + total * (share - before.share_in_effect(&id.server, all_backups))).max(0.0),
+        };
+        let parts = Vec::from_iter(rows.iter().map(part));
+        let sum = parts.iter().sum::<f64>().max(f64::MIN_POSITIVE);
+        parts.iter().map(|part| part / sum * total).collect()
+    }
+
+    fn share_in_effect(&self, server: &ServerName, all_backups: bool) -> f64 {
+        match self.backups && !all_backups {
+            true => f64::from(self.first.as_ref() == Some(server)),
+            false => self.share(server).unwrap_or(0.0),
+        }
+    }
+
+    /// As the rows are.
+    pub fn of(rows: &[(&RowId, &Row)]) -> Self {
+        split(rows, &Overlay::default(), |_, row| row.usable())
+    }
+
     pub fn share(&self, server: &ServerName) -> Option<f64> {
         self.shares.binary_search_by(|(name, _)| name.cmp(server)).ok().map(|at| self.shares[at].1)
     }
@@ -91,7 +123,7 @@ pub fn shifts<'a>(snapshot: &'a Snapshot, overlay: &Overlay) -> Vec<Shift<'a>> {
     let shift = |rows: &[(&'a RowId, &'a Row)]| Shift {
         backend: &rows[0].0.backend,
         rows: rows.into(),
-        before: split(rows, &Overlay::default(), |_, row| row.usable()),
+        before: Split::of(rows),
         after: split(rows, overlay, |id, row| usable_after(snapshot, overlay, id, row)),
     };
     rows.chunk_by(|a, b| a.0.backend == b.0.backend).filter(changed).map(shift).collect()

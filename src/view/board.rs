@@ -159,6 +159,7 @@ pub struct Board {
     /// The open changes that this process attends or stands by for, with their deadlines.
     pub changes: BTreeMap<ChangeId, Option<Timestamp>>,
     pub store_error: Option<String>,
+    pub headroom: Option<f64>,
     pub touch: Option<Touch>,
     pub log: VecDeque<Notice>,
     /// How many came before the log's first.
@@ -175,6 +176,7 @@ impl Board {
             nodes: BTreeMap::new(),
             changes: BTreeMap::new(),
             store_error: None,
+            headroom: None,
             touch: None,
             log: VecDeque::new(),
             events_dropped: 0,
@@ -264,6 +266,7 @@ impl Board {
                 self.run.title = "watch".into();
                 self.nodes.values_mut().for_each(|view| view.activity = Activity::Watched);
             }
+            RunNews::Headroom(headroom) => self.headroom = headroom,
             RunNews::OpenChanges(changes) => self.changes = changes,
             RunNews::StoppedWatching(id) => self.nodes.retain(|_, view| {
                 view.weights.remove(&id);

@@ -100,6 +100,12 @@ pub fn render(board: &Board, now: Timestamp) -> String {
             vec![(vec![fleet()], done as f64)],
         );
     }
+    add(
+        "hafleet_headroom_ratio",
+        Gauge,
+        "The least share of a limit that is free among the servers and nodes that stand in for the holds",
+        vec![(vec![fleet()], board.headroom.unwrap_or(1.0))],
+    );
     add("hafleet_reloads", Counter, "New workers seen", per_node(&|view| view.reloads as f64));
     add("hafleet_repairs", Counter, "Times that holds were put back", per_node(&|view| view.repairs as f64));
     add(

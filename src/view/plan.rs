@@ -12,7 +12,7 @@ use crate::{
         range::{by_text, fold},
         text::{self, count},
     },
-    plan::{Plan, StagePlan},
+    plan::{Plan, StagePlan, capacity::RateShift},
 };
 
 struct Section {
@@ -156,6 +156,7 @@ fn sections(plan: &Plan, folded: bool, is_in_a_runbook: bool) -> Vec<Section> {
         )
     });
     all.push(section("Share of its backend along the ramp:", ramps));
+    all.push(section("Requests a second:", rates(plan, folded)));
     all.push(section("Load on the nodes that stay:", plan.load.clone()));
     let failed = by_text(&plan.unreachable).into_iter().map(|(nodes, why)| format!("{nodes}: {why}"));
     let mut overridden =
@@ -291,5 +292,21 @@ fn traffic(plan: &Plan, folded: bool) -> Vec<String> {
             "* the first takes all, unless `option allbackups` is set; the config cannot be read".into(),
         );
     }
+    lines
+}
+
+/// The fullest first.
+fn rates(plan: &Plan, folded: bool) -> Vec<String> {
+    let mut shifts = Vec::from_iter(&plan.rates);
+    let fullness =
+        |it: &RateShift| (it.burden.limit.map_or(0.0, |limit| it.burden.after / limit), it.burden.after);
+    shifts.sort_by(|a, b| fullness(b).partial_cmp(&fullness(a)).unwrap_or(std::cmp::Ordering::Equal));
+    let line = |RateShift { server, node, burden }: &RateShift| {
+        let name = server.as_ref().map(AsRef::<str>::as_ref).or(node.as_ref().map(AsRef::as_ref));
+        let limit = burden.limit.map(|limit| format!(" of {limit}")).unwrap_or_default();
+        format!("{}: {:.0} -> {:.0}{limit}", name.unwrap_or_default(), burden.before, burden.after.max(0.0))
+    };
+    let mut lines = Vec::from_iter(shifts.into_iter().map(line));
+    shorten(&mut lines, if folded { 5 } else { usize::MAX });
     lines
 }

@@ -38,6 +38,7 @@ impl Machine {
                 sessions,
                 total_sessions: 0,
                 rate: 0,
+                maxconn: None,
                 answers: Default::default(),
                 refusals: 0,
             },

@@ -4,6 +4,7 @@ mod batches;
 mod checks;
 mod configs;
 mod draft;
+mod rates;
 
 pub use batches::{cut, cut_by};
 pub use checks::every_word_matches;
@@ -93,7 +94,7 @@ impl Survey {
             remote.pins(&remote.node.state_file).await
         });
         let read = futures::future::join(cx.fleet.survey(nodes), read_pins);
-        let ((observations, pins), elsewhere) = elsewhere::look(cx, change, steps, read).await;
+        let ((mut observations, pins), elsewhere) = elsewhere::look(cx, change, steps, read).await;
         let unaccounted = |(name, pins): (NodeName, Result<_, NodeError>)| {
             let pins = pins
                 .map(|pins| evidence::unaccounted(pins, &name, &others))
@@ -104,13 +105,15 @@ impl Survey {
         let odd_processes = evidence::odd_processes(cx, selected.values().copied());
         let configs =
             if is_first { configs::of_backups(cx, &selected, &observations).await } else { BTreeMap::new() };
+        let has_limits = adds_steps && cx.inventory().capacity.has_limits();
+        let of_rates = if has_limits { rates::measure(cx, &mut observations).await } else { Vec::new() };
         Ok(Self {
             observations,
             pins,
             configs,
             odd_processes,
             others,
-            warnings: elsewhere.into_iter().chain(unreadable).collect(),
+            warnings: elsewhere.into_iter().chain(unreadable).chain(of_rates).collect(),
         })
     }
 

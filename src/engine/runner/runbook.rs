@@ -8,7 +8,7 @@ use super::{ASK_AGAIN_AFTER, Runner, command, loading};
 use crate::{
     change::{Change, RunbookProgress},
     engine::{
-        Context, Question, Refusal,
+        Context, Question, Refusal, headroom,
         pace::Halt,
         prepare::{self, Prepared},
         session::ChangeSession,
@@ -138,7 +138,13 @@ impl Runner<'_> {
     /// Keeps the holds while `work` goes on. No earlier verdict stands after that.
     async fn holding<T>(&mut self, work: impl Future<Output = T>) -> Result<T, Halt> {
         self.is_judged = false;
-        self.attending(true, self.session().unless_halted(work)).await
+        self.watching(self.session().unless_halted(work)).await
+    }
+
+    async fn watching<T>(&self, work: impl Future<Output = T>) -> T {
+        let ChangeSession { cx, ledger, .. } = self.session();
+        let headroom = Box::pin(headroom::keep_watch(cx, || vec![ledger.read(Clone::clone).into()]));
+        tokio::select! { biased; done = self.attending(true, work) => done, never = headroom => never }
     }
 
     /// A reload fails a verify until it has been repaired, so that gets as long as any fault that may pass.
@@ -182,7 +188,7 @@ impl Runner<'_> {
         let limit = timeout.unwrap_or(Period(Period::LONGEST));
         let run = command::on_this_machine(session, &target, &place, line, &environment, limit);
         self.is_judged = false;
-        let ran = self.attending(true, command::to_its_end(self.reconcilers, run)).await;
+        let ran = self.watching(command::to_its_end(self.reconcilers, run)).await;
         let (end, output) =
             ran.map_err(|failure| Halt::Stopped(format!("the command has not run: {failure}")))?;
         ledger.record(Event::RunEnded { target, end, output: output.clone() });
