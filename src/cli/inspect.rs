@@ -14,9 +14,10 @@ use crate::{
     events::RunNews,
     inventory::Inventory,
     model::{
-        AddressFilter, ChangeId, Node, NodeName, Observation, RowFilter, RowPattern, Severity, Words, range,
+        AddressFilter, ChangeId, Node, NodeName, Observation, Period, RowFilter, RowPattern, Severity, Words,
+        range,
     },
-    view::{self, status::Status},
+    view::{self, health::Health, status::Status},
 };
 
 const SELECTED: Nodes = Nodes::Selected { dry_run: false };
@@ -113,6 +114,30 @@ pub async fn status(
         }
         unless_stopped(shell, tokio::time::sleep(std::time::Duration::from_secs(2))).await?;
     }
+}
+
+pub async fn health(
+    shell: &Shell,
+    patterns: &[String],
+    addresses: &[AddressFilter],
+    select: &Select,
+    length: std::time::Duration,
+) -> Ending {
+    let cx = shell.wire(SELECTED).await?;
+    let inventory = cx.inventory();
+    let (nodes, words) =
+        (inventory.select(&select.filter(&inventory)?), resolve(&inventory, patterns, addresses)?);
+    let samples = unless_stopped(shell, engine::sampling::take(&cx, &nodes, length)).await?;
+    let read = Vec::from_iter(samples.values().flatten().map(|it| Observation::Up(it.later.clone())));
+    if read.len() == nodes.len() {
+        engine::every_word_matches(&words, read.iter())?;
+    } else {
+        name_shutdowns(shell, &cx).await;
+    }
+    let filter = RowFilter::joined(words.iter().map(|(_, filter)| filter));
+    let health = Health::new(&inventory.name, inventory.site(), &samples, &filter, Period(length));
+    shell.console.answer(&health, || health.render(shell.global.full));
+    Ok(Exit::done_if(read.len() == nodes.len()))
 }
 
 pub async fn verify(

@@ -158,7 +158,10 @@ fn dispatch(shell: &Shell, command: Command) -> LocalBoxFuture<'_, Ending> {
         )
     };
     match command {
-        Command::Status { patterns, addresses, show_addresses, live, select } => Box::pin(async move {
+        Command::Status { patterns, addresses, health: true, sample, select, .. } => {
+            Box::pin(async move { inspect::health(shell, &patterns, &addresses.at, &select, sample).await })
+        }
+        Command::Status { patterns, addresses, show_addresses, live, select, .. } => Box::pin(async move {
             inspect::status(shell, &patterns, &addresses.at, &select, live, show_addresses).await
         }),
         Command::Drain { rows: given, wait } => {

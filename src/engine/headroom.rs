@@ -22,7 +22,8 @@ const REPEAT_EVERY: Duration = Duration::from_secs(30);
 
 /// Never returns. `attended` gives the changes whose nodes this process is reading anyway.
 pub async fn keep_watch<T>(cx: &Context, attended: impl Fn() -> Vec<Arc<Change>>) -> T {
-    let (mut samples, mut full_before, mut said) = (BTreeMap::new(), BTreeSet::new(), None::<Instant>);
+    let (mut samples, mut full_before, mut said) =
+        (BTreeMap::<NodeName, Sample>::new(), BTreeSet::new(), None::<Instant>);
     loop {
         tokio::time::sleep(LOOK_EVERY).await;
         let changes = attended();
@@ -31,7 +32,8 @@ pub async fn keep_watch<T>(cx: &Context, attended: impl Fn() -> Vec<Arc<Change>>
         let measured = BTreeMap::from_iter(samples.iter().map(|(name, it)| (name, it.measured())));
         let mut burdens = Burdens::of(inventory.site(), measured.iter().map(|(name, it)| (*name, it)));
         let (roles, standing_in) = (roles_with_nodes_out(&changes), standing_in(&changes, &samples));
-        let is_of_such_a_role = |node| inventory.nodes.get(node).is_some_and(|it| roles.contains(&it.role));
+        let is_of_such_a_role =
+            |node: &NodeName| inventory.nodes.get(node).is_some_and(|it| roles.contains(&it.role));
         burdens.0.retain(|it, burden| {
             burden.limit.is_some() && (standing_in.contains(it) || it.node().is_some_and(is_of_such_a_role))
         });

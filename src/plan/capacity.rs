@@ -116,7 +116,7 @@ impl Burdens {
         for (name, snapshot) in nodes {
             let on = |part| Carrier::On(name.clone(), part);
             let mut has_maxconn = |part: &dyn Fn() -> Part, open: u64, maxconn: Option<u64>| {
-                maxconn.map(|limit| all.set(on(part()), open as f64, Some(limit as f64)));
+                maxconn.into_iter().for_each(|limit| all.set(on(part()), open as f64, Some(limit as f64)));
             };
             let clients = snapshot.frontends.values().map(|it| it.sessions).sum();
             has_maxconn(&|| Part::Connections, clients, snapshot.maxconn);

@@ -6,6 +6,7 @@ mod command_line;
 pub mod drill;
 pub mod event;
 pub mod findings;
+pub mod health;
 pub mod json;
 pub mod markdown;
 mod markup;

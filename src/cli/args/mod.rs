@@ -86,7 +86,7 @@ fn age(text: &str) -> Result<jiff::Span, &'static str> {
 #[derive(Subcommand)]
 pub enum Command {
     /// Show rows, grouped by the nodes that agree
-    #[command(after_help = example!("hafleet -i prod status '*-us-east1-b*' -z b", "hafleet -i prod status --live"))]
+    #[command(after_help = example!("hafleet -i prod status '*-us-east1-b*' -z b", "hafleet -i prod status --health", "hafleet -i prod status --live"))]
     Status {
         /// SERVER, BACKEND/SERVER or @group: whole names or globs
         #[arg(value_name = "PATTERN")]
@@ -99,6 +99,12 @@ pub enum Command {
         /// Keep looking, on the live screen
         #[arg(long)]
         live: bool,
+        /// Requests a second, errors, latency, queue and headroom for each server, worst first
+        #[arg(long, conflicts_with_all = ["live", "show_addresses"])]
+        health: bool,
+        /// The time between the two reads of --health
+        #[arg(long, requires = "health", default_value = "2s", value_name = "TIME", value_parser = between::<100, 600_000>)]
+        sample: Duration,
         #[command(flatten)]
         select: Select,
     },

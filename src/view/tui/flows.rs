@@ -6,7 +6,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use jiff::Timestamp;
 
 use super::layout::Scene;
-use crate::model::{Admin, NodeName, Observation, ProxyName, Row, ServerName, Snapshot, text};
+use crate::model::{self, Admin, NodeName, Observation, ProxyName, Row, Sample, ServerName, Snapshot, text};
 
 /// Over less, a single error would look like a flood.
 const SHORTEST_WINDOW: Duration = Duration::from_millis(900);
@@ -65,35 +65,17 @@ pub struct Backend {
     pub servers: BTreeMap<ServerName, Flow>,
 }
 
-/// Two reads of one worker, since a reload resets the counters.
-struct Window {
-    earlier: Option<Arc<Snapshot>>,
-    later: Arc<Snapshot>,
-}
-
-impl Window {
-    fn moved_to(self, now: &Arc<Snapshot>) -> Self {
-        if self.later.worker != now.worker {
-            Self { earlier: None, later: now.clone() }
-        } else if text::between(self.later.at, now.at) >= SHORTEST_WINDOW {
-            Self { earlier: Some(self.later), later: now.clone() }
-        } else {
-            self
-        }
-    }
-
-    /// How much `counter` has grown in a second.
-    fn rate(&self, counter: impl Fn(&Snapshot) -> Option<u64>) -> Option<f64> {
-        let earlier = self.earlier.as_ref()?;
-        let grown = counter(&self.later)?.checked_sub(counter(earlier)?)?;
-        Some(grown as f64 / text::between(earlier.at, self.later.at).as_secs_f64())
+fn moved_to(window: Sample, now: &Arc<Snapshot>) -> Sample {
+    match window.later.worker != now.worker || text::between(window.later.at, now.at) >= SHORTEST_WINDOW {
+        true => Sample::new(Some(window.later), now.clone()),
+        false => window,
     }
 }
 
 #[derive(Default)]
 pub struct Flows {
     sampled: Option<Timestamp>,
-    windows: BTreeMap<NodeName, Window>,
+    windows: BTreeMap<NodeName, Sample>,
     /// Summed only while somebody looks.
     sums: Option<BTreeMap<ProxyName, Backend>>,
 }
@@ -107,9 +89,16 @@ impl Flows {
         let mut before = std::mem::take(&mut self.windows);
         for (_, name, view) in scene.nodes.iter().filter(|it| !scene.board.is_unknown(it.2, scene.now)) {
             let Some(now) = view.observation.as_ref().and_then(Observation::snapshot) else { continue };
-            let window = before.remove(*name).unwrap_or_else(|| Window { earlier: None, later: now.clone() });
-            self.windows.insert((*name).clone(), window.moved_to(now));
+            let window = before.remove(*name).unwrap_or_else(|| Sample::new(None, now.clone()));
+            self.windows.insert((*name).clone(), moved_to(window, now));
         }
+    }
+
+    /// Of all servers. `None` until some node has been read twice.
+    pub fn total(&self) -> Option<model::Flow> {
+        let mut sampled = self.windows.values().filter(|it| it.has_two_reads()).peekable();
+        sampled.peek()?;
+        Some(sampled.flat_map(|it| it.later.rows.iter().map(|(id, row)| it.flow(id, row))).sum())
     }
 
     /// How many nodes the sums are of.
@@ -126,7 +115,7 @@ impl Flows {
     }
 }
 
-fn add_node(sums: &mut BTreeMap<ProxyName, Backend>, window: &Window) {
+fn add_node(sums: &mut BTreeMap<ProxyName, Backend>, window: &Sample) {
     for name in window.later.backends_with_servers() {
         let backend = sums.entry(name.clone()).or_default();
         let (mut out, mut sessions, mut requests, mut errors) = (Some(Out::NoServer), 0, 0.0, None);

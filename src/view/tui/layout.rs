@@ -17,7 +17,7 @@ use crate::{
 };
 
 const WIDE: u16 = 140;
-const FIRST_NODES: u16 = 10;
+const FIRST_NODES: u16 = 5;
 const LAST_EVENTS: u16 = 3;
 
 /// One frame's facts, judged once.
@@ -33,8 +33,8 @@ pub fn draw(frame: &mut Frame, app: &mut App, board: &Board, now: Timestamp) {
         now,
         nodes: board.nodes.iter().map(|(name, view)| (board.condition(view, now), name, view)).collect(),
     };
-    app.history.sample(&scene);
     app.flows.sample(&scene);
+    app.history.sample(&scene, &app.flows);
     let area = frame.area();
     let banners = header::banners(app, &scene);
     let [top, alert, body, bottom] = Layout::vertical([

@@ -9,7 +9,7 @@ use ratatui::{
     widgets::Sparkline,
 };
 
-use super::{layout::Scene, theme};
+use super::{flows::Flows, layout::Scene, theme};
 use crate::model::{Zone, text};
 
 const KEPT: usize = 240;
@@ -23,11 +23,13 @@ pub struct History {
     sampled: Option<Timestamp>,
     selected: Series,
     others: Series,
+    errors: Series,
+    latency: Series,
     zones: BTreeMap<Zone, Series>,
 }
 
 impl History {
-    pub fn sample(&mut self, scene: &Scene) {
+    pub fn sample(&mut self, scene: &Scene, flows: &Flows) {
         if self.sampled.is_some_and(|at| text::between(at, scene.now).as_secs() == 0) {
             return;
         }
@@ -48,18 +50,24 @@ impl History {
         };
         push(&mut self.selected, selected);
         push(&mut self.others, others);
+        let total = flows.total();
+        push(&mut self.errors, total.map(|it| it.errors.ceil() as u64));
+        push(&mut self.latency, total.map(|it| it.latency_ms().unwrap_or(0.0).round() as u64));
         self.zones.retain(|zone, _| zones.contains_key(zone));
         zones.into_iter().for_each(|(zone, rate)| push(self.zones.entry(zone.clone()).or_default(), rate));
     }
 
     pub fn height(&self) -> u16 {
-        1 + self.zones.len().clamp(2, MOST_LINES) as u16
+        1 + self.zones.len().clamp(4, MOST_LINES) as u16
     }
 }
 
 pub fn draw(frame: &mut Frame, area: Rect, history: &History) {
     let inner = theme::panel(frame, area, "traffic", Span::styled("(sessions a second) ", theme::DIM));
     let [left, right] = Layout::horizontal([Fill(1), Fill(1)]).spacing(3).areas(inner);
+    let [left, errors, latency] = Layout::vertical([Length(2), Length(1), Length(1)]).areas(left);
+    column(frame, errors, &[("errors      ", &history.errors, Color::Red)]);
+    column(frame, latency, &[("latency, ms ", &history.latency, Color::Yellow)]);
     column(
         frame,
         left,
