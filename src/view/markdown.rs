@@ -1,6 +1,6 @@
 //! The evidence for the ticket, made from the journal alone.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::{
     event::{describe, details, exposure},
@@ -17,7 +17,7 @@ use crate::{
 };
 
 pub fn render(replay: &Replay, listing: &Listing, verifies: &[Verification]) -> String {
-    let let_go = let_go(replay);
+    let Past { let_go, earlier } = Past::of(replay);
     let Replay { change, records, .. } = replay;
     let mut out = format!("# Change {} on {}\n\n", literal(&change.id), literal(&change.fleet));
     let repairs = || {
@@ -92,12 +92,13 @@ pub fn render(replay: &Replay, listing: &Listing, verifies: &[Verification]) -> 
         &mut out,
         "Rows before and after",
         ["Rows", "Nodes", "Before", "During", "After"],
-        rows(replay, &let_go),
+        rows(replay, &earlier, &let_go),
     );
-    let weights = change.members.iter().flat_map(|(node, member)| {
+    let members = || change.members.values().chain(&earlier);
+    let weights = members().flat_map(|member| {
         member.holds.of(Field::Weight).iter().map(move |(row, hold)| {
             let number = |value: Value| value.weight(hold.before.configured_weight).unwrap_or_default();
-            (node, (row, number(hold.baseline), number(hold.want), hold.lifecycle))
+            (&member.node.name, (row, number(hold.baseline), number(hold.want), hold.lifecycle))
         })
     });
     let weights = by_text(weights).into_iter().map(|(nodes, (row, before, now, lifecycle))| {
@@ -108,7 +109,7 @@ pub fn render(replay: &Replay, listing: &Listing, verifies: &[Verification]) -> 
         };
         [row.to_string(), nodes, before.to_string(), after]
     });
-    if change.members.values().any(|member| !member.holds.of(Field::Weight).is_empty()) {
+    if members().any(|member| !member.holds.of(Field::Weight).is_empty()) {
         section(&mut out, "Weights", ["Row", "Nodes", "Before", "After"], weights);
     }
     if !let_go.is_empty() {
@@ -213,23 +214,39 @@ pub fn render(replay: &Replay, listing: &Listing, verifies: &[Verification]) -> 
     out
 }
 
-/// The nodes that `release --node` has let go, as they were then.
-fn let_go(replay: &Replay) -> Vec<Member> {
-    let (mut change, mut gone) =
-        (Change::new(replay.change.id.clone(), replay.change.fleet.clone()), Vec::new());
-    // A journal whose first volumes are missing cannot be folded from its records.
-    for record in
-        replay.records.iter().take_while(|_| matches!(replay.records[0].event, Event::Opened { .. }))
-    {
-        if let Event::Forgotten { node, .. } = &record.event {
-            gone.extend(change.members.get(node).filter(|member| member.is_touched()).cloned());
-        }
-        change.apply(record);
-    }
-    gone
+/// What the change itself no longer has.
+#[derive(Default)]
+struct Past {
+    /// The nodes that `release --node` has let go, as they were then.
+    let_go: Vec<Member>,
+    /// The nodes as each restore left them that a new step has followed.
+    earlier: Vec<Member>,
 }
 
-fn rows(replay: &Replay, let_go: &[Member]) -> Vec<[String; 5]> {
+impl Past {
+    fn of(replay: &Replay) -> Self {
+        let (mut change, mut past) =
+            (Change::new(replay.change.id.clone(), replay.change.fleet.clone()), Self::default());
+        // A journal whose first volumes are missing cannot be folded from its records.
+        for record in
+            replay.records.iter().take_while(|_| matches!(replay.records[0].event, Event::Opened { .. }))
+        {
+            match &record.event {
+                Event::Forgotten { node, .. } => {
+                    past.let_go.extend(change.members.get(node).filter(|it| it.is_touched()).cloned())
+                }
+                Event::Step { step } if change.closed.is_some() && step.repeats.is_none() => {
+                    past.earlier.extend(change.members.values().cloned())
+                }
+                _ => {}
+            }
+            change.apply(record);
+        }
+        past
+    }
+}
+
+fn rows(replay: &Replay, earlier: &[Member], let_go: &[Member]) -> Vec<[String; 5]> {
     let (mut during, mut found) = (BTreeMap::new(), BTreeMap::new());
     for record in &replay.records {
         match &record.event {
@@ -244,11 +261,12 @@ fn rows(replay: &Replay, let_go: &[Member]) -> Vec<[String; 5]> {
             _ => {}
         }
     }
-    let mut by_row = BTreeMap::<_, Vec<_>>::new();
+    let mut by_row = BTreeMap::<_, BTreeSet<_>>::new();
     for (member, is_gone) in replay
         .change
         .members
         .values()
+        .chain(earlier)
         .map(|member| (member, false))
         .chain(let_go.iter().map(|member| (member, true)))
     {
@@ -265,7 +283,7 @@ fn rows(replay: &Replay, let_go: &[Member]) -> Vec<[String; 5]> {
                     after(entry, found.get(&(node, row)))
                 },
             );
-            by_row.entry((states, row)).or_default().push(node);
+            by_row.entry((states, row)).or_default().insert(node);
         }
     }
     let mut alike = BTreeMap::<_, Vec<_>>::new();

@@ -220,6 +220,14 @@ fn a_runbook_goes_on_after_a_restore_and_a_roll_and_its_failed_roll_is_undone() 
 }
 
 #[test]
+fn the_report_has_the_rows_of_every_round() {
+    let rig = Rig::with(1, FOUR);
+    rig.runbook(&[], &["1 do maint a", "2 do restore", "3 do maint b", "4 do restore"]);
+    rig.ok(APPLY);
+    rig.ok("report C").says("web/a, web/b");
+}
+
+#[test]
 fn neither_a_question_nor_a_command_gets_what_was_typed_before_it() {
     let rig = Rig::with(1, FOUR);
     let apply =
