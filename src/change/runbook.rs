@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, sync::Arc};
 use jiff::Timestamp;
 
 use super::{Change, Run};
-use crate::model::{Action, RunEnd, Runbook, RunbookStep, Step, StepNo, StepState};
+use crate::model::{Action, Instruction, RunEnd, Runbook, RunbookStep, Step, StepNo, StepState};
 
 #[derive(Debug, Clone)]
 pub struct RunbookProgress {
@@ -46,6 +46,11 @@ impl RunbookProgress {
 
     pub fn has_run_its_command(&self) -> bool {
         self.run.as_ref().is_some_and(|run| run.end == RunEnd::Succeeded)
+    }
+
+    pub fn owes_a_command(&self) -> bool {
+        matches!(self.in_hand().action, Action::Only { instruction: Instruction::Command { .. } })
+            && !self.has_run_its_command()
     }
 
     /// Whether the step in hand has yet to take something out.

@@ -252,3 +252,17 @@ fn a_plan_that_has_moved_to_etcd_does_not_run_again_from_files() {
     }
     rig.run("apply plan --yes --local-store").exits(3).says("a plan runs once");
 }
+
+#[test]
+fn a_command_waits_again_for_a_drain_that_a_reload_has_undone() {
+    let rig = Rig::with(1, STICKY_PAIR);
+    rig.runbook(&[], &["out do drain a --wait 300ms", "look confirm Go?", "work run echo ran >> log"]);
+    rig.run(APPLY).exits(4);
+    rig.nodes[0].reload().unwrap();
+    let _request = rig.hold_request(rig.nodes[0].port, "cookie: S=a\r\n");
+    rig.run("resume C --confirm look --yes").exits(4);
+    assert!(rig.logged().is_empty());
+    rig.origins.release();
+    rig.ok("resume C --yes --wait 30s");
+    assert_eq!(rig.logged(), ["ran"]);
+}

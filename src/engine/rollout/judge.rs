@@ -32,7 +32,7 @@ use crate::{
         stage,
     },
     events::Activity,
-    model::{NodeName, Observation, Outcome, Stage, StepKind, Summary},
+    model::{NodeName, Observation, Options, Outcome, Stage, StepKind, Summary},
     plan::{self, StagePlan},
 };
 
@@ -54,6 +54,17 @@ impl Rollout<'_> {
         self.taking_out().filter(move |it| it.options.wait.is_some() && drains(it))
     }
 
+    /// A runbook's command relies on its earlier drains, whose rows a reload may have let clients reach since.
+    fn drains_before_a_command(&self) -> impl Iterator<Item = (Stage, &Options)> {
+        let change = &self.draft.change;
+        let is_next =
+            change.restore_options().is_none() && change.runbook().is_some_and(|it| it.owes_a_command());
+        let steps = change.live_steps().map(|it| &it.step);
+        steps
+            .filter(move |it| is_next && it.kind == StepKind::Drain && it.options.wait.is_some())
+            .map(|it| (Stage::Do(it.number), &it.options))
+    }
+
     /// Returns the summary, and whether a restore is over. In a job, only the last verdict is about every batch.
     pub async fn judge(&self, rolled: Result<(), Halt>, is_last: bool) -> (Summary, bool) {
         let batch_began = self.draft.change.job.as_ref().filter(|_| !is_last).map(|job| job.batch_began);
@@ -61,17 +72,18 @@ impl Rollout<'_> {
         let sound =
             || self.reconcilers.all().into_iter().filter(|reconciler| !self.has_failed(reconciler.name()));
         // A sticky client may have come back to a node of an earlier wave.
-        for planned in self.waited_drains().filter(|_| rolled.is_ok() && sound().count() > 1) {
+        let own = self.waited_drains().filter(|_| sound().count() > 1).map(|it| (it.stage, &it.options));
+        for (stage, options) in own.chain(self.drains_before_a_command()).filter(|_| rolled.is_ok()) {
             let wait_again = async |reconciler: Arc<NodeReconciler>| match stage::await_idleness(
                 &reconciler,
-                planned.stage.step(),
-                &planned.options,
+                stage.step(),
+                options,
             )
             .await
             {
                 Ok(()) => reconciler.show(Activity::Done),
                 Err(Failure::Interrupted) => {}
-                Err(failure) => self.fail(planned.stage, reconciler.name(), failure),
+                Err(failure) => self.fail(stage, reconciler.name(), failure),
             };
             join_all(sound().map(wait_again)).await;
         }
