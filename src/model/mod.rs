@@ -8,6 +8,7 @@ mod config;
 mod diagnosis;
 mod event;
 mod filter;
+mod footprint;
 mod hold;
 mod instruction;
 mod keyword;
@@ -39,6 +40,7 @@ pub use event::{
     SocketDoubt, Summary, Verification,
 };
 pub use filter::{AddressFilter, Glob, NodeFilter, RowFilter, RowPattern, Words};
+pub use footprint::Footprint;
 pub use hold::{Field, HoldId, Intent, Value};
 pub use instruction::{Batch, Instruction, Job, JobKind};
 pub(crate) use keyword::{keyword, serde_as_text};

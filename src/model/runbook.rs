@@ -6,8 +6,8 @@ use jiff::Timestamp;
 use serde::Serialize;
 
 use super::{
-    Ask, Identity, Instruction, Invalid, NodeFilter, Options, Period, Roll, RollKind, StepKind, WaveSizes,
-    Words, keyword, serde_as_text, text,
+    Ask, Footprint, Identity, Instruction, Invalid, NodeFilter, Options, Period, Roll, RollKind, StepKind,
+    WaveSizes, Words, keyword, serde_as_text, text,
 };
 
 const LONGEST_NAME: usize = 80;
@@ -56,6 +56,9 @@ pub struct RunbookStep {
     pub text: String,
     #[serde(skip)]
     pub action: Action,
+    /// What the saved plan has said that it would touch.
+    #[serde(skip)]
+    pub planned: Option<Footprint>,
 }
 
 /// Whatever depends on the fleet or on the time is left open until the step's turn.

@@ -55,6 +55,7 @@ keyword!(Guard {
     PersistentClients = "persistent-clients",
     FailedGate = "failed-gate",
     Unapproved = "unapproved",
+    StalePlan = "stale-plan",
     Capacity = "capacity",
 });
 

@@ -11,7 +11,7 @@ use super::{
     Plan, Proposal, Site, StagePlan, announced,
     traffic::{self, percent},
 };
-use crate::model::{Config, Snapshot, StepKind};
+use crate::model::{Config, Footprint, Snapshot, StepKind};
 use crate::{
     change::Change,
     model::{
@@ -204,6 +204,19 @@ impl Findings {
                 "this fleet's traffic is taken away only by an approved plan".into(),
                 node,
             );
+        }
+    }
+
+    /// For a step of a saved plan that would now leave something alone.
+    pub fn check_stale(&mut self, planned: &Footprint, now: &Footprint, plan: &Plan) {
+        for (what, nodes) in planned.beyond(now) {
+            for node in nodes.into_iter().filter(|it| !plan.unreachable.contains_key(*it)) {
+                self.add(
+                    Guard::StalePlan,
+                    format!("the plan has {what}, which the step no longer finds"),
+                    node,
+                );
+            }
         }
     }
 

@@ -2,12 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
 use super::Plan;
 use crate::{
     change::{Change, Hold},
-    model::{ChangeId, FleetName, Node, NodeName, Period, Roll, Row, RowId, Title, range},
+    model::{ChangeId, FleetName, Footprint, NodeName, Period, Roll, Title, range},
 };
 
 #[derive(Debug, Serialize)]
@@ -44,7 +44,7 @@ impl RunbookPlan {
 
     /// The nodes that any step may write to.
     pub fn nodes(&self) -> BTreeSet<&NodeName> {
-        self.steps.iter().flat_map(|step| step.touches.0.values().flatten()).collect()
+        self.steps.iter().flat_map(|step| step.touches.node_names()).collect()
     }
 
     pub fn footprints(&self) -> Vec<Footprint> {
@@ -53,11 +53,14 @@ impl RunbookPlan {
 
     /// How the steps differ from those of an earlier plan of the same runbook.
     pub fn differences(&self, earlier: &[Footprint]) -> Vec<String> {
-        let of_step = |(step, earlier): (&StepPlan, _)| {
-            let (new, gone) = (step.touches.beyond(earlier), Footprint::beyond(earlier, &step.touches));
-            let all = gone.map(|it| ("no longer", it)).chain(new.map(|it| ("now also", it)));
-            Vec::from_iter(all.map(|(how, what)| format!("{}: {how} {what}", step.name)))
-        };
+        let of_step =
+            |(step, earlier): (&StepPlan, _)| {
+                let (new, gone) = (step.touches.beyond(earlier), Footprint::beyond(earlier, &step.touches));
+                let all = gone.map(|it| ("no longer", it)).chain(new.map(|it| ("now also", it)));
+                Vec::from_iter(all.map(|(how, (what, nodes))| {
+                    format!("{}: {how} {what} ({})", step.name, range::fold(nodes))
+                }))
+            };
         self.steps.iter().zip(earlier).flat_map(of_step).collect()
     }
 }
@@ -82,39 +85,5 @@ impl WayBack {
             config_paused: members().filter(|it| it.config_paused.is_some()).count(),
             nodes: members().filter(|it| !it.owed().is_empty()).count(),
         }
-    }
-}
-
-/// The nodes, rows and addresses that a step would touch, each in words and with the nodes that have it.
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
-pub struct Footprint(BTreeMap<String, BTreeSet<NodeName>>);
-
-impl Footprint {
-    pub fn add_node(&mut self, Node { name, zone, role, host, port, socket, .. }: &Node) {
-        let host = if host.as_ref() == name.as_ref() { String::new() } else { format!(", host {host}") };
-        let port = port.map(|port| format!(", port {port}")).unwrap_or_default();
-        self.add(format!("a {role} node in {zone}{host}{port}, socket {socket}"), name);
-    }
-
-    pub fn add_row(&mut self, node: &NodeName, id: &RowId, row: &Row) {
-        let what = match (row.address(), row.name.is_some()) {
-            // A plain reload may fill a template's slots in another order.
-            (Some(address), true) => format!("a server of {} at {address}", id.backend),
-            (None, true) => return,
-            (Some(address), false) => format!("{id} at {address}"),
-            (None, false) => id.to_string(),
-        };
-        self.add(what, node);
-    }
-
-    fn add(&mut self, what: String, node: &NodeName) {
-        self.0.entry(what).or_default().insert(node.clone());
-    }
-
-    fn beyond<'a>(&'a self, other: &'a Self) -> impl Iterator<Item = String> + 'a {
-        self.0.iter().filter_map(|(what, nodes)| {
-            let only_here = nodes.iter().filter(|node| other.0.get(what).is_none_or(|it| !it.contains(node)));
-            Some(range::fold(only_here)).filter(|it| !it.is_empty()).map(|nodes| format!("{what} ({nodes})"))
-        })
     }
 }

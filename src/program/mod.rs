@@ -14,8 +14,8 @@ use std::sync::Arc;
 use crate::{
     change::Change,
     model::{
-        Ask, ChangeId, Closure, Event, Instruction, Job, JobKind, Node, Options, Period, StepKind, Words,
-        text,
+        Ask, ChangeId, Closure, Event, Footprint, Instruction, Job, JobKind, Node, Options, Period, StepKind,
+        Words, text,
     },
     plan::{StagePlan, guards::Findings},
 };
@@ -38,6 +38,8 @@ pub struct Program {
     pub is_unapproved: bool,
     /// Each has to match a row.
     pub words: Words,
+    /// A saved plan has promised that its first move reaches all this.
+    pub planned: Option<Footprint>,
     /// What guards have found while the program was made.
     pub findings: Findings,
     /// A command that has to succeed on these nodes before the first write.

@@ -8,8 +8,8 @@ use super::{Flags, NotPossible, Program, back, checked, if_closed, resume, roll}
 use crate::{
     change::{Change, RunbookProgress},
     model::{
-        Action, AppliedPlan, Ask, Event, Guard, Instruction, JobKind, NodeFilter, Options, Part, Period,
-        Record, Release, RollOrder, Runbook, StepKind, StepState, Title, text,
+        Action, AppliedPlan, Ask, Event, Footprint, Guard, Instruction, JobKind, NodeFilter, Options, Part,
+        Period, Record, Release, RollOrder, Runbook, RunbookStep, StepKind, StepState, Title, text,
     },
     plan::roll::Cut,
 };
@@ -89,7 +89,8 @@ pub fn step(change: &Change, progress: &RunbookProgress, turn: Turn) -> Result<P
     let mut program = match (&progress.in_hand().action, turn.cut) {
         (Action::Hold { ask, words, expires }, _) => {
             let (options, expires) = (flags(ask.options.clone()), expires.map(|after| turn.now + after.0));
-            super::step(change, Ask { options, expires, ..Ask::clone(ask) }, words.clone())?
+            let step = super::step(change, Ask { options, expires, ..Ask::clone(ask) }, words.clone())?;
+            Program { planned: promised(progress), ..step }
         }
         (Action::Restore { select, reason, options }, _) => if_closed(change).unwrap_or_else(|| {
             let part = select.as_ref().map(|select| part(change, select)).transpose()?;
@@ -120,6 +121,19 @@ pub fn step(change: &Change, progress: &RunbookProgress, turn: Turn) -> Result<P
         .opening
         .extend([record(progress, StepState::Begun, turn.operator)].into_iter().chain(dropped_gates));
     Ok(Program { is_in_a_runbook: true, is_unapproved: false, ..program })
+}
+
+/// A command is there to change things, so after one only the nodes are still held to the plan.
+fn promised(progress: &RunbookProgress) -> Option<Footprint> {
+    let is_a_command = |step: &RunbookStep| {
+        matches!(step.action, Action::Roll { .. } | Action::Only { instruction: Instruction::Command { .. } })
+    };
+    let planned = progress.in_hand().planned.clone().filter(|_| progress.began.is_none())?;
+    Some(if progress.runbook.steps[..progress.done].iter().any(is_a_command) {
+        planned.without_rows()
+    } else {
+        planned
+    })
 }
 
 /// The gates that a `resume` gives come on top of those that were planned, unless it overrides them.

@@ -8,8 +8,8 @@ use serde_json::value::RawValue;
 
 use super::{Assignment, Source};
 use crate::{
+    model::Footprint,
     model::{ChangeId, FleetName, text},
-    plan::runbook::Footprint,
 };
 
 pub const LARGEST_PLAN: u64 = 64 << 20;

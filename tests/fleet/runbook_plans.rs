@@ -127,3 +127,18 @@ fn the_plan_follows_trackers() {
     rig.runbook(&[], &["out do maint web/a", "in do ready other/t"]);
     rig.run("plan r.toml").exits(3).says("ready has no effect on other/t");
 }
+
+#[test]
+fn a_later_step_of_a_saved_plan_does_not_shrink_with_the_fleet() {
+    let rig = Rig::with(2, FOUR);
+    rig.runbook(&[], &["look confirm Go?", "out do maint a", "work run echo ran >> log"]);
+    rig.ok("plan r.toml --change C --out plan");
+    rig.run("apply plan --yes").exits(4);
+    let whole = rig.unlist_last_node();
+    rig.run("resume C --confirm look --yes").exits(4).says("--allow stale-plan");
+    rig.edit_inventory(|_| whole);
+    reconfigure(&rig.nodes[1], "server a ", "server e ");
+    rig.run("resume C --yes").exits(3).says("the plan has web/a at 127.0.1.1:80");
+    assert!(rig.logged().is_empty());
+    rig.ok("resume C --yes --allow stale-plan");
+}

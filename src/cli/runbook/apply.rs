@@ -51,11 +51,14 @@ pub async fn apply(shell: &Shell, args: ApplyArgs) -> Ending {
             }
             _ => error,
         });
-    let Rehearsed { runbook, forecast, mut applied } = rehearsed?;
+    let Rehearsed { mut runbook, forecast, mut applied } = rehearsed?;
     let plan = &forecast.plan;
     let shown = applied.shown.clone();
     if let Some(PlanFile { plan: saved, sha256, .. }) = saved {
         refuse_if_stale(shell, plan, &saved)?;
+        for (step, touches) in std::sync::Arc::make_mut(&mut runbook).steps.iter_mut().zip(saved.touches) {
+            step.planned = Some(touches);
+        }
         applied = AppliedPlan {
             sha256: Some(sha256),
             author: saved.author,

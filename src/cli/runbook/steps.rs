@@ -68,7 +68,7 @@ impl<'a> Reader<'a> {
                 Exit::Usage.because("a step cannot approve itself: give --allow unapproved to `apply`")
             );
         }
-        Ok(RunbookStep { name, text, action })
+        Ok(RunbookStep { name, text, action, planned: None })
     }
 
     fn action(&mut self, words: &[String]) -> Result<Action, Error> {

@@ -7,21 +7,21 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::{
     Context, Refusal, every_word_matches,
-    prepare::{self, Draft, Drafts, Survey, ToRead},
+    prepare::{self, Drafts, Survey, ToRead},
 };
 use crate::{
     change::{Change, RunbookProgress},
     decide::{
-        idle, intents,
+        idle,
         verdict::{self, Observed, Problem, Scope, traffic},
     },
     model::{
-        Action, Event, Instruction, Node, NodeName, Observation, Period, Roll, RowFilter, Runbook, StepKind,
+        Action, Event, Footprint, Instruction, Node, NodeName, Period, Roll, RowFilter, Runbook, StepKind,
         StepState, Words, range, text,
     },
     plan::{
-        self, Plan,
-        runbook::{Footprint, RunbookPlan, StepPlan, WayBack},
+        Plan,
+        runbook::{RunbookPlan, StepPlan, WayBack},
         suppose::Supposed,
     },
     program::{self, runbook::Turn},
@@ -138,7 +138,7 @@ impl Ahead<'_> {
         let drafts = Drafts::new(cx, change.clone(), &program, true);
         let planned = async {
             for draft in drafts.all() {
-                self.note_touches(draft, &mut step.touches);
+                draft.note_touches(&self.survey.observations, &mut step.touches);
                 prepare::possible(&cx.inventory(), &draft.change, &draft.stages, &draft.nodes())?;
             }
             drafts.plan(cx, &self.survey, &program).await
@@ -176,24 +176,6 @@ impl Ahead<'_> {
             .filter(|it| matches!(it, Problem::Tracks { .. }))
             .map(|it| it.to_string())
             .collect()
-    }
-
-    fn note_touches(&self, Draft { change, stages, .. }: &Draft, touches: &mut Footprint) {
-        for (stage, _) in stages {
-            for node in plan::nodes_of(change, *stage) {
-                let snapshot = self.survey.observations.get(&node.name).and_then(Observation::snapshot);
-                let rows =
-                    snapshot.map(|it| intents::intents(change, *stage, &node.name, it)).unwrap_or_default();
-                if !rows.is_empty()
-                    || snapshot.is_none()
-                    || change.step(stage.step()).step.kind == StepKind::Shutdown
-                {
-                    touches.add_node(node);
-                }
-                let found = rows.iter().filter_map(|it| snapshot?.rows.get_key_value(&it.row));
-                found.for_each(|(id, row)| touches.add_row(&node.name, id, row));
-            }
-        }
     }
 
     /// What can be told now of a `verify`.

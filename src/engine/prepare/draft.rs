@@ -5,11 +5,11 @@ use std::collections::BTreeMap;
 use crate::{
     change::Change,
     change::JobProgress,
-    decide::verdict::Scope,
+    decide::{intents, verdict::Scope},
     engine::Context,
     model::{
-        Ask, Event, Instruction, Node, NodeName, Options, Record, Release, RollKind, Stage, Step, StepNo,
-        Target,
+        Ask, Event, Footprint, Instruction, Node, NodeName, Observation, Options, Record, Release, RollKind,
+        Stage, Step, StepKind, StepNo, Target,
     },
     plan,
 };
@@ -195,6 +195,25 @@ impl Draft {
                 .is_some_and(|it| it.release_of(&target) != Release::Old)
         };
         self.change.members.values().map(|member| &member.node).filter(has_had_it)
+    }
+
+    pub fn note_touches(&self, seen: &BTreeMap<NodeName, Observation>, touches: &mut Footprint) {
+        let change = &self.change;
+        for (stage, _) in &self.stages {
+            for node in plan::nodes_of(change, *stage) {
+                let snapshot = seen.get(&node.name).and_then(Observation::snapshot);
+                let rows =
+                    snapshot.map(|it| intents::intents(change, *stage, &node.name, it)).unwrap_or_default();
+                if !rows.is_empty()
+                    || snapshot.is_none()
+                    || change.step(stage.step()).step.kind == StepKind::Shutdown
+                {
+                    touches.add_node(node);
+                }
+                let found = rows.iter().filter_map(|it| snapshot?.rows.get_key_value(&it.row));
+                found.for_each(|(id, row)| touches.add_row(&node.name, id, row));
+            }
+        }
     }
 
     /// The nodes that its shutdowns take out.

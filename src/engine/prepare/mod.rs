@@ -23,7 +23,7 @@ use crate::{
 };
 use crate::{
     decide::verdict::Problem,
-    model::{Config, Event, Node, StepNo, range},
+    model::{Config, Event, Footprint, Node, StepNo, range},
 };
 
 pub struct Prepared {
@@ -203,6 +203,11 @@ impl Drafts {
         let mut findings = program.findings.clone();
         if program.is_unapproved && cx.inventory().approvals.is_some() {
             findings.check_unapproved(&draft.change, &plan);
+        }
+        if let Some(planned) = &program.planned {
+            let mut touches = Footprint::default();
+            draft.note_touches(&survey.observations, &mut touches);
+            findings.check_stale(planned, &touches, &plan);
         }
         let (overrides, refusals) = findings.split(&allowed);
         plan.overrides.extend(overrides);

@@ -45,7 +45,7 @@ stored_struct! {
     Job { kind: JobKind, instructions: Vec<Instruction>, #[serde(default)] undoes: bool }
     Batch { number: usize, of: usize, kind: RollKind, targets: Vec<Target>, command: String, timeout: Period }
     Runbook { name: Title, folder: String, params: BTreeMap<String, String>, steps: Vec<RunbookStep> }
-    RunbookStep { name: Title, text: String, action: Action }
+    RunbookStep { name: Title, text: String, action: Action, planned: Option<Footprint> }
     RollOrder { roll: Roll, words: Words, by: Identity, batch: WaveSizes, check: Option<String> }
     AppliedPlan { sha256: Option<String>, author: String, made: Timestamp, shown: Vec<String>, approvals: Vec<Approval> }
     Approval { principal: String, key: String }
