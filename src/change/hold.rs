@@ -121,6 +121,11 @@ impl Hold {
         self.is_out() && self.want.admin() == Admin::Ready
     }
 
+    /// Whether it has yet to loosen the row's state.
+    pub fn is_loosening(&self) -> bool {
+        self.is_live() && self.strictest() > self.want.admin()
+    }
+
     /// Whether what is wanted is what the row would have with no hold.
     fn wants_nothing_unusual(&self) -> bool {
         let weight = |value: Value| value.weight(self.before.configured_weight);

@@ -22,8 +22,8 @@ use jiff::Timestamp;
 
 use crate::model::Guard;
 use crate::model::{
-    ChangeId, Closure, Field, FleetName, Holder, Load, Node, NodeName, Options, Part, ProxyName, RowId, Step,
-    StepKind, StepNo, keyword,
+    ChangeId, Closure, Field, FleetName, Holder, Load, Node, NodeName, Options, Part, ProxyName, RowId,
+    Stage, Step, StepKind, StepNo, keyword,
 };
 
 pub use hold::{Hold, Holds, Lifecycle};
@@ -183,6 +183,11 @@ impl Change {
 
     pub fn accepts_persistent_clients(&self, hold: &Hold) -> bool {
         self.step(hold.last_step).step.options.allow.contains(&Guard::PersistentClients)
+    }
+
+    /// Whether the stage takes an evacuation to its nodes.
+    pub fn evacuates(&self, stage: Stage) -> bool {
+        matches!(stage, Stage::Do(step) if self.step(step).step.options.at_once)
     }
 
     pub fn pauses(&self) -> bool {

@@ -7,7 +7,7 @@ use serde_json::json;
 
 use super::{
     advice::advise,
-    args::{RestoreArgs, ResumeArgs, Rows, Run, StepArgs},
+    args::{EvacuateArgs, RestoreArgs, ResumeArgs, Rows, Run, StepArgs},
     exit::{Ending, Error, Exit},
     hold, inspect, roll, runbook,
     wiring::{Nodes, Shell},
@@ -69,6 +69,23 @@ pub async fn step(
     let expires = deadline(&cx, &args);
     let current = cx.current_or_new(&args.joining.change.unwrap_or_else(ChangeId::adhoc)).await?;
     let program = program::step(&current.change, Ask { weight, expires, ..ask }, words)?;
+    carry_out(shell, &cx, current, program, &args.run, Heading::Plan).await
+}
+
+pub async fn evacuate(shell: &Shell, args: EvacuateArgs) -> Ending {
+    let EvacuateArgs { patterns, addresses, joining, expires, allow, dry_run, watch, select, holding } = args;
+    let run = Run { dry_run, watch, holding, ..Run::default() };
+    let args = StepArgs { joining, expires, select, run, pause_config: false };
+    let cx = shell.wire(Nodes::Selected { dry_run }).await?;
+    let (ask, words) =
+        ask(&cx.inventory(), StepKind::Maint, Patterns::Typed(patterns, addresses.at), &args, None)?;
+    let ask = Ask {
+        options: Options::of_an_evacuation(allow.into_iter().collect()),
+        expires: deadline(&cx, &args),
+        ..ask
+    };
+    let current = roll::own_change(&cx, args.joining.change.as_ref(), "evacuate").await?;
+    let program = program::evacuate::new(&current.change, ask, words)?;
     carry_out(shell, &cx, current, program, &args.run, Heading::Plan).await
 }
 

@@ -1,4 +1,4 @@
-//! Intents beside other changes' holds. A roll shares a held row, the strictest state stands, and
+//! Intents beside other changes' holds. A roll or an evacuation shares a held row, the strictest state stands, and
 //! the row returns when the last change lets go. Any other overlap is a clash.
 
 use std::sync::Arc;
@@ -27,6 +27,40 @@ fn is_at_rest(other: &Change) -> bool {
     other.restore_options().is_none()
         && other.live_steps().all(|it| it.pending.is_empty())
         && other.roll().is_none_or(JobProgress::has_failed)
+}
+
+/// Whether the change keeps the row out by an evacuation.
+pub fn has_evacuated(other: &Change, node: &NodeName, row: &RowId) -> bool {
+    let hold = other.holds_on(node).and_then(|holds| holds.live(row, Field::State));
+    hold.is_some_and(|it| !it.is_leaving() && other.evacuates(Stage::Do(it.last_step)))
+}
+
+/// What becomes of holds that are about to loosen a row that has been evacuated meanwhile.
+pub enum Yielding {
+    Intend(Stage, Intent),
+    /// It was to serve, and now cannot.
+    Keep(RowId),
+}
+
+pub fn yield_to_evacuations(member: &Member, others: &[Arc<Change>]) -> Vec<Yielding> {
+    let is_evacuated = |row| others.iter().any(|other| has_evacuated(other, &member.node.name, row));
+    let yielding = |(row, hold): (&RowId, &Hold)| {
+        let ((stage, intent), maint) = (hold.as_intent(row), Value::State(Admin::Maint));
+        match stage {
+            Stage::Undo(_) => {
+                Yielding::Intend(stage, Intent { from: maint, to: maint, passes: true, ..intent })
+            }
+            Stage::Do(_) if hold.is_returning() => Yielding::Keep(row.clone()),
+            Stage::Do(_) => Yielding::Intend(stage, Intent { from: hold.want, ..intent }),
+        }
+    };
+    member
+        .holds
+        .states()
+        .iter()
+        .filter(|(row, hold)| hold.is_loosening() && is_evacuated(row))
+        .map(yielding)
+        .collect()
 }
 
 /// The state that the change keeps the row in, or is on its way to for a command.
@@ -79,7 +113,7 @@ impl Sharing<'_> {
                 other
                     .holds_on(self.node)
                     .and_then(|it| it.live(&row, Field::Agent))
-                    .is_some_and(|it| !it.is_leaving())
+                    .is_some_and(|it| !it.is_leaving() || self.change.evacuates(self.stage))
             };
             if intent.to.admin() != Admin::Ready && in_the_way.iter().any(is_muted) {
                 fitted.push(intents::agent(&intent, Agent::Disabled));
@@ -96,7 +130,10 @@ impl Sharing<'_> {
             self.others.iter().filter_map(|other| Some((other, other.members.get(self.node)?)))
         {
             // Whichever let go first would switch the agent on under the other.
-            if member.holds.live(&row, Field::Agent).is_some() && !member.holds.has_held(&row, field) {
+            if member.holds.live(&row, Field::Agent).is_some()
+                && !member.holds.has_held(&row, field)
+                && !self.change.evacuates(self.stage)
+            {
                 clashes.add(other, self.node, Some(&row));
             }
 
@@ -115,6 +152,7 @@ impl Sharing<'_> {
             .and_then(|it| it.live(&intent.row, Field::State))
             .filter(|it| it.is_out());
         let is_undo = matches!(self.stage, Stage::Undo(_));
+        let under_command = self.change.step(self.stage.step()).step.under_command;
         let (from, to) = (intent.from.admin(), intent.to.admin());
         match (ours.filter(|it| it.is_out()), theirs) {
             _ if intent.field() != Field::State => ours.is_some(),
@@ -122,6 +160,11 @@ impl Sharing<'_> {
             _ if is_undo && from.max(to) == Admin::Ready => true,
             // It has passed the row on, and writes no more.
             (_, Some(theirs)) if theirs.passes && theirs.strictest() == theirs.want.admin() => true,
+            (None, theirs) if self.change.evacuates(self.stage) => {
+                theirs.inspect(|theirs| join(intent, theirs));
+                true
+            }
+            (Some(_), _) if self.change.evacuates(self.stage) => true,
             (_, Some(theirs)) if theirs.is_leaving() => false,
             (Some(_), Some(_)) if is_undo => {
                 intent.to = Value::State(to.max(kept_in(other, self.node, &intent.row).min(from)));
@@ -129,17 +172,30 @@ impl Sharing<'_> {
                 true
             }
             (Some(ours), _) => is_undo || to >= ours.want.admin(),
-            (None, _) if is_undo || !self.change.step(self.stage.step()).step.under_command => false,
+            (None, _) if is_undo => false,
+            // An evacuation has come while the step was on its way, and need not stop it.
+            (None, Some(theirs))
+                if to != Admin::Ready
+                    && has_evacuated(other, self.node, &intent.row)
+                    && (under_command || self.against == Against::Holds) =>
+            {
+                join(intent, theirs);
+                true
+            }
+            (None, _) if !under_command => false,
             (None, theirs) => {
-                if let Some(theirs) = theirs {
-                    intent.baseline = theirs.baseline;
-                    intent.to = Value::State(to.max(theirs.want.admin()));
-                    intent.before = RowCondition { address: intent.before.address, ..theirs.before };
-                }
+                theirs.inspect(|theirs| join(intent, theirs));
                 is_at_rest(other)
             }
         }
     }
+}
+
+/// The row's way back is the one that the earlier hold knows.
+fn join(intent: &mut Intent, theirs: &Hold) {
+    intent.baseline = if theirs.is_leaving() { theirs.want } else { theirs.baseline };
+    intent.to = Value::State(intent.to.admin().max(theirs.want.admin()));
+    intent.before = RowCondition { address: intent.before.address, ..theirs.before };
 }
 
 /// Whether a drained row is not in DRAIN, so that what is to be done depends on who else holds it.

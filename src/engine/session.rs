@@ -1,7 +1,13 @@
 //! The time during which this process is the one writer of a change.
 
 use std::collections::BTreeSet;
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 use tokio_util::sync::CancellationToken;
 
@@ -28,6 +34,9 @@ pub struct ChangeSession {
     pub in_use: Latest<BTreeSet<NodeName>>,
     /// Ends the waits of everything in the session. One that has to go on after that gets a new one.
     pub halt: Latest<CancellationToken>,
+    listings_begun: AtomicU64,
+    /// The other changes, with the number of the listing that they are from.
+    latest_listing: tokio::sync::Mutex<(u64, Vec<Arc<Change>>)>,
 }
 
 impl Context {
@@ -54,6 +63,8 @@ impl ChangeSession {
             in_use: Latest::default(),
             check_timeout: Latest::new(check_timeout),
             halt: Latest::new(cx.stop.child_token()),
+            listings_begun: AtomicU64::default(),
+            latest_listing: Default::default(),
         })
     }
 
@@ -87,8 +98,25 @@ impl ChangeSession {
         self.ledger.record(Event::Note { node: Some(node.clone()), text: text.to_string() });
     }
 
-    /// The other open changes that can be read. Only a new step is refused over one that cannot.
+    /// One of these changes that is in the hands of a live process.
+    pub async fn with_a_holder(&self, changes: Vec<Arc<Change>>) -> Result<Option<ChangeId>, StoreError> {
+        if changes.is_empty() {
+            return Ok(None);
+        }
+        let is_one = |key: &Key| key.fleet == self.key.fleet && changes.iter().any(|it| it.id == key.id);
+        let known = self.cx.catalog.current(is_one).await?;
+        Ok(known.into_iter().find(|it| it.listing.holder.is_some()).map(|it| it.key.id))
+    }
+
+    /// The other open changes that can be read. Only a new step is refused over one that cannot. All who ask during
+    /// one listing share the next.
     pub async fn others(&self) -> Result<Vec<Arc<Change>>, StoreError> {
-        Ok(self.cx.catalog.others(&self.key).await?.open)
+        let begun_before = self.listings_begun.load(Relaxed);
+        let mut latest = self.latest_listing.lock().await;
+        if latest.0 <= begun_before {
+            let number = self.listings_begun.fetch_add(1, Relaxed) + 1;
+            *latest = (number, self.cx.catalog.others(&self.key).await?.open);
+        }
+        Ok(latest.1.clone())
     }
 }

@@ -122,6 +122,9 @@ pub struct Options {
     /// A roll's nodes go on serving while their command runs.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub in_rotation: bool,
+    /// An evacuation: nothing but a node itself holds up the write to it.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub at_once: bool,
 }
 
 impl Options {
@@ -130,6 +133,19 @@ impl Options {
 
     /// For a way back, which goes on past every node that fails.
     pub const ANY_FAILURES: usize = u32::MAX as usize;
+
+    pub fn of_an_evacuation(allow: BTreeSet<Guard>) -> Self {
+        Self {
+            wave: WaveSizes::all_at_once(),
+            interval: Period::secs(0),
+            rate: const { NonZeroU32::new(1_000_000).unwrap() },
+            parallel_zones: true,
+            max_failures: Self::ANY_FAILURES,
+            allow,
+            at_once: true,
+            ..Self::default()
+        }
+    }
 
     pub fn has_gates(&self) -> bool {
         !self.gates.is_empty() || !self.gate_queries.is_empty()
@@ -183,6 +199,7 @@ impl Default for Options {
 
             ramp: None,
             in_rotation: false,
+            at_once: false,
         }
     }
 }
@@ -238,6 +255,11 @@ impl Ask {
         self.kind.target().map(Value::State).or(self.weight.map(Value::Weight))
     }
 
+    /// The command that asks for it.
+    pub fn verb(&self) -> String {
+        if self.options.at_once { "evacuate".into() } else { self.kind.to_string() }
+    }
+
     /// Its nodes leave the rotation as in a shutdown, and are not stopped.
     pub fn leaves_running(&self) -> bool {
         self.kind == StepKind::Shutdown && self.under_command
@@ -279,7 +301,7 @@ impl fmt::Display for Step {
             match (self.leaves_running(), self.options.in_rotation) {
                 (true, true) => "stay in rotation".into(),
                 (true, false) => "out of rotation".into(),
-                (false, _) => self.kind.to_string(),
+                (false, _) => self.verb(),
             }
         )?;
         self.weight.iter().try_for_each(|weight| write!(f, " {weight}"))?;

@@ -9,6 +9,7 @@ use serde::Serialize;
 
 use super::{
     Plan, Proposal, Site, StagePlan, announced,
+    proposal::Purpose,
     traffic::{self, percent},
 };
 use crate::model::{Config, Footprint, Snapshot, StepKind};
@@ -90,6 +91,9 @@ impl Findings {
                     format!("{backend} would have no usable server; it has {} now", before.shares.len());
                 self.add(Guard::EmptyBackend, detail, node);
             }
+            if proposal.purpose == Purpose::Evacuation {
+                continue;
+            }
             // Servers that somebody has taken out are not counted; those that are down are.
             let in_service = rows
                 .iter()
@@ -106,7 +110,7 @@ impl Findings {
             );
             // Where one server is active, its backups are there to stand in for it.
             let stands_in = in_service == 1 && after.backups && !after.shares.is_empty();
-            if proposal.under_command
+            if proposal.purpose == Purpose::Command
                 && forward
                 && left < needed
                 && !stands_in
@@ -172,7 +176,7 @@ impl Findings {
                 );
             }
         }
-        for intent in proposal.states().filter(|_| forward) {
+        for intent in proposal.states().filter(|_| forward && proposal.purpose != Purpose::Evacuation) {
             let Some(row) = proposal.snapshot.rows.get(&intent.row) else { continue };
             let to = intent.to.admin();
             let lifts = to < row.bits.own() && to < intent.from.admin();
@@ -349,7 +353,11 @@ mod tests {
             let mut findings = Findings::default();
             let (node, snapshot) = (&"lb".parse().unwrap(), &snapshot([("w/a", a), ("w/b", b)]));
             let (stage, intents) = (Stage::Do(StepNo(1)), vec![intent]);
-            findings.check(&limits, &Proposal { stage, node, snapshot, intents, under_command: false }, &[]);
+            findings.check(
+                &limits,
+                &Proposal { stage, node, snapshot, intents, purpose: Purpose::Plain },
+                &[],
+            );
             assert_eq!(
                 Vec::from_iter(findings.into_vec().iter().map(|it| it.guard)),
                 Vec::from_iter(expected),

@@ -250,7 +250,10 @@ impl Plan {
             burdens.move_nodes(&leaving.into_iter().collect(), &staying);
         }
         self.rates = burdens.rate_shifts();
-        let takes_away = |it: &&StagePlan| matches!(it.stage, Stage::Do(step) if change.step(step).step.kind != StepKind::Ready);
+        let takes_away = |it: &&StagePlan| {
+            matches!(it.stage, Stage::Do(step) if change.step(step).step.kind != StepKind::Ready)
+                && !it.options.at_once
+        };
         if let Some(stage) = self.stages.iter().rfind(takes_away) {
             let (allowed, refused) = burdens.findings(&self.nodes).split(&stage.options.allow);
             self.overrides.extend(allowed);
@@ -272,14 +275,14 @@ impl Plan {
     ) {
         let change = inputs.change;
         let step = &change.step(stage.step()).step;
-        let mut nodes = nodes_of(change, stage);
+        let (mut nodes, evacuates) = (nodes_of(change, stage), change.evacuates(stage));
         let has_rows = |node: &&Node| {
             step.kind != StepKind::Shutdown
                 && inputs.observations.get(&node.name).and_then(Observation::snapshot).is_some()
         };
         nodes
             .iter()
-            .filter(|node| !has_rows(node))
+            .filter(|node| !has_rows(node) && !evacuates)
             .for_each(|node| clashes.check_node(&node.name, inputs.others));
         nodes.retain(|node| !inputs.unreachable.contains_key(&node.name));
         let mut findings = Findings::default();
@@ -337,7 +340,16 @@ impl Plan {
             let changes: Vec<_> = inputs.others.iter().map(AsRef::as_ref).chain([change]).collect();
             self.load = findings.check_shutdown(inputs.site, &nodes, &changes, inputs.observations);
         }
-        let (allowed, refused) = findings.split(&options.allow);
+        let (allowed, mut refused) = findings.split(&options.allow);
+        if evacuates {
+            let is_refused = |name| refused.iter().any(|it| it.nodes.contains(name));
+            // Such a node fails by itself, and keeps no other back.
+            if so_far.iter().any(|(name, it)| !it.intents.is_empty() && !is_refused(*name)) {
+                self.warnings.extend(refused.drain(..).map(|it| format!("NOT evacuated: {it}")));
+            }
+            // Nodes with nothing to do would be seen to first.
+            busy.extend(nodes.iter().map(|node| &node.name));
+        }
         self.overrides.extend(allowed);
         self.refusals.extend(refused);
         self.nodes
@@ -354,7 +366,7 @@ impl Plan {
             .values()
             .map(|member| &member.node)
             .filter(in_step)
-            .filter(|node| !unselected.contains(&node.name))
+            .filter(|node| evacuates || !unselected.contains(&node.name))
             .collect();
         self.stages.push(StagePlan {
             stage,

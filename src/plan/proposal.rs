@@ -12,19 +12,25 @@ pub struct Proposal<'a> {
     pub node: &'a NodeName,
     pub snapshot: &'a Snapshot,
     pub intents: Vec<Intent>,
-    pub under_command: bool,
+    pub purpose: Purpose,
+}
+
+/// It decides which guards apply.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Purpose {
+    Plain,
+    Command,
+    Evacuation,
 }
 
 impl<'a> Proposal<'a> {
     pub fn of(change: &Change, stage: Stage, node: &'a NodeName, snapshot: &'a Snapshot) -> Self {
-        let under_command = change.step(stage.step()).step.under_command;
-        Self {
-            stage,
-            node,
-            snapshot,
-            intents: intents::intents(change, stage, node, snapshot),
-            under_command,
-        }
+        let purpose = match &change.step(stage.step()).step {
+            _ if change.evacuates(stage) => Purpose::Evacuation,
+            step if step.under_command => Purpose::Command,
+            _ => Purpose::Plain,
+        };
+        Self { stage, node, snapshot, intents: intents::intents(change, stage, node, snapshot), purpose }
     }
 
     pub fn states(&self) -> impl Iterator<Item = &Intent> {

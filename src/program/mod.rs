@@ -3,6 +3,7 @@
 
 pub mod back;
 pub mod drill;
+pub mod evacuate;
 pub mod resume;
 pub mod roll;
 pub mod runbook;
@@ -52,7 +53,7 @@ pub struct Program {
 #[derive(Debug, thiserror::Error)]
 pub enum NotPossible {
     #[error(
-        "a roll or a drill needs a change of its own, and {0} is in use: resume or restore it, or give another --change"
+        "a roll, a drill or an evacuation needs a change of its own, and {0} is in use: resume or restore it, or give another --change"
     )]
     InUse(ChangeId),
     #[error(

@@ -6,7 +6,7 @@ use crate::{
 };
 
 pub fn of_step(step: &Step, change: &ChangeId) -> String {
-    let mut words = vec![step.kind.to_string()];
+    let mut words = vec![step.verb()];
     words.extend(step.weight.map(|weight| weight.to_string()));
     words.extend(step.rows.words());
     let mut flag = |name: &str, values: Vec<String>| {
@@ -22,15 +22,15 @@ pub fn of_step(step: &Step, change: &ChangeId) -> String {
         if step.kind == StepKind::Maint { "--drain" } else { "--wait" },
         Vec::from_iter(step.options.wait.map(|wait| wait.to_string())),
     );
-    let (given, usual) = (valued(&step.options), valued(&Options::default()));
-    given
+    let usual = if step.options.at_once { Options::of_an_evacuation([].into()) } else { Options::default() };
+    valued(&step.options)
         .into_iter()
-        .zip(usual)
+        .zip(valued(&usual))
         .filter(|(given, usual)| given != usual)
         .for_each(|((name, values), _)| flag(name, values));
     let Options { parallel_zones, cut_sessions, pause_config, .. } = step.options;
     let switches = [
-        (parallel_zones, "--parallel-zones"),
+        (parallel_zones && !usual.parallel_zones, "--parallel-zones"),
         (cut_sessions, "--cut-sessions"),
         (pause_config, "--pause-config"),
     ];

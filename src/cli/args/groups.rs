@@ -69,7 +69,7 @@ pub struct Rows {
 
 #[derive(Args, Default)]
 pub struct Joining {
-    /// The change that the step joins [default: adhoc; for a roll or a drill, a new one]
+    /// The change that the step joins [default: adhoc; for a roll, a drill or an evacuation, a new one]
     #[arg(long, value_name = "ID")]
     pub change: Option<ChangeId>,
     /// Recorded with the step, and given to hooks

@@ -2,6 +2,7 @@
 
 mod groups;
 mod hints;
+mod incidents;
 mod rolls;
 mod runbooks;
 
@@ -13,6 +14,7 @@ use crate::model::{ChangeId, NodeName, Period, Weight};
 
 pub use groups::*;
 pub use hints::with_better_hint;
+pub use incidents::*;
 pub use rolls::*;
 pub use runbooks::*;
 
@@ -126,6 +128,9 @@ pub enum Command {
         #[arg(long, value_name = "TIME")]
         drain: Option<Period>,
     },
+    /// In an incident: take rows out on every node at once, with no wave and no gate
+    #[command(after_help = example!("hafleet -i prod evacuate 'web-17' --reason 'serves 500s' --yes"))]
+    Evacuate(EvacuateArgs),
     /// Return rows to service, each once it has passed a health check
     #[command(visible_alias = "up", after_help = example!("hafleet -i prod ready web/web-1 --wave 1,25%"))]
     Ready {
@@ -322,6 +327,7 @@ impl Command {
             Self::Drain { .. }
                 | Self::Maint { .. }
                 | Self::Ready { .. }
+                | Self::Evacuate(_)
                 | Self::Shutdown { .. }
                 | Self::Watch { .. }
                 | Self::Apply(_)

@@ -67,6 +67,10 @@ pub enum Problem {
     OneOfSeveral(u32),
     #[error("a second HAProxy runs with the same config or socket, and may take requests ({0})")]
     Strays(Strays),
+    #[error("a run of {0} is bringing the rows back, and has not seen the evacuation; end that run")]
+    BeingReturned(ChangeId),
+    #[error("{row} has been evacuated by {by}, and stays out")]
+    Evacuated { row: RowId, by: ChangeId },
     #[error("the roll is not over")]
     Rolling,
     #[error("the runbook's {0} is not done")]

@@ -9,7 +9,7 @@ use crate::{
     engine::Context,
     model::{
         Ask, Event, Footprint, Instruction, Node, NodeName, Observation, Options, Record, Release, RollKind,
-        Stage, Step, StepKind, StepNo, Target,
+        Stage, Step, StepKind, StepNo, Target, Words,
     },
     plan,
 };
@@ -27,6 +27,8 @@ pub struct Draft {
     pub adds_steps: bool,
     /// Whether the operator's gates run before each wave.
     pub gates_waves: bool,
+    /// Those that have yet to be found on some node, since not all were waited for.
+    pub words: Words,
 }
 
 /// The stages that a run with this scope has yet to carry out.
@@ -89,6 +91,7 @@ impl Draft {
             only: None,
             adds_steps: false,
             gates_waves: true,
+            words: Vec::new(),
         };
         draft.record(cx, opening);
         let change = &draft.change;
@@ -153,6 +156,10 @@ impl Draft {
             .into_iter()
             .map(|stage| (stage, options_of(stage)))
             .collect();
+    }
+
+    pub fn is_an_evacuation(&self) -> bool {
+        !self.stages.is_empty() && self.stages.iter().all(|(stage, _)| self.change.evacuates(*stage))
     }
 
     /// The nodes on which a stage has work.

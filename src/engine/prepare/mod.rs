@@ -4,6 +4,7 @@ mod batches;
 mod checks;
 mod configs;
 mod draft;
+mod first_answers;
 mod rates;
 
 pub use batches::{cut, cut_by};
@@ -69,6 +70,9 @@ impl Survey {
                 draft.leaving().chain(draft.rolled_before().filter(|_| is_first)),
             );
         }
+        if first.is_an_evacuation() {
+            return Self::of_first_answers(cx, first).await;
+        }
         let (change, adds_steps) = (&first.change, first.adds_steps);
         let selected = drafts().flat_map(Draft::selected).collect();
         let steps = first.stages.iter().filter(|_| adds_steps && is_first).map(|(stage, _)| stage.step());
@@ -124,7 +128,7 @@ impl Survey {
                 &draft.change,
                 &draft.stages,
                 name,
-                &self.observations[*name],
+                self.observations.get(*name)?,
                 self.pins[*name].clone(),
             )
             .or_else(|| self.odd_processes.get(*name).map(Problem::to_string))?;
@@ -193,7 +197,15 @@ impl Drafts {
     pub async fn plan(&self, cx: &Context, survey: &Survey, program: &Program) -> Result<Plan, Refusal> {
         let Self { first: draft, later } = self;
         let mut plan = survey.plan(cx, draft, &survey.others)?;
-        every_word_matches(&program.words, draft.selected().keys().map(|name| &survey.observations[*name]))?;
+        let selected = draft.selected();
+        let seen = selected.keys().filter_map(|name| survey.observations.get(*name));
+        // Where an evacuation can begin, a word that matches nothing is left to its verdict.
+        if !draft.is_an_evacuation()
+            || seen.clone().count() == selected.len()
+            || plan.nodes.iter().all(|it| !survey.observations.contains_key(it))
+        {
+            every_word_matches(&program.words, seen)?;
+        }
 
         let allowed = match &program.instructions[program.start] {
             // It has no stage if nothing is held.
@@ -248,7 +260,8 @@ pub async fn first_move(
     let survey = Survey::of(cx, &drafts.first, &drafts.later, true).await?;
     let mut plan = drafts.plan(cx, &survey, program).await?;
     plan.warnings.splice(..0, survey.warnings);
-    Ok(Prepared { plan, draft: drafts.first, observations: survey.observations })
+    let words = program.words.iter().filter(|_| drafts.first.is_an_evacuation()).cloned().collect();
+    Ok(Prepared { plan, draft: Draft { words, ..drafts.first }, observations: survey.observations })
 }
 
 /// Plans a move that follows from one that was confirmed, so a guard's objection is the end of it.

@@ -13,7 +13,7 @@ use crate::{
         intents::{self, ChangedMeanwhile},
         outage, pins, reads, repairs,
         rows::{Moves, Situation},
-        sharing,
+        sharing::{self, Yielding},
     },
     engine::Failure,
     model::{
@@ -109,6 +109,9 @@ impl NodeReconciler {
                 self.member(|member| member.is_coming_back() || sharing::has_to_ask(member, &snapshot));
             let others = if has_to_ask { self.session.others().await? } else { Vec::new() };
             let (mut moves, pins) = self.plan(&mut state, &snapshot, &others);
+            if Box::pin(self.yields_to_an_evacuation(&snapshot, &moves)).await? {
+                continue;
+            }
             // A row is left for good, and another change may have passed it on since the read.
             if !moves.left.is_empty() && !std::mem::replace(&mut has_looked_again, true) {
                 snapshot = self.unless_halted(self.remote.worker.read()).await??;
@@ -145,6 +148,28 @@ impl NodeReconciler {
             Applied { snapshot, replies: effort.replies, .. } =
                 self.send(&mut state, &snapshot, &moves.commands).await?;
         }
+    }
+
+    /// Asked before a state is loosened or left. An evacuation records its hold and then looks at our journal, and we
+    /// do the reverse, so one of the two sees the other.
+    async fn yields_to_an_evacuation(&self, snapshot: &Snapshot, moves: &Moves) -> Result<bool, Failure> {
+        let loosens = |command: &Command| matches!(command, Command::SetState(id, to) if snapshot.rows.get(id).is_some_and(|it| *to < it.bits.own()));
+        if moves.left.is_empty() && !moves.commands.iter().any(loosens) {
+            return Ok(false);
+        }
+        self.session.ledger.sync().await?;
+        let others = self.session.others().await?;
+        let yieldings = self.member(|member| sharing::yield_to_evacuations(member, &others));
+        let yields = !yieldings.is_empty();
+        for yielding in yieldings {
+            match yielding {
+                Yielding::Intend(stage, intent) => self.intend(stage, snapshot, vec![intent]),
+                Yielding::Keep(row) => {
+                    self.session.ledger.record(Event::Kept { node: self.name().clone(), rows: vec![row] })
+                }
+            }
+        }
+        Ok(yields)
     }
 
     fn plan(&self, state: &mut ReconcileState, snapshot: &Snapshot, others: &[Arc<Change>]) -> (Moves, Pins) {

@@ -28,6 +28,7 @@ use crate::{
     engine::{
         Failure, evidence,
         pace::Halt,
+        prepare,
         reconciler::{Freshness, NodeReconciler},
         stage,
     },
@@ -111,6 +112,12 @@ impl Rollout<'_> {
             problems.extend(
                 change.roll().zip(seen).into_iter().flat_map(|(job, seen)| verdict::missed_by(job, &seen)),
             );
+        }
+        let seen = passes.values().flatten();
+        if let Err(missing) = prepare::every_word_matches(&self.draft.words, seen)
+            && verdict.outcome() == Outcome::Done
+        {
+            verdict.0.values_mut().for_each(|it| it.push(Problem::Failed(missing.to_string())));
         }
         verdict.add(verdict::runbook::undercut(&change, |node| cx.inventory().nodes.contains_key(node)));
 

@@ -222,7 +222,8 @@ impl Work for Round<'_> {
 
     fn blocked(&self, options: &Options) -> Option<Halt> {
         let failed = self.rollout.failed.borrow();
-        let unsafe_node = failed.iter().find(|(_, (_, failure))| failure.stops_the_waves());
+        let unsafe_node =
+            failed.iter().find(|(_, (_, failure))| failure.stops_the_waves() && !options.at_once);
         let over = || {
             format!(
                 "{} failed; --max-failures is {}",

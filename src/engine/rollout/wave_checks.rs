@@ -24,6 +24,9 @@ const STRAGGLER: Duration = Duration::from_secs(1);
 impl Round<'_> {
     pub(super) async fn check_wave(&self, stage: &StagePlan, wave: &Wave) -> Result<(), Halt> {
         let (rollout, (number, of)) = (self.rollout, self.place_of(wave));
+        if stage.options.at_once {
+            return Ok(());
+        }
         let remotes =
             Vec::from_iter(wave.nodes.iter().map(|name| rollout.reconcilers.of(name).remote.clone()));
         let meanwhile = |since| drop(refresh(&remotes, Some(since)));
@@ -58,11 +61,9 @@ impl Rollout<'_> {
     /// Returns when the last gate began to look, if there was one.
     pub(super) async fn last_gate(&self) -> Result<Option<Instant>, Halt> {
         let restoring = self.ledger().read(|change| change.restore_options().cloned());
-        let rolled = self
-            .plan
-            .stages
-            .last()
-            .filter(|stage| self.waves_begun.get() > 0 || stage.options.soak.is_some());
+        let rolled = self.plan.stages.last().filter(|stage| {
+            !stage.options.at_once && (self.waves_begun.get() > 0 || stage.options.soak.is_some())
+        });
         let Some(options) = restoring.or(rolled.map(|stage| stage.options.clone())) else { return Ok(None) };
         let change = &self.session.key.id;
         match options.soak {

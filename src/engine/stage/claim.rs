@@ -36,13 +36,13 @@ pub async fn claim(
     let is_unclaimed = |intent: &Intent| {
         against == Against::Claims && session.ledger.read(|change| Sharing::is_new(change, node, intent))
     };
-    // The pin of another change's weight of 0 may have started the row out of service, and that is no baseline.
+    // An evacuation may have taken the row out, or the pin of another change's weight of 0, and that is no baseline.
     let may_stand_in = |intent: &Intent| {
-        snapshot.rows.get(&intent.row).is_some_and(|row| {
-            row.bits.own() != Admin::Ready
-                && !row.bits.config_disabled()
-                && (row.weight == 0 || snapshot.has_loaded(row))
-        }) && session.ledger.read(|change| Sharing::is_new(change, node, intent))
+        snapshot
+            .rows
+            .get(&intent.row)
+            .is_some_and(|row| row.bits.own() != Admin::Ready && !row.bits.config_disabled())
+            && session.ledger.read(|change| Sharing::is_new(change, node, intent))
     };
     if intents.is_empty() || !(has_rivals || intents.iter().any(|it| is_unclaimed(it) || may_stand_in(it))) {
         reconciler.intend(stage, snapshot, intents);
@@ -57,5 +57,9 @@ pub async fn claim(
         reconciler.intend(stage, snapshot, intents);
         Ok(())
     };
-    session.ledger.exclusively(fitted).await
+    // An evacuation clashes with nothing, so it need not keep others from claiming meanwhile.
+    match session.ledger.read(|change| change.evacuates(stage)) {
+        true => fitted.await,
+        false => session.ledger.exclusively(fitted).await,
+    }
 }

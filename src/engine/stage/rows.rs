@@ -12,14 +12,15 @@ use super::{
 use crate::change::Change;
 use crate::{
     change::{
-        Hold, Lifecycle,
+        Hold, Holds, Lifecycle,
         claims::{Against, Clashes},
     },
     decide::{
         goal::{ConfigPaused, Drained},
         intents,
-        sharing::Sharing,
-        verdict, weights,
+        sharing::{self, Sharing},
+        verdict::{self, Problem},
+        weights,
     },
     engine::{
         Failure,
@@ -41,7 +42,7 @@ async fn with_true_baselines(
     seen: Arc<Snapshot>,
 ) -> Result<Arc<Snapshot>, Failure> {
     let (session, node, began) = (&reconciler.session, reconciler.name(), Instant::now());
-    if !work.has_rivals {
+    if !work.has_rivals || work.options.at_once {
         return Ok(seen);
     }
     let mut doubted = propose(reconciler, work.stage, &seen).intents;
@@ -107,6 +108,9 @@ pub async fn move_rows(
         after = look(reconciler).await?;
     }
     after = carry_out(reconciler, work, kind, after, |intents| intents).await?;
+    if options.at_once {
+        after = outlast_other_runs(reconciler, &rows).await?.unwrap_or(after);
+    }
     if forward && kind == StepKind::Drain {
         await_idleness(reconciler, step, options).await?;
     }
@@ -127,6 +131,30 @@ pub async fn move_rows(
     let state = |snapshot: &Snapshot, id| snapshot.rows.get(id).map(|row| (row.bits.own(), row.weight));
     let changed = rows.iter().filter(|id| state(&before, *id) != state(&after, *id)).count();
     Ok(if is_ramping() { StageEnd::Ramping { changed } } else { StageEnd::Done { changed } })
+}
+
+/// A run that was returning an evacuated row may have a write under way. It looks at the other changes before its next,
+/// and then gives the row up. Returns the node after that, if there was such a run.
+async fn outlast_other_runs(
+    reconciler: &NodeReconciler,
+    rows: &BTreeSet<RowId>,
+) -> Result<Option<Arc<Snapshot>>, Failure> {
+    let (session, node, began) = (&reconciler.session, reconciler.name(), Instant::now());
+    session.ledger.sync().await?;
+    let mut has_waited = false;
+    loop {
+        let loosening = session.others().await?.into_iter().filter(|other| {
+            let holds = other.holds_on(node).map(Holds::states);
+            holds.is_some_and(|it| rows.iter().filter_map(|row| it.get(row)).any(Hold::is_loosening))
+        });
+        let Some(other) = session.with_a_holder(loosening.collect()).await? else { break };
+        if began.elapsed() > session.check_timeout.get() {
+            return Err(Problem::BeingReturned(other).into());
+        }
+        has_waited = true;
+        reconciler.sleep(ASK_AGAIN_AFTER / 4).await?;
+    }
+    Ok(if has_waited { Some(reconciler.settle(Freshness::Fresh).await?.snapshot) } else { None })
 }
 
 /// After a reload a server reads as up before its first check. If the guards pass only thanks to
@@ -255,6 +283,12 @@ async fn carry_out(
         returning.into_iter().filter(|id| member.holds.get(id, Field::State).is_some_and(is_kept)).collect()
     });
     if !rows.is_empty() {
+        let others = session.others().await?;
+        let evacuated = |row: &RowId| {
+            let by = others.iter().find(|other| sharing::has_evacuated(other, reconciler.name(), row))?;
+            Some(Problem::Evacuated { row: row.clone(), by: by.id.clone() })
+        };
+        rows.iter().find_map(evacuated).map_or(Ok(()), Err)?;
         return Err(Failure::Kept { rows, limit: session.check_timeout.get() });
     }
     pass.unpinned.map_or(Ok(pass.snapshot), |cause| Err(cause.into()))

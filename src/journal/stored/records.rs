@@ -35,6 +35,7 @@ stored_struct! {
         gate_queries: Vec<String>, gate_timeout: Period, pause_config: bool, allow: BTreeSet<Guard>,
         soak: Option<Period>, back_after: Option<Period>, ramp: Option<Ramp>,
         #[serde(default, skip_serializing_if = "Not::not")] in_rotation: bool,
+        #[serde(default, skip_serializing_if = "Not::not")] at_once: bool,
     }
     Ramp { shares: Vec<u32>, interval: Period }
     RampPoint { full: Weight, share: u32 }
