@@ -241,6 +241,7 @@ impl Change {
             it.pending.contains(node)
                 && it.step.options.pause_config <= done.step.options.pause_config
                 && class(&it.step) == class(&done.step)
+                && it.step.shift.is_some() == done.step.shift.is_some()
                 && done.step.rows.covers(&it.step.rows)
         });
         for progress in replaced.collect::<Vec<_>>().into_iter().chain([done]) {

@@ -162,9 +162,7 @@ impl Change {
         address: Option<SocketAddr>,
     ) -> Option<&StepProgress> {
         self.live_steps().rfind(|it| {
-            it.step.value().is_some_and(|value| value.field() == field)
-                && it.includes(node)
-                && it.step.selects(node, row, address)
+            it.step.field() == Some(field) && it.includes(node) && it.step.selects(node, row, address)
         })
     }
 

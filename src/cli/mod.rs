@@ -177,6 +177,9 @@ fn dispatch(shell: &Shell, command: Command) -> LocalBoxFuture<'_, Ending> {
             Box::pin(async move { rows(StepKind::Weight, given, None, Some(weight)).await })
         }
         Command::Evacuate(args) => Box::pin(rollout::evacuate(shell, args)),
+        Command::Shift { shares, rows } => {
+            Box::pin(async move { rollout::shift(shell, &shares, rows).await })
+        }
         Command::Roll(args) => Box::pin(roll::machines(shell, args)),
         Command::RollNodes(args) => Box::pin(roll::nodes(shell, args)),
         Command::Drill { drain, rows } => Box::pin(async move { rollout::drill(shell, rows, drain).await }),

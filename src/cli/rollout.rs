@@ -17,8 +17,8 @@ use crate::{
     inventory::Inventory,
     journal::Key,
     model::{
-        AddressFilter, Ask, Batch, ChangeId, Options, Outcome, Part, Period, Roll, RowFilter, StepKind,
-        Weight, Words, text,
+        AddressFilter, Ask, Batch, ChangeId, Options, Outcome, Part, Period, Ramp, Roll, RowFilter, StepKind,
+        TrafficShare, Weight, Words, text,
     },
     plan::Plan,
     program::{self, Program},
@@ -69,6 +69,21 @@ pub async fn step(
     let expires = deadline(&cx, &args);
     let current = cx.current_or_new(&args.joining.change.unwrap_or_else(ChangeId::adhoc)).await?;
     let program = program::step(&current.change, Ask { weight, expires, ..ask }, words)?;
+    carry_out(shell, &cx, current, program, &args.run, Heading::Plan).await
+}
+
+pub async fn shift(
+    shell: &Shell,
+    shares: &[TrafficShare],
+    Rows { patterns, addresses, step: args }: Rows,
+) -> Ending {
+    let cx = shell.wire(Nodes::Selected { dry_run: args.run.dry_run }).await?;
+    let (ask, words) =
+        ask(&cx.inventory(), StepKind::Weight, Patterns::Typed(patterns, addresses.at), &args, None)?;
+    let (ask, apart) =
+        (Ask { expires: deadline(&cx, &args), ..ask }, args.run.ramp_interval.unwrap_or(Ramp::INTERVAL));
+    let current = cx.current_or_new(&args.joining.change.unwrap_or_else(ChangeId::adhoc)).await?;
+    let program = program::shift(&current.change, ask, words, shares, apart)?;
     carry_out(shell, &cx, current, program, &args.run, Heading::Plan).await
 }
 

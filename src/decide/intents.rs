@@ -5,7 +5,7 @@ use std::{
     sync::Arc,
 };
 
-use super::weights;
+use super::{shares::Shifting, weights};
 use crate::model::Weight;
 use crate::{
     change::{Change, Hold, Holds, Lifecycle, Member, StepProgress},
@@ -20,7 +20,10 @@ pub fn intents(change: &Change, stage: Stage, node: &NodeName, snapshot: &Snapsh
     let step = stage.step();
     if stage == Stage::Undo(step) {
         let undo = |(row, hold): (&RowId, &Hold)| {
-            let (back_to, to) = hold.earlier.filter(|_| !change.is_restoring(node)).unzip();
+            let (back_to, to) = hold
+                .earlier
+                .filter(|(step, _)| !change.is_restoring(node) && !change.is_turning_back(*step))
+                .unzip();
             let home = to_baseline(row, hold, snapshot);
             Intent { to: to.unwrap_or(home.to), back_to, passes: false, ..home }
         };
@@ -29,6 +32,14 @@ pub fn intents(change: &Change, stage: Stage, node: &NodeName, snapshot: &Snapsh
             .filter(|(_, hold)| change.undone_with(node, hold) == Some(step))
             .map(undo)
             .collect();
+    }
+    if let Some(shifting) = Shifting::of(change, &change.step(step).step, node, snapshot) {
+        let (ours, weights) = (shifting.rows(), shifting.weights().into_iter());
+        let weigh = |(id, weight)| {
+            let row = &snapshot.rows[id];
+            forward(id, row, row.condition(), holds, Value::Weight(Weight::Exactly(weight)))
+        };
+        return weights.filter(|(id, _)| ours.contains(id)).map(weigh).collect();
     }
     let Some(value) = change.step(step).step.value() else { return Vec::new() };
     let decides = decides(change, step, node, snapshot);
@@ -67,9 +78,10 @@ fn decides<'a>(
     change: &'a Change,
     number: StepNo,
     node: &'a NodeName,
-    snapshot: &Snapshot,
+    snapshot: &'a Snapshot,
 ) -> impl Fn(&RowId, &Row) -> bool + use<'a> {
     let step = &change.step(number).step;
+    let shifted = Shifting::of(change, step, node, snapshot).map(|it| it.rows()).unwrap_or_default();
     let has_moved = |(id, hold): (&RowId, &Hold)| {
         let held = hold.before.address.filter(|_| hold.last_step == number && hold.is_out())?;
         (snapshot.rows.get(id).and_then(Row::address) != Some(held)).then_some(held)
@@ -79,6 +91,7 @@ fn decides<'a>(
     move |id, row| {
         let decider = step.value().and_then(|value| change.decider(node, id, value.field(), row.address()));
         decider.is_some_and(|it| it.step.number == number)
+            || shifted.contains(id)
             || row.address().is_some_and(|at| moved.contains(&at))
     }
 }
@@ -172,7 +185,7 @@ pub fn draining_first(intents: &[Intent]) -> Vec<Intent> {
 /// is left until it comes out: `add server` makes it so, and that is no baseline to return to.
 pub fn new_rows(change: &Change, node: &NodeName, snapshot: &Snapshot) -> Vec<(StepNo, Vec<Intent>)> {
     let unheld = |progress: &StepProgress| {
-        let (step, field) = (progress.step.number, progress.step.value()?.field());
+        let (step, field) = (progress.step.number, progress.step.field()?);
         let (holds, decides) = (change.holds_on(node)?, decides(change, step, node, snapshot));
         let is_new = |id: &RowId, row: &Row| {
             // A later step that has been turned back no longer keeps the row from this one.
@@ -183,7 +196,7 @@ pub fn new_rows(change: &Change, node: &NodeName, snapshot: &Snapshot) -> Vec<(S
         snapshot.rows.iter().find(|(id, row)| is_new(id, row) && decides(id, row))?;
         let mut rows = intents(change, Stage::Do(step), node, snapshot);
         rows.retain(|intent| snapshot.rows.get(&intent.row).is_some_and(|row| is_new(&intent.row, row)));
-        Some((step, rows))
+        (!rows.is_empty()).then_some((step, rows))
     };
     change
         .live_steps()
@@ -200,7 +213,10 @@ pub fn left_by_their_machines(
 ) -> Vec<(StepNo, Intent)> {
     let to_let_go = |(id, hold): (&RowId, &Hold)| {
         let (progress, now) = (change.step(hold.last_step), snapshot.rows.get(id)?.address()?);
-        let by_address = !progress.ended && progress.includes(node) && progress.step.rows.is_by_address();
+        let by_address = !progress.ended
+            && progress.includes(node)
+            && progress.step.rows.is_by_address()
+            && progress.step.shift.is_none();
         let stays = || {
             hold.lifecycle != Lifecycle::Live
                 || !hold.is_held()

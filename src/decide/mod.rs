@@ -11,6 +11,7 @@ pub mod pins;
 pub mod reads;
 pub mod repairs;
 pub mod rows;
+pub mod shares;
 pub mod sharing;
 pub mod verdict;
 pub mod weights;

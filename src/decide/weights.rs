@@ -116,6 +116,8 @@ pub fn add_moves(situation: &Situation, moves: &mut Moves) {
             _ => moves.settled.push(hold_id()),
         }
     }
+    // Weights rise before others fall, so that no backend is without one in between.
+    commands.sort_by_key(|it| matches!(it, Command::SetWeight(id, to) if *to < snapshot.rows[id].weight));
     moves.commands.splice(..0, commands);
     for (id, hold) in holds
         .of(Field::Agent)

@@ -118,6 +118,10 @@ impl Halt {
 }
 
 pub trait Work {
+    /// Lets `length` pass before the stage, with the gates running.
+    async fn pause(&self, _stage: &StagePlan, _length: Period) -> Result<(), Halt> {
+        Ok(())
+    }
     /// The gates and guards. The wave starts if this returns.
     async fn admit(&self, stage: &StagePlan, wave: &Wave) -> Result<(), Halt>;
     fn begin(&self, stage: &StagePlan, wave: &Wave);
@@ -145,6 +149,10 @@ impl<W: Work> Pacer<'_, W> {
     pub async fn roll(&self, stages: &[StagePlan], mut moved: bool) -> Result<(), Halt> {
         for stage in stages {
             self.unblocked(&stage.options).await?;
+            if let Some(length) = stage.after.filter(|_| !stage.waves.is_empty()) {
+                self.work.pause(stage, length).await?;
+                moved = false;
+            }
             join_all(stage.idle.iter().map(|node| self.work.apply_stage(stage, node, Turn::Idle))).await;
             // A lane that halts does not cut another's wave short; `blocked` stops that one next.
             join_all(stage.lanes().map(|lane| self.lane(stage, lane, moved)))

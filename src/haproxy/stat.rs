@@ -110,6 +110,9 @@ fn stat_with(reader: &mut Csv, reply: &str) -> Result<Stat, ProtocolError> {
                     Some("static-rr") => Some(Weighting::Static),
                     Some("first") => Some(Weighting::First),
                     Some("leastconn") => Some(Weighting::Connections),
+                    Some("source" | "uri" | "url_param" | "hdr" | "rdp-cookie" | "hash") => {
+                        Some(Weighting::Keys)
+                    }
                     _ => None,
                 };
                 if let Some(weighting) = weighting {
@@ -117,7 +120,9 @@ fn stat_with(reader: &mut Csv, reply: &str) -> Result<Stat, ProtocolError> {
                         .rows
                         .range_mut(RowId::first_of(&proxy)..)
                         .take_while(|(id, _)| id.backend == proxy);
-                    servers.for_each(|(_, row)| row.weighting = weighting);
+                    let is_known =
+                        |row: &Row| weighting == Weighting::Keys && row.weighting == Weighting::Static;
+                    servers.filter(|(_, row)| !is_known(row)).for_each(|(_, row)| row.weighting = weighting);
                 }
                 stat.unpublished.extend(line[status].ends_with("(UNPUB)").then(|| proxy.clone()));
                 let Answers { responses, errors } = answers(0);

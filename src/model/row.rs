@@ -121,6 +121,8 @@ pub enum Weighting {
     Requests,
     /// `leastconn`: the share of the open connections.
     Connections,
+    /// A hash: the share of the keys.
+    Keys,
     /// The backend takes only all of the weight or none.
     Static,
     /// `balance first` asks only whether it is 0.

@@ -12,8 +12,8 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Admin, Node, NodeFilter, NodeName, Period, Ramp, RowFilter, RowId, Value, WaveSizes, Weight, keyword,
-    text,
+    Admin, Field, Node, NodeFilter, NodeName, Period, Ramp, RowFilter, RowId, Shift, Value, WaveSizes,
+    Weight, keyword, text,
 };
 
 keyword!(StepKind { Drain = "drain", Maint = "maint", Ready = "ready", Shutdown = "shutdown", Weight = "weight" });
@@ -212,6 +212,8 @@ pub struct Ask {
     pub rows: RowFilter,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub weight: Option<Weight>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub shift: Option<Shift>,
     pub options: Options,
     pub reason: String,
     pub expires: Option<Timestamp>,
@@ -240,6 +242,7 @@ impl Ask {
             select,
             rows,
             weight: None,
+            shift: None,
             options,
             reason,
             expires: None,
@@ -250,14 +253,24 @@ impl Ask {
         }
     }
 
-    /// What its rows are to be. A shutdown has no rows.
+    /// A shutdown has no rows.
+    pub fn field(&self) -> Option<Field> {
+        self.value().map(Value::field).or(self.shift.map(|_| Field::Weight))
+    }
+
+    /// What its rows are to be, if that is the same for all.
     pub fn value(&self) -> Option<Value> {
         self.kind.target().map(Value::State).or(self.weight.map(Value::Weight))
     }
 
-    /// The command that asks for it.
+    /// The command that asks for it, with its value.
     pub fn verb(&self) -> String {
-        if self.options.at_once { "evacuate".into() } else { self.kind.to_string() }
+        match (self.shift, self.weight) {
+            (Some(shift), _) => format!("shift {}", shift.share),
+            (_, Some(weight)) => format!("weight {weight}"),
+            _ if self.options.at_once => "evacuate".into(),
+            _ => self.kind.to_string(),
+        }
     }
 
     /// Its nodes leave the rotation as in a shutdown, and are not stopped.
@@ -304,7 +317,6 @@ impl fmt::Display for Step {
                 (false, _) => self.verb(),
             }
         )?;
-        self.weight.iter().try_for_each(|weight| write!(f, " {weight}"))?;
         self.rows.words().iter().try_for_each(|pattern| write!(f, " {pattern}"))?;
         let NodeFilter { zones, roles, names } = &self.select;
         for (flag, globs) in [("-z", zones), ("--role", roles), ("--node", names)] {

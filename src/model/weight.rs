@@ -7,7 +7,7 @@ use serde::Serialize;
 use super::{Invalid, Period, Row, serde_as_text};
 
 /// HAProxy's largest weight.
-const HEAVIEST: u32 = 256;
+pub const HEAVIEST: u32 = 256;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Weight {
@@ -67,6 +67,10 @@ pub struct Ramp {
     pub interval: Period,
 }
 
+impl Ramp {
+    pub const INTERVAL: Period = Period::secs(60);
+}
+
 /// Where a row is on its ramp.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct RampPoint {
@@ -82,4 +86,47 @@ impl RampPoint {
         let full = self.full.of(configured);
         (full * self.share / Self::END).max(1).min(full)
     }
+}
+
+/// A share of a backend's traffic, in hundredths of a percent.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct TrafficShare(u16);
+
+impl TrafficShare {
+    /// The nearest to a number from 0 to 1.
+    pub fn near(fraction: f64) -> Self {
+        Self((fraction * 10_000.0).round() as u16)
+    }
+
+    pub fn fraction(self) -> f64 {
+        f64::from(self.0) / 10_000.0
+    }
+}
+
+impl FromStr for TrafficShare {
+    type Err = Invalid;
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        let percent = text.trim().strip_suffix('%').and_then(|number| number.trim().parse::<f64>().ok());
+        let share = percent.filter(|it| *it == 0.0 || (0.01..=100.0).contains(it));
+        share.map(|percent| Self::near(percent / 100.0)).ok_or_else(|| {
+            Invalid(format!("{text:?} is not a share from 0% to 100%, with the sign, such as 25% or 0.5%"))
+        })
+    }
+}
+
+impl fmt::Display for TrafficShare {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}%", f64::from(self.0) / 100.0)
+    }
+}
+
+serde_as_text!(TrafficShare);
+
+/// A step that gives its rows a share of their backends' traffic, by their weights and their neighbours'.
+#[derive(Debug, Clone, Copy, Serialize)]
+pub struct Shift {
+    pub share: TrafficShare,
+    /// How long the share before it lasts, with the gates running.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub after: Option<Period>,
 }

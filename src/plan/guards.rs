@@ -91,7 +91,8 @@ impl Findings {
                     format!("{backend} would have no usable server; it has {} now", before.shares.len());
                 self.add(Guard::EmptyBackend, detail, node);
             }
-            if proposal.purpose == Purpose::Evacuation {
+            // One has no time for more, and the other names the very share that it wants.
+            if matches!(proposal.purpose, Purpose::Evacuation | Purpose::Shift) {
                 continue;
             }
             // Servers that somebody has taken out are not counted; those that are down are.
@@ -199,6 +200,7 @@ impl Findings {
             _ if !matches!(it.stage, Stage::Do(_)) => false,
             StepKind::Drain | StepKind::Maint => true,
             StepKind::Shutdown => !it.options.in_rotation,
+            StepKind::Weight if change.step(it.stage.step()).step.shift.is_some() => !it.weights.is_empty(),
             StepKind::Weight => it.weights.iter().any(|it| it.to < it.from),
             StepKind::Ready => false,
         };

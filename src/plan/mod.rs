@@ -29,10 +29,10 @@ use crate::{
         Change,
         claims::{Against, Clashes, Conflict},
     },
-    decide::{intents, sharing::Sharing},
+    decide::{intents, shares::Shifting, sharing::Sharing},
     model::{
         Admin, Capacity, ChangeId, FleetName, Guards, HoldId, Hooks, Node, NodeName, Observation, Options,
-        Period, RowId, Stage, StepKind, StepNo,
+        Period, RowId, Stage, StepKind, StepNo, TrafficShare,
     },
 };
 
@@ -66,6 +66,12 @@ pub struct StagePlan {
     pub waves: Vec<Wave>,
     pub moves: Vec<RowMove>,
     pub weights: Vec<WeightMove>,
+    /// For a shift: the shares that the weights really give, with their backends.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub shares: BTreeMap<TrafficShare, BTreeSet<crate::model::ProxyName>>,
+    /// How long the stage before it lasts first.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub after: Option<Period>,
 }
 
 #[derive(Debug, Clone, Serialize)]
@@ -287,6 +293,8 @@ impl Plan {
         nodes.retain(|node| !inputs.unreachable.contains_key(&node.name));
         let mut findings = Findings::default();
         let (mut moves, mut weights) = (BTreeMap::<_, Vec<_>>::new(), BTreeMap::<_, Vec<_>>::new());
+        let mut shares = BTreeMap::<_, BTreeSet<_>>::new();
+        let shift = step.shift.filter(|_| stage == Stage::Do(step.number));
         let (mut busy, mut unselected) = (BTreeSet::new(), BTreeSet::new());
         for node in &nodes {
             let snapshot = inputs.observations.get(&node.name).and_then(Observation::snapshot);
@@ -308,9 +316,18 @@ impl Plan {
             let sharing =
                 Sharing { change, stage, node: &node.name, others: inputs.others, against: Against::Claims };
             proposal.intents = sharing.fit(proposal.intents, snapshot, clashes);
-            for (intent, row, to) in proposal.weights().filter(|(_, row, to)| row.weight != *to) {
-                weights.entry((intent.row.clone(), row.weight, to)).or_default().push(node.name.clone());
-                busy.insert(&node.name);
+            let shifting = Shifting::of(change, step, &node.name, snapshot).filter(|_| shift.is_some());
+            for (backend, share) in shifting.and_then(|it| it.shares().ok()).unwrap_or_default() {
+                shares.entry(share).or_default().insert(backend.clone());
+            }
+            let earlier = so_far.get(&node.name).into_iter().flat_map(Proposal::weights);
+            let earlier = BTreeMap::from_iter(earlier.map(|(intent, _, to)| (&intent.row, to)));
+            for (intent, row, to) in proposal.weights() {
+                let from = earlier.get(&intent.row).copied().unwrap_or(row.weight);
+                if from != to {
+                    weights.entry((intent.row.clone(), from, to)).or_default().push(node.name.clone());
+                    busy.insert(&node.name);
+                }
             }
             if change.members[&node.name].is_ramping(step.number) {
                 busy.insert(&node.name);
@@ -381,6 +398,8 @@ impl Plan {
                 .into_iter()
                 .map(|((row, from, to), nodes)| WeightMove { row, from, to, nodes })
                 .collect(),
+            shares,
+            after: shift.and_then(|it| it.after),
             options,
         });
     }
@@ -407,6 +426,8 @@ fn expected(stages: &[StagePlan]) -> Duration {
     };
     let last_pause =
         stages.iter().rfind(|stage| !stage.waves.is_empty()).map(|stage| stage.options.interval.0);
-    stages.iter().filter_map(length).sum::<Duration>() - last_pause.unwrap_or_default()
+    // A shift's pause takes the place of the interval before it.
+    let paused = stages.iter().filter_map(|it| Some(it.after?.0.saturating_sub(it.options.interval.0)));
+    stages.iter().filter_map(length).chain(paused).sum::<Duration>() - last_pause.unwrap_or_default()
         + stages.last().and_then(|stage| stage.options.soak).map_or(Duration::ZERO, |soak| soak.0)
 }

@@ -21,6 +21,7 @@ pub enum Purpose {
     Plain,
     Command,
     Evacuation,
+    Shift,
 }
 
 impl<'a> Proposal<'a> {
@@ -28,6 +29,7 @@ impl<'a> Proposal<'a> {
         let purpose = match &change.step(stage.step()).step {
             _ if change.evacuates(stage) => Purpose::Evacuation,
             step if step.under_command => Purpose::Command,
+            step if step.shift.is_some() => Purpose::Shift,
             _ => Purpose::Plain,
         };
         Self { stage, node, snapshot, intents: intents::intents(change, stage, node, snapshot), purpose }

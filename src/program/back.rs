@@ -108,8 +108,7 @@ pub fn inverse(change: &Change, stages: &[StagePlan]) -> Option<Instruction> {
         let selected = change.members.iter().filter(|(_, member)| ask.select.matches(&member.node));
         ask.except_nodes.extend(selected.map(|(name, _)| name).filter(|name| !nodes.contains(name)).cloned());
         for node in nodes {
-            let of_its_field =
-                ask.value().into_iter().flat_map(|value| change.members[node].holds.of(value.field()));
+            let of_its_field = ask.field().into_iter().flat_map(|field| change.members[node].holds.of(field));
             for (row, hold) in of_its_field.filter(|(_, hold)| !hold.is_live() || hold.last_step != step) {
                 if ask.selects(node, row, hold.before.address) {
                     ask.except_rows.entry(node.clone()).or_default().insert(row.clone());

@@ -15,8 +15,8 @@ use std::sync::Arc;
 use crate::{
     change::Change,
     model::{
-        Ask, ChangeId, Closure, Event, Footprint, Instruction, Job, JobKind, Node, Options, Period, StepKind,
-        Words, text,
+        Ask, ChangeId, Closure, Event, Footprint, Instruction, Job, JobKind, Node, Options, Period, Shift,
+        StepKind, TrafficShare, Words, text,
     },
     plan::{StagePlan, guards::Findings},
 };
@@ -133,6 +133,23 @@ pub fn step(change: &Change, mut ask: Ask, words: Words) -> Result<Program, NotP
     ask.options.pause_config |=
         change.restore_options().is_some() && ask.kind != StepKind::Ready && change.pauses();
     Ok(Program { words, is_unapproved: true, ..Program::of(Instruction::Hold { asks: vec![ask] }) })
+}
+
+/// A step for each share. All are on record from the start, so a `resume` climbs on.
+pub fn shift(
+    change: &Change,
+    ask: Ask,
+    words: Words,
+    shares: &[TrafficShare],
+    apart: Period,
+) -> Result<Program, NotPossible> {
+    let share = |(at, share): (usize, &TrafficShare)| Ask {
+        shift: Some(Shift { share: *share, after: (at > 0).then_some(apart) }),
+        ..ask.clone()
+    };
+    let instructions =
+        checked(Instruction::Hold { asks: shares.iter().enumerate().map(share).collect() }).into();
+    Ok(Program { instructions, ..step(change, ask, words)? })
 }
 
 /// What a restore records first, if the change is in the middle of a job or a runbook.

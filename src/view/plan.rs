@@ -230,6 +230,15 @@ fn conditions(stage: &StagePlan) -> Vec<String> {
     let mut lines = Vec::from_iter(
         gates.iter().chain(gate_queries).map(|gate| format!("before each wave, the gate: {gate}")),
     );
+    lines.extend(
+        stage.after.map(|pause| format!("it begins {pause} after the step before, with the gates running")),
+    );
+    lines.extend(
+        stage
+            .shares
+            .iter()
+            .map(|(share, backends)| format!("the weights give {share} of {}", text::some_of(backends, 4))),
+    );
     lines.extend(wait.map(|wait| format!("each wave waits up to {wait} for its sessions to end")));
     let Options { ramp, soak, back_after, .. } = &stage.options;
     lines.extend(ramp.iter().map(|it| {

@@ -165,7 +165,7 @@ fn share(text: &str) -> Result<u32, String> {
 impl Run {
     fn ramp_over(&self, base: Option<Ramp>) -> Option<Ramp> {
         let interval =
-            self.ramp_interval.or(base.as_ref().map(|ramp| ramp.interval)).unwrap_or(Period::secs(60));
+            self.ramp_interval.or(base.as_ref().map(|ramp| ramp.interval)).unwrap_or(Ramp::INTERVAL);
         let given = BTreeSet::from_iter(self.ramp.iter().copied().filter(|share| *share < 100));
         let shares = if self.ramp.is_empty() { base?.shares } else { Vec::from_iter(given) };
         (!shares.is_empty()).then_some(Ramp { shares, interval })

@@ -10,7 +10,7 @@ use std::{path::PathBuf, time::Duration};
 
 use clap::{Args, Parser, Subcommand};
 
-use crate::model::{ChangeId, NodeName, Period, Weight};
+use crate::model::{ChangeId, Invalid, NodeName, Period, TrafficShare, Weight};
 
 pub use groups::*;
 pub use hints::with_better_hint;
@@ -85,6 +85,14 @@ fn age(text: &str) -> Result<jiff::Span, &'static str> {
         .ok_or("it is not an age such as 12h, 90d, 6mo or 2y")
 }
 
+fn shares(text: &str) -> Result<std::sync::Arc<[TrafficShare]>, Invalid> {
+    const MOST: usize = 100;
+    if text.split(',').count() > MOST {
+        return Err(Invalid(format!("a shift has at most {MOST} shares")));
+    }
+    text.split(',').map(str::parse).collect()
+}
+
 #[derive(Subcommand)]
 pub enum Command {
     /// Show rows, grouped by the nodes that agree
@@ -143,6 +151,15 @@ pub enum Command {
         /// A weight, or a share of the configured weight
         #[arg(value_name = "N[%]")]
         weight: Weight,
+        #[command(flatten)]
+        rows: Rows,
+    },
+    /// Give rows a share of their backends' traffic, by their weights and their neighbours'
+    #[command(mut_arg("ramp", |it| it.hide(true)), after_help = example!("hafleet -i prod shift 1%,25%,100% 'web/green-*' --change CR-4 --ramp-interval 5m"))]
+    Shift {
+        /// A share, or a list that is gone through --ramp-interval apart
+        #[arg(value_name = "N%[,N%...]", value_parser = shares, allow_hyphen_values = true)]
+        shares: std::sync::Arc<[TrafficShare]>,
         #[command(flatten)]
         rows: Rows,
     },
@@ -334,6 +351,7 @@ impl Command {
                 | Self::Resume(_)
                 | Self::Restore(_)
                 | Self::Weight { .. }
+                | Self::Shift { .. }
                 | Self::Roll(_)
                 | Self::RollNodes(_)
                 | Self::Drill { .. }

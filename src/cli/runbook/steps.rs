@@ -10,13 +10,26 @@ use crate::{
         rollout::{self, Patterns},
     },
     inventory::Inventory,
-    model::{Action, Ask, Guard, Instruction, Options, Period, RunbookStep, StepKind, Title, Weight, text},
+    model::{
+        Action, Ask, Guard, Instruction, Options, Period, RunbookStep, Shift, StepKind, Title, Weight, text,
+    },
     runbook::What,
     transport::quote,
 };
 
-const VERBS: [&str; 10] =
-    ["drain", "maint", "ready", "up", "weight", "shutdown", "roll", "roll-nodes", "verify", "restore"];
+const VERBS: [&str; 11] = [
+    "drain",
+    "maint",
+    "ready",
+    "up",
+    "weight",
+    "shift",
+    "shutdown",
+    "roll",
+    "roll-nodes",
+    "verify",
+    "restore",
+];
 /// Arguments, by their ids, that are about a whole run. `yes` is not among them, since it changes nothing.
 const NOT_IN_A_STEP: [&str; 18] = [
     "inventory",
@@ -81,6 +94,17 @@ impl<'a> Reader<'a> {
             Command::Maint { rows, drain } => of_rows(StepKind::Maint, rows, drain, None)?,
             Command::Ready { rows } => of_rows(StepKind::Ready, rows, None, None)?,
             Command::Weight { weight, rows } => of_rows(StepKind::Weight, rows, None, Some(weight))?,
+            Command::Shift { shares, rows } => {
+                let [share] = shares[..] else {
+                    return Err(Exit::Usage
+                        .because("a step shifts to one share; give each a step, with a `wait` between"));
+                };
+                let mut action = of_rows(StepKind::Weight, rows, None, None)?;
+                if let Action::Hold { ask, .. } = &mut action {
+                    ask.shift = Some(Shift { share, after: None });
+                }
+                action
+            }
             Command::Shutdown { wait, step } => {
                 let (none, wait) =
                     (Patterns::Typed(Vec::new(), Vec::new()), wait.or(Some(Options::SHUTDOWN_WAIT)));

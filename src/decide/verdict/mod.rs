@@ -6,7 +6,7 @@ use std::{
     sync::Arc,
 };
 
-use super::{idle::Sessions, intents};
+use super::{idle::Sessions, intents, shares::Shifting};
 use crate::{
     change::{Change, Hold, JobProgress, Lifecycle, Member, OutageState, Phase},
     model::{
@@ -231,6 +231,8 @@ fn while_running(change: &Change, scope: &Scope, member: &Member, snapshot: &Sna
     problems.extend(reached().filter_map(|it| selected_odd_row(&it.step.rows, snapshot)));
     problems.dedup();
     if problems.is_empty() {
+        let shifts = reached().filter_map(|it| Shifting::of(change, &it.step, node, snapshot));
+        problems.extend(shifts.flat_map(|it| it.misses()).map(Problem::Unsteered));
         problems.extend(unfinished.map(|it| Problem::Unfinished(it.step.number)));
     }
     problems

@@ -9,7 +9,7 @@ use crate::model::NodeName;
 use crate::model::Strays;
 use crate::{
     change::Phase,
-    decide::idle::Sessions,
+    decide::{idle::Sessions, shares::Unsteerable},
     model::{Admin, ChangeId, OddRow, RowId, StepNo, Value, text},
 };
 
@@ -71,6 +71,8 @@ pub enum Problem {
     BeingReturned(ChangeId),
     #[error("{row} has been evacuated by {by}, and stays out")]
     Evacuated { row: RowId, by: ChangeId },
+    #[error(transparent)]
+    Unsteered(Unsteerable),
     #[error("the roll is not over")]
     Rolling,
     #[error("the runbook's {0} is not done")]

@@ -2,10 +2,14 @@
 
 use std::collections::BTreeSet;
 
-use crate::model::Weighting;
+use super::Draft;
+use crate::model::{Config, Snapshot, Weighting};
 use crate::{
     change::Change,
-    decide::verdict::{self, Problem},
+    decide::{
+        shares::{Shifting, Unsteerable},
+        verdict::{self, Problem},
+    },
     engine::Refusal,
     inventory::{Inventory, SelectError},
     model::{
@@ -120,8 +124,32 @@ pub fn obstacle(
                 })
         };
         verdict::selected_odd_row(&step(stage).rows, snapshot)
+            .or_else(|| {
+                Shifting::of(change, step(stage), node, snapshot)?.shares().err().map(Problem::Unsteered)
+            })
             .or_else(fixed)
             .or_else(orphans)
             .map(|problem| problem.to_string())
+    })
+}
+
+/// Why the config would keep a shift's weights from deciding, if so.
+pub fn steered_otherwise(
+    draft: &Draft,
+    node: &NodeName,
+    snapshot: &Snapshot,
+    config: &Config,
+) -> Option<String> {
+    let steps = draft.stages.iter().filter(|(stage, _)| matches!(stage, Stage::Do(_)));
+    let shifts = steps.filter_map(|(it, _)| {
+        Shifting::of(&draft.change, &draft.change.step(it.step()).step, node, snapshot)
+    });
+    shifts.flat_map(|it| it.rows()).find_map(|id| {
+        let why = match config.backend(&id.backend)? {
+            it if it.all_stick => "its stick table keeps every client on one server",
+            it if it.may_name(&id.server) => "`use-server` rules choose its servers",
+            _ => return None,
+        };
+        Some(Unsteerable::Weightless(id.backend.clone(), why).to_string())
     })
 }

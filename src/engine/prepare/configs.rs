@@ -9,9 +9,10 @@ use crate::{
     plan::guards::Findings,
 };
 
-/// For nodes that have a backend with several backups: the config of one node of each role and zone.
-pub async fn of_backups(
+/// For nodes that have a backend with several backups, or for `all`: the config of one node of each role and zone.
+pub async fn samples(
     cx: &Context,
+    all: bool,
     nodes: &BTreeMap<&NodeName, &Node>,
     seen: &BTreeMap<NodeName, Observation>,
 ) -> BTreeMap<NodeName, Arc<Config>> {
@@ -19,7 +20,10 @@ pub async fn of_backups(
         snapshot.backends.keys().any(|name| snapshot.backend(name).filter(|(_, row)| row.backup).count() > 1)
     };
     let nodes = Vec::from_iter(
-        nodes.values().copied().filter(|node| seen[&node.name].snapshot().is_some_and(has_several)),
+        nodes
+            .values()
+            .copied()
+            .filter(|node| seen[&node.name].snapshot().is_some_and(|it| all || has_several(it))),
     );
     let samples = BTreeMap::from_iter(nodes.iter().map(|node| ((&node.role, &node.zone), *node)));
     let read = cx

@@ -85,6 +85,7 @@ impl Survey {
 
     pub async fn read(cx: &Context, to_read: ToRead<'_>) -> Result<Self, Refusal> {
         let ToRead { change, nodes, selected, steps, adds_steps, is_first } = to_read;
+        let shifts = change.live_steps().any(|it| it.step.shift.is_some() && !it.pending.is_empty());
         let others = cx.catalog.others(&cx.key(&change.id)).await?;
         let unreadable = Vec::from_iter(
             others.unreadable.iter().map(|error| format!("{error}; its claims are not checked")),
@@ -107,8 +108,11 @@ impl Survey {
         };
         let pins = pins.into_iter().map(unaccounted).collect();
         let odd_processes = evidence::odd_processes(cx, selected.values().copied());
-        let configs =
-            if is_first { configs::of_backups(cx, &selected, &observations).await } else { BTreeMap::new() };
+        let configs = if is_first {
+            configs::samples(cx, shifts, &selected, &observations).await
+        } else {
+            BTreeMap::new()
+        };
         let has_limits = adds_steps && cx.inventory().capacity.has_limits();
         let of_rates = if has_limits { rates::measure(cx, &mut observations).await } else { Vec::new() };
         Ok(Self {
@@ -131,6 +135,14 @@ impl Survey {
                 self.observations.get(*name)?,
                 self.pins[*name].clone(),
             )
+            .or_else(|| {
+                checks::steered_otherwise(
+                    draft,
+                    name,
+                    self.observations[*name].snapshot()?,
+                    self.configs.get(*name)?,
+                )
+            })
             .or_else(|| self.odd_processes.get(*name).map(Problem::to_string))?;
             Some(((*name).clone(), why))
         };

@@ -21,7 +21,7 @@ use crate::{
         stage::{self, StageEnd, StageWork, Turn},
     },
     events::{Activity, RunNews},
-    model::{Event, NodeName, Options, Stage, StepKind, text},
+    model::{Event, NodeName, Options, Period, Stage, StepKind, text},
     plan::{Plan, StagePlan, Wave},
 };
 
@@ -100,6 +100,16 @@ impl Work for Round<'_> {
     async fn admit(&self, stage: &StagePlan, wave: &Wave) -> Result<(), Halt> {
         let admitted = self.check_wave(stage, wave).await;
         admitted.inspect_err(|halt| self.halt_every_lane(halt))
+    }
+
+    async fn pause(&self, StagePlan { stage, options, .. }: &StagePlan, length: Period) -> Result<(), Halt> {
+        let rollout = self.rollout;
+        if rollout.ledger().read(|change| !change.step(stage.step()).reached.is_empty()) {
+            return Ok(());
+        }
+        rollout.cx().sink.progress(None, format!("next share in {length}"));
+        let context = GateContext::new(&rollout.session.key.id, "between the shares");
+        rollout.session.unless_halted(rollout.gates.hold_for(length, options, context)).await?.map(drop)
     }
 
     fn begin(&self, stage: &StagePlan, wave: &Wave) {
