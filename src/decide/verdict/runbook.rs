@@ -19,7 +19,11 @@ pub fn undercut(change: &Change, is_listed: impl Fn(&NodeName) -> bool) -> Vec<(
     let loosened = |node: &NodeName, row: &RowId, hold: &Hold| {
         let deciding =
             own().filter(|it| it.includes(node) && it.step.selects(node, row, hold.before.address));
-        let asked = deciding.filter_map(|it| it.step.value()).rfind(|it| it.field() == hold.field())?;
+        let shifted = hold
+            .earlier
+            .filter(|(step, _)| own().any(|it| it.step.number == *step && it.step.shift.is_some()));
+        let asked = deciding.filter_map(|it| it.step.value()).rfind(|it| it.field() == hold.field());
+        let asked = shifted.map(|(_, weight)| weight).or(asked)?;
         let is_looser =
             if let Value::State(state) = asked { hold.want.admin() < state } else { hold.want != asked };
         is_looser.then(|| (node.clone(), Problem::Undercut { row: row.clone(), is: hold.want, asked }))
