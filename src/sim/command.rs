@@ -9,7 +9,7 @@ use super::{
     is_default,
     scenario::{NodeId, NodeSpec},
 };
-use crate::model::{Admin, ChangeId, Period, RowId, Value, Weight, text};
+use crate::model::{Admin, ChangeId, Field, Period, RowId, Value, Weight, text};
 
 /// Commands run in its folder, so that has to exist.
 pub const RUNBOOK: &str = "/runbook.toml";
@@ -102,6 +102,12 @@ pub enum Flag {
     Address(Origin),
     /// The value of `weight`.
     To(Weight),
+    /// Makes `weight` a `shift` to this percentage.
+    Share(u8),
+    /// The shift goes by way of 10%.
+    Climb,
+    /// Makes `maint` an `evacuate`.
+    AtOnce,
     Run(Deploy),
     Batch(usize),
     /// `--batch 1,50%`.
@@ -190,6 +196,10 @@ impl Command {
         self.verb.target().map(Value::State).or(flag!(self, To).map(Value::Weight))
     }
 
+    pub fn field(&self) -> Option<Field> {
+        self.value().map(Value::field).or(flag!(self, Share).map(|_| Field::Weight))
+    }
+
     pub fn addresses(&self) -> Vec<Origin> {
         self.flags
             .iter()
@@ -233,9 +243,15 @@ impl Command {
         let rows = rows.join(" ");
         let mut line = match verb {
             Verb::Drain => format!("drain {rows} --change {change}"),
+            Verb::Maint if self.has(&Flag::AtOnce) => format!("evacuate {rows} --change {change}"),
             Verb::Maint => format!("maint {rows} --change {change}"),
             Verb::Ready => format!("ready {rows} --change {change}"),
             Verb::Shutdown => format!("shutdown --change {change}"),
+            Verb::Weight if flag!(self, To).is_none() => {
+                let first = if self.has(&Flag::Climb) { "10%," } else { "" };
+                let share = flag!(self, Share).unwrap_or_default();
+                format!("shift {first}{share}% {rows} --change {change} --ramp-interval 700ms")
+            }
             Verb::Weight => {
                 format!("weight {} {rows} --change {change}", flag!(self, To).unwrap_or(Weight::CONFIGURED))
             }
@@ -296,7 +312,7 @@ impl Command {
                 Flag::For(length) if matches!(verb, Verb::Watch | Verb::Drill) => format!(" --for {length}"),
                 Flag::For(length) => format!(" --watch --for {length}"),
                 Flag::Poll(every) => format!(" --poll {every}"),
-                Flag::Ponders(_) | Flag::To(_) => String::new(),
+                Flag::Ponders(_) | Flag::To(_) | Flag::Share(_) | Flag::Climb | Flag::AtOnce => String::new(),
             };
         }
         if flag!(self, Ponders).is_none() {

@@ -120,7 +120,8 @@ impl Scenario {
         let complete = |command: &Command| {
             usize::from(!command.rows.is_empty()) + usize::from(!command.addresses().is_empty())
                 == usize::from(command.verb.takes_rows())
-                && (command.verb == Verb::Weight) == flag!(command, To).is_some()
+                && (command.verb == Verb::Weight)
+                    == (flag!(command, To).is_some() || flag!(command, Share).is_some())
                 && matches!(command.verb, Verb::Roll | Verb::RollNodes | Verb::Script)
                     == flag!(command, Run).is_some()
                 && (!matches!(command.verb, Verb::Watch | Verb::Drill | Verb::Pause)

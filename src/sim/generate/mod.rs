@@ -5,6 +5,7 @@
 
 mod faults;
 mod fleet;
+mod incidents;
 mod operators;
 mod runbooks;
 
@@ -47,7 +48,10 @@ pub fn generate(seed: u64) -> Scenario {
     operators::add(&mut scenario, theme, &mut dice);
     faults::add(&mut scenario, theme, &mut dice);
     operators::vary_restores(&mut scenario, &mut dice);
+    incidents::shift_some(&mut scenario, &mut dice);
+    let evacuator = incidents::evacuator(&scenario, &mut dice);
     runbooks::write_some(&mut scenario, &mut dice);
+    scenario.operators.extend(evacuator);
     scenario
 }
 

@@ -59,8 +59,9 @@ fn apply(first: &Act, acts: Vec<Act>, dice: &mut Dice) -> Act {
     };
     for (at, act) in acts.into_iter().enumerate() {
         let mut step = Command { change: command.change.clone(), ..act.command };
-        step.flags
-            .retain(|it| !matches!(it, Flag::Poll(_) | Flag::Ponders(_) | Flag::For(_) | Flag::TakeOver));
+        step.flags.retain(|it| {
+            !matches!(it, Flag::Poll(_) | Flag::Ponders(_) | Flag::For(_) | Flag::TakeOver | Flag::Climb)
+        });
         command.steps.extend(between(dice).into_iter().chain([step]));
         faults.extend(act.faults.into_iter().map(|(when, fault)| match when {
             When::Record(number) => (When::Record(number + at * RECORDS_A_STEP), fault),

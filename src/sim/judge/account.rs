@@ -9,7 +9,7 @@ use super::{Judged, history::Sample};
 use crate::{
     model::{Admin, ChangeId, Field, Part, RowId, StepNo, Value},
     sim::{
-        command::{Command, Verb},
+        command::{Command, Flag, Verb},
         haproxy::Origin,
         scenario::{NodeId, NodeSpec},
         trace::Pid,
@@ -121,10 +121,15 @@ impl Ask {
 
     /// Whether it still asks something of that field.
     pub fn decides(&self, node: &NodeSpec, row: &RowId, field: Field) -> bool {
-        self.command.value().is_some_and(|value| value.field() == field)
+        self.command.field() == Some(field)
             && self.reaches(node)
             && self.selects(node, row)
             && !self.passed_over.contains(&(node.id, row.clone()))
+    }
+
+    /// Whether it holds a row together with other changes.
+    pub fn shares(&self) -> bool {
+        self.under_command || self.command.has(&Flag::AtOnce)
     }
 
     pub fn reaches(&self, node: &NodeSpec) -> bool {

@@ -163,6 +163,9 @@ impl Judge {
                 self.is_stopped(pid, machine, since)?;
                 stops.extend(shutdowns().any(|ask| ask.nodes.contains(&node)).then_some(node));
             }
+            for ask in account.live().iter().filter(reaches) {
+                self.has_its_share(pid, (account, ask), machine, since)?;
+            }
             for (row, field) in
                 self.nodes[&node].rows().flat_map(|row| [(row, Field::State), (row, Field::Weight)])
             {

@@ -28,6 +28,8 @@ pub enum Invariant {
     OutUnderCommand,
     /// A runbook's steps go in order, none is left out, and no command runs again once its success is on record.
     StepsInOrder,
+    /// After a shift exits 0, its servers have their share to within a point.
+    ShareIsGiven,
     /// No write takes the last usable server from a backend.
     NoBackendEmptied,
     /// A release that answers 500 to enough traffic never ends in exit 0.
@@ -100,6 +102,7 @@ mod history;
 mod requests;
 mod restores;
 mod runbooks;
+mod shifts;
 mod writes;
 
 #[derive(Default)]

@@ -9,7 +9,7 @@ use super::{
 use crate::{
     model::{ChangeId, Part, RowId, Step, StepKind},
     sim::{
-        command::{Command, Flag, Verb},
+        command::{Command, Flag, Verb, flag},
         fleet::Fleet,
         haproxy::Origin,
         scenario::NodeId,
@@ -269,7 +269,13 @@ impl Ask {
         let stopped = machine.config.lines().filter(|line| {
             machine.daemon.is_none() && line.origin.is_some_and(|it| self.follows.contains(&it))
         });
-        let rows = found.map(|it| &it.line.row).chain(stopped.map(|line| &line.row));
+        let lines = || servers().map(|it| &*it.line).chain(machine.config.lines().map(|it| &**it));
+        let shifted =
+            lines().filter(|it| flag!(self.command, Share).is_some() && self.command.selects_row(&it.row));
+        let shifted = BTreeSet::from_iter(shifted.map(|it| &it.row.backend));
+        let neighbours =
+            lines().filter(|it| shifted.contains(&it.row.backend) && !it.backup).map(|it| &it.row);
+        let rows = found.map(|it| &it.line.row).chain(stopped.map(|line| &line.row)).chain(neighbours);
         self.slots.extend(Vec::from_iter(rows.map(|row| (machine.spec.id, row.clone()))));
     }
 }

@@ -140,8 +140,7 @@ impl Judge {
                     .rfind(|ask| ask.decides(spec, row, Field::State) && self.run(pid).moves == 0);
                 admins.extend(deciding.and_then(|ask| ask.command.verb.target()));
                 let shares = |ask: &&Ask| {
-                    ask.selects(spec, row)
-                        && (ask.under_command || account.since_opened().iter().any(|it| it.under_command))
+                    ask.selects(spec, row) && (ask.shares() || account.since_opened().iter().any(Ask::shares))
                 };
                 let Some(ask) = other.asks.iter().rfind(shares) else { continue };
                 admins.extend(self.baselines(id, other, spec, row, ask.began, |it| it.own.admin));

@@ -153,7 +153,7 @@ impl Judge {
                 .since_opened()
                 .iter()
                 .filter(|ask| ask.selects(node, row))
-                .filter_map(|ask| Some(ask.command.value()?.field()));
+                .filter_map(|ask| ask.command.field());
             let only = asked.next().filter(|first| asked.all(|it| it == *first));
             field
                 .or(only)
