@@ -1,7 +1,8 @@
-//! The commands about a store's changes, which reach no node: `changes`, `report` and `prune`.
+//! The commands about a store's changes, which reach no node: `changes`, `log`, `report` and `prune`.
 
 use std::{collections::BTreeSet, num::NonZeroUsize};
 
+use futures::StreamExt;
 use jiff::{Span, Timestamp, tz::TimeZone};
 use serde_json::json;
 
@@ -13,7 +14,7 @@ use super::{
 use crate::{
     engine,
     journal::{Catalog, Key, prune},
-    model::{ChangeId, Event, Holder, HolderRole, text},
+    model::{ChangeId, Event, Holder, HolderRole, RowFilter, text},
     view::{self, changes::Overview},
 };
 
@@ -54,6 +55,34 @@ pub async fn changes(shell: &Shell, page: NonZeroUsize, all: bool) -> Ending {
     Ok(Exit::done_if(known.iter().all(|known| known.change.is_ok())))
 }
 
+fn ago(now: Timestamp, age: Span) -> Timestamp {
+    now.to_zoned_datetime(TimeZone::UTC).checked_sub(age).map_or(Timestamp::MIN, |then| then.timestamp())
+}
+
+pub async fn log(shell: &Shell, patterns: &[String], age: Span) -> Ending {
+    let ((catalog, is_meant), since) = (open(shell).await?, ago(shell.world.clock().now(), age));
+    let rows = |word: &String| match word.starts_with('@') {
+        true => Ok(shell.load()?.0.row_filter(word)?),
+        false => Ok(RowFilter(vec![word.parse()?])),
+    };
+    let filters = patterns.iter().map(rows).collect::<Result<Vec<_>, Error>>()?;
+    let filter = (!filters.is_empty()).then(|| RowFilter::joined(&filters));
+    let (mut entries, mut unreadable) = (Vec::new(), Vec::new());
+    let read = catalog.replays_since(since, is_meant).await?.for_each(|replay| {
+        match replay {
+            Ok(replay) => entries.extend(view::log::entries(&replay, since, filter.as_ref())),
+            Err(error) => unreadable.push(error.to_string()),
+        }
+        std::future::ready(())
+    });
+    unless_stopped(shell, read).await?;
+    entries.sort_by_key(|it| it.at);
+    let document = json!({"since": since, "entries": entries, "unreadable": unreadable});
+    shell.console.answer(&document, || view::log::render(&entries, since));
+    unreadable.iter().for_each(|why| shell.console.remark(&format!("NOT shown: {why}")));
+    Ok(Exit::done_if(unreadable.is_empty()))
+}
+
 pub async fn report(shell: &Shell, id: &ChangeId) -> Ending {
     let (catalog, is_meant) = open(shell).await?;
     let named = catalog.named(id).await?;
@@ -77,8 +106,7 @@ pub async fn report(shell: &Shell, id: &ChangeId) -> Ending {
 
 pub async fn prune(shell: &Shell, age: Span, dry_run: bool) -> Ending {
     let ((catalog, is_meant), now) = (open(shell).await?, shell.world.clock().now());
-    let cutoff =
-        now.to_zoned_datetime(TimeZone::UTC).checked_sub(age).map_or(Timestamp::MIN, |then| then.timestamp());
+    let cutoff = ago(now, age);
     let listed = catalog.history(is_meant).await?;
     let prune::Outcome { changes: mut old, mut errors } =
         unless_stopped(shell, prune::closed_before(&catalog, &listed, cutoff)).await?;

@@ -214,6 +214,9 @@ fn dispatch(shell: &Shell, command: Command) -> LocalBoxFuture<'_, Ending> {
             Box::pin(async move { records::unpin(shell, &id, &select, dry_run).await })
         }
         Command::Changes { page, all } => Box::pin(history::changes(shell, page, all)),
+        Command::Log { patterns, since } => {
+            Box::pin(async move { history::log(shell, &patterns, since).await })
+        }
         Command::Prune { older_than, dry_run } => Box::pin(history::prune(shell, older_than, dry_run)),
         Command::Report { id } => Box::pin(async move { history::report(shell, &id).await }),
         Command::Migrate { id } => Box::pin(async move { records::migrate(shell, &id).await }),

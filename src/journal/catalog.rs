@@ -216,6 +216,18 @@ impl Catalog {
         Ok(listed)
     }
 
+    /// The journals that may have records from `time` on, each read whole.
+    pub async fn replays_since(
+        &self,
+        time: jiff::Timestamp,
+        wanted: impl Fn(&Key) -> bool,
+    ) -> Result<impl futures::Stream<Item = Result<format::Replay, StoreError>>, StoreError> {
+        let mut listed = self.store.list(Among::Since(time)).await?;
+        listed.retain(|(key, listing)| wanted(key) && listing.length > 0);
+        let replay = move |(key, _)| async move { self.replay(&key).await };
+        Ok(futures::stream::iter(listed).map(replay).buffered(AT_ONCE))
+    }
+
     pub async fn known(&self, listed: Vec<(Key, Listing)>) -> Result<Vec<Known>, StoreError> {
         self.fold(&mut *self.kept.lock().await, listed, false).await
     }

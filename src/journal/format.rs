@@ -77,6 +77,10 @@ pub fn ends_closed(tail: &[u8]) -> bool {
     )
 }
 
+pub fn last_time(tail: &[u8]) -> Option<jiff::Timestamp> {
+    Some(decode(tail.trim_ascii_end().rsplit(|byte| *byte == b'\n').next()?)?.at)
+}
+
 /// A journal as far as it has been read.
 #[derive(Clone)]
 pub struct Fold {

@@ -51,6 +51,8 @@ pub enum Among<'a> {
     /// Those that have not been retired, which costs the same however many have.
     Current,
     Named(&'a ChangeId),
+    /// At least those that have a record from this time on.
+    Since(Timestamp),
     All,
 }
 

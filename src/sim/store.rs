@@ -152,7 +152,7 @@ impl Store for SimStore {
             let listed = journals.all.iter().filter(|(key, journal)| match among {
                 Among::Current => !journal.is_retired,
                 Among::Named(id) => key.id == *id,
-                Among::All => true,
+                Among::All | Among::Since(_) => true,
             });
             Ok(listed.map(|(key, journal)| (key.clone(), listing(journal))).collect())
         })

@@ -8,6 +8,7 @@ pub mod event;
 pub mod findings;
 pub mod health;
 pub mod json;
+pub mod log;
 pub mod markdown;
 mod markup;
 pub mod metrics;

@@ -273,6 +273,16 @@ pub enum Command {
         #[arg(long, conflicts_with = "page")]
         all: bool,
     },
+    /// One timeline over all changes: when, who, what and why
+    #[command(after_help = example!("hafleet -i prod log --since 1h", "hafleet -i prod log --since 30d 'web-17'"))]
+    Log {
+        /// Only what has moved these rows: SERVER, BACKEND/SERVER or @group
+        #[arg(value_name = "PATTERN")]
+        patterns: Vec<String>,
+        /// How far to go back, such as 90m or 7d
+        #[arg(long, default_value = "1d", value_name = "AGE", value_parser = age, allow_hyphen_values = true)]
+        since: jiff::Span,
+    },
     /// Delete closed changes, with their evidence
     #[command(after_help = example!("hafleet -i prod prune --older-than 90d"))]
     Prune {

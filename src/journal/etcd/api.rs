@@ -245,11 +245,16 @@ impl Api {
     /// Everything under `folder`, a page at a time. No past revision is named, so compaction
     /// cannot take it away.
     pub async fn under(&self, folder: &str) -> Result<Vec<Pair>, StoreError> {
+        self.written_under(folder, 0).await
+    }
+
+    /// Those that were last written at `revision` or later.
+    pub async fn written_under(&self, folder: &str, revision: u64) -> Result<Vec<Pair>, StoreError> {
         let mut all: Vec<Pair> = Vec::new();
         loop {
             let from = all.last().map_or(folder.into(), |last| format!("{}\0", last.key));
             let page = self
-                .call("kv/range", json!({"key": b64(from), "range_end": end_of(folder), "limit": PAGE}))
+                .call("kv/range", json!({"key": b64(from), "range_end": end_of(folder), "limit": PAGE, "min_mod_revision": revision}))
                 .await?;
             all.extend(pairs(&page));
             if page["more"] != true {

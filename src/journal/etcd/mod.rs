@@ -80,6 +80,7 @@ impl Store for Etcd {
         let (current, past) = match among {
             Among::Current => (self.api.under(&index).await?, Vec::new()),
             Among::All => (self.api.under(&index).await?, self.api.under(&retired).await?),
+            Among::Since(time) => (self.api.under(&index).await?, self.retired_since(time).await?),
             Among::Named(id) => match self
                 .api
                 .read([api::get_under(&index), api::get_under(&format!("{retired}{id}/"))])

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 
 use super::{
@@ -26,10 +27,31 @@ impl Etcd {
         format!("{}/retired/{}/{}", self.prefix, key.id, key.fleet)
     }
 
+    /// It is written just before the first retirement of that hour, so its revision tells the time.
+    fn hour(&self, time: Timestamp) -> String {
+        format!("{}/hours/{:08}", self.prefix, time.as_second().max(0) / 3600)
+    }
+
+    /// With those of up to an hour before, and a margin for the operators' clocks.
+    pub(super) async fn retired_since(&self, time: Timestamp) -> Result<Vec<Pair>, StoreError> {
+        let from = self.hour(time.checked_sub(SignedDuration::from_mins(10)).unwrap_or(time));
+        let hours =
+            json!({"key": api::b64(from), "range_end": api::end_of(&format!("{}/hours/", self.prefix))});
+        match api::pairs(&self.api.call("kv/range", hours).await?).iter().map(|it| it.revision).min() {
+            Some(revision) => self.api.written_under(&format!("{}/retired/", self.prefix), revision).await,
+            None => Ok(Vec::new()),
+        }
+    }
+
     pub(super) async fn move_to_retired(&self, key: &Key, listing: &Listing) -> Result<(), StoreError> {
         let (folder, place) = (self.index(key, ""), self.retired(key));
-        let [retired, index] =
-            self.api.read([api::get(&place), api::get_under(&folder)]).await?.map(|it| api::pairs(&it));
+        let hour = self.hour(Timestamp::now());
+        let reads = [api::get(&place), api::get_under(&folder), api::get(&hour)];
+        let [retired, index, this_hour] = self.api.read(reads).await?.map(|it| api::pairs(&it));
+        if this_hour.is_empty() {
+            // Whoever comes second finds it there.
+            let _ = self.api.transact(&[api::unchanged(&hour, 0)], &[api::put(&hour, "", 0)], &[]).await?;
+        }
         let mut all = retired.first().map(leaves).unwrap_or_default();
         all.extend(
             index.iter().map(|it| (it.key[folder.len()..].into(), String::from_utf8_lossy(&it.value).into())),

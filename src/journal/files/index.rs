@@ -26,11 +26,11 @@ fn ids_in(folder: &Path) -> io::Result<BTreeSet<ChangeId>> {
     Ok(names.iter().filter_map(|name| name.to_str()?.parse().ok()).collect())
 }
 
-fn ends_closed(journal: &Path, length: u64) -> io::Result<bool> {
-    let (mut file, mut tail) = (File::open(journal)?, Vec::new());
+pub(super) fn tail(journal: &Path, length: u64) -> io::Result<Vec<u8>> {
+    let (mut file, mut tail) = (File::open(journal)?, Vec::with_capacity(format::TAIL as usize));
     file.seek(io::SeekFrom::Start(length.saturating_sub(format::TAIL)))?;
     file.read_to_end(&mut tail)?;
-    Ok(format::ends_closed(&tail))
+    Ok(tail)
 }
 
 impl Index {
@@ -97,9 +97,9 @@ impl Index {
             let path = entry?.path();
             let may_be_open = match path.extension().and_then(|it| it.to_str()) {
                 Some("owner") => true,
-                Some("jsonl") => path
-                    .metadata()
-                    .is_ok_and(|it| it.ctime() >= since && !ends_closed(&path, it.len()).unwrap_or(false)),
+                Some("jsonl") => path.metadata().is_ok_and(|it| {
+                    it.ctime() >= since && !tail(&path, it.len()).is_ok_and(|it| format::ends_closed(&it))
+                }),
                 _ => false,
             };
             found.extend(path.file_stem().filter(|_| may_be_open).and_then(|id| id.to_str()?.parse().ok()));

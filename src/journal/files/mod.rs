@@ -155,6 +155,23 @@ async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) 
         .unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))
 }
 
+/// A copy from a backup has a new time and old records, so the last record has a say too.
+fn written_since(folder: &Path, time: jiff::Timestamp) -> io::Result<Vec<PathBuf>> {
+    /// Files get their times from a coarser clock, or from a server's.
+    const MARGIN: i64 = 300;
+    let mut found = Vec::new();
+    for entry in fs::read_dir(folder)? {
+        let entry = entry?;
+        let is_a_journal = entry.file_name().as_encoded_bytes().ends_with(b".jsonl");
+        let Some(metadata) = is_a_journal.then(|| entry.metadata().ok()).flatten() else { continue };
+        let last = || format::last_time(&index::tail(&entry.path(), metadata.len()).ok()?);
+        if metadata.mtime() + MARGIN >= time.as_second() && last().is_none_or(|last| last >= time) {
+            found.push(entry.path());
+        }
+    }
+    Ok(found)
+}
+
 fn entries(folder: &Path) -> Result<Vec<PathBuf>, StoreError> {
     match fs::read_dir(folder) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
@@ -179,6 +196,9 @@ impl Store for Files {
             let ids = match among {
                 Among::Named(id) => [id.clone()].into(),
                 Among::All => entries(&folder)?.iter().filter_map(id_of).collect(),
+                Among::Since(time) => {
+                    written_since(&folder, time).map_err(at(&folder))?.iter().filter_map(id_of).collect()
+                }
                 Among::Current => match Index(folder.clone()).current() {
                     Some(ids) => ids,
                     None => blocking(move || Index(folder.clone()).scan().map_err(at(&folder))).await?,
