@@ -15,14 +15,21 @@ use crate::{
 /// The journal of a closed roll, under another id.
 fn copy(journal: &str, id: &str) -> String {
     let (first, rest) = journal.split_once('\n').unwrap();
-    let record = first.split_once(r#""record":"#).unwrap().1.strip_suffix('}').unwrap().replace("SEED", id);
-    format!("{{\"crc\":{},\"record\":{record}}}\n{rest}", crc32fast::hash(record.as_bytes()))
+    edited(first, "SEED", id) + rest
+}
+
+fn edited(line: &str, from: &str, to: &str) -> String {
+    let record = line.split_once(r#""record":"#).unwrap().1.strip_suffix('}').unwrap().replace(from, to);
+    format!("{{\"crc\":{},\"record\":{record}}}\n", crc32fast::hash(record.as_bytes()))
 }
 
 /// They are put in as a backup or an older hafleet would, with no index.
 fn fill(rig: &Rig, etcd: Option<&Etcd>, count: u64) {
     rig.ok("roll a --change SEED --run true --local-store --yes");
-    let seed = fs::read_to_string(rig.journal("SEED")).unwrap();
+    let (seed, now) = (fs::read_to_string(rig.journal("SEED")).unwrap(), jiff::Timestamp::now());
+    let [today, then] =
+        [now, now - jiff::SignedDuration::from_hours(48)].map(|it| it.strftime("%FT").to_string());
+    let seed = String::from_iter(seed.lines().map(|line| edited(line, &today, &then)));
     for ids in Vec::from_iter((0..count).map(|number| format!("old-{number:05}"))).chunks(40) {
         let journals = ids.iter().map(|id| (id, copy(&seed, id)));
         let Some(etcd) = etcd else {
@@ -93,5 +100,34 @@ pub fn run() {
             "An idle watcher, processor time in 15 s",
             [0, 1].map(|at| cpu_seconds(watchers[at].child.id()) - before[at]),
         );
+    }
+}
+
+/// The old changes have been written just now, as from a backup, and then two days ago.
+pub fn log() {
+    let count = setting("CHANGES", 50_000);
+    println!("| Store | {count} closed changes | `log --since 1h` |\n|---|---|---|");
+    for store in ["files", "etcd"] {
+        let rig = Rig::with(3, PAIR);
+        let etcd = (store == "etcd").then(|| Etcd::start(&rig, 1, &[]));
+        fill(&rig, etcd.as_ref(), count);
+        assert!(rig.command("status").output().unwrap().status.success());
+        let time = |what: &str| {
+            rig.ok(&format!("roll a --change {what} --run true --yes"));
+            let log = || drop(rig.ok("log --since 1h").says(what).never_says("old-"));
+            println!("| {store} | {what} | {:.2} s |", median((0..5).map(|_| seconds(log)).collect()));
+        };
+        match &etcd {
+            Some(etcd) => {
+                let hours = json!({"key": STANDARD.encode("/hafleet/hours/"), "range_end": STANDARD.encode("/hafleet/hours0")});
+                etcd.call("kv/deleterange", &hours.to_string());
+                compact(etcd);
+            }
+            None => {
+                time("copied");
+                sh(&rig.state_folder(), "find . -name 'old-*.jsonl' -exec touch -d '2 days ago' {} +");
+            }
+        }
+        time("aged");
     }
 }

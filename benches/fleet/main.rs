@@ -5,6 +5,7 @@ mod exposure;
 mod floor;
 mod footprint;
 mod history;
+mod incident;
 mod main_job;
 mod peers;
 mod releases;
@@ -17,7 +18,7 @@ mod support;
 
 fn main() {
     let named: Vec<_> = std::env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
-    let parts: [(&str, bool, fn()); 19] = [
+    let parts: [(&str, bool, fn()); 21] = [
         ("peers", true, peers::run),
         ("zone", true, speed::zone),
         ("round-trips", true, speed::round_trips),
@@ -29,6 +30,8 @@ fn main() {
         ("scale", true, footprint::scale),
         ("main-job", true, main_job::run),
         ("runbook", true, runbook::run),
+        ("incident", true, incident::run),
+        ("log", false, history::log),
         ("long-roll", true, roll::long),
         ("history", false, history::run),
         ("growth", false, footprint::growth),

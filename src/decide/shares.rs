@@ -58,7 +58,7 @@ impl<'a> Shifting<'a> {
         node: &'a NodeName,
         snapshot: &'a Snapshot,
     ) -> Option<Self> {
-        Some(Self { change, step, node, snapshot, wanted: step.shift?.share })
+        Some(Self { change, step, node, snapshot, wanted: step.shift? })
     }
 
     fn named_by(&self, step: &'a Step) -> impl Iterator<Item = (&'a RowId, &'a Row)> {

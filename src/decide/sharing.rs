@@ -166,8 +166,8 @@ impl Sharing<'_> {
             }
             (Some(_), _) if self.change.evacuates(self.stage) => true,
             (_, Some(theirs)) if theirs.is_leaving() => false,
-            (Some(_), Some(_)) if is_undo => {
-                intent.to = Value::State(to.max(kept_in(other, self.node, &intent.row).min(from)));
+            (Some(_), Some(theirs)) if is_undo => {
+                intent.to = Value::State(to.max(theirs.want.admin().min(from)));
                 intent.passes = intent.back_to.is_none();
                 true
             }
@@ -201,9 +201,10 @@ fn join(intent: &mut Intent, theirs: &Hold) {
 /// Whether a drained row is not in DRAIN, so that what is to be done depends on who else holds it.
 pub fn has_to_ask(member: &Member, snapshot: &Snapshot) -> bool {
     let differs = |(id, hold): (&RowId, &Hold)| {
-        hold.is_confirmed()
+        let is_off = |own| own == Admin::Maint || (own == Admin::Ready && hold.is_confirmed());
+        hold.is_live()
             && hold.want.admin() == Admin::Drain
-            && snapshot.rows.get(id).is_some_and(|row| row.bits.own() != Admin::Drain)
+            && snapshot.rows.get(id).is_some_and(|row| is_off(row.bits.own()))
     };
     member.holds.states().iter().any(differs)
 }

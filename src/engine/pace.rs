@@ -149,7 +149,7 @@ impl<W: Work> Pacer<'_, W> {
     pub async fn roll(&self, stages: &[StagePlan], mut moved: bool) -> Result<(), Halt> {
         for stage in stages {
             self.unblocked(&stage.options).await?;
-            if let Some(length) = stage.after.filter(|_| !stage.waves.is_empty()) {
+            if let Some(length) = stage.options.after.filter(|_| !stage.waves.is_empty()) {
                 self.work.pause(stage, length).await?;
                 moved = false;
             }

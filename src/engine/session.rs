@@ -25,7 +25,7 @@ pub struct ChangeSession {
     pub cx: Arc<Context>,
     pub key: Key,
     pub ledger: Ledger,
-    /// Move only this step's rows: an adhoc step is no reason to enforce unrelated adhoc holds.
+    /// Move only the rows of this step and later ones: an adhoc step is no reason to enforce unrelated adhoc holds.
     pub only: Latest<Option<StepNo>>,
     pub check_timeout: Latest<Duration>,
     /// The guards that the move in hand overrides.
@@ -77,7 +77,7 @@ impl ChangeSession {
     }
 
     pub fn drives(&self, step: StepNo) -> bool {
-        self.only.get().is_none_or(|only| only == step)
+        self.only.get().is_none_or(|first| step >= first)
     }
 
     pub async fn unless_halted<T>(&self, work: impl Future<Output = T>) -> Result<T, Halt> {

@@ -6,7 +6,7 @@ use std::{
     io,
     path::{Path, PathBuf},
     sync::{Arc, Mutex, PoisonError},
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use axum::{extract::Request, http::StatusCode};
@@ -34,6 +34,7 @@ struct Books {
     log: Option<Vec<(Origin, Instant)>>,
     failing_checks: [bool; 4],
     failing_requests: [bool; 4],
+    delays: [Duration; 4],
     held: usize,
 }
 
@@ -89,6 +90,10 @@ impl Origins {
             books.held += usize::from(path == "/hold");
             books.failing_requests[origin as usize] || books.failing_checks[origin as usize]
         };
+        let delay = self.books().delays[origin as usize];
+        if !delay.is_zero() {
+            tokio::time::sleep(delay).await;
+        }
         if path == "/hold" {
             let _ = released.changed().await;
         }
@@ -120,6 +125,11 @@ impl Origins {
     /// A sick origin passes its checks and fails its requests.
     pub fn set_sick(&self, origin: Origin, sick: bool) {
         self.books().failing_requests[origin as usize] = sick;
+    }
+
+    /// Its checks stay quick.
+    pub fn set_slow(&self, origin: Origin, delay: Duration) {
+        self.books().delays[origin as usize] = delay;
     }
 
     /// Requests for `/hold` stay open until [`Self::release`].

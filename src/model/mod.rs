@@ -60,7 +60,7 @@ pub use runbook::{Action, AppliedPlan, Approval, RollOrder, Runbook, RunbookStep
 pub use sample::{Flow, Sample};
 pub use settings::{RowSettings, RuntimeState};
 pub use step::{Ask, Guard, Options, Stage, Step, StepKind, StepNo};
-pub use weight::{HEAVIEST, Ramp, RampPoint, Shift, TrafficShare, Weight};
+pub use weight::{HEAVIEST, Ramp, RampPoint, TrafficShare, Weight};
 
 /// Why a piece of text is not a value of one of the model's types.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]

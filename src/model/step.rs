@@ -12,7 +12,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Admin, Field, Node, NodeFilter, NodeName, Period, Ramp, RowFilter, RowId, Shift, Value, WaveSizes,
+    Admin, Field, Node, NodeFilter, NodeName, Period, Ramp, RowFilter, RowId, TrafficShare, Value, WaveSizes,
     Weight, keyword, text,
 };
 
@@ -119,6 +119,9 @@ pub struct Options {
 
     #[serde(skip_serializing_if = "Option::is_none")]
     pub ramp: Option<Ramp>,
+    /// In a shift that climbs: how long the share before lasts, with the gates running.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub after: Option<Period>,
     /// A roll's nodes go on serving while their command runs.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub in_rotation: bool,
@@ -174,7 +177,14 @@ impl Options {
 
     /// For a run that undoes this one, or repeats it after its undoing: nothing may hold that up or turn it back.
     pub fn pace_only(&self) -> Self {
-        Self { soak: None, back_after: None, ramp: None, in_rotation: false, ..self.without_gates() }
+        Self {
+            soak: None,
+            back_after: None,
+            ramp: None,
+            after: None,
+            in_rotation: false,
+            ..self.without_gates()
+        }
     }
 }
 
@@ -198,6 +208,7 @@ impl Default for Options {
             back_after: None,
 
             ramp: None,
+            after: None,
             in_rotation: false,
             at_once: false,
         }
@@ -212,8 +223,9 @@ pub struct Ask {
     pub rows: RowFilter,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub weight: Option<Weight>,
+    /// The share of their backends' traffic that the rows get, by their weights and their neighbours'.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub shift: Option<Shift>,
+    pub shift: Option<TrafficShare>,
     pub options: Options,
     pub reason: String,
     pub expires: Option<Timestamp>,
@@ -266,7 +278,7 @@ impl Ask {
     /// The command that asks for it, with its value.
     pub fn verb(&self) -> String {
         match (self.shift, self.weight) {
-            (Some(shift), _) => format!("shift {}", shift.share),
+            (Some(share), _) => format!("shift {share}"),
             (_, Some(weight)) => format!("weight {weight}"),
             _ if self.options.at_once => "evacuate".into(),
             _ => self.kind.to_string(),

@@ -121,12 +121,3 @@ impl fmt::Display for TrafficShare {
 }
 
 serde_as_text!(TrafficShare);
-
-/// A step that gives its rows a share of their backends' traffic, by their weights and their neighbours'.
-#[derive(Debug, Clone, Copy, Serialize)]
-pub struct Shift {
-    pub share: TrafficShare,
-    /// How long the share before it lasts, with the gates running.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub after: Option<Period>,
-}

@@ -357,7 +357,7 @@ mod tests {
             let (stage, intents) = (Stage::Do(StepNo(1)), vec![intent]);
             findings.check(
                 &limits,
-                &Proposal { stage, node, snapshot, intents, purpose: Purpose::Plain },
+                &Proposal { stage, node, snapshot, intents, purpose: Purpose::Plain, unweighed: Vec::new() },
                 &[],
             );
             assert_eq!(

@@ -69,9 +69,6 @@ pub struct StagePlan {
     /// For a shift: the shares that the weights really give, with their backends.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub shares: BTreeMap<TrafficShare, BTreeSet<crate::model::ProxyName>>,
-    /// How long the stage before it lasts first.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub after: Option<Period>,
 }
 
 #[derive(Debug, Clone, Serialize)]
@@ -294,7 +291,6 @@ impl Plan {
         let mut findings = Findings::default();
         let (mut moves, mut weights) = (BTreeMap::<_, Vec<_>>::new(), BTreeMap::<_, Vec<_>>::new());
         let mut shares = BTreeMap::<_, BTreeSet<_>>::new();
-        let shift = step.shift.filter(|_| stage == Stage::Do(step.number));
         let (mut busy, mut unselected) = (BTreeSet::new(), BTreeSet::new());
         for node in &nodes {
             let snapshot = inputs.observations.get(&node.name).and_then(Observation::snapshot);
@@ -316,7 +312,8 @@ impl Plan {
             let sharing =
                 Sharing { change, stage, node: &node.name, others: inputs.others, against: Against::Claims };
             proposal.intents = sharing.fit(proposal.intents, snapshot, clashes);
-            let shifting = Shifting::of(change, step, &node.name, snapshot).filter(|_| shift.is_some());
+            let shifting =
+                Shifting::of(change, step, &node.name, snapshot).filter(|_| stage == Stage::Do(step.number));
             for (backend, share) in shifting.and_then(|it| it.shares().ok()).unwrap_or_default() {
                 shares.entry(share).or_default().insert(backend.clone());
             }
@@ -399,7 +396,6 @@ impl Plan {
                 .map(|((row, from, to), nodes)| WeightMove { row, from, to, nodes })
                 .collect(),
             shares,
-            after: shift.and_then(|it| it.after),
             options,
         });
     }
@@ -427,7 +423,8 @@ fn expected(stages: &[StagePlan]) -> Duration {
     let last_pause =
         stages.iter().rfind(|stage| !stage.waves.is_empty()).map(|stage| stage.options.interval.0);
     // A shift's pause takes the place of the interval before it.
-    let paused = stages.iter().filter_map(|it| Some(it.after?.0.saturating_sub(it.options.interval.0)));
+    let paused =
+        stages.iter().filter_map(|it| Some(it.options.after?.0.saturating_sub(it.options.interval.0)));
     stages.iter().filter_map(length).chain(paused).sum::<Duration>() - last_pause.unwrap_or_default()
         + stages.last().and_then(|stage| stage.options.soak).map_or(Duration::ZERO, |soak| soak.0)
 }

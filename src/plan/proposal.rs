@@ -3,8 +3,8 @@
 use super::traffic::Overlay;
 use crate::{
     change::Change,
-    decide::intents,
-    model::{Field, Intent, NodeName, Row, Snapshot, Stage},
+    decide::{intents, pins},
+    model::{Admin, Field, Intent, NodeName, Row, RowId, Snapshot, Stage},
 };
 
 pub struct Proposal<'a> {
@@ -13,6 +13,8 @@ pub struct Proposal<'a> {
     pub snapshot: &'a Snapshot,
     pub intents: Vec<Intent>,
     pub purpose: Purpose,
+    /// Rows that a pin of a weight of 0 has started out of service. The first pass puts their state right.
+    pub unweighed: Vec<&'a RowId>,
 }
 
 /// It decides which guards apply.
@@ -32,7 +34,18 @@ impl<'a> Proposal<'a> {
             step if step.shift.is_some() => Purpose::Shift,
             _ => Purpose::Plain,
         };
-        Self { stage, node, snapshot, intents: intents::intents(change, stage, node, snapshot), purpose }
+        let unweighed = change.members.get(node).into_iter().flat_map(|member| {
+            member.holds.of(Field::Weight).keys().filter(move |id| pins::stands_in(id, member, snapshot))
+        });
+        let unweighed = unweighed.filter_map(|id| Some(snapshot.rows.get_key_value(id)?.0)).collect();
+        Self {
+            stage,
+            node,
+            snapshot,
+            intents: intents::intents(change, stage, node, snapshot),
+            purpose,
+            unweighed,
+        }
     }
 
     pub fn states(&self) -> impl Iterator<Item = &Intent> {
@@ -50,7 +63,9 @@ impl<'a> Proposal<'a> {
     pub(super) fn overlay(&self) -> Overlay<'_> {
         Overlay {
             failing: self.states().filter(|it| it.before.failing).map(|it| &it.row).collect(),
-            states: self.states().map(|intent| (&intent.row, intent.to.admin())).collect(),
+            states: (self.unweighed.iter().map(|id| (*id, Admin::Ready)))
+                .chain(self.states().map(|intent| (&intent.row, intent.to.admin())))
+                .collect(),
             weights: self.weights().map(|(intent, _, weight)| (&intent.row, weight)).collect(),
         }
     }

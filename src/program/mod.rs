@@ -15,8 +15,8 @@ use std::sync::Arc;
 use crate::{
     change::Change,
     model::{
-        Ask, ChangeId, Closure, Event, Footprint, Instruction, Job, JobKind, Node, Options, Period, Shift,
-        StepKind, TrafficShare, Words, text,
+        Ask, ChangeId, Closure, Event, Footprint, Instruction, Job, JobKind, Node, Options, Period, StepKind,
+        TrafficShare, Words, text,
     },
     plan::{StagePlan, guards::Findings},
 };
@@ -144,7 +144,8 @@ pub fn shift(
     apart: Period,
 ) -> Result<Program, NotPossible> {
     let share = |(at, share): (usize, &TrafficShare)| Ask {
-        shift: Some(Shift { share: *share, after: (at > 0).then_some(apart) }),
+        shift: Some(*share),
+        options: Options { after: (at > 0).then_some(apart), ..ask.options.clone() },
         ..ask.clone()
     };
     let instructions =

@@ -59,7 +59,12 @@ fn valued(options: &Options) -> Vec<(&'static str, Vec<String>)> {
                     .map(|ramp| text::join(ramp.shares.iter().map(|share| format!("{share}%")), ",")),
             ),
         ),
-        ("--ramp-interval", Vec::from_iter(options.ramp.iter().map(|ramp| ramp.interval.to_string()))),
+        (
+            "--ramp-interval",
+            Vec::from_iter(
+                options.ramp.iter().map(|ramp| ramp.interval).chain(options.after).map(|it| it.to_string()),
+            ),
+        ),
         ("--allow", options.allow.iter().map(ToString::to_string).collect()),
     ]
 }

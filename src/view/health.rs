@@ -168,6 +168,7 @@ impl<'a> Health<'a> {
         };
         let (mut servers, mut zones) = (BTreeMap::new(), BTreeMap::<_, ZoneHealth>::new());
         let mut unserved = BTreeMap::new();
+        let is_shown = |(id, row): &(&RowId, &Row)| filter.0.is_empty() || filter.matches(id, row.address());
         for (name, sample) in &read {
             let (zone, on) = (&site.nodes[*name].zone, |part| Carrier::On((*name).clone(), part));
             let (of_zone, in_another_role) = (zones.entry(zone).or_default(), sample.later.in_another_role());
@@ -177,7 +178,7 @@ impl<'a> Health<'a> {
                 ..Figures::default()
             });
             let rows = sample.later.rows.iter().filter(|(_, row)| !row.bits.unresolved());
-            for (id, row) in rows.filter(|(id, row)| filter.matches(id, row.address())) {
+            for (id, row) in rows.filter(is_shown) {
                 // Requests that wait in the backend's queue wait for every server that is full.
                 let is_full = row.usable() && row.maxconn.is_some_and(|limit| row.sessions >= limit);
                 let waiting =
@@ -204,7 +205,7 @@ impl<'a> Health<'a> {
             }
             for (backend, load) in &sample.later.backends {
                 let rows = || sample.later.backend(backend);
-                if rows().any(|(id, row)| filter.matches(id, row.address())) {
+                if rows().any(|it| is_shown(&it)) {
                     of_zone.all.queue += load.queue;
                     let refused = sample.rate(|it| Some(it.backends.get(backend)?.errors));
                     let refused = refused.filter(|it| *it > 0.0 && rows().all(|(_, row)| !row.usable()));

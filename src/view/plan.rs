@@ -231,7 +231,10 @@ fn conditions(stage: &StagePlan) -> Vec<String> {
         gates.iter().chain(gate_queries).map(|gate| format!("before each wave, the gate: {gate}")),
     );
     lines.extend(
-        stage.after.map(|pause| format!("it begins {pause} after the step before, with the gates running")),
+        stage
+            .options
+            .after
+            .map(|pause| format!("it begins {pause} after the step before, with the gates running")),
     );
     lines.extend(
         stage

@@ -3,6 +3,7 @@
 
 mod addresses;
 mod approvals;
+mod capacity;
 mod checks_before;
 mod counters;
 mod deploy_commands;
@@ -10,9 +11,13 @@ mod deploys;
 mod discovered_machines;
 mod drains;
 mod error_gate;
+mod evacuate;
 mod fresh_checks;
+mod health;
+mod log;
 mod new_configs;
 mod pin_fields;
+mod shifts;
 mod side_by_side;
 mod slow_reloads;
 mod weights_that_work;

@@ -193,6 +193,7 @@ impl Run {
                 None => base.back_after,
             },
             ramp: self.ramp_over(base.ramp),
+            after: base.after.map(|own| self.ramp_interval.unwrap_or(own)),
             ..base
         }
     }

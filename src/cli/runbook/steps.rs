@@ -10,9 +10,7 @@ use crate::{
         rollout::{self, Patterns},
     },
     inventory::Inventory,
-    model::{
-        Action, Ask, Guard, Instruction, Options, Period, RunbookStep, Shift, StepKind, Title, Weight, text,
-    },
+    model::{Action, Ask, Guard, Instruction, Options, Period, RunbookStep, StepKind, Title, Weight, text},
     runbook::What,
     transport::quote,
 };
@@ -101,7 +99,7 @@ impl<'a> Reader<'a> {
                 };
                 let mut action = of_rows(StepKind::Weight, rows, None, None)?;
                 if let Action::Hold { ask, .. } = &mut action {
-                    ask.shift = Some(Shift { share, after: None });
+                    ask.shift = Some(share);
                 }
                 action
             }

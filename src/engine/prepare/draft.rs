@@ -22,7 +22,7 @@ pub struct Draft {
     pub opening: Vec<Event>,
     pub scope: Scope,
     pub stages: Vec<(Stage, Options)>,
-    /// The step whose rows alone are moved.
+    /// The first of the steps whose rows alone are moved.
     pub only: Option<StepNo>,
     pub adds_steps: bool,
     /// Whether the operator's gates run before each wave.

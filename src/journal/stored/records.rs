@@ -24,7 +24,7 @@ stored_struct! {
     Step { number: StepNo, operator: String, nodes: Vec<Node>, #[serde(flatten)] ask: Ask }
     Ask {
         kind: StepKind, select: NodeFilter, rows: RowFilter, weight: Option<Weight>, options: Options,
-        #[serde(skip_serializing_if = "Option::is_none")] shift: Option<Shift>,
+        #[serde(skip_serializing_if = "Option::is_none")] shift: Option<TrafficShare>,
         reason: String, expires: Option<Timestamp>, repeats: Option<StepNo>,
         #[serde(default)] except_nodes: BTreeSet<NodeName>,
         #[serde(default)] except_rows: BTreeMap<NodeName, BTreeSet<RowId>>,
@@ -37,9 +37,9 @@ stored_struct! {
         soak: Option<Period>, back_after: Option<Period>, ramp: Option<Ramp>,
         #[serde(default, skip_serializing_if = "Not::not")] in_rotation: bool,
         #[serde(default, skip_serializing_if = "Not::not")] at_once: bool,
+        #[serde(skip_serializing_if = "Option::is_none")] after: Option<Period>,
     }
     Ramp { shares: Vec<u32>, interval: Period }
-    Shift { share: TrafficShare, after: Option<Period> }
     RampPoint { full: Weight, share: u32 }
     Roll {
         kind: RollKind, select: NodeFilter, batches: Vec<Vec<Target>>, run: String, run_timeout: Period,

@@ -72,3 +72,6 @@ pub fn swap_addresses(node: &LabNode, one: &str, other: &str) {
     let swapped = |config: String| config.replace(one, "FIRST").replace(other, one).replace("FIRST", other);
     node.edit_config(swapped).and_then(|()| node.reload()).unwrap();
 }
+
+/// Three equal servers, each at an origin of its own.
+pub const TRIO: &str = "backend web\n server a {b} check\n server b {c} check\n server c {d} check\n";
