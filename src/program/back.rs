@@ -60,13 +60,18 @@ pub fn reapply(change: &Change, flags: Flags) -> Result<Program, NotPossible> {
     // A partial repeat says nothing that the step that it repeats does not.
     let is_covered =
         |ask: &Ask| !ask.repeats_whole() && ask.repeats.is_some_and(|it| change.to_reapply.contains(&it));
-    let steps = change.to_reapply.iter().filter(|step| !is_covered(&change.step(**step).step));
+    let undone = change.to_reapply.iter().copied().filter(|step| !is_covered(&change.step(*step).step));
+    // A later step that a turning back has repeated already would be overruled by the earlier ones.
+    let repeated =
+        change.live_steps().filter(|it| it.step.repeats_whole() && !it.turned_back).map(|it| &it.step);
+    let overruled = repeated.filter(|it| undone.clone().next().is_some_and(|first| it.repeats > Some(first)));
+    let steps = BTreeSet::from_iter(undone.clone().chain(overruled.map(|it| it.number))).into_iter();
     let anew = |mut ask: Ask| {
         // The first time's override does not cover this one.
         ask.options.allow.remove(&Guard::Unapproved);
         Ask { options: flags(ask.options), ..ask }
     };
-    let asks = Vec::from_iter(steps.map(|step| anew(repeat(change, *step))));
+    let asks = Vec::from_iter(steps.map(|step| anew(repeat(change, step))));
     Ok(match asks.is_empty() {
         true => Program::of(resume::finish(change, flags)),
         false => Program { is_unapproved: true, ..Program::of(Instruction::Hold { asks }) },

@@ -7,7 +7,7 @@ use super::{
     account::{Ask, Phase},
 };
 use crate::{
-    model::{ChangeId, Part, RowId, Step, StepKind, TrafficShare},
+    model::{ChangeId, Part, RowId, Step, StepKind},
     sim::{
         command::{Command, Flag, Verb, flag},
         fleet::Fleet,
@@ -176,14 +176,11 @@ impl Judge {
             (account.job, account.is_undoing) = (None, false);
         }
         let repeated = account.asks.iter().find(|ask| Some(ask.number) == step.repeats);
-        let mut command = match (repeated, &account.job) {
+        let command = match (repeated, &account.job) {
             (Some(ask), _) => ask.command.clone(),
             (None, Some((job, _))) => batch_of(job, step),
             (None, None) => run.command.clone(),
         };
-        if command.has(&Flag::Climb) && step.shift == Some(TrafficShare::near(0.1)) {
-            command.flags.insert(0, Flag::Share(10));
-        }
         let gone = BTreeSet::from_iter(step.except_nodes.iter().map(NodeId::named));
         let selected =
             |node: &NodeId| command.selects_node(&fleet.machines[node].spec) && !gone.contains(node);

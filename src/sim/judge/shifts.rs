@@ -21,8 +21,6 @@ impl Judge {
         let Some((share, daemon)) = flag!(ask.command, Share).zip(machine.daemon.as_ref()) else {
             return Ok(());
         };
-        // A run that has died while it recorded a climb has only the first share on record, and has written nothing.
-        let share = flag!(self.run(pid).command, Share).filter(|_| ask.run == pid).unwrap_or(share);
         let (servers, is_named) =
             (&daemon.current.servers, |it: &Server| ask.command.selects_row(&it.line.row));
         for backend in
