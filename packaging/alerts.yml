@@ -7,6 +7,12 @@ groups:
         labels: {severity: page}
         annotations:
           summary: "{{ $value }} held rows on {{ $labels.node }} are taking traffic"
+      - alert: HafleetEntryBroken
+        expr: hafleet_entries_drifted > 0
+        for: 30s
+        labels: {severity: page}
+        annotations:
+          summary: "{{ $value }} held entries of maps or ACLs on {{ $labels.node }} are not as held"
       - alert: HafleetNodeUnseen
         expr: hafleet_rows_unknown > 0
         for: 2m

@@ -11,7 +11,8 @@ use tokio::sync::mpsc;
 use tokio_stream::wrappers::UnboundedReceiverStream;
 
 use crate::model::{
-    Admin, ChangeId, Clock, Event, Node, NodeName, Notice, Observation, Record, Role, RowId, Title, Zone,
+    Admin, ChangeId, Clock, EntryId, Event, Node, NodeName, Notice, Observation, Record, Role, RowId, Title,
+    Values, Zone,
 };
 
 /// Something that has happened, or a new fact about what is going on.
@@ -37,6 +38,7 @@ pub enum NodeNews {
 pub struct Wanted {
     pub states: Vec<(RowId, Admin)>,
     pub weights: Vec<(RowId, u32)>,
+    pub entries: Vec<(EntryId, Values)>,
     pub shut_down: bool,
 }
 

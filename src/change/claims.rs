@@ -10,7 +10,7 @@ use std::{
 use jiff::Timestamp;
 
 use super::{Change, Hold, Holds, StepProgress};
-use crate::model::{ChangeId, Field, Node, NodeName, RowId, StepKind, range, text};
+use crate::model::{ChangeId, EntryId, Field, Node, NodeName, RowId, StepKind, range, text};
 
 /// Which of another change's rows stand in the way.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -69,6 +69,9 @@ impl Change {
             let claiming = others.iter().filter(|it| it.claims(node, row, hold.field(), hold.before.address));
             claiming.for_each(|other| clashes.add(other, node, Some(row)));
         }
+        for (node, member) in &self.members {
+            member.entries.live().for_each(|(id, _)| clashes.check_entry(node, id, others));
+        }
         clashes.into_result()
     }
 }
@@ -81,8 +84,8 @@ pub struct Conflict {
     opened: Option<(String, Timestamp)>,
     reason: String,
     nodes: BTreeSet<NodeName>,
-    /// Empty if the nodes are shut down.
-    rows: BTreeSet<RowId>,
+    /// Rows and entries; none if the nodes are shut down.
+    rows: BTreeSet<String>,
     /// It is letting one of the rows go, so this will pass.
     pub will_pass: bool,
 }
@@ -92,8 +95,8 @@ pub struct Conflict {
 pub struct Clashes(BTreeMap<(ChangeId, bool), Conflict>);
 
 impl Clashes {
-    pub fn add(&mut self, other: &Change, node: &NodeName, row: Option<&RowId>) {
-        let conflict = self.0.entry((other.id.clone(), row.is_some())).or_insert_with(|| Conflict {
+    fn note(&mut self, other: &Change, node: &NodeName, what: Option<String>) -> &mut Conflict {
+        let conflict = self.0.entry((other.id.clone(), what.is_some())).or_insert_with(|| Conflict {
             change: other.id.clone(),
             opened: other.first_step().map(|first| (first.step.operator.clone(), first.at)),
             reason: other.reason().into(),
@@ -102,8 +105,18 @@ impl Clashes {
             will_pass: false,
         });
         conflict.nodes.insert(node.clone());
-        conflict.rows.extend(row.cloned());
-        conflict.will_pass |=
+        conflict.rows.extend(what);
+        conflict
+    }
+
+    pub fn check_entry(&mut self, node: &NodeName, id: &EntryId, others: &[Arc<Change>]) {
+        for other in others.iter().filter(|other| other.claims_entry(node, id)) {
+            self.note(other, node, Some(id.to_string()));
+        }
+    }
+
+    pub fn add(&mut self, other: &Change, node: &NodeName, row: Option<&RowId>) {
+        self.note(other, node, row.map(ToString::to_string)).will_pass |=
             row.and_then(|row| other.holds_on(node)?.live(row, Field::State)).is_some_and(Hold::is_leaving);
     }
 

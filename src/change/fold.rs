@@ -53,6 +53,21 @@ impl Change {
                 let adhoc = self.id.is_adhoc();
                 self.member(node, |member| holds.iter().for_each(|id| member.holds.settle(id, adhoc)));
             }
+            Event::EntryIntent { stage, node, worker, entries, load } => {
+                self.reach(*stage, node, (*worker, at), load);
+                self.member(node, |member| entries.iter().for_each(|it| member.entries.intend(*stage, it)));
+            }
+            Event::EntrySettled { node, entry } => {
+                let adhoc = self.id.is_adhoc();
+                self.member(node, |it| {
+                    it.entries.edit(entry, |hold| hold.settle(adhoc && hold.want == hold.baseline))
+                })
+            }
+            Event::EntryRebased { node, entry, baseline, before } => {
+                self.member(node, |member| member.entries.rebase(entry, baseline, before))
+            }
+            Event::EntryLeft { node, entry, .. } => self
+                .member(node, |member| member.entries.edit(entry, |hold| hold.lifecycle = Lifecycle::Left)),
             Event::MovedOn { node, holds } => {
                 self.member(node, |member| holds.iter().for_each(|id| member.holds.remove(&id.row, id.field)))
             }
@@ -201,7 +216,7 @@ impl Change {
                 self.members.retain(|_, member| member.config_paused.is_some() || member.doubt.is_some());
                 self.members
                     .values_mut()
-                    .for_each(|member| (member.holds, member.returned) = Default::default());
+                    .for_each(|member| (member.holds, member.entries, member.returned) = Default::default());
             }
         }
         self.to_reapply.retain(|earlier| !(step.repeats_whole() && step.repeats == Some(*earlier)));
@@ -242,6 +257,7 @@ impl Change {
                 && it.step.options.pause_config <= done.step.options.pause_config
                 && class(&it.step) == class(&done.step)
                 && it.step.shift.is_some() == done.step.shift.is_some()
+                && it.step.entry.as_ref().map(|it| &it.id) == done.step.entry.as_ref().map(|it| &it.id)
                 && done.step.rows.covers(&it.step.rows)
         });
         for progress in replaced.collect::<Vec<_>>().into_iter().chain([done]) {
@@ -267,6 +283,7 @@ impl Change {
         for member in self.members.values_mut() {
             (member.outage, member.config_paused) = (None, None);
             member.holds.release();
+            member.entries.release();
         }
     }
 

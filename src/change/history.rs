@@ -2,13 +2,14 @@
 
 use std::collections::BTreeSet;
 
-use super::{Change, StepProgress, hold::Lifecycle};
+use super::{Change, Hold, StepProgress, hold::Lifecycle};
 use crate::model::{StepKind, StepNo};
 
 impl Change {
     /// The steps that the nodes' records name.
     fn named_steps(&self) -> BTreeSet<StepNo> {
-        let holds = self.members.values().flat_map(|member| member.holds.all());
+        let holds =
+            self.members.values().flat_map(|it| it.holds.all().map(Hold::standing).chain(it.standings()));
         holds
             .flat_map(|hold| {
                 [hold.owner, hold.last_step].into_iter().chain(hold.earlier.map(|(step, _)| step))
@@ -32,10 +33,11 @@ impl Change {
     /// The same wishes for every node and row, without the steps and rows that adhoc is done with.
     pub fn without_history(mut self) -> Self {
         let adhoc = self.id.is_adhoc();
-        let deciding: BTreeSet<_> = (self.members.values().flat_map(|member| member.holds.all()))
-            .filter(|hold| hold.is_live())
-            .flat_map(|hold| [hold.owner, hold.last_step])
-            .collect();
+        let deciding: BTreeSet<_> =
+            (self.members.values().flat_map(|it| it.holds.all().map(Hold::standing).chain(it.standings())))
+                .filter(Hold::is_live)
+                .flat_map(|hold| [hold.owner, hold.last_step])
+                .collect();
         let holding = |it: &&StepProgress| {
             it.step.kind == StepKind::Shutdown || !it.pending.is_empty() || deciding.contains(&it.step.number)
         };

@@ -18,42 +18,84 @@ keyword!(Lifecycle {
 });
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Hold {
-    pub baseline: Value,
-    pub want: Value,
+pub struct Hold<V = Value, C = RowCondition> {
+    pub baseline: V,
+    pub want: V,
     /// Where the field is coming from, until what is wanted has been read back.
-    pub from: Option<Value>,
-    pub before: RowCondition,
+    pub from: Option<V>,
+    pub before: C,
     /// The step whose undoing restores the field: the first that touched it.
     pub owner: StepNo,
     pub last_step: StepNo,
     /// The step that had the field before that one, and what it wanted.
-    pub earlier: Option<(StepNo, Value)>,
+    pub earlier: Option<(StepNo, V)>,
     pub lifecycle: Lifecycle,
     /// It is let go to another change, which answers for it from then on.
     pub passes: bool,
 }
 
-impl Hold {
-    pub fn intended(stage: Stage, intent: &Intent, earlier: Option<&Self>) -> Self {
-        let (stage, by_a_step) = (intent.back_to.map_or(stage, Stage::Do), intent.field().is_set_by_steps());
-        let (live, step) = (earlier.filter(|hold| hold.is_live() && by_a_step), stage.step());
-        let lets_go = intent.passes
-            || if by_a_step { matches!(stage, Stage::Undo(_)) } else { intent.to == intent.baseline };
+/// The lifecycle, which is the same whatever is held.
+impl<V: Clone, C: Clone> Hold<V, C> {
+    /// What `intent` makes of the `live` hold before it.
+    pub(super) fn following<K>(
+        stage: Stage,
+        intent: &Intent<K, V, C>,
+        live: Option<&Self>,
+        lets_go: bool,
+    ) -> Self {
+        let step = intent.back_to.unwrap_or(stage.step());
         let step_before = |hold: &Self| {
-            if hold.last_step == step { hold.earlier } else { Some((hold.last_step, hold.want)) }
+            if hold.last_step == step {
+                hold.earlier.clone()
+            } else {
+                Some((hold.last_step, hold.want.clone()))
+            }
         };
         Self {
-            baseline: intent.baseline,
-            want: intent.to,
-            from: Some(intent.from),
-            before: intent.before,
+            baseline: intent.baseline.clone(),
+            want: intent.to.clone(),
+            from: Some(intent.from.clone()),
+            before: intent.before.clone(),
             owner: live.map_or(step, |hold| hold.owner),
             last_step: step,
             earlier: live.filter(|_| intent.back_to.is_none() && !lets_go).and_then(step_before),
             lifecycle: if lets_go { Lifecycle::Restoring } else { Lifecycle::Live },
             passes: intent.passes,
         }
+    }
+
+    pub fn is_live(&self) -> bool {
+        matches!(self.lifecycle, Lifecycle::Live | Lifecycle::Restoring)
+    }
+
+    /// It is live, and has been read back.
+    pub fn is_confirmed(&self) -> bool {
+        self.is_live() && self.from.is_none()
+    }
+
+    /// What is wanted has been read back. A hold that `ends` with that is let go as it is.
+    pub(super) fn settle(&mut self, ends: bool) {
+        self.from = None;
+        match self.lifecycle {
+            Lifecycle::Restoring => self.lifecycle = Lifecycle::Restored,
+            Lifecycle::Live if ends => self.lifecycle = Lifecycle::Released,
+            _ => {}
+        }
+    }
+
+    pub fn standing(&self) -> Hold<(), ()> {
+        let Self { owner, last_step, lifecycle, passes, .. } = *self;
+        let (from, earlier) = (self.from.as_ref().map(drop), self.earlier.as_ref().map(|it| (it.0, ())));
+        Hold { baseline: (), want: (), from, before: (), owner, last_step, earlier, lifecycle, passes }
+    }
+}
+
+impl Hold {
+    pub fn intended(stage: Stage, intent: &Intent, earlier: Option<&Self>) -> Self {
+        let by_a_step = intent.field().is_set_by_steps();
+        let is_undone = matches!(stage, Stage::Undo(_)) && intent.back_to.is_none();
+        let lets_go = intent.passes || if by_a_step { is_undone } else { intent.to == intent.baseline };
+        Self::following(stage, intent, earlier.filter(|hold| hold.is_live() && by_a_step), lets_go)
     }
 
     /// The stage and the intent that would make the hold again, still to be read back.
@@ -76,15 +118,6 @@ impl Hold {
 
     pub fn field(&self) -> Field {
         self.want.field()
-    }
-
-    pub fn is_live(&self) -> bool {
-        matches!(self.lifecycle, Lifecycle::Live | Lifecycle::Restoring)
-    }
-
-    /// It is live, and has been read back.
-    pub fn is_confirmed(&self) -> bool {
-        self.is_live() && self.from.is_none()
     }
 
     /// The strictest state that this change may have put the row in.
@@ -245,12 +278,9 @@ impl Holds {
     /// What is wanted has been read back. Nobody restores `adhoc`, so it keeps only what is unusual.
     pub(super) fn settle(&mut self, HoldId { row, field }: &HoldId, adhoc: bool) {
         let Some(hold) = self.edit(row, *field) else { return };
-        hold.from = None;
-        match hold.lifecycle {
-            Lifecycle::Restoring if field.is_set_by_steps() => hold.lifecycle = Lifecycle::Restored,
-            Lifecycle::Restoring => self.remove(row, *field),
-            Lifecycle::Live if adhoc && hold.wants_nothing_unusual() => hold.lifecycle = Lifecycle::Released,
-            _ => {}
+        hold.settle(adhoc && hold.wants_nothing_unusual());
+        if hold.lifecycle == Lifecycle::Restored && !field.is_set_by_steps() {
+            self.remove(row, *field);
         }
     }
 

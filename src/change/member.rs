@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
 
-use super::{Hold, Holds, hold::Lifecycle};
+use super::{Entries, Hold, Holds, hold::Lifecycle};
 use crate::model::{
-    Doubt, Field, Milestone, Node, ProxyName, RowId, RowSettings, RuntimeState, StepNo, Worker,
+    Doubt, Field, Milestone, Node, ProxyName, RowId, RowSettings, RuntimeState, Step, StepNo, Worker,
 };
 
 /// A node that a shutdown step has begun to take out.
@@ -66,6 +66,7 @@ impl Outage {
 pub struct Member {
     pub node: Node,
     pub holds: Holds,
+    pub entries: Entries,
     /// Every state file that may have pins of the change, whatever the inventory says by now.
     pub state_files: BTreeSet<String>,
     /// The worker on which the holds were last confirmed, and when.
@@ -85,6 +86,7 @@ impl Member {
         Self {
             node: node.clone(),
             holds: Holds::default(),
+            entries: Entries::default(),
             returned: false,
             state_files: BTreeSet::new(),
             worker: None,
@@ -96,7 +98,13 @@ impl Member {
     }
 
     pub fn holds(&self) -> bool {
-        self.outage.is_some() || self.holds.all().any(Hold::is_held)
+        self.outage.is_some() || self.holds.all().any(Hold::is_held) || self.entries.live().next().is_some()
+    }
+
+    /// Where each state, weight and entry stands that a step has set.
+    pub fn standings(&self) -> impl Iterator<Item = Hold<(), ()>> {
+        let rows = self.holds.set_by_steps().map(|(_, hold)| hold.standing());
+        rows.chain(self.entries.0.values().map(Hold::standing))
     }
 
     /// Whether the change has ever taken charge of a row's state or weight.
@@ -120,6 +128,7 @@ impl Member {
     /// Rows that are somebody else's now may still have our pins, or their agents off.
     pub fn has_left_rows(&self) -> bool {
         self.holds.all().any(|hold| hold.lifecycle == Lifecycle::Left)
+            || self.entries.0.values().any(|hold| hold.lifecycle == Lifecycle::Left)
     }
 
     pub fn may_have_pins(&self) -> bool {
@@ -129,6 +138,7 @@ impl Member {
     /// Whether the change has ever begun to do anything to the node.
     pub fn is_touched(&self) -> bool {
         self.has_rows()
+            || !self.entries.0.is_empty()
             || self.returned
             || self.outage.is_some()
             || self.config_paused.is_some()
@@ -145,10 +155,22 @@ impl Member {
         held.map(|(id, _)| id.clone()).collect()
     }
 
+    /// The same, and those of its rows that a later step keeps out.
+    pub fn out_since(&self, step: &Step) -> BTreeSet<RowId> {
+        let kept_out = self.holds.states().iter().filter(|(id, hold)| {
+            hold.last_step > step.number
+                && hold.is_out()
+                && !hold.is_leaving()
+                && step.selects(&self.node.name, id, hold.before.address)
+        });
+        kept_out.map(|(id, _)| id.clone()).chain(self.held_by(step.number)).collect()
+    }
+
     /// The steps that a restore has to undo on this node.
     pub fn owed(&self) -> BTreeSet<StepNo> {
         let live = self.holds.all().filter(|hold| hold.is_live() && hold.field() != Field::Agent);
         live.map(|hold| hold.owner)
+            .chain(self.entries.live().map(|(_, hold)| hold.owner))
             .chain(self.config_paused)
             .chain(self.outage.as_ref().map(|outage| outage.step))
             .collect()

@@ -1,6 +1,7 @@
 //! A change, folded from its journal: what it wants of every node and row right now.
 
 pub mod claims;
+mod entries;
 mod fold;
 mod history;
 mod hold;
@@ -26,6 +27,7 @@ use crate::model::{
     Stage, Step, StepKind, StepNo, keyword,
 };
 
+pub use entries::{Entries, EntryHold};
 pub use hold::{Hold, Holds, Lifecycle};
 pub use job::{JobProgress, Run};
 pub use member::{Member, Outage, OutageState, Stop};
@@ -264,7 +266,17 @@ impl Change {
                 && self.decider(name, id, hold.field(), hold.before.address).is_none()
                 && !self.step(hold.last_step).turned_back
         };
-        member.holds.set_by_steps().find(undone).map(|(_, hold)| hold.owner)
+        let undone_entry = member.entries.0.iter().find(|(id, hold)| {
+            hold.lifecycle == Lifecycle::Restored
+                && self.entry_decider(name, id).is_none()
+                && !self.step(hold.last_step).turned_back
+        });
+        member
+            .holds
+            .set_by_steps()
+            .find(undone)
+            .map(|(_, it)| it.owner)
+            .or(undone_entry.map(|(_, it)| it.owner))
     }
 
     /// The deadline of the latest step that set one.

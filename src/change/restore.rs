@@ -26,7 +26,7 @@ impl Change {
     }
 
     /// The step whose undoing moves the field in the restore that is under way.
-    pub fn undone_with(&self, node: &NodeName, hold: &Hold) -> Option<StepNo> {
+    pub fn undone_with<V: Clone, C: Clone>(&self, node: &NodeName, hold: &Hold<V, C>) -> Option<StepNo> {
         if self.is_restoring(node) {
             return hold.is_live().then_some(hold.owner);
         }
@@ -43,9 +43,8 @@ impl Change {
             .chain(member.outage.as_ref().map(|outage| outage.step))
             .chain(member.holds.of(Field::Ramp).values().map(|ramp| ramp.owner));
         member
-            .holds
-            .set_by_steps()
-            .filter_map(|(_, hold)| self.undone_with(node, hold))
+            .standings()
+            .filter_map(|hold| self.undone_with(node, &hold))
             .chain(whole.filter(|step| self.is_restoring(node) || self.is_turning_back(*step)))
             .collect()
     }
@@ -58,14 +57,10 @@ impl Change {
 
     pub(super) fn begin_restore(&mut self, options: &Options, part: Option<&Part>) {
         if !matches!(part, Some(Part::Steps(_))) {
-            let holds = self
-                .members
-                .values()
-                .flat_map(|member| member.holds.set_by_steps())
-                .filter(|(_, hold)| hold.is_live());
+            let holds = self.members.values().flat_map(Member::standings).filter(Hold::is_live);
             let live = self.live_steps().filter(|it| !it.turned_back).map(|it| it.step.number);
             let undone: Vec<_> = holds
-                .map(|(_, hold)| hold.last_step)
+                .map(|hold| hold.last_step)
                 .chain(live)
                 .chain(self.members.values().flat_map(Member::owed))
                 .collect();

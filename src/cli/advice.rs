@@ -133,8 +133,11 @@ fn releases(rolled: &Rolled, absent: &[String]) -> String {
 fn still_held(other: &Change) -> String {
     let (servers, nodes) =
         (BTreeSet::from_iter(other.held().map(|(_, row, _)| &row.server)), other.claimed_nodes().count());
+    let entries = other.members.values().flat_map(|it| it.entries.live()).map(|(id, _)| id.to_string());
+    let entries = BTreeSet::from_iter(entries);
     let what = [
         (!servers.is_empty()).then(|| text::some_of(&servers, 3)),
+        (!entries.is_empty()).then(|| text::some_of(&entries, 3)),
         (nodes > 0).then(|| format!("{} shut down", text::count(nodes, "node"))),
     ];
     format!(

@@ -25,6 +25,7 @@ mod roll;
 mod rollout;
 mod runbook;
 mod signals;
+mod tables;
 mod wiring;
 mod world;
 
@@ -180,6 +181,8 @@ fn dispatch(shell: &Shell, command: Command) -> LocalBoxFuture<'_, Ending> {
         Command::Shift { shares, rows } => {
             Box::pin(async move { rollout::shift(shell, &shares, rows).await })
         }
+        Command::Map(command) => Box::pin(tables::run(shell, command.into())),
+        Command::Acl(command) => Box::pin(tables::run(shell, command.into())),
         Command::Roll(args) => Box::pin(roll::machines(shell, args)),
         Command::RollNodes(args) => Box::pin(roll::nodes(shell, args)),
         Command::Drill { drain, rows } => Box::pin(async move { rollout::drill(shell, rows, drain).await }),

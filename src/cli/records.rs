@@ -38,6 +38,7 @@ pub async fn release(shell: &Shell, id: &ChangeId, gone: &[NodeName], lock: &Loc
     say("agent checks stay off until the next reload", |member| {
         member.holds.of(Field::Agent).values().any(Hold::is_live)
     });
+    say("entries stay as they are until the next reload", |member| member.entries.live().next().is_some());
     say("weights stay as they are until the next reload", |member| member.holds.weights().next().is_some());
     say("HAProxy stays stopped or out of rotation", |member| member.outage.is_some());
     say("config management stays paused", |member| member.config_paused.is_some());

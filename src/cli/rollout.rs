@@ -52,7 +52,7 @@ pub fn ask(
     Ok((Ask::new(kind, args.select.filter(inventory)?, rows, options, args.joining.reason.clone()), words))
 }
 
-fn deadline(cx: &Context, args: &StepArgs) -> Option<jiff::Timestamp> {
+pub fn deadline(cx: &Context, args: &StepArgs) -> Option<jiff::Timestamp> {
     args.expires.map(|after| cx.clock.now() + after.0)
 }
 

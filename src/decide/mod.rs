@@ -2,10 +2,12 @@
 //! here does I/O or reads a clock.
 
 pub mod doubt;
+pub mod entries;
 pub mod fitness;
 pub mod goal;
 pub mod idle;
 pub mod intents;
+pub mod listing;
 pub mod outage;
 pub mod pins;
 pub mod reads;

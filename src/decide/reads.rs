@@ -22,7 +22,7 @@ pub fn whole_every(snapshot: &Snapshot) -> Duration {
 /// The backends that have rows of the change, or are tied to one by `track`. `None` where it is as
 /// cheap to read the whole node, or its frontends matter too.
 pub fn touched(member: &Member, snapshot: &Snapshot) -> Option<BTreeSet<ProxyName>> {
-    if whole_every(snapshot) == DRIFT_EVERY || member.outage.is_some() {
+    if whole_every(snapshot) == DRIFT_EVERY || member.outage.is_some() || !member.entries.0.is_empty() {
         return None;
     }
     let ours = BTreeSet::from_iter(member.holds.iter().map(|(id, _)| id));

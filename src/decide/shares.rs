@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::{
-    change::Change,
+    change::{Change, Hold},
     model::{
         Admin, Field, HEAVIEST, NodeName, ProxyName, Row, RowId, Snapshot, Step, TrafficShare, Weighting,
     },
@@ -163,23 +163,62 @@ impl<'a> Shifting<'a> {
         self.backends().into_iter().map(of_backend).collect()
     }
 
-    /// Where the weights as they are give another share. A later step may have meant that.
+    /// A server that gets less than its weight says, for now.
+    pub fn in_slow_start(&self) -> Option<&'a RowId> {
+        let mut all = self.backends().into_iter().flat_map(|it| self.active(it));
+        let matters = 0.0 < self.wanted.fraction() && self.wanted.fraction() < 1.0;
+        all.find(|(_, row)| matters && counts(row) && row.throttled_weight.is_some()).map(|(id, _)| id)
+    }
+
+    /// The hold, if a later step has set the field. While a runbook plays, only its own steps may mean to move the share.
+    fn moved_since(&self, id: &RowId, field: Field) -> Option<&'a Hold> {
+        let playing = self.change.runbook().filter(|it| it.is_playing);
+        self.change.holds_on(self.node)?.live(id, field).filter(|hold| {
+            hold.last_step > self.step.number
+                && playing.is_none_or(|it| !it.by_hand.contains(&hold.last_step))
+        })
+    }
+
+    /// Where the weights as they are give another share, and the states that later steps have set do not explain that.
     pub fn misses(&self) -> Vec<Unsteerable> {
-        let holds = self.change.holds_on(self.node).into_iter().flat_map(|it| it.set_by_steps());
-        let moved_since = holds.filter(|(_, it)| it.last_step > self.step.number && it.is_held());
-        let miss = |backend: &&'a ProxyName| {
-            let servers = self.servers(backend, |_, row| row.weight);
-            let is = share_of(&servers, &Vec::from_iter(servers.iter().map(|it| it.weight)));
-            ((is - self.wanted.fraction()).abs() > TOLERANCE).then(|| Unsteerable::Off {
-                backend: (*backend).clone(),
-                is: TrafficShare::near(is),
+        let is_reweighed = |backend: &&'a ProxyName| {
+            self.active(backend).any(|(id, _)| self.moved_since(id, Field::Weight).is_some())
+        };
+        // It may have served at the shift or not. One that was returned, and does not serve, explains nothing.
+        let is_moved = |(id, row): (&RowId, &Row)| {
+            let mut holds =
+                [id].into_iter().chain(&row.tracks).filter_map(|it| self.moved_since(it, Field::State));
+            holds.any(|hold| hold.is_out() || counts(row))
+        };
+        let miss = |backend: &'a ProxyName| {
+            let servers = self.servers(backend, |_, row| row.throttled_weight.unwrap_or(row.weight));
+            let weights = Vec::from_iter(servers.iter().map(|it| it.weight));
+            let in_favour_of = |named: bool| {
+                let all = servers.iter().zip(self.active(backend).map(is_moved));
+                let counted = all.map(|(it, moved)| Server {
+                    counts: if moved { it.is_named == named } else { it.counts },
+                    ..*it
+                });
+                share_of(&Vec::from_iter(counted), &weights)
+            };
+            let explained = in_favour_of(false) - TOLERANCE..=in_favour_of(true) + TOLERANCE;
+            (!explained.contains(&self.wanted.fraction())).then(|| Unsteerable::Off {
+                backend: backend.clone(),
+                is: TrafficShare::near(share_of(&servers, &weights)),
                 wanted: self.wanted,
             })
         };
-        (&self.backends() - &moved_since.map(|(id, _)| &id.backend).collect())
-            .iter()
-            .filter_map(miss)
-            .collect()
+        // A new config may have taken the named servers from a backend whose others are held.
+        let weights = self.change.holds_on(self.node).into_iter().flat_map(|it| it.of(Field::Weight));
+        let held = weights.filter(|(id, it)| {
+            it.last_step == self.step.number
+                && !it.is_leaving()
+                && it.is_live()
+                && self.snapshot.rows.contains_key(*id)
+        });
+        let mut backends = self.backends();
+        backends.extend(held.map(|(id, _)| &id.backend));
+        backends.into_iter().filter(|it| !is_reweighed(it)).filter_map(miss).collect()
     }
 }
 
@@ -220,7 +259,8 @@ fn weights_for(servers: &[Server], share: f64) -> Vec<u32> {
                 (f64::from(*now) / total - due).abs()
             },
         );
-        astray.sum::<f64>() / 10.0 + (share_of(servers, weights) - share).abs()
+        let miss = (share_of(servers, weights) - share).abs();
+        astray.sum::<f64>() / 10.0 + miss + f64::from(miss > TOLERANCE)
     };
     let good_enough = (share.min(1.0 - share) / 20.0).min(TOLERANCE / 4.0);
     let heaviest = servers.iter().filter(|it| !it.is_named).map(|it| it.weight).max().unwrap_or(1).max(1);

@@ -7,7 +7,7 @@ use super::intents;
 use super::pins;
 use crate::{
     change::{
-        Change, Hold, JobProgress, Member,
+        Change, Hold, JobProgress, Lifecycle, Member,
         claims::{Against, Clashes},
     },
     model::{Admin, Agent, Field, Intent, NodeName, Row, RowCondition, RowId, Snapshot, Stage, Value},
@@ -193,7 +193,7 @@ impl Sharing<'_> {
 
 /// The row's way back is the one that the earlier hold knows.
 fn join(intent: &mut Intent, theirs: &Hold) {
-    intent.baseline = if theirs.is_leaving() { theirs.want } else { theirs.baseline };
+    intent.baseline = if theirs.lifecycle == Lifecycle::Restoring { theirs.want } else { theirs.baseline };
     intent.to = Value::State(intent.to.admin().max(theirs.want.admin()));
     intent.before = RowCondition { address: intent.before.address, ..theirs.before };
 }

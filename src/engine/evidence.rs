@@ -9,7 +9,7 @@ use super::Context;
 use crate::{
     change::Holds,
     decide::{
-        pins,
+        entries, pins,
         verdict::{Problem, processes},
     },
     model::{Node, Snapshot},
@@ -83,8 +83,13 @@ pub fn unaccounted(
 }
 
 /// Completes `observation`, a read that has just been made, with the node's pins and doubts.
-pub async fn gather(cx: &Context, id: &ChangeId, member: &Member, mut observation: Observation) -> Observed {
-    let (remote, mut in_doubt) = (cx.fleet.remote(&member.node), false);
+pub async fn gather(
+    cx: &Context,
+    change: &Change,
+    member: &Member,
+    mut observation: Observation,
+) -> Observed {
+    let (id, remote, mut in_doubt) = (&change.id, cx.fleet.remote(&member.node), false);
     if let Some((doubt, since)) = &member.doubt {
         in_doubt = !Box::pin(is_ruled_out(cx, &remote, doubt, *since, &observation)).await;
         if !in_doubt {
@@ -102,7 +107,28 @@ pub async fn gather(cx: &Context, id: &ChangeId, member: &Member, mut observatio
         let others = cx.catalog.others(&cx.key(id)).await.map_err(|error| error.to_string())?;
         Ok(unaccounted(pins, &member.node.name, &others.open))
     };
-    Observed { pins: pins.await, observation, in_doubt, in_use: None, beneath: Vec::new() }
+    let pins = pins.await;
+    let beneath = Box::pin(unpinned_entries(&remote, change, member, &observation)).await;
+    Observed { pins, observation, in_doubt, in_use: None, beneath }
+}
+
+/// The files of maps and ACLs that would give a new worker something else than the change wants.
+async fn unpinned_entries(
+    remote: &RemoteNode,
+    change: &Change,
+    member: &Member,
+    seen: &Observation,
+) -> Vec<Problem> {
+    let (mut problems, tables) = (Vec::new(), seen.snapshot().and_then(|it| it.tables.as_ref()));
+    for ((kind, file), keys) in entries::pins(change, member, None) {
+        if tables.is_some_and(|it| it.listed.iter().any(|table| table.file == file)) {
+            match remote.has_entry_pins((kind, &file), &change.id, &keys).await {
+                Ok(has_them) => problems.extend((!has_them).then_some(Problem::Unpinned(file))),
+                Err(error) => problems.push(Problem::Unknown(error.to_string())),
+            }
+        }
+    }
+    problems
 }
 
 /// The ports that the change's pins keep rows from. `None` if the config that the worker has read cannot be seen.

@@ -32,6 +32,7 @@ pub mod sampling;
 mod session;
 mod setting;
 mod stage;
+pub mod tables;
 mod verify;
 mod watch;
 

@@ -26,6 +26,12 @@ pub(super) fn wanted(change: &Change, node: &NodeName, seen: Option<&Snapshot>, 
                 Some((id.clone(), hold.weight(configured)?))
             })
             .collect(),
+        entries: member
+            .entries
+            .live()
+            .filter(|(_, it)| it.is_confirmed())
+            .map(|(id, it)| (id.clone(), it.want.clone()))
+            .collect(),
         shut_down: member.outage.is_some(),
     };
     NodeNews::Wanted(change.id.clone(), wanted)

@@ -75,7 +75,8 @@ async fn remove(cx: &Context, ledger: &Ledger, nodes: BTreeMap<NodeName, Pinned>
 
 /// Closes the change, or lets only the nodes in `gone` go. The verdict has the nodes whose pins remain.
 pub async fn release(cx: &Context, change: &Change, gone: &[NodeName]) -> Result<Verdict, Refusal> {
-    // A roll would return a row that it shares to a baseline that it has from this change.
+    // A roll or an evacuation would return a row that it shares to a baseline that it has from this change.
+    let shares = |it: &Change| it.roll().is_some() || it.live_steps().any(|it| it.step.options.at_once);
     let mut shared = Clashes::default();
     for other in cx
         .catalog
@@ -83,7 +84,7 @@ pub async fn release(cx: &Context, change: &Change, gone: &[NodeName]) -> Result
         .await?
         .open
         .iter()
-        .filter(|it| it.roll().is_some() && gone.is_empty() && change.roll().is_none())
+        .filter(|it| shares(it) && gone.is_empty() && !shares(change))
     {
         let is_shared = |(node, row, hold): &(&NodeName, &RowId, &Hold)| {
             !hold.passes && other.holds_field(node, row, hold.field())
@@ -119,10 +120,13 @@ pub async fn release(cx: &Context, change: &Change, gone: &[NodeName]) -> Result
     let earlier = now.cut_short.clone();
     now.members.retain(|name, _| !unread.contains_key(name));
     let quiet = async |member: &Member| {
-        let leaves = member.may_have_pins() && (gone.is_empty() || gone.contains(&member.node.name));
+        let has_pins = member.may_have_pins() || member.entries.may_have_pins();
+        let leaves = has_pins && (gone.is_empty() || gone.contains(&member.node.name));
         (leaves && !evidence::await_commands(cx, member, &earlier).await).then(|| member.node.name.clone())
     };
     let waited = cx.stop.run_until_cancelled(join_all(now.members.values().map(quiet))).await;
+    let leaving = now.members.values().filter(|it| gone.is_empty() || gone.contains(&it.node.name));
+    let with_entries = Vec::from_iter(leaving.filter(|it| !it.entries.0.is_empty()).cloned());
     let found = async {
         let in_doubt = waited.ok_or(Refusal::Interrupted)?;
         Ok((in_doubt, find(now).await?))
@@ -131,6 +135,12 @@ pub async fn release(cx: &Context, change: &Change, gone: &[NodeName]) -> Result
         Ok((in_doubt, pinned)) => (in_doubt, remove(cx, &ledger, pinned).await),
         Err(refusal) => return ledger.close().await.map_err(Refusal::from).and(Err(refusal)),
     };
+    let unpin = async |member: &Member| {
+        let failure =
+            reconciler::remove_entry_pins(&ledger, &cx.fleet.remote(&member.node), member).await.err()?;
+        Some((member.node.name.clone(), Problem::Failed(failure.to_string())))
+    };
+    verdict.add(join_all(with_entries.iter().map(unpin)).await.into_iter().flatten());
     verdict.0.extend(in_doubt.into_iter().flatten().map(|name| (name, vec![Problem::InDoubt])));
     verdict.0.extend(unread.into_iter().map(|(name, why)| (name, vec![Problem::Failed(why)])));
     let operator = || cx.operator.clone();

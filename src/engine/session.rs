@@ -49,6 +49,7 @@ impl Context {
 
 impl ChangeSession {
     pub fn begin(cx: &Arc<Context>, ledger: Ledger) -> Arc<Self> {
+        cx.fleet.watch_entries(ledger.read(Change::entries));
         let (key, check_timeout) = ledger.read(|change| {
             let options =
                 change.restore_options().or(change.steps.last().map(|progress| &progress.step.options));

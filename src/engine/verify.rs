@@ -73,6 +73,7 @@ impl Question {
 }
 
 pub(super) async fn look(cx: &Context, question: &Question) -> Result<Verified, Refusal> {
+    question.change.iter().for_each(|change| cx.fleet.watch_entries(change.entries()));
     let on_the_change = async {
         let change = cx
             .without_departed(cx.up_to_date(Change::clone(question.change.as_ref()?), &Scope::whole()))
@@ -98,12 +99,12 @@ async fn of_change(cx: &Context, change: &Change, holding: bool) -> Verdict {
     let judge = async |member: &Member| {
         let remote = cx.fleet.remote(&member.node);
         let (seen, old) = counters::look_at_rest(&remote, false).await;
-        let mut observed = evidence::gather(cx, &change.id, member, seen).await;
+        let mut observed = evidence::gather(cx, change, member, seen).await;
         if let Observation::Up(current) = observed.observation.clone() {
             let kept = traffic::kept_from_clients(&member.holds, &current, |hold| {
                 !change.accepts_persistent_clients(hold)
             });
-            (observed.observation, observed.beneath) = counters::reached(
+            let (last, reached) = counters::reached(
                 &remote,
                 &kept,
                 None,
@@ -111,6 +112,8 @@ async fn of_change(cx: &Context, change: &Change, holding: bool) -> Verdict {
                 Duration::ZERO,
             )
             .await;
+            observed.observation = last;
+            observed.beneath.extend(reached);
             observed.beneath.extend(old_ports(&remote, member, &current).await);
             observed.beneath.extend(counters::ways_around(&remote, &kept, &current, true).await);
         }

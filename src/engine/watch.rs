@@ -125,6 +125,9 @@ async fn keep_watch(
             Err(error) => (false, Some(error)),
         };
         attended.set(watcher.open.iter().filter(|it| watcher.attended.contains(&it.id)).cloned().collect());
+        if forever && watcher.open.is_empty() && watcher.attended.is_empty() {
+            cx.fleet.watch_only_entries(BTreeSet::new());
+        }
         let nothing_to_do = watcher.open.is_empty() && watcher.attended.is_empty() && !forever;
         if let Some(error) = trouble.clone().filter(|_| may_refuse && nothing_to_do) {
             return Err(error.into());

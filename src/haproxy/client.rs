@@ -2,13 +2,17 @@
 //! by asking whether the worker is still the current one.
 
 use std::sync::Arc;
-use std::{collections::BTreeMap, fmt::Write, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt::Write,
+    time::Duration,
+};
 
 use jiff::Timestamp;
 
 use super::reread::LastReplies;
-use super::{ProtocolError, Reader, Writer, frame::Framed, parse, through_master::ThroughMaster};
-use crate::model::{Admin, CLI_TIMEOUT, Command, Oddity, Reply, RowId, Snapshot};
+use super::{ProtocolError, Reader, Writer, frame::Framed, parse, tables, through_master::ThroughMaster};
+use crate::model::{Admin, CLI_TIMEOUT, Command, EntryId, Oddity, Reply, RowId, Snapshot, Tables};
 
 const READ: &str = "show servers state\nshow stat\nshow info float\n";
 
@@ -84,7 +88,7 @@ impl Client {
 
     /// Sends the commands, if any, and reads the whole worker back, in one round trip. `None` if the
     /// worker has been told to stop, so that nothing that it says or does counts.
-    pub async fn exchange(
+    async fn exchange(
         &mut self,
         look_first: bool,
         commands: &[Command],
@@ -111,6 +115,53 @@ impl Client {
         });
         let found = first.first().map(|reply| parse::own_states(reply)).transpose()?.unwrap_or_default();
         Ok(Some(Exchange { snapshot, replies: replies.collect(), found }))
+    }
+
+    /// What the worker has of these entries. `None` if it has been told to stop.
+    async fn tables(&mut self, asked: Arc<BTreeSet<EntryId>>) -> Result<Option<Tables>, ProtocolError> {
+        let mut all =
+            Tables { listed: tables::listed(&self.ask(tables::LIST).await?)?, asked, ..Tables::default() };
+        let ids = BTreeSet::from_iter(all.asked.iter().filter_map(|id| all.resolve(id).ok()));
+        let (replies, mut info) = self.info_after(&String::from_iter(ids.iter().map(tables::get))).await?;
+        let mut to_list = BTreeSet::new();
+        for (id, reply) in ids.into_iter().zip(replies) {
+            let (found, tells) = tables::looked_up(&id, &reply);
+            to_list.extend(all.listed.iter().position(|it| it.file == id.table && (it.is_short() || !tells)));
+            all.found.insert(id, found);
+        }
+        for table in to_list.into_iter().map(|at| &all.listed[at]) {
+            let replies;
+            (replies, info) = self.info_after(&tables::show(table)).await?;
+            for (id, found) in all.found.iter_mut().filter(|(id, _)| id.table == table.file) {
+                found.complete(
+                    id,
+                    tables::lines(table.kind, &replies[0])?.map(|[_, key, value]| [key, value]),
+                );
+            }
+            if table.is_short() {
+                all.lines.insert(
+                    table.file.clone(),
+                    tables::lines(table.kind, &replies[0])?.map(tables::line).collect(),
+                );
+            }
+        }
+        Ok((!info.stopping).then_some(all))
+    }
+
+    /// As `exchange`, with these entries in the snapshot.
+    pub async fn exchange_with(
+        &mut self,
+        entries: Arc<BTreeSet<EntryId>>,
+        look_first: bool,
+        commands: &[Command],
+        at: Timestamp,
+    ) -> Result<Option<Exchange>, ProtocolError> {
+        let Some(mut exchange) = self.exchange(look_first, commands, at).await? else { return Ok(None) };
+        if !entries.is_empty() {
+            let Some(tables) = Box::pin(self.tables(entries)).await? else { return Ok(None) };
+            Arc::make_mut(&mut exchange.snapshot).tables = Some(tables.into());
+        }
+        Ok(Some(exchange))
     }
 
     fn snapshot(&mut self, read: Vec<String>, at: Timestamp) -> Result<Option<Arc<Snapshot>>, ProtocolError> {

@@ -72,6 +72,7 @@ pub fn read(printed: &str) -> Option<Config> {
             ["stick", "on" | "match", "dst" | "dst_port" | "be_id" | "be_name" | "int(1)"] => {
                 proxy.all_stick = true
             }
+            ["use_backend", name, ..] => config.routes.push(name.into()),
             ["use-server", name, ..] => proxy.named.push(name.into()),
             ["default-server", ref options @ ..] => {
                 proxy.default_server = with(proxy.default_server, options)

@@ -11,6 +11,8 @@ mod reread;
 mod stat;
 
 pub mod state_file;
+pub mod table_file;
+pub mod tables;
 mod through_master;
 
 pub use client::{Client, Exchange};

@@ -137,9 +137,11 @@ fn with_state(row: Row, fields: [&str; 10]) -> Option<Row> {
         Weighting::Static if health != "2" && weight.parse() != Ok(row.weight) => Weighting::Requests,
         shown => shown,
     };
+    let given: u32 = weight.parse().ok()?;
     Some(Row {
+        throttled_weight: Some(row.weight).filter(|effective| health == "1" && *effective < given),
         bits: AdminBits(admin.parse().ok()?),
-        weight: if weighting == Weighting::Static { row.weight } else { weight.parse().ok()? },
+        weight: if weighting == Weighting::Static { row.weight } else { given },
         weighting,
         name: (host.is_some() || srv_record.is_some()).then(|| DnsName { host, srv_record }.into()),
         configured_weight: configured_weight.parse().ok()?,
@@ -220,6 +222,7 @@ pub fn snapshot(
         unpublished,
         logs_received,
         process,
+        tables: None,
         is_partly_old: false,
     })
 }

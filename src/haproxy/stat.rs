@@ -151,6 +151,7 @@ fn stat_with(reader: &mut Csv, reply: &str) -> Result<Stat, ProtocolError> {
                         .or_insert_with(|| line[status].into())
                         .clone(),
                     weight: effective.map_or(0, small),
+                    throttled_weight: None,
                     configured_weight: 0,
                     weighting: if effective.zip(given).is_some_and(|(a, b)| line[a] != line[b]) {
                         Weighting::Static

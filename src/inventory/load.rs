@@ -73,6 +73,7 @@ pub(super) struct NodeKeys {
     sudo: Option<bool>,
     master_socket: Option<Socket>,
     state_file: Option<String>,
+    pin_maps: Option<bool>,
 }
 
 #[derive(Deserialize)]
@@ -301,6 +302,7 @@ fn resolve(
         socket: place_socket(socket),
         sudo: key!(sudo).unwrap_or(false),
         master_socket: key!(master_socket).map(place_socket),
+        pin_maps: key!(pin_maps).unwrap_or(false),
         state_file: key!(state_file).map(|path| place(path.trim().into())),
         ephemeral: false,
         name,

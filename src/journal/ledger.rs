@@ -132,6 +132,8 @@ impl Ledger {
             if matches!(
                 event,
                 Event::Intent { .. }
+                    | Event::EntryIntent { .. }
+                    | Event::EntryRebased { .. }
                     | Event::RunStarted { .. }
                     | Event::Milestone { .. }
                     | Event::Kept { .. }

@@ -1,8 +1,8 @@
-//! The commands that change a worker. They are built from validated names only.
+//! The commands that change a worker. They are built from validated names and escaped text only.
 
 use std::{fmt, net::SocketAddr, time::Duration};
 
-use crate::model::{Admin, ProxyName, RowId};
+use crate::model::{Admin, ProxyName, RowId, entry::EntryWrite};
 
 /// An open connection keeps a replaced worker alive, and can carry a write that was given up. So
 /// HAProxy is told to close one that stays silent this long. Polls come more often than this.
@@ -24,6 +24,7 @@ pub enum Command {
     CutSessions(RowId),
     DisableFrontend(ProxyName),
     EnableFrontend(ProxyName),
+    Entry(EntryWrite),
 }
 
 impl fmt::Display for Command {
@@ -41,6 +42,7 @@ impl fmt::Display for Command {
             Self::CutSessions(row) => write!(f, "shutdown sessions server {row}"),
             Self::DisableFrontend(name) => write!(f, "disable frontend {name}"),
             Self::EnableFrontend(name) => write!(f, "enable frontend {name}"),
+            Self::Entry(write) => write.fmt(f),
         }
     }
 }

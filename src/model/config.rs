@@ -21,6 +21,8 @@ pub struct Config {
     /// `server-state-file`, under `server-state-base`.
     pub state_file: Option<PathBuf>,
     pub zero_warning: bool,
+    /// What `use_backend` rules work a name out from.
+    pub routes: Vec<String>,
     /// How long an old worker accepts clients, and how long it then keeps their connections.
     pub grace: Duration,
     pub close_spread: Duration,

@@ -11,9 +11,9 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Admin, AppliedPlan, ChangeId, FleetName, Guard, HoldId, Hook, Intent, Job, Load, Node, NodeName, Options,
-    ProxyName, Roll, RowId, RunEnd, RunMark, Runbook, RuntimeState, Stage, Step, StepNo, StepState, Target,
-    Title, Value, Worker, Zone, keyword, text,
+    Admin, AppliedPlan, ChangeId, EntryCondition, EntryId, EntryIntent, FleetName, Guard, HoldId, Hook,
+    Intent, Job, Load, Node, NodeName, Options, ProxyName, Roll, RowId, RunEnd, RunMark, Runbook,
+    RuntimeState, Stage, Step, StepNo, StepState, Target, Title, Value, Values, Worker, Zone, keyword, text,
 };
 
 keyword!(
@@ -227,6 +227,32 @@ pub enum Event {
         node: NodeName,
         holds: Vec<HoldId>,
     },
+    #[serde(skip)]
+    EntryIntent {
+        stage: Stage,
+        node: NodeName,
+        worker: Worker,
+        entries: Vec<EntryIntent>,
+        load: BTreeMap<ProxyName, Load>,
+    },
+    EntrySettled {
+        node: NodeName,
+        entry: EntryId,
+    },
+    /// Its file has said something else since, which is what a restore goes back to.
+    EntryRebased {
+        node: NodeName,
+        entry: EntryId,
+        baseline: Values,
+        #[serde(skip)]
+        before: EntryCondition,
+    },
+    /// Somebody else changed it, so the change leaves it.
+    EntryLeft {
+        node: NodeName,
+        entry: EntryId,
+        found: Values,
+    },
     /// These rows could not return safely, and stay held.
     Kept {
         node: NodeName,
@@ -369,6 +395,8 @@ pub enum Event {
         node: NodeName,
         cause: Cause,
         rows: Vec<RowId>,
+        #[serde(skip_serializing_if = "Vec::is_empty")]
+        entries: Vec<EntryId>,
         exposure_ms: u64,
     },
     Contested {
@@ -415,9 +443,10 @@ impl Event {
     /// The step that the fold looks up for this event.
     pub fn step(&self) -> Option<StepNo> {
         match self {
-            Self::Intent { stage, .. } | Self::Done { stage, .. } | Self::Failed { stage, .. } => {
-                Some(stage.step())
-            }
+            Self::Intent { stage, .. }
+            | Self::EntryIntent { stage, .. }
+            | Self::Done { stage, .. }
+            | Self::Failed { stage, .. } => Some(stage.step()),
             Self::Milestone { step, .. } | Self::Newcomer { step, .. } => Some(*step),
             _ => None,
         }

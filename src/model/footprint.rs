@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Node, NodeName, Row, RowId};
+use super::{EntryId, Node, NodeName, Row, RowId};
 
 /// The nodes, rows and addresses that a step would touch, each in words and with the nodes that have it.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -30,6 +30,10 @@ impl Footprint {
             (None, false) => id.to_string(),
         };
         self.rows.entry(what).or_default().insert(node.clone());
+    }
+
+    pub fn add_entry(&mut self, node: &NodeName, id: &EntryId) {
+        self.rows.entry(format!("{:?} in {}", id.key, id.table)).or_default().insert(node.clone());
     }
 
     pub fn without_rows(self) -> Self {

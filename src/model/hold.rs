@@ -95,27 +95,29 @@ impl HoldId {
     }
 }
 
-/// What is about to be done to one field of one row.
+/// What is about to be done to one field of one row, or to an entry.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Intent {
-    pub row: RowId,
+pub struct Intent<K = RowId, V = Value, C = RowCondition> {
+    pub row: K,
     /// What the field was before the change.
-    pub baseline: Value,
-    pub before: RowCondition,
+    pub baseline: V,
+    pub before: C,
     /// For a state, the strictest that is ours to lift.
-    pub from: Value,
-    pub to: Value,
+    pub from: V,
+    pub to: V,
     /// A later step is being undone, and the field is this one's again.
     pub back_to: Option<StepNo>,
     /// It is let go to another change that holds it too, and not to its baseline.
     pub passes: bool,
 }
 
-impl Intent {
-    pub fn new(row: &RowId, before: RowCondition, baseline: Value, from: Value, to: Value) -> Self {
+impl<K: Clone, V, C> Intent<K, V, C> {
+    pub fn new(row: &K, before: C, baseline: V, from: V, to: V) -> Self {
         Self { row: row.clone(), baseline, before, from, to, back_to: None, passes: false }
     }
+}
 
+impl Intent {
     pub fn field(&self) -> Field {
         self.to.field()
     }

@@ -22,7 +22,7 @@ macro_rules! serde_as_text {
 macro_rules! keyword {
     ($(#[$meta:meta])* $name:ident { $($(#[$inner:meta])* $variant:ident = $word:literal),+ $(,)? }) => {
         $(#[$meta])*
-        #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, strum::Display, strum::EnumString)]
+        #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, strum::Display, strum::EnumString, strum::IntoStaticStr)]
         #[strum(ascii_case_insensitive, parse_err_ty = $crate::model::Invalid, parse_err_fn = $name::unknown)]
         pub enum $name { $($(#[$inner])* #[strum(serialize = $word)] $variant),+ }
 

@@ -6,6 +6,7 @@ mod clock;
 mod command;
 mod config;
 mod diagnosis;
+pub mod entry;
 mod event;
 mod filter;
 mod footprint;
@@ -35,6 +36,7 @@ pub use clock::Clock;
 pub use command::{CLI_TIMEOUT, Command, Reply};
 pub use config::{BackendConfig, Config, Loads, ServerConfig};
 pub use diagnosis::{Diagnosis, Severity, Topic};
+pub use entry::{EntryAsk, EntryCondition, EntryId, EntryIntent, Place, TableKind, Tables, Values};
 pub use event::{
     Cause, Closure, Doubt, Event, FailedVerify, Holder, HolderRole, Milestone, Notice, Outcome, Part, Record,
     SocketDoubt, Summary, Verification,

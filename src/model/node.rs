@@ -76,6 +76,8 @@ pub struct Node {
     pub master_socket: Option<Socket>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub state_file: Option<String>,
+    /// Held entries are written to their maps' and ACLs' files too.
+    pub pin_maps: bool,
     /// A pod that discovery has found. When it has ended, nothing of it is left to hold or restore.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub ephemeral: bool,

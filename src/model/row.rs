@@ -10,7 +10,7 @@ use std::{
 use jiff::Timestamp;
 use serde::Serialize;
 
-use super::{ProxyName, RowId, keyword};
+use super::{ProxyName, RowId, Tables, keyword};
 
 keyword!(
     /// An administrative state, ordered from loose to strict.
@@ -161,6 +161,8 @@ pub struct Row {
     /// The status column, for people only.
     pub status: Arc<str>,
     pub weight: u32,
+    /// What it is balanced by in a slow start, if that is less.
+    pub throttled_weight: Option<u32>,
     pub configured_weight: u32,
     pub weighting: Weighting,
     /// Where it comes in the config, among the rows of one read.
@@ -423,6 +425,8 @@ pub struct Snapshot {
     pub logs_received: u64,
     /// With `nbproc`: the process's number from 1, and how many there are.
     pub process: (u32, u32),
+    /// Only if entries of maps or ACLs are of interest.
+    pub tables: Option<Arc<Tables>>,
     /// Only some backends were read at that time, and the rest earlier. No plan or verdict rests on it.
     pub is_partly_old: bool,
 }

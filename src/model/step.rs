@@ -12,11 +12,11 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Admin, Field, Node, NodeFilter, NodeName, Period, Ramp, RowFilter, RowId, TrafficShare, Value, WaveSizes,
-    Weight, keyword, text,
+    Admin, EntryAsk, Field, Node, NodeFilter, NodeName, Period, Ramp, RowFilter, RowId, TrafficShare, Value,
+    WaveSizes, Weight, keyword, text,
 };
 
-keyword!(StepKind { Drain = "drain", Maint = "maint", Ready = "ready", Shutdown = "shutdown", Weight = "weight" });
+keyword!(StepKind { Drain = "drain", Maint = "maint", Ready = "ready", Shutdown = "shutdown", Weight = "weight", Entry = "entry" });
 
 impl StepKind {
     /// The state that the step's rows should reach, if it sets one.
@@ -25,7 +25,7 @@ impl StepKind {
             Self::Drain => Some(Admin::Drain),
             Self::Maint => Some(Admin::Maint),
             Self::Ready => Some(Admin::Ready),
-            Self::Shutdown | Self::Weight => None,
+            Self::Shutdown | Self::Weight | Self::Entry => None,
         }
     }
 }
@@ -226,6 +226,8 @@ pub struct Ask {
     /// The share of their backends' traffic that the rows get, by their weights and their neighbours'.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub shift: Option<TrafficShare>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub entry: Option<EntryAsk>,
     pub options: Options,
     pub reason: String,
     pub expires: Option<Timestamp>,
@@ -255,6 +257,7 @@ impl Ask {
             rows,
             weight: None,
             shift: None,
+            entry: None,
             options,
             reason,
             expires: None,
@@ -275,13 +278,14 @@ impl Ask {
         self.kind.target().map(Value::State).or(self.weight.map(Value::Weight))
     }
 
-    /// The command that asks for it, with its value.
-    pub fn verb(&self) -> String {
-        match (self.shift, self.weight) {
-            (Some(share), _) => format!("shift {share}"),
-            (_, Some(weight)) => format!("weight {weight}"),
-            _ if self.options.at_once => "evacuate".into(),
-            _ => self.kind.to_string(),
+    /// The words of the command that asks for it, up to the patterns.
+    pub fn verb(&self) -> Vec<String> {
+        match (&self.entry, self.shift, self.weight) {
+            (Some(entry), ..) => entry.words().into_iter().map(String::from).collect(),
+            (_, Some(share), _) => vec!["shift".into(), share.to_string()],
+            (.., Some(weight)) => vec!["weight".into(), weight.to_string()],
+            _ if self.options.at_once => vec!["evacuate".into()],
+            _ => vec![self.kind.to_string()],
         }
     }
 
@@ -326,7 +330,7 @@ impl fmt::Display for Step {
             match (self.leaves_running(), self.options.in_rotation) {
                 (true, true) => "stay in rotation".into(),
                 (true, false) => "out of rotation".into(),
-                (false, _) => self.verb(),
+                (false, _) => self.verb().join(" "),
             }
         )?;
         self.rows.words().iter().try_for_each(|pattern| write!(f, " {pattern}"))?;

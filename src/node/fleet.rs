@@ -1,7 +1,7 @@
 //! All nodes' connections, kept for the life of the process.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     sync::{Arc, Mutex},
     time::Duration,
 };
@@ -12,12 +12,16 @@ use tokio_util::task::AbortOnDropHandle;
 use super::RemoteNode;
 use crate::{
     events::EventSink,
-    latest::lock,
-    model::{Node, NodeName, Observation},
+    latest::{Latest, lock},
+    model::{EntryId, Node, NodeName, Observation},
     transport::Network,
 };
 
+/// The entries of maps and ACLs that every read includes.
+pub(super) type WatchedEntries = Arc<Latest<Arc<BTreeSet<EntryId>>>>;
+
 pub struct Fleet {
+    entries: WatchedEntries,
     pub network: Arc<dyn Network>,
     remotes: Mutex<BTreeMap<NodeName, Arc<RemoteNode>>>,
     sink: Arc<EventSink>,
@@ -26,7 +30,7 @@ pub struct Fleet {
 
 impl Fleet {
     pub fn new(network: Arc<dyn Network>, sink: Arc<EventSink>, timeout: Duration) -> Self {
-        Self { network, remotes: Mutex::default(), sink, timeout }
+        Self { entries: Arc::default(), network, remotes: Mutex::default(), sink, timeout }
     }
 
     pub fn remote(&self, node: &Node) -> Arc<RemoteNode> {
@@ -39,9 +43,21 @@ impl Fleet {
             self.network.transport(node),
             self.sink.clone(),
             self.timeout,
+            self.entries.clone(),
         ));
         remotes.insert(node.name.clone(), remote.clone());
         remote
+    }
+
+    /// From now on, reads include these entries.
+    pub fn watch_entries(&self, more: BTreeSet<EntryId>) {
+        if !more.is_subset(&self.entries.get()) {
+            self.entries.set(Arc::new(&*self.entries.get() | &more));
+        }
+    }
+
+    pub fn watch_only_entries(&self, these: BTreeSet<EntryId>) {
+        self.entries.set(Arc::new(these));
     }
 
     /// Drops the connections of a node that will not come back.

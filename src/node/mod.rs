@@ -7,6 +7,7 @@ mod history;
 mod master;
 pub mod retry;
 mod state_file;
+mod tables;
 mod worker;
 
 use tokio::time::Instant;
@@ -70,13 +71,14 @@ fn span(node: &Node) -> tracing::Span {
 }
 
 impl RemoteNode {
-    pub fn new(
+    fn new(
         node: Node,
         transport: Arc<dyn NodeTransport>,
         sink: Arc<EventSink>,
         timeout: Duration,
+        entries: fleet::WatchedEntries,
     ) -> Self {
-        let worker = WorkerConnection::new(node.clone(), transport.clone(), sink, timeout);
+        let worker = WorkerConnection::new(node.clone(), transport.clone(), sink, timeout, entries);
         Self {
             node,
             transport,

@@ -20,11 +20,11 @@ const MOST_SWAPS: usize = 100;
 #[derive(Clone, Default)]
 pub(super) struct StateFile {
     checksum: String,
-    text: String,
+    pub text: String,
 }
 
 #[derive(Debug, Clone, thiserror::Error)]
-#[error("cannot update the state file {file}: {cause}")]
+#[error("cannot update the file {file}: {cause}")]
 pub struct PinError {
     file: String,
     cause: Cause,
@@ -38,6 +38,8 @@ enum Cause {
     Malformed(Invalid),
     #[error("it is not a text file")]
     NotText,
+    #[error("it is not there")]
+    Missing,
     #[error("something else keeps changing it")]
     Contended,
 }
@@ -122,15 +124,31 @@ impl RemoteNode {
             )
         };
         // What is remembered saves a read before a swap, which checks it. It proves nothing else.
-        let mut file = match known.remove(path).filter(|file| matches!(edit(file), Ok(Some(_)))) {
+        let file = match known.remove(path).filter(|file| matches!(edit(file), Ok(Some(_)))) {
             Some(file) => file,
             None => self.read_state_file(path).await?,
         };
+        let (file, edited) = self.edit_file(permit, path, file, edit).await?;
+        known.insert(path.into(), file);
+        Ok(edited)
+    }
+
+    /// A file that has to be there, read now.
+    pub(super) async fn read_file(&self, path: &str) -> Result<StateFile, NodeError> {
+        let file = self.read_state_file(path).await?;
+        if file.checksum.is_empty() { Err(failed(path, Cause::Missing)) } else { Ok(file) }
+    }
+
+    /// Swaps in what `edit` makes of the file, until that is nothing new. Also returns whether anything was.
+    pub(super) async fn edit_file(
+        &self,
+        permit: &Permit<'_>,
+        path: &str,
+        mut file: StateFile,
+        edit: impl Fn(&StateFile) -> Result<Option<String>, NodeError>,
+    ) -> Result<(StateFile, bool), WriteError> {
         for swaps in 0..MOST_SWAPS {
-            let Some(text) = edit(&file)? else {
-                known.insert(path.into(), file);
-                return Ok(swaps > 0);
-            };
+            let Some(text) = edit(&file)? else { return Ok((file, swaps > 0)) };
             if !permit.still_stands().await {
                 return Err(NodeError::PermitLapsed.into());
             }

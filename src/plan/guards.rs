@@ -198,7 +198,7 @@ impl Findings {
     pub fn check_unapproved(&mut self, change: &Change, plan: &Plan) {
         let takes_traffic_away = |it: &StagePlan| match change.step(it.stage.step()).step.kind {
             _ if !matches!(it.stage, Stage::Do(_)) => false,
-            StepKind::Drain | StepKind::Maint => true,
+            StepKind::Drain | StepKind::Maint | StepKind::Entry => true,
             StepKind::Shutdown => !it.options.in_rotation,
             StepKind::Weight if change.step(it.stage.step()).step.shift.is_some() => !it.weights.is_empty(),
             StepKind::Weight => it.weights.iter().any(|it| it.to < it.from),

@@ -2,6 +2,7 @@
 
 mod announced;
 pub mod capacity;
+mod entries;
 pub mod guards;
 mod proposal;
 mod ramps;
@@ -36,6 +37,7 @@ use crate::{
     },
 };
 
+pub use entries::EntryMove;
 pub use proposal::Proposal;
 pub use ramps::RampShift;
 pub use waves::Wave;
@@ -66,6 +68,8 @@ pub struct StagePlan {
     pub waves: Vec<Wave>,
     pub moves: Vec<RowMove>,
     pub weights: Vec<WeightMove>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub entries: Vec<EntryMove>,
     /// For a shift: the shares that the weights really give, with their backends.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub shares: BTreeMap<TrafficShare, BTreeSet<crate::model::ProxyName>>,
@@ -290,6 +294,7 @@ impl Plan {
         nodes.retain(|node| !inputs.unreachable.contains_key(&node.name));
         let mut findings = Findings::default();
         let (mut moves, mut weights) = (BTreeMap::<_, Vec<_>>::new(), BTreeMap::<_, Vec<_>>::new());
+        let mut entries = entries::EntryMoves::default();
         let mut shares = BTreeMap::<_, BTreeSet<_>>::new();
         let (mut busy, mut unselected) = (BTreeSet::new(), BTreeSet::new());
         for node in &nodes {
@@ -302,6 +307,12 @@ impl Plan {
                 busy.extend((!stays_down).then_some(&node.name));
                 continue;
             };
+            if step.kind == StepKind::Entry {
+                let (is_selected, moves) = entries.add(inputs, stage, (&node.name, snapshot), clashes);
+                unselected.extend((!is_selected).then_some(&node.name));
+                busy.extend(moves.then_some(&node.name));
+                continue;
+            }
             let mut proposal = Proposal::of(change, stage, &node.name, snapshot);
             if change.is_restoring(&node.name) {
                 let left = intents::changed_by_others(&change.members[&node.name], snapshot, inputs.others);
@@ -396,6 +407,7 @@ impl Plan {
                 .map(|((row, from, to), nodes)| WeightMove { row, from, to, nodes })
                 .collect(),
             shares,
+            entries: entries.finish(&mut self.warnings),
             options,
         });
     }

@@ -69,6 +69,7 @@ impl RunbookPlan {
 pub struct WayBack {
     pub rows: usize,
     pub weights: usize,
+    pub entries: usize,
     pub nodes_down: usize,
     pub config_paused: usize,
     pub nodes: usize,
@@ -81,6 +82,7 @@ impl WayBack {
         Self {
             rows: members().flat_map(|it| it.holds.states().values()).filter(is_moved).count(),
             weights: members().map(|it| it.holds.weights().count()).sum(),
+            entries: members().map(|it| it.entries.live().count()).sum(),
             nodes_down: members().filter(|it| it.outage.is_some()).count(),
             config_paused: members().filter(|it| it.config_paused.is_some()).count(),
             nodes: members().filter(|it| !it.owed().is_empty()).count(),

@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use super::{Proposal, capacity, nodes_of};
 use crate::{
     change::Change,
-    decide::intents,
+    decide::{entries, intents},
     model::{
         Admin, Event, Health, HoldId, Intent, Milestone, NodeName, Observation, Options, Record, Row,
         Snapshot, Stage, StepKind, Value,
@@ -74,6 +74,21 @@ impl Supposed {
             (StepKind::Shutdown, _) => {
                 *seen = self.stopped.remove(node).unwrap_or(seen.clone());
                 milestones.push(Milestone::InRotation);
+            }
+            (StepKind::Entry, Observation::Up(snapshot)) => {
+                let entries = entries::intents(&self.change, stage, node, snapshot);
+                let ids = Vec::from_iter(entries.iter().map(|it| it.row.clone()));
+                for tables in
+                    std::sync::Arc::make_mut(snapshot).tables.iter_mut().map(std::sync::Arc::make_mut)
+                {
+                    for intent in &entries {
+                        tables.found.entry(intent.row.clone()).or_default().values = intent.to.clone();
+                    }
+                }
+                let (worker, load) = (snapshot.worker, BTreeMap::new());
+                self.record(Event::EntryIntent { stage, node: node.clone(), worker, entries, load });
+                ids.into_iter()
+                    .for_each(|entry| self.record(Event::EntrySettled { node: node.clone(), entry }));
             }
             (_, Observation::Up(snapshot)) => {
                 let proposal = Proposal::of(&self.change, stage, node, snapshot);

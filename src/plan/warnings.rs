@@ -137,7 +137,9 @@ fn split_job(inputs: &Inputs, stages: &[(Stage, Options)]) -> Vec<String> {
     let new = change.steps.last().filter(|last| {
         last.reached.is_empty() && stages.iter().any(|(stage, _)| *stage == Stage::Do(last.step.number))
     });
-    let Some(new) = new.filter(|it| !it.step.under_command) else { return Vec::new() };
+    let Some(new) = new.filter(|it| !it.step.under_command && !it.step.options.at_once) else {
+        return Vec::new();
+    };
     let rows = new
         .pending
         .iter()

@@ -102,8 +102,7 @@ pub fn inverse(change: &Change, stages: &[StagePlan]) -> Option<Instruction> {
     }
     let mut undone = BTreeMap::<StepNo, BTreeSet<&NodeName>>::new();
     for (node, member) in change.members.iter().filter(|(node, _)| change.is_restoring(node)) {
-        let live =
-            member.holds.set_by_steps().filter(|(_, hold)| hold.is_live()).map(|(_, hold)| hold.last_step);
+        let live = member.standings().filter(|hold| hold.is_live()).map(|hold| hold.last_step);
         for step in live.chain(member.outage.as_ref().map(|outage| outage.step)) {
             undone.entry(step).or_default().insert(node);
         }

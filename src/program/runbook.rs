@@ -102,7 +102,8 @@ pub fn step(change: &Change, progress: &RunbookProgress, turn: Turn) -> Result<P
         }
         (Action::Roll { .. }, Some(mut cut)) => {
             cut.roll.options = flags(cut.roll.options);
-            roll::with_its_roll(Program::of_a_job(JobKind::Roll, roll::instructions(&cut.roll)), cut)
+            let job = Program::of_a_job(JobKind::Roll, roll::instructions(&cut.roll));
+            Program { planned: promised(progress), ..roll::with_its_roll(job, cut) }
         }
         (Action::Only { instruction }, _) => {
             let own = match instruction {
@@ -174,7 +175,11 @@ fn old_checks(progress: &RunbookProgress, is_first: bool) -> Vec<Instruction> {
     let earlier = progress.runbook.steps[..progress.done].iter().rev().map_while(|step| match &step.action {
         Action::Only { instruction: check @ Instruction::Check { .. } } => Some(Some(check.clone())),
         Action::Only { instruction: Instruction::Confirm { .. } | Instruction::Wait { .. } } => Some(None),
-        Action::Hold { ask, .. } if !matches!(ask.kind, StepKind::Ready | StepKind::Weight) => Some(None),
+        Action::Hold { ask, .. }
+            if !matches!(ask.kind, StepKind::Ready | StepKind::Weight | StepKind::Entry) =>
+        {
+            Some(None)
+        }
         _ => None,
     });
     earlier.skip_while(|check| !is_first && check.is_some()).flatten().collect()

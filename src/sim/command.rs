@@ -20,6 +20,8 @@ pub enum Verb {
     Maint,
     Ready,
     Weight,
+    /// `map` or `acl`, as its `Flag::Entry` says.
+    Entry,
     Shutdown,
     Roll,
     RollNodes,
@@ -51,7 +53,7 @@ impl Verb {
     }
 
     pub fn is_step(self) -> bool {
-        matches!(self, Self::Shutdown | Self::Weight) || self.target().is_some()
+        matches!(self, Self::Shutdown | Self::Weight | Self::Entry) || self.target().is_some()
     }
 
     pub fn is_job(self) -> bool {
@@ -95,8 +97,33 @@ impl Deploy {
     }
 }
 
+/// What is asked of the key `kN` in the map, which is table 0, or in the ACL. With no value it is deleted.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Entry {
+    pub table: usize,
+    pub key: u8,
+    pub value: Option<u8>,
+}
+
+impl Entry {
+    pub fn key(self) -> String {
+        format!("k{}", self.key)
+    }
+
+    pub fn value(self) -> Option<String> {
+        self.value.map(|value| if self.table == 0 { format!("v{value}") } else { String::new() })
+    }
+
+    fn line(self) -> String {
+        let verb = if self.value.is_some() { ["set", "add"][self.table] } else { "del" };
+        let (kind, file) = [("map", "routes.map"), ("acl", "blocked.acl")][self.table];
+        format!("{kind} {verb} {file} {} {}", self.key(), self.value().unwrap_or_default())
+    }
+}
+
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum Flag {
+    Entry(Entry),
     Zone(char),
     Node(NodeId),
     Address(Origin),
@@ -255,6 +282,9 @@ impl Command {
             Verb::Weight => {
                 format!("weight {} {rows} --change {change}", flag!(self, To).unwrap_or(Weight::CONFIGURED))
             }
+            Verb::Entry => {
+                format!("{} --change {change}", flag!(self, Entry).map(Entry::line).unwrap_or_default())
+            }
             Verb::Roll => format!("roll {rows} --change {change}"),
             Verb::RollNodes => format!("roll-nodes --change {change}"),
             Verb::Drill => format!("drill {rows} --change {change}"),
@@ -312,7 +342,12 @@ impl Command {
                 Flag::For(length) if matches!(verb, Verb::Watch | Verb::Drill) => format!(" --for {length}"),
                 Flag::For(length) => format!(" --watch --for {length}"),
                 Flag::Poll(every) => format!(" --poll {every}"),
-                Flag::Ponders(_) | Flag::To(_) | Flag::Share(_) | Flag::Climb | Flag::AtOnce => String::new(),
+                Flag::Ponders(_)
+                | Flag::Entry(_)
+                | Flag::To(_)
+                | Flag::Share(_)
+                | Flag::Climb
+                | Flag::AtOnce => String::new(),
             };
         }
         if flag!(self, Ponders).is_none() {

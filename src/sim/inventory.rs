@@ -45,6 +45,7 @@ impl State {
             if spec.has(NodeTrait::MasterSocket) {
                 let _ = writeln!(text, "master_socket = \"{MASTER_SOCKET}\"");
             }
+            text.extend(spec.has(NodeTrait::PinsMaps).then_some("pin_maps = true\n"));
             if machine.state_file_listed {
                 let _ = writeln!(text, "state_file = \"{STATE_FILE}\"");
             }

@@ -70,6 +70,7 @@ pub struct NodeSpec {
 pub enum NodeTrait {
     MasterSocket,
     Pins,
+    PinsMaps,
     /// Its unit writes `show servers state` over the state file at each reload.
     DumpsState,
     Grace,

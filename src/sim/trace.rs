@@ -101,6 +101,13 @@ pub enum Deed {
         enabled: bool,
     },
     Hook(Hook),
+    /// The lines of the map or the ACL.
+    Table {
+        table: usize,
+        in_file: bool,
+        before: Vec<(String, String)>,
+        after: Vec<(String, String)>,
+    },
     /// The pins in the state file, before and after.
     Pins {
         before: Vec<(ChangeId, RowId)>,

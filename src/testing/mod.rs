@@ -35,6 +35,7 @@ pub fn node(name: &str, zone: &str, role: &str) -> Node {
         sudo: false,
         master_socket: None,
         state_file: None,
+        pin_maps: false,
         ephemeral: false,
     }
 }
@@ -42,6 +43,7 @@ pub fn node(name: &str, zone: &str, role: &str) -> Node {
 /// A healthy, unchecked, active server.
 pub fn row(weight: u32) -> Row {
     Row {
+        throttled_weight: None,
         bits: AdminBits(0),
         health: Health::Up,
         status: "UP".into(),
@@ -75,6 +77,7 @@ pub fn row(weight: u32) -> Row {
 
 pub fn snapshot(rows: impl IntoIterator<Item = (&'static str, Row)>) -> Snapshot {
     Snapshot {
+        tables: None,
         is_partly_old: false,
         unpublished: Vec::new(),
         logs_received: 0,

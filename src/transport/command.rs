@@ -71,7 +71,7 @@ const PS: &str = "COLUMNS=4096 ps -A -o pid= -o ppid= -o stat= -o args=";
 
 /// For `grep -E`. The other lines may hold secrets, and stay on the node.
 const CONFIG_LINES: &str = "^[[:space:]]*(global|defaults|frontend|backend|listen|peers|ring|\\.if|\\.endif|zero-warning|grace|close-spread-time|\
-    server-state-(file|base)|load-server-state-from-file|(default-|use-)?server(-template)?|stick|\
+    server-state-(file|base)|load-server-state-from-file|(default-|use-)?server(-template)?|stick|use_backend[[:space:]]+[^[:space:]]*map[^[:space:]]*|\
     (no[[:space:]]+)?option[[:space:]]+allbackups)([[:space:]#]|$)";
 
 pub(super) struct Script {
@@ -86,7 +86,7 @@ impl NodeCommand {
         let looks = |line: String| Script { line, input: String::new(), awaits_go: false };
         let on_file = |path: &str, steps: &str| {
             format!(
-                "set -e; export LC_ALL=C; f={}; t=$f.hafleet; s='{sudo}'; \
+                "set -e; export LC_ALL=C; f={}; [ ! -L \"$f\" ] || f=$(readlink -f \"$f\"); t=$f.hafleet; s='{sudo}'; \
                  load() {{ now=$($s cat \"$f\" && echo .); sum=$(printf %s \"$now\" | cksum); }}; \
                  {steps}; printf '%s\\n%s' \"$sum\" \"$now\"",
                 quote(path)

@@ -5,10 +5,11 @@ use std::collections::{BTreeMap, VecDeque};
 use jiff::Timestamp;
 
 use crate::{
+    decide::entries::are_as_asked,
     events::{Activity, GateState, NodeNews, RunNews, Update},
     model::{
-        Admin, ChangeId, Event, FleetName, Node, NodeName, Notice, Observation, ProxyName, Role, RowId,
-        Title, Touch, Zone, text,
+        Admin, ChangeId, EntryId, Event, FleetName, Node, NodeName, Notice, Observation, ProxyName, Role,
+        RowId, Title, Touch, Values, Zone, text,
     },
 };
 
@@ -34,6 +35,9 @@ pub struct NodeView {
     pub weights: BTreeMap<ChangeId, Vec<(RowId, u32)>>,
     /// Those that the last read showed otherwise.
     pub weights_off: usize,
+    /// The same for the entries of maps and ACLs.
+    pub entries: BTreeMap<ChangeId, Vec<(EntryId, Values)>>,
+    pub entries_off: usize,
     pub sessions: u64,
     /// Requests a second: on the wanted rows, on the rest of their backends, on the whole node.
     pub rates: [u64; 3],
@@ -66,6 +70,10 @@ impl NodeView {
         self.weights.values().map(Vec::len).sum()
     }
 
+    pub fn entries_held(&self) -> usize {
+        self.entries.values().map(Vec::len).sum()
+    }
+
     fn hear(&mut self, news: NodeNews) {
         match news {
             NodeNews::Doing(activity) => self.activity = activity,
@@ -80,12 +88,13 @@ impl NodeView {
             }
             NodeNews::Wanted(change, wanted) => {
                 self.wanted.insert(change.clone(), wanted.states);
+                self.entries.insert(change.clone(), wanted.entries);
                 self.weights.insert(change, wanted.weights);
                 self.shut_down = wanted.shut_down;
                 self.tally();
             }
             NodeNews::NothingWanted | NodeNews::NotInvolved => {
-                (self.wanted, self.weights, self.shut_down) = Default::default();
+                (self.wanted, self.weights, self.entries, self.shut_down) = Default::default();
                 self.tally();
             }
             NodeNews::Alarm(alarm) => self.alarm = alarm,
@@ -99,7 +108,7 @@ impl NodeView {
         self.rows_held = wanted.values().filter(|want| **want != Admin::Ready).count();
         (self.rows_off, self.sessions, self.rates) = (0, 0, [0; 3]);
         self.empty_backends.clear();
-        self.weights_off = 0;
+        (self.weights_off, self.entries_off) = (0, 0);
         let Some(snapshot) = self.observation.as_ref().and_then(Observation::snapshot) else { return };
         self.weights_off = self
             .weights
@@ -107,6 +116,14 @@ impl NodeView {
             .flatten()
             .filter(|(id, weight)| snapshot.rows.get(id).is_some_and(|row| row.weight != *weight))
             .count();
+        let is_off = |(id, want): &&(EntryId, Values)| {
+            snapshot
+                .tables
+                .as_ref()
+                .and_then(|it| it.found.get(id))
+                .is_some_and(|it| !are_as_asked(&it.values, want))
+        };
+        self.entries_off = self.entries.values().flatten().filter(is_off).count();
         let is_empty = |name: &&ProxyName| !snapshot.backend(name).any(|(_, row)| row.usable());
         self.empty_backends.extend(snapshot.backends_with_servers().filter(is_empty).cloned());
         let backends: std::collections::BTreeSet<_> = wanted.keys().map(|row| &row.backend).collect();
@@ -201,6 +218,8 @@ impl Board {
             rows_off: 0,
             weights: BTreeMap::new(),
             weights_off: 0,
+            entries: BTreeMap::new(),
+            entries_off: 0,
             sessions: 0,
             rates: [0; 3],
             empty_backends: Vec::new(),
@@ -227,9 +246,11 @@ impl Board {
             (Activity::Working(_), _) => Condition::Working,
             (Activity::Waiting, _) => Condition::Waiting,
             (_, Some(Observation::Stopped(_))) => Condition::Stopped,
-            _ if view.rows_off + view.weights_off > 0 || view.shut_down => Condition::Unheld,
+            _ if view.rows_off + view.weights_off + view.entries_off > 0 || view.shut_down => {
+                Condition::Unheld
+            }
             (Activity::Done, _) => Condition::Done,
-            _ if view.rows_held + view.weights_held() > 0 => Condition::Held,
+            _ if view.rows_held + view.weights_held() + view.entries_held() > 0 => Condition::Held,
             _ if !view.empty_backends.is_empty() => Condition::NoServer,
             _ => Condition::Serving,
         }

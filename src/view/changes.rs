@@ -23,6 +23,7 @@ pub struct Overview<'a> {
     steps: usize,
     rows_held: usize,
     weights_held: usize,
+    entries_held: usize,
     /// Of a roll: the number of the batch in hand, how many there are, and its machines or nodes.
     batch: Option<(usize, usize, &'a [Target])>,
     /// Of a runbook: the number of the step in hand, how many there are, and its name.
@@ -57,6 +58,7 @@ impl<'a> Overview<'a> {
                 .filter(|hold| hold.is_held())
                 .count(),
             weights_held: members().map(|member| member.holds.weights().count()).sum(),
+            entries_held: members().map(|member| member.entries.live().count()).sum(),
             batch: change
                 .and_then(|change| change.roll()?.batch())
                 .map(|it| (it.number, it.of, &it.targets[..])),
@@ -88,6 +90,7 @@ pub fn render(all: &[Overview], now: Timestamp) -> String {
         let holds = [
             (it.rows_held, "row"),
             (it.weights_held, "weight"),
+            (it.entries_held, "key"),
             (it.nodes_down, "node"),
             (it.config_paused, "config pause"),
         ]

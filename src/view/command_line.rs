@@ -6,7 +6,7 @@ use crate::{
 };
 
 pub fn of_step(step: &Step, change: &ChangeId) -> String {
-    let mut words = Vec::from_iter(step.verb().split(' ').map(String::from));
+    let mut words = step.verb();
     words.extend(step.rows.words());
     let mut flag = |name: &str, values: Vec<String>| {
         words.extend(values.into_iter().flat_map(|value| [name.into(), value]))

@@ -29,6 +29,9 @@ pub fn describe(event: &Event) -> Option<(Tone, String)> {
         | Event::Job { .. }
         | Event::Position { .. }
         | Event::Settled { .. }
+        | Event::EntryIntent { .. }
+        | Event::EntrySettled { .. }
+        | Event::EntryRebased { .. }
         | Event::Yielded { .. } => {
             return None;
         }
@@ -114,6 +117,10 @@ pub fn describe(event: &Event) -> Option<(Tone, String)> {
                 if hold.field == Field::State { "in" } else { "at" }
             ),
         ),
+        Event::EntryLeft { node, entry, found } => (
+            Tone::Notable,
+            format!("{node}: {entry} is left {}: somebody else changed it", entry.shown(found)),
+        ),
         Event::Milestone { node, milestone, .. } => {
             let tone = if *milestone == Milestone::FoundRunning { Tone::Notable } else { Tone::Plain };
             (tone, format!("{node}: {}", passed(milestone)))
@@ -161,19 +168,22 @@ pub fn describe(event: &Event) -> Option<(Tone, String)> {
         Event::ReloadFailed { node } => {
             (Tone::Notable, format!("{node}: a reload failed; the worker and its holds are unchanged"))
         }
-        Event::Repaired { node, cause, rows, exposure_ms } => {
+        Event::Repaired { node, cause, rows, entries, exposure_ms } => {
+            let entries = entries.iter().map(ToString::to_string);
+            let counted =
+                (!rows.is_empty()).then(|| count(rows.len(), "row")).into_iter().chain(entries.clone());
             let exposure = format!("exposure at most {}", exposure(*exposure_ms));
             match cause {
                 Cause::Drift => (
                     Tone::Bad,
                     format!(
                         "{node}: DRIFT with no reload (a person or a tool): REPAIRED {}, {exposure}",
-                        some_of(rows, 3)
+                        some_of(rows.iter().map(ToString::to_string).chain(entries), 3)
                     ),
                 ),
                 _ => (
                     Tone::Notable,
-                    format!("{node}: REPAIRED {} after {cause}, {exposure}", count(rows.len(), "row")),
+                    format!("{node}: REPAIRED {} after {cause}, {exposure}", some_of(counted, 3)),
                 ),
             }
         }

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use serde::Serialize;
 use serde_json::{Value as Json, json};
 
-use crate::model::{ChangeId, Event, Field, HoldId, Intent, Record, RowId, Value};
+use crate::model::{ChangeId, EntryIntent, Event, Field, HoldId, Intent, Record, RowId, Value};
 
 #[derive(Serialize)]
 pub struct Line<'a> {
@@ -36,6 +36,13 @@ pub fn lines<'a>(change: Option<&'a ChangeId>, Record { at, event }: &'a Record)
         )
     };
     let worded = match event {
+        Event::EntryIntent { stage, node, worker, entries, load } => {
+            let entry = |it: &EntryIntent| json!({"entry": it.row, "baseline": it.baseline, "from": it.from, "to": it.to});
+            let entries = Vec::from_iter(entries.iter().map(entry));
+            vec![
+                json!({"event": "entry_intent", "stage": stage, "node": node, "worker": worker, "entries": entries, "load": load}),
+            ]
+        }
         Event::Intent { stage, node, worker, rows, load } => {
             let about = |event, rows: Vec<Json>| {
                 json!({

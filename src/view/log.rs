@@ -40,6 +40,7 @@ fn is_news(event: &Event) -> bool {
         | E::Repaired { .. }
         | E::Contested { .. }
         | E::Left { .. }
+        | E::EntryLeft { .. }
         | E::Alarm { .. }
         | E::GivenUp { .. }
         | E::Forgotten { .. }

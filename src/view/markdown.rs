@@ -10,7 +10,7 @@ use crate::{
     change::{Change, Hold, Lifecycle, Member},
     journal::{Listing, format::Replay},
     model::{
-        Admin, Event, Field, Record, RunEnd, Value, Verification,
+        Admin, EntryId, Event, Field, Record, RunEnd, Value, Verification,
         range::{by_text, fold},
         text::{self, utc},
     },
@@ -112,6 +112,28 @@ pub fn render(replay: &Replay, listing: &Listing, verifies: &[Verification]) -> 
     if members().any(|member| !member.holds.of(Field::Weight).is_empty()) {
         section(&mut out, "Weights", ["Row", "Nodes", "Before", "After"], weights);
     }
+    let entries = members().flat_map(|member| {
+        member.entries.0.iter().map(|(id, hold)| {
+            let after = format!(
+                "{} ({})",
+                id.shown(&hold.want),
+                if hold.is_live() { "held" } else { hold.lifecycle.into() }
+            );
+            (&member.node.name, (id, id.shown(&hold.baseline), after))
+        })
+    });
+    let entries = by_text(entries);
+    if !entries.is_empty() {
+        let row = |(nodes, (id, before, after)): (_, (&EntryId, _, _))| {
+            [id.table.clone(), id.key.clone(), nodes, before, after]
+        };
+        section(
+            &mut out,
+            "Entries",
+            ["File", "Key", "Nodes", "Before", "After"],
+            entries.into_iter().map(row),
+        );
+    }
     if !let_go.is_empty() {
         let left = |member: &Member| {
             let rows = member.holds.all().filter(|hold| hold.is_out()).count();
@@ -169,6 +191,7 @@ pub fn render(replay: &Replay, listing: &Listing, verifies: &[Verification]) -> 
                 | E::RunEnded { .. }
                 | E::BatchDone { .. }
                 | E::Intent { .. }
+                | E::EntryIntent { .. }
                 | E::GivenUp { .. }
                 | E::PartRestored { .. }
                 | E::Newcomer { .. }

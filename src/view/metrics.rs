@@ -86,6 +86,18 @@ pub fn render(board: &Board, now: Timestamp) -> String {
         per_node(&|view| view.weights_off as f64),
     );
     add(
+        "hafleet_entries_held",
+        Gauge,
+        "Entries of maps and ACLs that a change holds",
+        per_node(&|view| view.entries_held() as f64),
+    );
+    add(
+        "hafleet_entries_drifted",
+        Gauge,
+        "Those of them just seen otherwise",
+        per_node(&|view| view.entries_off as f64),
+    );
+    add(
         "hafleet_gate_failing",
         Gauge,
         "1 while a gate fails",

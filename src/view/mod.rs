@@ -17,6 +17,7 @@ pub mod plan;
 pub mod pool;
 pub mod runbook;
 pub mod status;
+pub mod tables;
 pub mod tui;
 pub mod verdict;
 

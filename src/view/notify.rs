@@ -179,10 +179,13 @@ impl Teller {
                 nodes.extend(summary.problems.keys().cloned());
                 ending(summary, self.runs.remove(change))
             }
-            Event::Repaired { node, cause, rows, exposure_ms } => {
+            Event::Repaired { node, cause, rows, entries, exposure_ms } => {
                 nodes.insert(node.clone());
-                repairs =
-                    Repairs { rows: rows.len(), causes: [*cause].into(), longest_exposure_ms: *exposure_ms };
+                repairs = Repairs {
+                    rows: rows.len() + entries.len(),
+                    causes: [*cause].into(),
+                    longest_exposure_ms: *exposure_ms,
+                };
                 (Happening::Repair, String::new())
             }
             _ => return None,
@@ -248,7 +251,8 @@ mod tests {
         let mut teller = Teller::new("prod".parse().unwrap(), "me".into());
         let mut repair = |change: &str, node: &str, exposure_ms| {
             let (node, rows) = (node.parse().unwrap(), vec!["web/a".parse().unwrap()]);
-            let event = Event::Repaired { node, cause: Cause::Reload, rows, exposure_ms };
+            let event =
+                Event::Repaired { entries: Vec::new(), node, cause: Cause::Reload, rows, exposure_ms };
             let record = Record { at: Timestamp::UNIX_EPOCH, event };
             teller.tell(&Notice { change: change.parse().ok(), record }).unwrap()
         };

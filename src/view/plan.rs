@@ -12,7 +12,7 @@ use crate::{
         range::{by_text, fold},
         text::{self, count},
     },
-    plan::{Plan, StagePlan, capacity::RateShift},
+    plan::{EntryMove, Plan, StagePlan, capacity::RateShift},
 };
 
 struct Section {
@@ -185,7 +185,9 @@ fn moves(stage: &StagePlan, folded: bool) -> Vec<String> {
             .or_default()
             .push((&it.row, &it.nodes));
     }
-    let mut lines = Vec::new();
+    let mut lines = Vec::from_iter(stage.entries.iter().map(|EntryMove { entry, from, to, nodes }| {
+        format!("{entry}: {} -> {}, on {}", entry.shown(from), entry.shown(to), fold(nodes))
+    }));
     for ((change, _), rows) in alike {
         let nodes: BTreeSet<_> = rows.iter().flat_map(|(_, nodes)| *nodes).collect();
         lines.push(format!(

@@ -131,11 +131,12 @@ fn details(step: &StepPlan, full: bool) -> Vec<String> {
     lines
 }
 
-fn way_back(WayBack { rows, weights, nodes_down, config_paused, nodes }: &WayBack) -> String {
+fn way_back(WayBack { rows, weights, entries, nodes_down, config_paused, nodes }: &WayBack) -> String {
     let parts = [
         (*nodes_down, format!("starts HAProxy on {}", count(*nodes_down, "node"))),
         (*rows, format!("returns {} on {}", count(*rows, "row"), count(*nodes, "node"))),
         (*weights, format!("puts back {}", count(*weights, "weight"))),
+        (*entries, format!("puts back {entries} of the entries of maps and ACLs")),
         (*config_paused, "resumes config management".into()),
     ];
     match text::join(parts.iter().filter(|(number, _)| *number > 0).map(|(_, part)| part), ", ") {

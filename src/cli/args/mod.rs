@@ -1,5 +1,6 @@
 //! The command line. Its names are a promise to scripts.
 
+mod entries;
 mod groups;
 mod hints;
 mod incidents;
@@ -12,6 +13,7 @@ use clap::{Args, Parser, Subcommand};
 
 use crate::model::{ChangeId, Invalid, NodeName, Period, TrafficShare, Weight};
 
+pub use entries::*;
 pub use groups::*;
 pub use hints::with_better_hint;
 pub use incidents::*;
@@ -163,6 +165,12 @@ pub enum Command {
         #[command(flatten)]
         rows: Rows,
     },
+    /// Set, delete or show a map's entries
+    #[command(subcommand, after_help = example!("hafleet -i prod map set routes.map shop.example.com green --change CR-5 --on-gate-failure back", "hafleet -i prod map show routes.map"))]
+    Map(MapCommand),
+    /// Add, delete or show an ACL's values
+    #[command(subcommand, after_help = example!("hafleet -i prod acl add blocked.acl 192.0.2.7 --change CR-6 --wave 100%", "hafleet -i prod acl show blocked.acl"))]
+    Acl(AclCommand),
     /// For each batch of machines: out on every node, run a command here, back through the checks
     #[command(mut_args(rolls::own_defaults), mut_args(rolls::defaults_of_machines), after_help = example!("hafleet -i prod roll 'web-*' --batch 1,25% --run 'ssh $HAFLEET_ADDRESS sudo deploy' --undo-run 'ssh $HAFLEET_ADDRESS sudo rollback'"))]
     Roll(RollArgs),
@@ -362,6 +370,8 @@ impl Command {
                 | Self::Restore(_)
                 | Self::Weight { .. }
                 | Self::Shift { .. }
+                | Self::Map(MapCommand::Set { .. } | MapCommand::Del { .. })
+                | Self::Acl(AclCommand::Add { .. } | AclCommand::Del { .. })
                 | Self::Roll(_)
                 | Self::RollNodes(_)
                 | Self::Drill { .. }

@@ -4,10 +4,11 @@ use clap::{CommandFactory, FromArgMatches, parser::ValueSource};
 
 use crate::{
     cli::{
-        args::{Cli, Command, Rows, StepArgs},
+        args::{Cli, Command, Rows, StepArgs, TableCommand},
         exit::{Error, Exit},
         inspect, roll,
         rollout::{self, Patterns},
+        tables,
     },
     inventory::Inventory,
     model::{Action, Ask, Guard, Instruction, Options, Period, RunbookStep, StepKind, Title, Weight, text},
@@ -15,13 +16,15 @@ use crate::{
     transport::quote,
 };
 
-const VERBS: [&str; 11] = [
+const VERBS: [&str; 13] = [
     "drain",
     "maint",
     "ready",
     "up",
     "weight",
     "shift",
+    "map",
+    "acl",
     "shutdown",
     "roll",
     "roll-nodes",
@@ -103,6 +106,8 @@ impl<'a> Reader<'a> {
                 }
                 action
             }
+            Command::Map(command) => of_an_entry(inventory, command.into())?,
+            Command::Acl(command) => of_an_entry(inventory, command.into())?,
             Command::Shutdown { wait, step } => {
                 let (none, wait) =
                     (Patterns::Typed(Vec::new(), Vec::new()), wait.or(Some(Options::SHUTDOWN_WAIT)));
@@ -155,13 +160,15 @@ impl<'a> Reader<'a> {
             Exit::Usage.because(if error.use_stderr() { cause + hint } else { "help is no step".into() })
         };
         let matches = self.cli.try_get_matches_from_mut(line).map_err(unreadable)?;
-        let (name, given) = matches.subcommand().ok_or_else(|| no_step(verb))?;
+        let (mut command, mut given) = (&self.cli, &matches);
+        while let Some((name, inner)) = given.subcommand() {
+            (command, given) = (command.find_subcommand(name).ok_or_else(|| no_step(verb))?, inner);
+        }
         let is_misplaced = |it: &&clap::Arg| {
             NOT_IN_A_STEP.contains(&it.get_id().as_str())
                 && given.value_source(it.get_id().as_str()) == Some(ValueSource::CommandLine)
         };
-        match self.cli.find_subcommand(name).and_then(|it| it.get_arguments().find(is_misplaced)?.get_long())
-        {
+        match command.get_arguments().find(is_misplaced).and_then(clap::Arg::get_long) {
             Some(flag) => {
                 Err(Exit::Usage.because(format!("--{flag} is about a whole run, so a step cannot have it")))
             }
@@ -185,4 +192,13 @@ fn hold(
 ) -> Result<Action, Error> {
     let (ask, words) = rollout::ask(inventory, kind, patterns, args, wait)?;
     Ok(Action::Hold { ask: Ask { weight, ..ask }.into(), words, expires: args.expires })
+}
+
+fn of_an_entry(inventory: &Inventory, command: TableCommand) -> Result<Action, Error> {
+    let TableCommand::Step(entry, args) = command else { return Err(no_step("show")) };
+    Ok(Action::Hold {
+        ask: tables::ask(inventory, entry, &args)?.into(),
+        words: Vec::new(),
+        expires: args.expires,
+    })
 }

@@ -6,7 +6,7 @@ use std::{
     sync::Arc,
 };
 
-use super::{idle::Sessions, intents, shares::Shifting};
+use super::{entries, idle::Sessions, intents, shares::Shifting};
 use crate::{
     change::{Change, Hold, JobProgress, Lifecycle, Member, OutageState, Phase},
     model::{
@@ -76,6 +76,7 @@ impl Scope {
             || change.is_restoring(&member.node.name)
             || change.live_steps().any(|it| self.has(it.step.number) && it.includes(&member.node.name))
             || member.holds.all().any(|hold| self.has(hold.last_step))
+            || member.entries.0.values().any(|hold| self.has(hold.last_step))
     }
 }
 
@@ -229,6 +230,10 @@ fn while_running(change: &Change, scope: &Scope, member: &Member, snapshot: &Sna
         .filter(|(step, _)| scope.has(*step));
     problems.extend(left.map(|(_, intent)| Problem::OtherMachine(intent.row)));
     problems.extend(reached().filter_map(|it| selected_odd_row(&it.step.rows, snapshot)));
+    problems.extend(entries::problems(change, scope, member, snapshot, |hold| {
+        let let_go = hold.lifecycle == Lifecycle::Released && change.closed != Some(Closure::Released);
+        scope.has(hold.last_step) && (!let_go || scope.own.contains(&hold.last_step))
+    }));
     problems.dedup();
     if problems.is_empty() {
         let shifts = reached().filter_map(|it| Shifting::of(change, &it.step, node, snapshot));

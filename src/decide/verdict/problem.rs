@@ -10,7 +10,7 @@ use crate::model::Strays;
 use crate::{
     change::Phase,
     decide::{idle::Sessions, shares::Unsteerable},
-    model::{Admin, ChangeId, OddRow, RowId, StepNo, Value, text},
+    model::{Admin, ChangeId, EntryId, OddRow, RowId, StepNo, Value, Values, text},
 };
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -73,6 +73,12 @@ pub enum Problem {
     Evacuated { row: RowId, by: ChangeId },
     #[error(transparent)]
     Unsteered(Unsteerable),
+    #[error("{entry} is {}, not {}", entry.shown(is), entry.shown(wanted))]
+    EntryDiffers { entry: EntryId, is: Values, wanted: Values },
+    #[error("{0} is never looked at, since {1:?} comes first and matches it")]
+    Shadowed(EntryId, String),
+    #[error("the pins in {0} are not as the change wants them, so a reload would undo it")]
+    Unpinned(String),
     #[error("the roll is not over")]
     Rolling,
     #[error("the runbook's {0} is not done")]
@@ -157,6 +163,7 @@ impl Problem {
         matches!(
             self,
             Self::Missed(_)
+                | Self::EntryDiffers { .. }
                 | Self::Weighs { .. }
                 | Self::Differs { .. }
                 | Self::Left { .. }

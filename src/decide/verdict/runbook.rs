@@ -35,9 +35,20 @@ pub fn undercut(change: &Change, is_listed: impl Fn(&NodeName) -> bool) -> Vec<(
             .filter(|(_, it)| it.is_live() && progress.by_hand.contains(&it.last_step));
         holds.filter_map(|(row, hold)| loosened(node, row, hold))
     });
+    let entries = change.members.iter().flat_map(|(node, member)| {
+        let by_hand = member.entries.live().filter(|(_, it)| progress.by_hand.contains(&it.last_step));
+        by_hand.filter_map(move |(id, hold)| {
+            let asks = own().filter(|it| it.includes(node)).filter_map(|it| it.step.entry.as_ref());
+            let wanted = asks.into_iter().rfind(|it| it.id.may_be(id))?.values();
+            let differs =
+                Problem::EntryDiffers { entry: id.clone(), is: hold.want.clone(), wanted: wanted.clone() };
+            (hold.want != wanted).then(|| (node.clone(), differs))
+        })
+    });
     let let_go = own().filter(|it| !it.turned_back).flat_map(|it| &it.forgotten);
     let let_go = let_go.filter(|node| !change.members.contains_key(node) && is_listed(node));
     by_hand
+        .chain(entries)
         .chain(
             std::collections::BTreeSet::from_iter(let_go)
                 .into_iter()

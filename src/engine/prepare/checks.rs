@@ -1,12 +1,13 @@
 //! What stands in a run's way before it has changed anything.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::Draft;
 use crate::model::{Config, Snapshot, Weighting};
 use crate::{
     change::Change,
     decide::{
+        entries,
         shares::{Shifting, Unsteerable},
         verdict::{self, Problem},
     },
@@ -17,7 +18,7 @@ use crate::{
         RowId, Stage, StepKind, range,
     },
     node::NodeError,
-    plan::{Proposal, is_shutdown},
+    plan::{Proposal, is_shutdown, nodes_of},
 };
 
 pub fn possible(
@@ -127,6 +128,9 @@ pub fn obstacle(
             .or_else(|| {
                 Shifting::of(change, step(stage), node, snapshot)?.shares().err().map(Problem::Unsteered)
             })
+            .or_else(|| {
+                entries::obstacle(change, stage.step(), &change.members[node], snapshot).map(Problem::Failed)
+            })
             .or_else(fixed)
             .or_else(orphans)
             .map(|problem| problem.to_string())
@@ -152,4 +156,19 @@ pub fn steered_otherwise(
         };
         Some(Unsteerable::Weightless(id.backend.clone(), why).to_string())
     })
+}
+
+/// Refuses a new step whose map or ACL no node has.
+pub fn has_its_tables(draft: &Draft, seen: &BTreeMap<NodeName, Observation>) -> Result<(), Refusal> {
+    for (stage, _) in draft.stages.iter().filter(|_| draft.adds_steps) {
+        let Some(ask) = &draft.change.step(stage.step()).step.entry else { continue };
+        let tables = nodes_of(&draft.change, *stage)
+            .into_iter()
+            .filter_map(|it| seen.get(&it.name)?.snapshot()?.tables.as_ref());
+        let all = Vec::from_iter(tables.map(|it| it.resolve(&ask.id)));
+        if let Some(Err(why)) = all.first().filter(|_| all.iter().all(Result::is_err)) {
+            return Err(Refusal::Impossible(why.to_string()));
+        }
+    }
+    Ok(())
 }

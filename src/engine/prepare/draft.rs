@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use crate::{
     change::Change,
     change::JobProgress,
-    decide::{intents, verdict::Scope},
+    decide::{entries, intents, verdict::Scope},
     engine::Context,
     model::{
         Ask, Event, Footprint, Instruction, Node, NodeName, Observation, Options, Record, Release, RollKind,
@@ -211,7 +211,11 @@ impl Draft {
                 let snapshot = seen.get(&node.name).and_then(Observation::snapshot);
                 let rows =
                     snapshot.map(|it| intents::intents(change, *stage, &node.name, it)).unwrap_or_default();
+                let entries =
+                    snapshot.map(|it| entries::intents(change, *stage, &node.name, it)).unwrap_or_default();
+                entries.iter().for_each(|it| touches.add_entry(&node.name, &it.row));
                 if !rows.is_empty()
+                    || !entries.is_empty()
                     || snapshot.is_none()
                     || change.step(stage.step()).step.kind == StepKind::Shutdown
                 {

@@ -14,7 +14,7 @@ pub(super) use draft::{Draft, options_beside, stages_left};
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use super::{Context, Refusal, elsewhere, evidence};
+use super::{Context, Refusal, elsewhere, evidence, tables};
 use crate::{
     change::{Change, JobProgress, claims::Conflict},
     model::{ChangeId, Instruction, NodeName, Observation, RowId, text},
@@ -24,7 +24,7 @@ use crate::{
 };
 use crate::{
     decide::verdict::Problem,
-    model::{Config, Event, Footprint, Node, StepNo, range},
+    model::{Config, Event, Footprint, Node, Step, StepNo, range},
 };
 
 pub struct Prepared {
@@ -85,7 +85,9 @@ impl Survey {
 
     pub async fn read(cx: &Context, to_read: ToRead<'_>) -> Result<Self, Refusal> {
         let ToRead { change, nodes, selected, steps, adds_steps, is_first } = to_read;
-        let shifts = change.live_steps().any(|it| it.step.shift.is_some() && !it.pending.is_empty());
+        cx.fleet.watch_entries(change.entries());
+        let is_routed = |step: &Step| step.shift.is_some() || step.entry.is_some();
+        let routes = change.live_steps().any(|it| is_routed(&it.step) && !it.pending.is_empty());
         let others = cx.catalog.others(&cx.key(&change.id)).await?;
         let unreadable = Vec::from_iter(
             others.unreadable.iter().map(|error| format!("{error}; its claims are not checked")),
@@ -109,7 +111,7 @@ impl Survey {
         let pins = pins.into_iter().map(unaccounted).collect();
         let odd_processes = evidence::odd_processes(cx, selected.values().copied());
         let configs = if is_first {
-            configs::samples(cx, shifts, &selected, &observations).await
+            configs::samples(cx, routes, &selected, &observations).await
         } else {
             BTreeMap::new()
         };
@@ -218,6 +220,7 @@ impl Drafts {
         {
             every_word_matches(&program.words, seen)?;
         }
+        checks::has_its_tables(draft, &survey.observations)?;
 
         let allowed = match &program.instructions[program.start] {
             // It has no stage if nothing is held.
@@ -230,7 +233,7 @@ impl Drafts {
         }
         if let Some(planned) = &program.planned {
             let mut touches = Footprint::default();
-            draft.note_touches(&survey.observations, &mut touches);
+            self.all().for_each(|draft| draft.note_touches(&survey.observations, &mut touches));
             findings.check_stale(planned, &touches, &plan);
         }
         let (overrides, refusals) = findings.split(&allowed);
@@ -239,7 +242,15 @@ impl Drafts {
         let leaving = self
             .all()
             .flat_map(|it| it.leaving().filter(|node| it.change.members[&node.name].outage.is_none()));
-        let (lost, unread) = configs::lost_by_restarts(cx, leaving.collect(), &survey.observations).await;
+        let mut leaving =
+            Vec::from_iter(leaving.filter(|it| survey.observations[&it.name].snapshot().is_some()));
+        leaving.sort_by_key(|it| &it.name);
+        leaving.dedup_by_key(|it| &it.name);
+        let (mut lost, unread) = configs::lost_by_restarts(cx, leaving.clone(), &survey.observations).await;
+        for (file, nodes) in Box::pin(tables::lost_by_restarts(cx, &leaving, &mut lost)).await {
+            let nodes = range::fold(nodes);
+            plan.warnings.push(format!("{file} cannot be read, so entries that were set at run time cannot be told; a restart loses them ({nodes})"));
+        }
         let (overrides, refusals) = lost.split(&allowed);
         plan.overrides.extend(overrides);
         plan.refusals.extend(refusals);

@@ -6,7 +6,7 @@ use super::{NodeReconciler, state::ReconcileState};
 use crate::model::{Cause, Event, Snapshot, Worker, text};
 
 impl NodeReconciler {
-    /// Records a reload and a repair, if there was one. Returns whether holds had lapsed.
+    /// Records a reload and a repair, if there was one. Returns whether holds of rows had lapsed.
     pub(super) async fn account(&self, state: &mut ReconcileState, snapshot: &Snapshot) -> bool {
         let (node, now) = (self.name().clone(), self.session.cx.clock.now());
         let replaced = state.worker.filter(|known| *known != snapshot.worker);
@@ -24,15 +24,16 @@ impl NodeReconciler {
         };
         state.withheld_since = (!state.withheld.is_empty()).then(|| (cause, now - exposure));
         let rows = Vec::from_iter(std::mem::take(&mut state.lapsed));
-        let leaked = !rows.is_empty();
+        let (leaked, entries) = (!rows.is_empty(), Vec::from_iter(std::mem::take(&mut state.entries.lapsed)));
         self.not_held
             .edit(|not_held| not_held.extend(rows.iter().filter(|_| cause == Cause::Drift).cloned()));
         let reloaded =
             replaced.map(|_| Event::Reloaded { node: node.clone(), cause, worker: snapshot.worker });
-        let repaired = leaked.then(|| Event::Repaired {
+        let repaired = (leaked || !entries.is_empty()).then(|| Event::Repaired {
             node,
             cause,
             rows,
+            entries,
             exposure_ms: exposure.as_millis() as u64 + 1,
         });
         reloaded.into_iter().chain(repaired).for_each(|event| self.session.ledger.record(event));

@@ -23,10 +23,15 @@ pub struct EarlierWriters {
 impl EarlierWriters {
     pub fn of(change: &Change, member: &Member) -> Option<Self> {
         let moving = member.holds.all().any(|hold| hold.is_live() && !hold.is_confirmed());
-        let socket =
-            moving || member.outage.as_ref().is_some_and(|outage| outage.state != OutageState::Stopped);
+        // So may a repair of an entry.
+        let socket = moving
+            || member.entries.live().next().is_some()
+            || member.outage.as_ref().is_some_and(|outage| outage.state != OutageState::Stopped);
         // A watcher writes pins with no row on the move, whenever it finds them gone.
-        let commands = member.may_have_pins() || member.outage.is_some() || member.config_paused.is_some();
+        let commands = member.may_have_pins()
+            || member.entries.may_have_pins()
+            || member.outage.is_some()
+            || member.config_paused.is_some();
         let holds = member.holds.set_by_steps().filter(|(_, hold)| hold.is_held());
         let holds = || holds.map(|(id, hold)| (id.clone(), hold.clone())).collect();
         (!change.cut_short.is_empty() && (socket || commands || member.holds())).then(|| Self {
@@ -80,14 +85,16 @@ impl NodeReconciler {
             })
         };
         if self.session.others().await?.iter().any(is_returning_it) {
-            let socket = Some(self.remote.worker.doubt(snapshot));
-            self.session.ledger.record(Event::Doubt {
-                node: self.name().clone(),
-                doubt: Doubt { socket, commands: Vec::new() },
-            });
+            self.doubt_the_socket(snapshot);
             state.has_doubted_a_return = true;
         }
         Ok(state.has_doubted_a_return)
+    }
+
+    /// Somebody else's command may be on its way to this worker.
+    pub fn doubt_the_socket(&self, snapshot: &Snapshot) {
+        let doubt = Doubt { socket: Some(self.remote.worker.doubt(snapshot)), commands: Vec::new() };
+        self.session.ledger.record(Event::Doubt { node: self.name().clone(), doubt });
     }
 
     /// How long it is worth waiting for a doubt to be ruled out.

@@ -8,6 +8,7 @@
 mod account;
 mod checks;
 mod doubt;
+mod entries;
 mod hooks;
 mod old_pins;
 mod old_workers;
@@ -36,11 +37,13 @@ use crate::{
     events::{Activity, NodeNews},
     latest::Latest,
     model::{
-        Event, Intent, Load, Node, NodeName, Observation, ProxyName, RowId, Snapshot, Stage, StepNo, text,
+        EntryIntent, Event, Intent, Load, Node, NodeName, Observation, ProxyName, RowId, Snapshot, Stage,
+        StepNo, text,
     },
     node::{PinError, RemoteNode, retry::Patience},
 };
 
+pub use entries::remove_entry_pins;
 pub use pins::remove_pins;
 
 const CHECK_POLL: Duration = Duration::from_millis(100);
@@ -156,6 +159,19 @@ impl NodeReconciler {
             node: self.name().clone(),
             worker: snapshot.worker,
             rows,
+            load,
+        });
+    }
+
+    /// The same for entries. They may send requests to any backend that has servers; one without answers as it is meant to.
+    pub fn intend_entries(&self, stage: Stage, snapshot: &Snapshot, entries: Vec<EntryIntent>) {
+        let rows = snapshot.rows.keys().filter(|_| !entries.is_empty());
+        let (node, load) = (self.name().clone(), load_of(snapshot, self.first_read.get().as_deref(), rows));
+        self.session.ledger.record(Event::EntryIntent {
+            stage,
+            node,
+            worker: snapshot.worker,
+            entries,
             load,
         });
     }

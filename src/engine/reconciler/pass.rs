@@ -77,7 +77,7 @@ impl NodeReconciler {
     /// `then`, with no write of ours since.
     pub async fn still_as_in(&self, passed: &Snapshot, then: Instant) -> bool {
         let mut state = self.state.lock().await;
-        if state.wrote >= Some(then) {
+        if state.wrote >= Some(then) || self.has_entries() {
             return false;
         }
         let backends = self.session.ledger.read(|change| {
@@ -88,6 +88,10 @@ impl NodeReconciler {
         let Some(at) = self.remote.worker.unchanged_at(passed, backends.as_ref()).await else { return false };
         (state.current_at, state.read_at) = (state.current_at.max(at), state.read_at.max(at));
         true
+    }
+
+    fn has_entries(&self) -> bool {
+        self.member(|member| !member.entries.0.is_empty())
     }
 
     pub async fn reconcile(&self, freshness: Freshness) -> Result<Pass, Failure> {
@@ -116,6 +120,9 @@ impl NodeReconciler {
             if !moves.left.is_empty() && !std::mem::replace(&mut has_looked_again, true) {
                 snapshot = self.unless_halted(self.remote.worker.read()).await??;
                 continue;
+            }
+            if self.has_entries() {
+                moves.commands.extend(Box::pin(self.entry_commands(&mut state, &snapshot)).await?);
             }
             if moves.commands.is_empty() {
                 let side_effects = Box::pin(self.side_effects_of_pins(&mut state, &snapshot)).await?;
@@ -411,7 +418,10 @@ impl NodeReconciler {
             }
             ledger.record(Event::Settled { node: node(), holds: moves.settled });
         }
-
+        let (unpinned_entries, entries_await_reload) = match self.has_entries() {
+            true => Box::pin(self.conclude_entries(state, &snapshot)).await?,
+            false => (None, false),
+        };
         self.publish();
         // A worker in `grace` is put right at the next pass, if not now.
         let _ = Box::pin(self.steer_old_workers(state, &snapshot)).await;
@@ -420,8 +430,8 @@ impl NodeReconciler {
             waiting: moves.waiting,
             contested: state.contested.iter().cloned().collect(),
             withheld: state.withheld.iter().cloned().collect(),
-            unpinned,
-            awaits_reload,
+            unpinned: unpinned.or(unpinned_entries),
+            awaits_reload: awaits_reload || entries_await_reload,
             in_doubt: self.member(|member| member.doubt.is_some()),
         })
     }

@@ -30,6 +30,7 @@ pub struct ReconcileState {
     pub wrote: Option<Instant>,
     /// Rows found unheld since then; kept if a pass fails, so that the next accounts for them.
     pub lapsed: BTreeSet<RowId>,
+    pub entries: super::entries::EntryState,
     pub pinned: Option<Pinned>,
     pub pin_failure_told: bool,
     /// What has been let go or loosened, as it was held. A reload that was under way brings it back.

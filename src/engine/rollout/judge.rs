@@ -171,7 +171,7 @@ impl Rollout<'_> {
                 (None, Some(Err(failure))) => return Err(failure.to_string()),
                 (None, None) => Box::pin(cx.fleet.remote(&member.node).look()).await,
             };
-            let mut observed = evidence::gather(cx, &change.id, member, observation).await;
+            let mut observed = evidence::gather(cx, change, member, observation).await;
             if let Some((reconciler, current)) = self
                 .reconcilers
                 .get(name)
@@ -185,8 +185,9 @@ impl Rollout<'_> {
                 };
                 let kept = traffic::kept_from_clients(&member.holds, &current, is_judged);
                 if !kept.is_empty() {
-                    (observed.observation, observed.beneath) =
-                        Box::pin(reached(&reconciler, &kept, current)).await;
+                    let found;
+                    (observed.observation, found) = Box::pin(reached(&reconciler, &kept, current)).await;
+                    observed.beneath.extend(found);
                 }
             }
             let sessions = self.sessions(member, &observed.observation, self.taking_out()).await;

@@ -2,6 +2,7 @@
 //! HAProxy that has been started, or that is new in the zone.
 
 use super::{
+    entries::adopt_new_entries,
     new_rows::{adopt_new_rows, let_slots_go},
     shut_down,
 };
@@ -31,6 +32,7 @@ pub async fn follow_up(reconciler: &NodeReconciler, snapshot: &Snapshot) -> Resu
         let snapshot = reconciler.converge(Freshness::Recent).await?.snapshot;
         more = Box::pin(adopt_new_rows(reconciler, &snapshot)).await?;
     }
+    acted |= Box::pin(adopt_new_entries(reconciler, snapshot)).await?;
     if let Some(step) = to_be_stopped(reconciler)
         && let Ok(_turn) = reconciler.in_transit.try_lock()
     {

@@ -1,6 +1,7 @@
 //! What a wave does on one node. It only says what is desired, and when; the reconciler acts.
 
 mod claim;
+mod entries;
 mod follow_up;
 mod new_rows;
 pub mod ramp;
@@ -60,6 +61,7 @@ pub async fn apply_stage(reconciler: &NodeReconciler, work: &StageWork<'_>) -> R
         }
         // Its rows are held already, and are checked when it runs again.
         (Stage::Do(_), _) if reconciler.member(Member::is_stopped) => StageEnd::Done { changed: 0 },
+        (_, StepKind::Entry) => Box::pin(entries::move_entries(reconciler, work)).await?,
         (_, StepKind::Drain | StepKind::Maint | StepKind::Ready | StepKind::Weight) => {
             rows::move_rows(reconciler, work, kind).await?
         }
@@ -73,9 +75,9 @@ pub async fn apply_stage(reconciler: &NodeReconciler, work: &StageWork<'_>) -> R
 /// Resumes config management, if the pause ends with this stage.
 async fn end_pause(reconciler: &NodeReconciler, stage: Stage) -> Result<(), Failure> {
     let (session, step) = (&reconciler.session, stage.step());
-    let lets_go = session
-        .ledger
-        .read(|change| matches!(change.step(step).step.kind, StepKind::Ready | StepKind::Weight));
+    let lets_go = session.ledger.read(|change| {
+        matches!(change.step(step).step.kind, StepKind::Ready | StepKind::Weight | StepKind::Entry)
+    });
     let ends_the_pause = reconciler.member(|member| match stage {
         Stage::Undo(_) => member.config_paused == Some(step),
         // Nobody restores adhoc, so its pause ends with its last hold on the node.

@@ -18,6 +18,7 @@ use crate::{
     decide::{
         goal::{ConfigPaused, Drained},
         intents,
+        shares::Shifting,
         sharing::{self, Sharing},
         verdict::{self, Problem},
         weights,
@@ -64,7 +65,24 @@ async fn with_true_baselines(
     Ok(reconciler.converge(Freshness::Fresh).await?.snapshot)
 }
 
-async fn look(reconciler: &NodeReconciler) -> Result<Arc<Snapshot>, Failure> {
+/// Weights give no share while a server is throttled: a canary's 5% may be half of all requests.
+async fn after_slow_starts(
+    reconciler: &NodeReconciler,
+    mut seen: Arc<Snapshot>,
+) -> Result<Arc<Snapshot>, Failure> {
+    let node = reconciler.name();
+    while let Some(row) = reconciler.session.ledger.read(|change| {
+        let mut steps = change.live_steps().filter(|it| it.includes(node));
+        steps.find_map(|it| Shifting::of(change, &it.step, node, &seen)?.in_slow_start().cloned())
+    }) {
+        reconciler.working(format!("waiting for the slow start of {row}"));
+        reconciler.sleep(Duration::from_secs(1)).await?;
+        seen = reconciler.converge(Freshness::Fresh).await?.snapshot;
+    }
+    Ok(seen)
+}
+
+pub(super) async fn look(reconciler: &NodeReconciler) -> Result<Arc<Snapshot>, Failure> {
     match reconciler.converge(Freshness::Recent).await {
         // This stage may be what takes back the wish that HAProxy refuses.
         Err(Failure::NoEffect { .. }) => Ok(reconciler.remote.worker.read().await?),
@@ -89,6 +107,9 @@ pub async fn move_rows(
     if work.turn == Turn::Wave {
         before = with_checked_stand_ins(reconciler, work, before).await?;
     }
+    if forward && work.turn == Turn::Wave && kind == StepKind::Weight {
+        before = after_slow_starts(reconciler, before).await?;
+    }
     let proposal = propose(reconciler, stage, &before);
     let cuts = forward && options.cut_sessions && options.wait.is_some();
     let moves =
@@ -110,6 +131,9 @@ pub async fn move_rows(
     after = carry_out(reconciler, work, kind, after, |intents| intents).await?;
     if options.at_once {
         after = outlast_other_runs(reconciler, &rows).await?.unwrap_or(after);
+    }
+    if forward && matches!(kind, StepKind::Weight | StepKind::Ready) {
+        after = after_slow_starts(reconciler, after).await?;
     }
     if forward && kind == StepKind::Drain {
         await_idleness(reconciler, step, options).await?;
@@ -133,21 +157,34 @@ pub async fn move_rows(
     Ok(if is_ramping() { StageEnd::Ramping { changed } } else { StageEnd::Done { changed } })
 }
 
-/// A run that was returning an evacuated row may have a write under way. It looks at the other changes before its next,
-/// and then gives the row up. Returns the node after that, if there was such a run.
+/// A run that was returning or draining an evacuated row may have a write under way, or have given one up. It looks at
+/// the other changes before its next, and then leaves the row. Returns the node after that, if there was such a run.
 async fn outlast_other_runs(
     reconciler: &NodeReconciler,
     rows: &BTreeSet<RowId>,
 ) -> Result<Option<Arc<Snapshot>>, Failure> {
     let (session, node, began) = (&reconciler.session, reconciler.name(), Instant::now());
     session.ledger.sync().await?;
+    let has = |other: &Change, kind: fn(&Hold) -> bool| {
+        let holds = other.holds_on(node).map(Holds::states);
+        holds.is_some_and(|it| rows.iter().filter_map(|row| it.get(row)).any(kind))
+    };
+    let may_lower = |hold: &Hold| hold.is_live() && !hold.is_confirmed() && hold.want.admin() < Admin::Maint;
     let mut has_waited = false;
     loop {
-        let loosening = session.others().await?.into_iter().filter(|other| {
-            let holds = other.holds_on(node).map(Holds::states);
-            holds.is_some_and(|it| rows.iter().filter_map(|row| it.get(row)).any(Hold::is_loosening))
-        });
-        let Some(other) = session.with_a_holder(loosening.collect()).await? else { break };
+        let others = session.others().await?;
+        let moving = Vec::from_iter(others.iter().filter(|it| has(it, may_lower)).cloned());
+        let Some(other) = session.with_a_holder(moving.clone()).await? else {
+            let is_in_doubt = |it: &Arc<Change>| {
+                has(it, |_| true)
+                    && it.members[node].doubt.as_ref().is_some_and(|(it, _)| it.socket.is_some())
+            };
+            if !moving.is_empty() || others.iter().any(is_in_doubt) {
+                reconciler.doubt_the_socket(&reconciler.converge(Freshness::Recent).await?.snapshot);
+                has_waited = true;
+            }
+            break;
+        };
         if began.elapsed() > session.check_timeout.get() {
             return Err(Problem::BeingReturned(other).into());
         }
@@ -224,9 +261,10 @@ pub async fn await_idleness(
     step: StepNo,
     options: &Options,
 ) -> Result<(), Failure> {
-    let rows = reconciler.member(|member| member.held_by(step));
+    let asked = reconciler.session.ledger.read(|change| change.step(step).step.clone());
+    let rows = reconciler.member(|member| member.out_since(&asked));
     let Some(limit) = options.wait.filter(|_| !rows.is_empty()) else { return Ok(()) };
-    let required = reconciler.session.ledger.read(|change| change.step(step).step.kind == StepKind::Drain);
+    let required = asked.kind == StepKind::Drain;
     reconciler.pursue(step, Drained::new(rows, limit, options.cut_sessions, required)).await
 }
 

@@ -27,10 +27,15 @@ stored_struct! {
         node: Node, holds: Holds, state_files: BTreeSet<String>, worker: Option<(Worker, Timestamp)>,
         reloads: usize, config_paused: Option<StepNo>, outage: Option<Outage>,
         #[serde(default)] returned: bool, doubt: Option<(Doubt, Timestamp)>,
+        #[serde(default)] entries: Entries,
     }
     Hold {
         baseline: Value, want: Value, from: Option<Value>, before: RowCondition, owner: StepNo,
         last_step: StepNo, earlier: Option<(StepNo, Value)>, lifecycle: Lifecycle, passes: bool,
+    }
+    EntryHold {
+        baseline: Values, want: Values, from: Option<Values>, before: EntryCondition, owner: StepNo,
+        last_step: StepNo, earlier: Option<(StepNo, Values)>, lifecycle: Lifecycle, passes: bool,
     }
     Outage {
         step: StepNo, by_hook: bool, frontends: Vec<ProxyName>, #[serde(default)] stuck_frontends: Vec<ProxyName>,
@@ -58,5 +63,15 @@ impl Stored for Holds {
     }
     fn load(form: Self::Form) -> Self {
         Vec::<(RowId, Hold)>::load(form).into_iter().collect()
+    }
+}
+
+impl Stored for Entries {
+    type Form = Form<Vec<(EntryId, EntryHold)>>;
+    fn store(self) -> Self::Form {
+        Vec::from_iter(self.0).store()
+    }
+    fn load(form: Self::Form) -> Self {
+        Self(Vec::load(form).into_iter().collect())
     }
 }

@@ -17,8 +17,8 @@ use crate::{
     model::{
         Admin, Agent, Argv, Cause, ChangeId, Closure, Field, FleetName, Footprint, Glob, Guard, HolderRole,
         Hook, Host, Identity, JobKind, NodeName, Outcome, Period, ProxyName, Release, Role, RollKind,
-        RowFilter, RowId, RunEnd, ServerName, Socket, StepKind, StepNo, StepState, Title, TrafficShare, Via,
-        WaveSizes, Weight, Zone,
+        RowFilter, RowId, RunEnd, ServerName, Socket, StepKind, StepNo, StepState, TableKind, Title,
+        TrafficShare, Via, WaveSizes, Weight, Zone,
     },
 };
 
@@ -44,7 +44,7 @@ macro_rules! as_they_are {
 as_they_are!(bool, u8, u16, u32, u64, i32, usize, NonZeroU32, String, IpAddr, SocketAddr, Timestamp, StepNo);
 as_they_are!(ChangeId, FleetName, Host, NodeName, ProxyName, Role, RowId, ServerName, Zone, Socket, Argv);
 as_they_are!(Period, WaveSizes, Weight, Glob, RowFilter, Admin, Agent, Field, Lifecycle, StepKind, Guard);
-as_they_are!(Title, StepState, Identity, Footprint, TrafficShare);
+as_they_are!(Title, StepState, Identity, Footprint, TrafficShare, TableKind);
 as_they_are!(Cause, Closure, Outcome, HolderRole, Hook, Via, JobKind, RollKind, RunEnd, Release);
 
 macro_rules! stored_struct {

@@ -19,12 +19,14 @@ stored_struct! {
         name: NodeName, zone: Zone, role: Role, via: Via, exec: Option<Argv>, host: Host, port: Option<u16>,
         user: Option<Host>, socket: Socket, sudo: bool, master_socket: Option<Socket>,
         state_file: Option<String>, #[serde(default)] ephemeral: bool,
+        #[serde(default, skip_serializing_if = "Not::not")] pin_maps: bool,
     }
     NodeFilter { zones: Vec<Glob>, roles: Vec<Glob>, names: Vec<Glob> }
     Step { number: StepNo, operator: String, nodes: Vec<Node>, #[serde(flatten)] ask: Ask }
     Ask {
         kind: StepKind, select: NodeFilter, rows: RowFilter, weight: Option<Weight>, options: Options,
         #[serde(skip_serializing_if = "Option::is_none")] shift: Option<TrafficShare>,
+        #[serde(skip_serializing_if = "Option::is_none")] entry: Option<EntryAsk>,
         reason: String, expires: Option<Timestamp>, repeats: Option<StepNo>,
         #[serde(default)] except_nodes: BTreeSet<NodeName>,
         #[serde(default)] except_rows: BTreeMap<NodeName, BTreeSet<RowId>>,
@@ -59,6 +61,14 @@ stored_struct! {
         #[serde(skip_serializing_if = "Option::is_none")] back_to: Option<StepNo>,
         #[serde(default, skip_serializing_if = "Not::not")] passes: bool,
     }
+    EntryId { kind: TableKind, table: String, key: String }
+    EntryAsk { id: EntryId, value: Option<String> }
+    EntryIntent {
+        row: EntryId, baseline: Values, before: EntryCondition, from: Values, to: Values, back_to: Option<StepNo>,
+        passes: bool,
+    }
+    EntryCondition { worker: Worker, places: Vec<Place>, pinned: bool, in_file: Option<Values> }
+    Place { index: usize, next: Option<String> }
     RowCondition {
         #[serde(default, skip_serializing_if = "Not::not")] failing: bool,
         #[serde(default, skip_serializing_if = "Not::not")] config_disabled: bool,
@@ -138,6 +148,10 @@ stored_enum! {
         Wave { stage: Stage, zone: Zone, number: usize, of: usize, nodes: Vec<NodeName> },
         Intent { stage: Stage, node: NodeName, worker: Worker, rows: Vec<Intent>, load: BTreeMap<ProxyName, Load> },
         Settled { node: NodeName, holds: Vec<HoldId> },
+        EntryIntent { stage: Stage, node: NodeName, worker: Worker, entries: Vec<EntryIntent>, load: BTreeMap<ProxyName, Load> },
+        EntrySettled { node: NodeName, entry: EntryId },
+        EntryRebased { node: NodeName, entry: EntryId, baseline: Values, before: EntryCondition },
+        EntryLeft { node: NodeName, entry: EntryId, found: Values },
         Kept { node: NodeName, rows: Vec<RowId> },
         MovedOn { node: NodeName, holds: Vec<HoldId> },
         Left { node: NodeName, hold: HoldId, found: Value },
@@ -164,7 +178,7 @@ stored_enum! {
         Departed { node: NodeName },
         Reloaded { node: NodeName, cause: Cause, worker: Worker },
         ReloadFailed { node: NodeName },
-        Repaired { node: NodeName, cause: Cause, rows: Vec<RowId>, exposure_ms: u64 },
+        Repaired { node: NodeName, cause: Cause, rows: Vec<RowId>, #[serde(default, skip_serializing_if = "Vec::is_empty")] entries: Vec<EntryId>, exposure_ms: u64 },
         Contested { node: NodeName, row: RowId },
         Lost { node: NodeName, error: String },
         Blind { node: NodeName, from: Timestamp, to: Timestamp },

@@ -47,6 +47,12 @@ impl WorkerConnection {
         None
     }
 
+    /// The replies to `lines`, which only look, from the current worker.
+    pub async fn ask(&self, lines: &str) -> Result<Vec<String>, NodeError> {
+        let worker = self.recent(None).await?.worker;
+        Ok(self.peek(&mut *self.slot.lock().await, worker, lines).await.ok_or(NodeError::Stopping)?.replies)
+    }
+
     /// A time at which `worker` was still the current one. A read answered `lately` will do.
     pub async fn current_at(&self, worker: Worker, lately: Duration) -> Option<Timestamp> {
         let mut slot = self.slot.lock().await;

@@ -14,6 +14,7 @@ use tracing::Instrument;
 
 use super::{
     MayLand, NodeError, WriteError,
+    fleet::WatchedEntries,
     history::{History, LastRead},
     span,
 };
@@ -44,6 +45,7 @@ pub struct WorkerConnection {
     /// Taken out while in use, so that an exchange that is abandoned takes the stream with it.
     slot: tokio::sync::Mutex<Slot>,
     history: Mutex<History>,
+    entries: WatchedEntries,
 }
 
 /// The node after a write.
@@ -69,8 +71,9 @@ impl WorkerConnection {
         transport: Arc<dyn NodeTransport>,
         sink: Arc<EventSink>,
         timeout: Duration,
+        entries: WatchedEntries,
     ) -> Self {
-        Self { node, transport, timeout, sink, slot: None.into(), history: Mutex::default() }
+        Self { node, transport, timeout, sink, slot: None.into(), history: Mutex::default(), entries }
     }
 
     fn last_read(&self) -> Option<LastRead> {
@@ -91,7 +94,12 @@ impl WorkerConnection {
 
     /// The last read if it has only just been answered, and was asked for after `since`; or a new one.
     pub async fn recent(&self, since: Option<Instant>) -> Result<Arc<Snapshot>, NodeError> {
-        let will_do = |read: &LastRead| !read.snapshot.is_partly_old && read.answered.elapsed() < RECENT;
+        let wanted = self.entries.get();
+        let will_do = |read: &LastRead| {
+            let has_them =
+                read.snapshot.tables.as_ref().map_or(wanted.is_empty(), |it| wanted.is_subset(&it.asked));
+            !read.snapshot.is_partly_old && read.answered.elapsed() < RECENT && has_them
+        };
         match self.last_read().filter(|read| will_do(read) && Some(read.asked) >= since) {
             Some(read) => Ok(read.snapshot),
             None => self.read().await,
@@ -176,7 +184,11 @@ impl WorkerConnection {
                 write.map_or((false, &[][..]), |write| (write.look_first, write.commands));
             let exchanged = match self.how_it_went(worker) {
                 Some(Cause::Reload) => Ok(None),
-                _ => client.exchange(look_first, commands, self.sink.clock.now()).await,
+                _ => {
+                    client
+                        .exchange_with(self.entries.get(), look_first, commands, self.sink.clock.now())
+                        .await
+                }
             };
             match exchanged {
                 Ok(Some(Exchange { snapshot, replies, found })) => {
@@ -269,7 +281,7 @@ impl WorkerConnection {
             let attempt = async {
                 let (mut client, route) = self.open().await?;
                 let read = client
-                    .exchange(false, &[], self.sink.clock.now())
+                    .exchange_with(self.entries.get(), false, &[], self.sink.clock.now())
                     .await
                     .map_err(|error| NodeError::on(socket, error))?;
                 self.transport.answered(socket, route);

@@ -265,8 +265,12 @@ impl NodeEnd {
             _ => Vec::new(),
         };
         let mut emptied = serving(worker);
+        let lines =
+            if let Request::Table(table, _) = request { worker.tables[*table].lines() } else { Vec::new() };
         worker.answer(request, now, &mut reply.text);
         emptied.retain(|backend| !serving(worker).contains(backend));
+        let is_readied_next =
+            |row| matches!(next, Some(Request::Row(it, RowWrite::State(Admin::Ready))) if it == row);
         let deed = match request {
             _ if !is_current => None,
             Request::Row(row, write) => (before.zip(worker.state_of(row))).map(|(before, after)| Deed::Row {
@@ -276,8 +280,14 @@ impl NodeEnd {
                 after,
                 emptied,
                 sent: self.last_sent,
- in_passing: matches!(next, Some(Request::Row(it, RowWrite::State(Admin::Ready))) if it == row),
- }),
+                in_passing: is_readied_next(row),
+            }),
+            &Request::Table(table, ref request) if request.writes() => Some(Deed::Table {
+                table,
+                in_file: false,
+                before: lines,
+                after: worker.tables[table].lines(),
+            }),
             Request::Frontend { name, enabled } => {
                 Some(Deed::Frontend { name: name.clone(), enabled: *enabled })
             }

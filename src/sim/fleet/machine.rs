@@ -9,7 +9,7 @@ use crate::{
     model::{ChangeId, RowId},
     sim::{
         fault::HookFault,
-        haproxy::{Backend, Bind, Config, Daemon, Origins, Surroundings},
+        haproxy::{Backend, Bind, Config, Daemon, Origins, Surroundings, TABLE_FILES},
         scenario::{NodeId, NodeSpec, NodeTrait},
         state::{Sim, State},
         trace::{Happening, Pid},
@@ -27,6 +27,7 @@ pub struct Machine {
     /// The config on disk.
     pub config: Arc<Config>,
     pub state_file: String,
+    pub table_files: [String; 2],
     pub daemon: Option<Daemon>,
     /// Ends when the daemon does.
     pub life: CancellationToken,
@@ -63,6 +64,7 @@ impl Machine {
             booted: None,
             config: Arc::new(Config { version: spec.version, backends, port: 80, grace, side }),
             state_file: "1\n".into(),
+            table_files: TABLE_FILES.map(|(_, text)| text.into()),
             daemon: None,
             life: CancellationToken::new(),
             master_life: CancellationToken::new(),
@@ -149,7 +151,8 @@ impl State {
         let machine = self.machine(node);
         if machine.daemon.is_none() {
             let pid = machine.new_number();
-            machine.daemon = Some(Daemon::start(pid, machine.config.clone(), &machine.states_to_load(), now));
+            let daemon = Daemon::start(pid, machine.config.clone(), &machine.states_to_load(), now);
+            machine.daemon.insert(daemon).current.load_tables(&machine.table_files);
             (machine.life, machine.lingering) = (CancellationToken::new(), None);
             machine.master_life = machine.life.child_token();
             self.note(Happening::WorkerStarted { node, by, read_its_files: now });
@@ -189,7 +192,7 @@ impl State {
         }
         machine.master_life.cancel();
         let (life, config, states) = (machine.life.clone(), machine.config.clone(), machine.states_to_load());
-        let read_its_files = self.now;
+        let (tables, read_its_files) = (machine.table_files.clone(), self.now);
         sim.later(takes, move |state| {
             let now = state.now;
             let machine = state.machine(node);
@@ -199,6 +202,7 @@ impl State {
             if works {
                 machine.replaced = Some(daemon.current.pid);
                 daemon.reload(pid, config, &states, now);
+                daemon.current.load_tables(&tables);
                 state.note(Happening::WorkerStarted { node, by: None, read_its_files });
             } else {
                 daemon.fail_reload();

@@ -11,7 +11,7 @@ use crate::{
     sim::{
         command::Deploy,
         fault::{HookFault, Snag},
-        haproxy::Version,
+        haproxy::{TABLE_FILES, Version, lines_of},
         inventory::STATE_FILE,
         scenario::{NodeId, NodeTrait},
         state::State,
@@ -124,7 +124,24 @@ impl State {
         let print = |text: &str| exits(0, format!("{}\n{text}.", sum(text)));
         match command {
             NodeCommand::ReadFile { path } | NodeCommand::SwapFile { path, .. } if path != STATE_FILE => {
-                panic!("a simulated node has no file {path:?}")
+                let table = TABLE_FILES.iter().position(|(it, _)| it == path);
+                let table = table.unwrap_or_else(|| panic!("a simulated node has no file {path:?}"));
+                let file = &mut machine.table_files[table];
+                match command {
+                    NodeCommand::SwapFile { checksum, text, .. }
+                        if *checksum == sum(file) && text != file =>
+                    {
+                        let (before, after) =
+                            (lines_of(&std::mem::replace(file, text.clone())), lines_of(text));
+                        self.note(Happening::Did(
+                            run,
+                            node,
+                            Deed::Table { table, in_file: true, before, after },
+                        ));
+                        print(text)
+                    }
+                    _ => print(file),
+                }
             }
             NodeCommand::SwapFile { checksum, text, .. } if *checksum == sum(&machine.state_file) => {
                 if *text != machine.state_file {

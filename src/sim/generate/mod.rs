@@ -3,6 +3,7 @@
 //! Each scenario has only some kinds of fault, at a density of its own. With every kind at once
 //! few runs would get far, and a fault that needs calm around it would never be met.
 
+mod entries;
 mod faults;
 mod fleet;
 mod incidents;
@@ -52,6 +53,7 @@ pub fn generate(seed: u64) -> Scenario {
     let evacuator = incidents::evacuator(&scenario, &mut dice);
     runbooks::write_some(&mut scenario, &mut dice);
     scenario.operators.extend(evacuator);
+    entries::add(&mut scenario, &mut dice);
     scenario
 }
 

@@ -11,6 +11,7 @@ mod request;
 mod server;
 mod show;
 mod state_file;
+mod tables;
 mod traffic;
 mod worker;
 
@@ -19,4 +20,5 @@ pub use daemon::Daemon;
 pub use origin::{AgentSays, Origin, Origins};
 pub use request::{Request, RowWrite};
 pub use server::{RowState, Server};
+pub use tables::{Lines, TABLE_FILES, Table, TableRequest, lines_of};
 pub use worker::{Surroundings, Worker};

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::Origin;
+use super::{Origin, TableRequest};
 use crate::model::{Admin, RowId};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -35,6 +35,9 @@ pub enum Request {
     ShowSessions,
     ShowProcesses,
     Row(RowId, RowWrite),
+    /// These two have a place in `TABLE_FILES`.
+    ListTables(usize),
+    Table(usize, TableRequest),
     Frontend {
         name: String,
         enabled: bool,
@@ -70,6 +73,8 @@ impl Request {
                 proxy: (proxy != "-1").then(|| proxy.into()),
                 kinds: kinds.parse::<i8>().ok()?.cast_unsigned(),
             },
+            ["show", kind @ ("map" | "acl")] => Self::ListTables(usize::from(kind == "acl")),
+            [_, "map" | "acl", ..] => TableRequest::of(words).map(|(table, it)| Self::Table(table, it))?,
             ["show", "sess"] => Self::ShowSessions,
             ["show", "proc"] => Self::ShowProcesses,
             ["set", "server", id, "state", state] => row(id, RowWrite::State(state.parse().ok()?))?,
@@ -111,6 +116,7 @@ impl Request {
     pub fn writes(&self) -> bool {
         match self {
             Self::Row(..) | Self::Frontend { .. } | Self::CutSession(_) => true,
+            Self::Table(_, request) => request.writes(),
             Self::ToWorker(_, inner) => inner.writes(),
             _ => false,
         }

@@ -4,7 +4,7 @@ use super::traffic::Answers;
 use std::{fmt::Write, sync::Arc, time::Duration};
 
 use super::{
-    Bind, Config, Origins, Request, RowState, RowWrite, Version,
+    Bind, Config, Lines, Origins, Request, RowState, RowWrite, TABLE_FILES, Table, Version,
     checks::ROUNDS_TO_SETTLE,
     server::{INHERITED_MAINT, Servers, UNRESOLVED},
 };
@@ -42,6 +42,7 @@ pub struct Worker {
     pub stopping: Option<Duration>,
     pub servers: Servers,
     pub sessions: Vec<Session>,
+    pub tables: [Table; 2],
     /// For each of [`Config::FRONTENDS`].
     pub paused: [bool; 3],
     pub requests: u64,
@@ -80,6 +81,7 @@ impl Worker {
             stopping: None,
             servers,
             sessions: Vec::new(),
+            tables: TABLE_FILES.map(|(_, text)| Table::load(text)),
             paused: [false; 3],
             requests: 0,
             turned_away: 0,
@@ -177,6 +179,14 @@ impl Worker {
         self.sessions.len() < before
     }
 
+    pub fn load_tables(&mut self, files: &[String; 2]) {
+        self.tables = files.each_ref().map(|text| Table::load(text));
+    }
+
+    pub fn lines(&self) -> Lines {
+        self.tables.each_ref().map(Table::lines)
+    }
+
     pub fn state_of(&self, row: &RowId) -> Option<RowState> {
         self.servers.find(row).map(|at| self.servers[at].state())
     }
@@ -196,6 +206,8 @@ impl Worker {
                 }
                 self.unsettle();
             }
+            Request::ListTables(table) => self.tables[*table].list(*table, out),
+            Request::Table(table, request) => self.tables[*table].answer(*table == 0, request, out),
             Request::Frontend { name, enabled } => out.push_str(self.switch_frontend(name, *enabled, now)),
             Request::CutSession(handle) if self.close(*handle) => {}
             Request::CutSession(_) => out.push_str("No such session (use 'show sess').\n"),

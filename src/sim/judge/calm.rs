@@ -126,6 +126,7 @@ impl Judge {
                 machine.daemon.is_some() && !machine.is_out(),
                 "{node} is left out of service"
             );
+            self.tables_are_back(machine)?;
             // Whatever nobody but hafleet has touched is as the config has it.
             let history = &self.nodes[node];
             let only_ours = !history.config_edited && !machine.spec.has(NodeTrait::DumpsState);

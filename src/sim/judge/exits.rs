@@ -163,6 +163,7 @@ impl Judge {
                 self.is_stopped(pid, machine, since)?;
                 stops.extend(shutdowns().any(|ask| ask.nodes.contains(&node)).then_some(node));
             }
+            self.has_its_entries(pid, account, reaches, machine, since)?;
             for ask in account.live().iter().filter(reaches) {
                 self.has_its_share(pid, (account, ask), machine, since)?;
             }

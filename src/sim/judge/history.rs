@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, time::Duration};
 use crate::{
     model::{Admin, RowId},
     sim::{
-        haproxy::{Origin, RowState, Server, Worker},
+        haproxy::{Lines, Origin, RowState, Server, Worker},
         trace::Pid,
     },
 };
@@ -50,6 +50,8 @@ pub struct History {
     pub disturbed: Duration,
     /// When each worker read its files, and when it came up.
     pub loads: Vec<(Duration, Duration)>,
+    /// What its current worker has had in the map and the ACL, and since when.
+    pub tables: Vec<(Duration, Lines)>,
     /// When the state file last lost its pins by no act of hafleet's.
     pub wiped: Duration,
     pub inventory_edited: Duration,

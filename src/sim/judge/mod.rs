@@ -97,6 +97,7 @@ mod account;
 mod calm;
 mod commands;
 mod ease;
+mod entries;
 mod exits;
 mod history;
 mod requests;
@@ -233,6 +234,7 @@ impl Judge {
                 history.replaced = by.map_or(now, |_| history.replaced);
 
                 history.loads.push((read_its_files, now));
+                history.tables.extend(worker(fleet, node).map(|it| (now, it.lines())));
                 history.worker_changed(worker(fleet, node), now);
                 self.accounts
                     .values_mut()

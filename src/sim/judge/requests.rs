@@ -222,6 +222,14 @@ impl Judge {
             };
             let slots = Vec::from_iter(history.rows().filter(had_one).map(|row| (*node, row.clone())));
             ask.slots.extend(slots);
+            // And a shift's neighbours are those that its servers had.
+            let shifted = history
+                .rows()
+                .filter(|row| flag!(ask.command, Share).is_some() && ask.command.selects_row(row));
+            let shifted = BTreeSet::from_iter(shifted.map(|row| &row.backend));
+            ask.slots.extend(
+                history.rows().filter(|row| shifted.contains(&row.backend)).map(|row| (*node, row.clone())),
+            );
         }
         fleet.machines.values().for_each(|machine| ask.follow(machine));
         account.holds.retain(|(node, row, field), _| !ask.decides(&fleet.machines[node].spec, row, *field));

@@ -53,6 +53,13 @@ impl Judge {
                 worker(fleet, node.id)
                     .inspect(|it| self.history(node.id).row_changed(row, it, Author::Run(pid), now));
             }
+            Deed::Table { table, in_file, before, after } => {
+                self.wrote_a_table(pid, machine, *table, [before, after])?;
+                if before != after {
+                    let lines = worker(fleet, node.id).filter(|_| !in_file).map(|it| (now, it.lines()));
+                    self.history(node.id).tables.extend(lines);
+                }
+            }
             Deed::Pins { before, after } => {
                 let only_in = |these: &[(ChangeId, RowId)], those: &[(ChangeId, RowId)]| -> Vec<_> {
                     let those = std::collections::BTreeSet::from_iter(those);

@@ -69,7 +69,11 @@ fn troubled() -> Board {
     (stopped.activity, stopped.shut_down, stopped.observation) =
         (Activity::Done, true, Some(Observation::Stopped(String::new())));
     let (node, rows) = ("haproxy-main-01".parse().unwrap(), vec!["web/main".parse().unwrap()]);
-    log(&mut board, 70, Event::Repaired { node, cause: Cause::Reload, rows, exposure_ms: 31 });
+    log(
+        &mut board,
+        70,
+        Event::Repaired { entries: Vec::new(), node, cause: Cause::Reload, rows, exposure_ms: 31 },
+    );
     (0..9).for_each(|_| log(&mut board, 71, Event::Note { node: None, text: "routine".into() }));
     board
 }
@@ -152,10 +156,10 @@ fn a_watch_of_a_thousand_nodes_shows_traffic_moving_and_hides_no_trouble() {
 }
 
 #[test]
-fn at_80_by_24_the_nodes_get_the_room_first_and_a_small_fleet_leaves_some_for_the_traffic() {
+fn at_80_by_24_five_nodes_and_the_traffic_are_shown() {
     let mut board = rolling();
     let shown = small(&board, "");
-    assert!(shown.matches("haproxy-").count() >= 10 && !shown.contains("traffic"), "{shown}");
+    assert!(shown.matches("haproxy-").count() >= 5 && shown.contains("latency"), "{shown}");
     board
         .nodes
         .retain(|name, _| name.as_ref().starts_with("haproxy-pages") && name.as_ref() < "haproxy-pages-06");
