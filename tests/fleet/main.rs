@@ -34,6 +34,7 @@ mod login_shells;
 mod long_runs;
 mod lost_journals;
 mod manual;
+mod maps;
 mod moving_fleet;
 mod narrow_reads;
 mod notify;

@@ -142,3 +142,14 @@ fn a_later_step_of_a_saved_plan_does_not_shrink_with_the_fleet() {
     assert!(rig.logged().is_empty());
     rig.ok("resume C --yes --allow stale-plan");
 }
+
+#[test]
+fn nor_does_a_later_roll() {
+    let rig = Rig::with(2, FOUR);
+    rig.runbook(&[], &["look confirm Go?", "deploy do roll a --run true", "work run echo ran >> log"]);
+    rig.ok("plan r.toml --change C --out plan");
+    rig.run("apply plan --yes").exits(4);
+    rig.unlist_last_node();
+    rig.run("resume C --confirm look --yes").exits(4).says("--allow stale-plan");
+    assert!(rig.logged().is_empty());
+}

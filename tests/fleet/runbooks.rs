@@ -4,7 +4,7 @@ use std::fs;
 
 use crate::support::{servers::Etcd, terminal::Terminal, *};
 
-const APPLY: &str = "apply r.toml --change C --yes";
+pub const APPLY: &str = "apply r.toml --change C --yes";
 /// Logs its step, and waits for the file `go`.
 const WAITS: &str = "echo $HAFLEET_STEP >> log; until [ -e go -o ! -e log ]; do sleep 0.02; done";
 
@@ -256,7 +256,10 @@ fn a_plan_that_has_moved_to_etcd_does_not_run_again_from_files() {
 #[test]
 fn a_command_waits_again_for_a_drain_that_a_reload_has_undone() {
     let rig = Rig::with(1, STICKY_PAIR);
-    rig.runbook(&[], &["out do drain a --wait 300ms", "look confirm Go?", "work run echo ran >> log"]);
+    rig.runbook(
+        &[],
+        &["out do drain a --wait 300ms", "again do drain a", "look confirm Go?", "work run echo ran >> log"],
+    );
     rig.run(APPLY).exits(4);
     rig.nodes[0].reload().unwrap();
     let _request = rig.hold_request(rig.nodes[0].port, "cookie: S=a\r\n");

@@ -1,6 +1,6 @@
 //! `shift`, judged at the origins.
 
-use crate::support::*;
+use crate::{runbooks::APPLY, support::*};
 
 const CANARY: &str =
     "backend web\n server a {b} weight 1\n server b {c} weight 1\n server new {canary} weight 0\n";
@@ -96,4 +96,43 @@ fn it_refuses_where_weights_do_not_steer() {
     for bad in ["25", "101%", "-1%", "1%,,2%", "nan%"] {
         rig.run(&format!("shift {bad} a")).exits(2).says(bad).says("is not a share");
     }
+}
+
+#[test]
+fn a_shift_waits_for_a_slow_start() {
+    for weight in [1, 100] {
+        let rig = Rig::with(1, &CANARY.replace("weight 1\n", &format!("weight {weight} slowstart 3s\n")));
+        for state in ["maint", "ready"] {
+            rig.nodes[0]
+                .ask(&format!("set server web/a state {state}; set server web/b state {state}"))
+                .unwrap();
+        }
+        rig.ok(&format!("shift 10% new --change C {AT_ONCE}"));
+        assert!(share(&rig) <= 12.0);
+    }
+}
+
+#[test]
+fn a_later_ready_may_move_the_share() {
+    let rig = Rig::with(1, CANARY);
+    for step in ["maint a", "shift 50% new", "ready a"] {
+        rig.ok(&format!("{step} --change C {AT_ONCE}"));
+    }
+    assert!(share(&rig) < 40.0);
+}
+
+#[test]
+fn a_later_step_explains_only_its_own_part_of_a_missed_share() {
+    let rig = Rig::with(1, CANARY);
+    rig.runbook(
+        &[],
+        &["all do shift 50% new", "out do maint a", "look confirm Go?", "work run echo ran >> log"],
+    );
+    rig.run(APPLY).exits(4);
+    rig.nodes[0].ask("set server web/b state maint").unwrap();
+    rig.run("resume C --confirm look --yes").exits(4).says("get 100% of web, not 50%");
+    rig.nodes[0].ask("set server web/b state ready").unwrap();
+    rig.ok(&format!("maint new --change C {AT_ONCE}"));
+    rig.run("resume C --confirm look --yes").exits(4).says("get 0% of web, not 50%");
+    assert!(rig.logged().is_empty());
 }

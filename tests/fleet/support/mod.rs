@@ -5,6 +5,7 @@ pub mod clients;
 pub mod dns;
 mod haproxy;
 pub mod machines;
+pub mod maps;
 pub mod runbooks;
 pub mod servers;
 pub mod soak;
