@@ -7,6 +7,7 @@ mod footprint;
 mod history;
 mod incident;
 mod main_job;
+mod maps;
 mod peers;
 mod releases;
 mod roll;
@@ -18,7 +19,7 @@ mod support;
 
 fn main() {
     let named: Vec<_> = std::env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
-    let parts: [(&str, bool, fn()); 21] = [
+    let parts: [(&str, bool, fn()); 23] = [
         ("peers", true, peers::run),
         ("zone", true, speed::zone),
         ("round-trips", true, speed::round_trips),
@@ -31,6 +32,8 @@ fn main() {
         ("main-job", true, main_job::run),
         ("runbook", true, runbook::run),
         ("incident", true, incident::run),
+        ("maps", true, maps::run),
+        ("long-map", false, maps::long),
         ("log", false, history::log),
         ("long-roll", true, roll::long),
         ("history", false, history::run),
