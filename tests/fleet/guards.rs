@@ -17,7 +17,7 @@ fn draining_only_the_zone_is_refused_and_with_the_canary_it_never_takes_a_burst(
         .says("take it out in the same step")
         .says("haproxy-main-01");
     for _ in 0..3 {
-        rig.ok(&format!("maint {ZONE_B} --change C {AT_ONCE}")).says(
+        rig.ok(&format!("maint {ZONE_B} --change C --full {AT_ONCE}")).says(
             "web: web-gke-us-east1-b 95% + gke-cny-web 5% -> web-gke-us-east1-c 50% + web-gke-us-east1-d 50%",
         );
         let backup = rig.origins.hits(Origin::C);

@@ -12,12 +12,9 @@ fn rig(nodes: usize) -> Rig {
 }
 
 /// How many of ten requests to each node get to green.
-fn to_green(rig: &Rig) -> u64 {
-    let before = rig.origins.hits(Origin::C);
-    for node in &rig.nodes {
-        (0..10).for_each(|_| drop(response(send(node.port, "/", ""))));
-    }
-    rig.origins.hits(Origin::C) - before
+fn to_green(rig: &Rig) -> usize {
+    let replies = rig.nodes.iter().flat_map(|node| (0..10).map(|_| response(send(node.port, "/", ""))));
+    replies.filter(|reply| reply.ends_with(Origin::C.name())).count()
 }
 
 fn by_hand(node: &LabNode, line: &str) {

@@ -119,7 +119,7 @@ fn a_row_whose_pin_cannot_be_removed_is_not_released() {
     let rig = pinned(PAIR, "");
     rig.ok(&format!("maint a --change C {AT_ONCE}"));
     sh(&rig.nodes[0].folder, "mkdir server-state.hafleet");
-    rig.run(&format!("restore C {AT_ONCE}")).exits(4).says("cannot update the state file");
+    rig.run(&format!("restore C {AT_ONCE}")).exits(4).says("cannot update the file");
     assert_ne!(rig.bits("web/a"), [0]);
     sh(&rig.nodes[0].folder, "rm -r server-state.hafleet");
     rig.ok("resume C --yes");
