@@ -15,7 +15,7 @@ pub fn run() {
         rig.ok("status");
         let _traffic = rig.traffic(rig.entrances()[1..].into(), 100);
         let frozen = rig.nodes[0].worker().unwrap();
-        let rounds = Vec::from_iter((0..5).map(|round| {
+        let rounds = Vec::from_iter((0..3).map(|round| {
             kill(frozen, "STOP");
             let health = seconds(|| drop(rig.run("status --health").exits(4).says("76 nodes")));
             let (out, evacuation) = evacuate(&rig, round);

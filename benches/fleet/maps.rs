@@ -58,8 +58,9 @@ pub fn long() {
         let [ours, its] = [0, 1].map(|at| (cpu()[at] - before[at]) / 20.0 * 100.0);
         println!("| {lines} | {step:.2} s | {ours:.2}% | {its:.2}% |");
     }
-    // One HAProxy, under 23 names: 23 such maps do not fit beside each other.
-    let rig = Rig::with_maps(Shape { nodes: 1, ssh: true, ..Shape::default() }, &routes(1_000_000));
+    // One HAProxy under 23 names, which costs hafleet as much as 23 would.
+    let shape = Shape { nodes: 1, ssh: true, global: "stats maxconn 100".into(), ..Shape::default() };
+    let rig = Rig::with_maps(shape, &routes(1_000_000));
     rig.edit_inventory(|text| {
         let (rest, node) = text.split_once("[[nodes]]").unwrap();
         let name = &rig.nodes[0].name;
