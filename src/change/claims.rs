@@ -70,7 +70,9 @@ impl Change {
             claiming.for_each(|other| clashes.add(other, node, Some(row)));
         }
         for (node, member) in &self.members {
-            member.entries.live().for_each(|(id, _)| clashes.check_entry(node, id, others));
+            member.entries.live().for_each(|(id, hold)| {
+                clashes.check_entry(node, id, hold.before.is_displaced_by(&hold.want), others)
+            });
         }
         clashes.into_result()
     }
@@ -109,9 +111,24 @@ impl Clashes {
         conflict
     }
 
-    pub fn check_entry(&mut self, node: &NodeName, id: &EntryId, others: &[Arc<Change>]) {
-        for other in others.iter().filter(|other| other.claims_entry(node, id)) {
-            self.note(other, node, Some(id.to_string()));
+    /// A line returns to its place only among the lines that it left, so a change that takes one out of a
+    /// first-match map has that map to itself.
+    pub fn check_entry(
+        &mut self,
+        node: &NodeName,
+        id: &EntryId,
+        leaves_a_place: bool,
+        others: &[Arc<Change>],
+    ) {
+        for other in others {
+            let mut theirs = other.members.get(node).into_iter().flat_map(|it| it.entries.live());
+            if other.claims_entry(node, id) {
+                self.note(other, node, Some(id.to_string()));
+            } else if theirs.any(|(held, hold)| {
+                held.table == id.table && (leaves_a_place || hold.before.is_displaced_by(&hold.want))
+            }) {
+                self.note(other, node, Some(format!("the order of {}", id.table)));
+            }
         }
     }
 

@@ -52,6 +52,13 @@ pub struct EntryCondition {
     pub in_file: Option<Values>,
 }
 
+impl EntryCondition {
+    /// Whether these values take it from a place that matters.
+    pub fn is_displaced_by(&self, values: &Values) -> bool {
+        values.is_empty() && !self.places.is_empty()
+    }
+}
+
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Place {
     pub index: usize,

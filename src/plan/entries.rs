@@ -42,7 +42,7 @@ impl EntryMoves {
                 moves = true;
             }
             if matches!(stage, Stage::Do(_)) {
-                clashes.check_entry(node, id, inputs.others);
+                clashes.check_entry(node, id, intent.before.is_displaced_by(to), inputs.others);
                 let warning = warning(intent, snapshot, inputs.configs.get(node).map(AsRef::as_ref));
                 warning.map(|it| self.warnings.entry(it).or_default().insert(node.clone()));
             }

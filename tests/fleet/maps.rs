@@ -162,6 +162,10 @@ fn an_entry_is_claimed_and_a_colleagues_value_is_left() {
     rig.ok(&format!("map set routes.map site green --change C {AT_ONCE}"));
     rig.run(&format!("map del routes.map site --change D {AT_ONCE}")).exits(5);
     rig.ok(&format!("map set routes.map other 1 --change D {AT_ONCE}"));
+    rig.ok(&format!("map del rules.map ^/a --change C {AT_ONCE}"));
+    for step in ["del rules.map ^/b", "set rules.map new 1"] {
+        rig.run(&format!("map {step} --change D {AT_ONCE}")).exits(5).says("the order of");
+    }
     by_hand(&rig.nodes[0], "set map @routes.map other theirs");
     rig.run(&format!("restore D {AT_ONCE}")).says("theirs");
     assert_eq!(entries(&rig.nodes[0], "routes.map"), ["site green", "tenant-1 web", "other theirs"]);

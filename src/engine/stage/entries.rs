@@ -60,7 +60,9 @@ async fn claim(
             session.ledger.read(|change| entries::obstacle(change, step, &change.members[node], seen));
         obstacle.map_or(Ok(()), |why| Err(Problem::Failed(why)))?;
         let (others, mut clashes) = (session.others().await?, Clashes::default());
-        intents.iter().for_each(|it| clashes.check_entry(node, &it.row, &others));
+        intents
+            .iter()
+            .for_each(|it| clashes.check_entry(node, &it.row, it.before.is_displaced_by(&it.to), &others));
         clashes.into_result()?;
     }
     reconciler.intend_entries(stage, seen, intents);
