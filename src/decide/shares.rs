@@ -249,7 +249,10 @@ fn weights_for(servers: &[Server], share: f64) -> Vec<u32> {
         return scaled(share, 1.0 - share);
     }
     let (named, others) = (sum_of(servers, &base, true), sum_of(servers, &base, false));
-    let with = |factor: f64| scaled(others * factor * share / (1.0 - share) / named, factor);
+    // The others as they come out, since none is rounded below 1.
+    let with = |factor: f64| {
+        scaled(sum_of(servers, &scaled(0.0, factor), false) * share / (1.0 - share) / named, factor)
+    };
     // How much of the traffic goes to another server than it should, with a miss of the share counted most.
     let fault = |weights: &Vec<u32>| {
         let total = sum_of(servers, weights, true) + sum_of(servers, weights, false);

@@ -77,7 +77,7 @@ pub struct Node {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub state_file: Option<String>,
     /// Held entries are written to their maps' and ACLs' files too.
-    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub pin_maps: bool,
     /// A pod that discovery has found. When it has ended, nothing of it is left to hold or restore.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
