@@ -8,7 +8,10 @@ const CANARY: &str =
 /// The canary's percentage of 400 requests.
 fn share(rig: &Rig) -> f64 {
     let before = rig.origins.hits(Origin::Canary);
-    (0..400).for_each(|_| drop(response(send(rig.nodes[0].port, "/", ""))));
+    for _ in 0..20 {
+        let side_by_side = [(); 20].map(|()| send(rig.nodes[0].port, "/", ""));
+        drop(side_by_side.map(response));
+    }
     (rig.origins.hits(Origin::Canary) - before) as f64 / 4.0
 }
 
