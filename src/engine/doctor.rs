@@ -234,7 +234,7 @@ fn advice(failure: &NodeError) -> (Topic, &'static str) {
         _ => {
             return (
                 Topic::Route,
-                "check `socket` and `sudo` in the inventory; docs/ssh.md has the sudoers lines",
+                "check `socket` and `sudo` in the inventory; docs/reference/ssh.md has the sudoers lines",
             );
         }
     };
@@ -261,7 +261,7 @@ async fn pins(remote: &RemoteNode, snapshot: &Snapshot) -> Seen {
             Severity::Warning,
             Topic::Pins,
             "no state file: a reload leaks until a watcher repairs it".into(),
-            "set `state_file` (docs/holds.md)",
+            "set `state_file` (docs/reference/holds.md)",
         );
     };
     if !remote.node.has_shell() {
@@ -285,7 +285,12 @@ async fn pins(remote: &RemoteNode, snapshot: &Snapshot) -> Seen {
     let (printed, config) = match look.await {
         Ok(read) => read,
         Err(failure) => {
-            return (Severity::Error, Topic::Pins, failure.to_string(), "docs/ssh.md has the sudoers lines");
+            return (
+                Severity::Error,
+                Topic::Pins,
+                failure.to_string(),
+                "docs/reference/ssh.md has the sudoers lines",
+            );
         }
     };
 
@@ -315,7 +320,7 @@ async fn pins(remote: &RemoteNode, snapshot: &Snapshot) -> Seen {
             Severity::Error,
             Topic::Pins,
             "the state file cannot be replaced".into(),
-            "set `sudo = true`; docs/ssh.md has the sudoers lines",
+            "set `sudo = true`; docs/reference/ssh.md has the sudoers lines",
         )
     } else if by_variable || config.backends.is_empty() {
         warning(

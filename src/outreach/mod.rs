@@ -195,7 +195,7 @@ pub async fn examine(inventory: &Inventory, environment: &Environment) -> Vec<Di
         findings.push(diagnosis(
             Topic::Notify,
             found,
-            "correct [notify] (docs/notify.md); runs go on without it",
+            "correct [notify] (docs/reference/notify.md); runs go on without it",
         ));
     }
     if let Some(settings) = &inventory.alertmanager {

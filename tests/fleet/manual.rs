@@ -108,7 +108,7 @@ fn every_command_in_the_docs_and_the_unit_parses() {
 
 #[test]
 fn every_help_has_an_example_that_parses_and_every_flag_is_in_the_manual() {
-    let (cli, manual) = (Cli::command(), include_str!("../../docs/commands.md"));
+    let (cli, manual) = (Cli::command(), include_str!("../../docs/reference/usage.md"));
     for command in cli.get_subcommands().chain([&cli]) {
         assert!(parse_commands(&command.get_after_help().unwrap().to_string()) > 0, "{command}");
         assert!(manual.contains(command.get_name()), "{command}");

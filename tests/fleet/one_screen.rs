@@ -48,7 +48,7 @@ fn the_change_request_on_77_nodes_reads_as_the_manual_shows_it() {
     assert!(rig.ok("status --full").stdout.lines().count() > 40);
     rig.ok(&format!("maint {ZONE_B} --dry-run --full")).says("canary_web/gke-cny-web").never_says("--full");
 
-    let pages = [include_str!("../../README.md"), include_str!("../../docs/zone.md")];
+    let pages = [include_str!("../../README.md"), include_str!("../../docs/guides/zone.md")];
     let examples = Vec::from_iter(
         pages
             .iter()

@@ -5,9 +5,9 @@ use std::{fs, os::unix::fs::MetadataExt};
 
 use crate::support::{terminal::Terminal, *};
 
-/// The rules that docs/ssh.md gives, for these paths.
+/// The rules that docs/reference/ssh.md gives, for these paths.
 fn documented_rules(node: &LabNode) -> String {
-    let page = include_str!("../../docs/ssh.md");
+    let page = include_str!("../../docs/reference/ssh.md");
     let rules = page.split("```sudoers\n").nth(1).unwrap().split("```").next().unwrap();
     let folder = node.folder.display();
     rules
