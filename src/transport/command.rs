@@ -94,9 +94,10 @@ impl NodeCommand {
         };
         match self {
             Self::ReadFile { path } => looks(on_file(path, "load")),
+            // BusyBox's flock has no time limit of its own.
             Self::SwapFile { path, checksum, text, by } => {
                 let steps = format!(
-                    "if command -v flock >/dev/null; then exec 9</; flock -w 20 9; fi; \
+                    "if command -v flock >/dev/null; then exec 9</; flock -n 9 || timeout 20 flock 9; fi; \
                      $s tee -a \"$f\" </dev/null; load; \
                      if [ \"$sum\" = {} ]; then $s cp -p \"$f\" \"$t\"; \
                      printf %s {} | $s tee \"$t\" >/dev/null; $s mv -f \"$t\" \"$f\"; load; fi",
