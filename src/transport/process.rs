@@ -21,6 +21,13 @@ const MARK: &str = "--hafleet-begins--";
 const STDERR_MARK: &str = "--hafleet-errors--";
 const MOST_KEPT: usize = 4096;
 const LARGEST_OUTPUT: u64 = 64 << 20;
+const SUDO_REFUSALS: &[&str] = &[
+    "a password is required",
+    "a terminal is required",
+    "must have a tty",
+    "is not allowed to execute",
+    "is not in the sudoers file",
+];
 
 /// `text` as one word of a POSIX shell. A NUL, which no word can hold, is dropped.
 pub fn quote(text: &str) -> String {
@@ -95,15 +102,12 @@ impl std::fmt::Display for Exit {
         if self.socat_missing() {
             write!(
                 f,
-                "the socket cannot be forwarded, and socat is not installed, nor an nc that has -U; \
+                "the node has no program to reach the socket with (socat, an nc that has -U, or perl); \
                  install socat or netcat-openbsd on the node"
             )
-        } else if self.said(&[
-            "a password is required",
-            "a terminal is required",
-            "must have a tty",
-            "is not allowed to execute",
-        ]) {
+        } else if self.said(SUDO_REFUSALS) {
+            // perl's whole program would be repeated.
+            let said = said.split(" -MIO::").next().unwrap_or(said);
             write!(f, "sudo wants a password or does not allow the command ({said}); add a NOPASSWD rule")
         } else if relay::could_not_connect(&self.stderr, &["Permission denied"]) {
             write!(
@@ -276,6 +280,15 @@ impl Output {
         let said = format!("{}{}", self.stdout, self.failure.as_ref().map_or("", |exit| &exit.stderr));
         let said = said.trim();
         said.chars().skip(said.chars().count().saturating_sub(2000)).collect()
+    }
+
+    /// Whether sh or sudo says that it could not start a program, whatever the status is.
+    pub fn shows_a_program_did_not_start(&self) -> bool {
+        let is_missing = |line: &str| {
+            [": not found", ": command not found"].iter().any(|end| line.ends_with(end))
+                || line.ends_with(": Permission denied")
+        };
+        self.tail().lines().any(|line| is_missing(line) || SUDO_REFUSALS.iter().any(|it| line.contains(it)))
     }
 
     pub fn success(self) -> Result<String, TransportError> {

@@ -19,14 +19,11 @@ fn out_held_through_a_reload_and_back(rig: &Rig, flags: &str) -> Ran {
     watcher.finish().exits(0)
 }
 
-/// Nodes whose sshd forwards no socket, and whose PATH has only these programs.
 fn with_programs(programs: &str) -> Rig {
-    let sshd = "AllowStreamLocalForwarding no\nForceCommand PATH={lab}/bin; eval \"$SSH_ORIGINAL_COMMAND\"";
-    let shape =
-        Shape { nodes: 2, ssh: true, backends: Some(PAIR.into()), sshd: sshd.into(), ..Shape::default() };
-    let rig = Rig::new(shape);
-    sh(&rig.folder, &format!("mkdir bin; for p in {programs}; do ln -s $(command -v $p) bin; done"));
-    rig
+    Rig::with_only(
+        programs,
+        Shape { nodes: 2, sshd: "AllowStreamLocalForwarding no".into(), ..Shape::default() },
+    )
 }
 
 #[test]
@@ -43,6 +40,15 @@ fn with_nc_and_no_socat_a_hold_lasts_through_a_reload() {
     rig.run("status").exits(4).says("nothing listens on");
     sh(&rig.folder, "ln -s $(command -v socat) bin");
     rig.run("doctor").exits(4).says("through socat");
+}
+
+#[test]
+fn with_only_perl_a_hold_lasts_through_a_reload() {
+    let rig = master_only(with_programs("sh perl ps"));
+    rig.ok("doctor").says("is reached through perl\n");
+    out_held_through_a_reload_and_back(&rig, "").says("REPAIRED 1 row after reload");
+    let relays = format!("pgrep -c -f '^perl .* {}/' || true", rig.folder.display());
+    until("no perl is left on a socket", || sh(&rig.folder, &relays).trim() == "0");
 }
 
 /// The lab's own admin sockets stay, to judge by. The inventory does not name them.

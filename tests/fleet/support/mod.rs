@@ -100,6 +100,14 @@ impl Rig {
         Self::new(Shape { nodes, pins: true, backends: Some(backends.into()), ..Shape::default() })
     }
 
+    /// Nodes with `PAIR`, behind an sshd whose PATH has only these programs, in the lab's `bin`.
+    pub fn with_only(programs: &str, shape: Shape) -> Self {
+        let sshd = shape.sshd.clone() + "\nForceCommand PATH={lab}/bin; eval \"$SSH_ORIGINAL_COMMAND\"";
+        let rig = Self::new(Shape { ssh: true, backends: Some(PAIR.into()), sshd, ..shape });
+        sh(&rig.folder, &format!("mkdir bin; for p in {programs}; do ln -s $(which $p) bin; done"));
+        rig
+    }
+
     /// `program` with this lab's inventory and state folder in its environment.
     pub fn program(&self, program: impl AsRef<std::ffi::OsStr>) -> Command {
         let mut command = isolated(program, &self.folder);
