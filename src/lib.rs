@@ -17,6 +17,7 @@ mod model;
 mod node;
 mod outreach;
 mod plan;
+mod private;
 mod program;
 mod runbook;
 #[cfg(any(test, feature = "sim"))]

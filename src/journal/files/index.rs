@@ -6,14 +6,14 @@
 
 use std::{
     collections::BTreeSet,
-    fs::{self, DirBuilder, File},
+    fs::{self, File},
     io::{self, Read, Seek},
-    os::unix::fs::{DirBuilderExt, MetadataExt},
+    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
     time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
-use crate::{journal::format, model::ChangeId};
+use crate::{journal::format, model::ChangeId, private};
 
 const SEAL_NANOSECONDS: u32 = 31_415;
 /// The kernel's clock for files is coarse, so a folder that has changed this lately can change again with no new time.
@@ -66,11 +66,11 @@ impl Index {
 
     /// Durable on return.
     pub fn add<'a>(&self, ids: impl IntoIterator<Item = &'a ChangeId>) -> io::Result<()> {
-        DirBuilder::new().recursive(true).mode(0o700).create(self.marks())?;
+        private::folder(&self.marks())?;
         let new = Vec::from_iter(
             ids.into_iter().map(|id| self.marks().join(id.as_ref())).filter(|mark| !mark.exists()),
         );
-        new.iter().try_for_each(|mark| File::create(mark).map(drop))?;
+        new.iter().try_for_each(|mark| private::file(mark).map(drop))?;
         if new.is_empty() { Ok(()) } else { File::open(self.marks())?.sync_all() }
     }
 
@@ -105,7 +105,7 @@ impl Index {
             found.extend(path.file_stem().filter(|_| may_be_open).and_then(|id| id.to_str()?.parse().ok()));
         }
         let _ = self.add(&found).and_then(|()| {
-            File::create(self.scanned())?.set_modified(began)?;
+            private::file(&self.scanned())?.set_modified(began)?;
             if folder_time()? == before { self.seal() } else { Ok(()) }
         });
         Ok(&found | &marked.unwrap_or_default())

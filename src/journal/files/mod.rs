@@ -9,9 +9,9 @@ mod index;
 
 use std::{
     collections::BTreeSet,
-    fs::{self, DirBuilder, File, TryLockError},
+    fs::{self, File, TryLockError},
     io::{self, Read, Seek, Write},
-    os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt},
+    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
     sync::{Arc, Mutex},
     time::{Duration, Instant},
@@ -27,6 +27,7 @@ use crate::model::{ChangeId, FleetName};
 use crate::{
     latest,
     model::{FailedVerify, Holder},
+    private,
 };
 
 const LOCK_PATIENCE: Duration = Duration::from_secs(15);
@@ -65,7 +66,7 @@ impl Files {
     fn mark(&self, key: &Key, kind: &str, text: String) -> Result<(), StoreError> {
         let path = self.path(key, kind);
         let write = |mut file: File| file.set_len(0).and_then(|()| file.write_all(text.as_bytes()));
-        self.index(key).knowing(|| open_private(&path)).and_then(write).map_err(at(&path))
+        self.index(key).knowing(|| private::file(&path)).and_then(write).map_err(at(&path))
     }
 
     fn listing(&self, key: Key) -> Option<(Key, Listing)> {
@@ -119,10 +120,6 @@ fn at(path: &Path) -> impl Fn(io::Error) -> StoreError {
 fn remove(path: &Path) -> io::Result<()> {
     fs::remove_file(path)
         .or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
-}
-
-fn open_private(path: &Path) -> io::Result<File> {
-    File::options().create(true).append(true).mode(0o600).open(path)
 }
 
 /// The last owner, and whether it is alive.
@@ -264,9 +261,9 @@ impl Store for Files {
         let folder = index.0.clone();
         blocking(move || {
             let take = || {
-                DirBuilder::new().recursive(true).mode(0o700).create(&folder)?;
+                private::folder(&folder)?;
                 let journal = loop {
-                    let journal = index.knowing(|| open_private(&path))?;
+                    let journal = index.knowing(|| private::file(&path))?;
                     lock(&journal)?;
                     // The writer may have begun a new volume while we waited.
                     if is_at(&journal, &path)? {
@@ -280,7 +277,7 @@ impl Store for Files {
                     return Ok(Err(StoreError::Busy(current.clone())));
                 }
                 let claim = || {
-                    let mut claim = tempfile::NamedTempFile::new_in(&folder)?;
+                    let mut claim = private::temporary(&folder)?;
                     claim.write_all(&serde_json::to_vec(&holder)?)?;
                     claim.as_file().lock()?;
                     Ok::<_, io::Error>(claim.persist(&owner_path)?)
@@ -293,7 +290,7 @@ impl Store for Files {
                     let above = folder.ancestors().take(3).filter(|it| !it.as_os_str().is_empty());
                     above.map(File::open).try_for_each(|folder| folder?.sync_all())?;
                 }
-                let admission = index.knowing(|| open_private(&folder.join("admission.lock")))?;
+                let admission = index.knowing(|| private::file(&folder.join("admission.lock")))?;
                 let held = Held {
                     path: path.clone(),
                     owner_path: owner_path.clone(),
@@ -326,7 +323,7 @@ impl Store for Files {
         // The first newline ends a line that a crash has cut short.
         let add =
             |mut file: File| file.write_all(format!("\n{line}\n").as_bytes()).and_then(|()| file.sync_data());
-        Index(path.with_file_name("")).knowing(|| open_private(&path)).and_then(add).map_err(at(&path))
+        Index(path.with_file_name("")).knowing(|| private::file(&path)).and_then(add).map_err(at(&path))
     }
 
     async fn lines(&self, list: List<'_>) -> Result<BTreeSet<String>, StoreError> {
@@ -392,7 +389,7 @@ impl Held {
         let (folder, earlier) =
             (self.path.parent().unwrap_or(&self.path), self.path.with_extension(format!("jsonl.{number}")));
         let switch = |journal: &mut File| {
-            let mut next = tempfile::Builder::new().append(true).tempfile_in(folder)?;
+            let mut next = private::temporary(folder)?;
             next.write_all(bytes).and_then(|()| next.as_file().sync_all())?;
             if !is_at(journal, &earlier)? {
                 fs::hard_link(&self.path, &earlier)?;
