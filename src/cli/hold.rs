@@ -1,12 +1,12 @@
 //! `watch`, `--watch` and `--metrics`.
 
-use std::{net::SocketAddr, sync::Arc};
+use std::sync::Arc;
 
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{
     advice::advise,
-    args::{Holding, Lock},
+    args::{Holding, Lock, MetricsAddress},
     exit::{Ending, Error, Exit},
     wiring::{Nodes, Shell},
 };
@@ -82,12 +82,17 @@ pub async fn conclude(
 
 pub async fn serve_metrics(
     shell: &Shell,
-    address: Option<SocketAddr>,
+    address: Option<MetricsAddress>,
 ) -> Result<Option<AbortOnDropHandle<()>>, Error> {
     let Some((address, board)) = address.zip(shell.console.board().cloned()) else { return Ok(None) };
-    let listener = tokio::net::TcpListener::bind(address).await;
-    let listener = listener
-        .map_err(|error| Exit::Usage.because(format!("cannot serve metrics at {address}: {error}")))?;
+    let candidates = address.candidates();
+    let failed = |error| Exit::Usage.because(format!("cannot serve metrics at {}: {error}", candidates[0]));
+    let listener = tokio::net::TcpListener::bind(&candidates[..]).await.map_err(failed)?;
+    if candidates.len() > 1 {
+        shell
+            .console
+            .remark(&format!("metrics are at http://{}/metrics", listener.local_addr().map_err(failed)?));
+    }
     let clock = shell.world.clock();
     let page = async move || {
         let body = view::metrics::render(&lock(&board), clock.now());

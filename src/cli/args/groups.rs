@@ -205,9 +205,40 @@ pub struct Holding {
     /// Watch for this long, then verify once more and exit; nothing is undone
     #[arg(long = "for", value_name = "TIME")]
     pub length: Option<Period>,
-    /// Serve Prometheus metrics at this address, such as 127.0.0.1:9877
+    /// Serve Prometheus metrics at this address, such as 127.0.0.1:9877; with 127.0.0.1:9877-9899, at the first free port
     #[arg(long, value_name = "ADDR")]
-    pub metrics: Option<SocketAddr>,
+    pub metrics: Option<MetricsAddress>,
+}
+
+#[derive(Clone, Copy)]
+pub struct MetricsAddress {
+    first: SocketAddr,
+    last_port: u16,
+}
+
+impl MetricsAddress {
+    pub fn candidates(self) -> Vec<SocketAddr> {
+        let with_port = |port| {
+            let mut address = self.first;
+            address.set_port(port);
+            address
+        };
+        (self.first.port()..=self.last_port).map(with_port).collect()
+    }
+}
+
+impl std::str::FromStr for MetricsAddress {
+    type Err = &'static str;
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let read = || {
+            let (first, last) =
+                text.split_once('-').map_or((text, None), |(first, last)| (first, Some(last)));
+            let first: SocketAddr = first.parse().ok()?;
+            let last_port = last.map_or(Some(first.port()), |last| last.parse().ok())?;
+            (last_port >= first.port()).then_some(Self { first, last_port })
+        };
+        read().ok_or("it is neither IP:PORT nor IP:FIRST-LAST")
+    }
 }
 
 #[derive(Args)]
