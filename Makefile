@@ -1,5 +1,5 @@
 LAB := build-essential haproxy openssh-client openssh-server procps socat
-TEST := $(LAB) ansible-core etcd-server fish netcat-openbsd openssl prometheus prometheus-alertmanager sudo tcsh util-linux
+TEST := $(LAB) ansible-core busybox etcd-server fish netcat-openbsd openssl prometheus prometheus-alertmanager sudo tcsh util-linux
 FUZZ_SECONDS ?= 120
 SIM ?= run --seeds 10000 --faults 1000000
 

@@ -27,6 +27,8 @@ pub struct Outage {
     pub state: OutageState,
     /// It was found running after its stop, and the next stop is not confirmed yet.
     pub stopping_again: bool,
+    /// The `disable_at_boot` hook may have run.
+    pub disabled_at_boot: bool,
 }
 
 #[derive(Debug, Clone)]
@@ -213,6 +215,7 @@ impl Member {
                     stop: None,
                     state: OutageState::Leaving,
                     stopping_again: false,
+                    disabled_at_boot: false,
                 });
             }
             (Milestone::Leaving { by_hook, frontends, .. }, Some(outage)) => {
@@ -228,6 +231,7 @@ impl Member {
                 outage.stop = Some(Stop { pids: pids.clone(), worker: read_from });
                 runtime.iter().for_each(|runtime| outage.runtime = runtime.clone());
             }
+            (Milestone::DisablingAtBoot, Some(outage)) => outage.disabled_at_boot = true,
             (Milestone::Stopped, Some(outage)) => {
                 (outage.state, outage.stopping_again) = (OutageState::Stopped, false)
             }
@@ -245,6 +249,7 @@ impl Member {
             (Milestone::InRotation, outage) => (*outage, self.returned) = (None, true),
             (
                 Milestone::Stopping { .. }
+                | Milestone::DisablingAtBoot
                 | Milestone::Stopped
                 | Milestone::Starting
                 | Milestone::Joining

@@ -11,6 +11,7 @@ pub mod listing;
 pub mod outage;
 pub mod pins;
 pub mod reads;
+pub mod reboot;
 pub mod repairs;
 pub mod rows;
 pub mod shares;

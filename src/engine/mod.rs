@@ -20,6 +20,7 @@ mod observe;
 mod pace;
 mod poll;
 mod prepare;
+mod programs;
 mod rate;
 mod reconciler;
 mod reconcilers;

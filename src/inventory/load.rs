@@ -212,10 +212,12 @@ fn check_sections(file: &File) -> Result<(), Fault> {
         return Err((name.span(), "[defaults] takes any node key but `name`".into()));
     }
     if let Some(hooks) = &file.hooks {
-        for (out, back) in
-            [(Hook::PauseConfig, Hook::ResumeConfig), (Hook::LeaveRotation, Hook::JoinRotation)]
-        {
-            if hooks.get_ref().has(out) && !hooks.get_ref().has(back) {
+        for (out, back) in [
+            (Hook::PauseConfig, Hook::ResumeConfig),
+            (Hook::LeaveRotation, Hook::JoinRotation),
+            (Hook::DisableAtBoot, Hook::EnableAtBoot),
+        ] {
+            if hooks.get_ref().own(out).is_some() && hooks.get_ref().own(back).is_none() {
                 return Err((
                     hooks.span(),
                     format!("`{out}` needs `{back}`, or a restore could not undo it"),

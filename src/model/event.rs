@@ -148,6 +148,8 @@ pub enum Milestone {
         #[serde(skip_serializing_if = "Option::is_none")]
         runtime: Option<BTreeMap<RowId, RuntimeState>>,
     },
+    /// HAProxy is kept from starting at the next boot, where it would serve without its holds.
+    DisablingAtBoot,
     Stopped,
     FoundRunning,
     Starting,

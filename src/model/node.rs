@@ -18,6 +18,8 @@ keyword!(
         JoinRotation = "join_rotation",
         Stop = "stop",
         Start = "start",
+        DisableAtBoot = "disable_at_boot",
+        EnableAtBoot = "enable_at_boot",
         /// The command of `roll-nodes`, which is not in the inventory.
         Run = "run",
     }

@@ -1,8 +1,8 @@
-//! The inventory's rules for a run: guards, the built-in gate, hooks and shutdowns.
+//! The inventory's rules for a run: guards, the built-in gate and shutdowns.
 
 use serde::Deserialize;
 
-use super::{Amount, Glob, Hook, Period};
+use super::{Amount, Glob, Period};
 
 #[derive(Debug, Clone, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -65,53 +65,6 @@ fn points<'de, D: serde::Deserializer<'de>>(input: D) -> Result<f64, D::Error> {
     match Amount::deserialize(input)? {
         Amount::Percent(points) => Ok(points),
         Amount::Count(_) => Err(serde::de::Error::custom("expected a share such as \"5%\"")),
-    }
-}
-
-#[derive(Debug, Clone, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct Hooks {
-    config_is_paused: Option<String>,
-    pause_config: Option<String>,
-    resume_config: Option<String>,
-    leave_rotation: Option<String>,
-    join_rotation: Option<String>,
-    stop: String,
-    start: String,
-    pub timeout: Period,
-}
-
-impl Default for Hooks {
-    fn default() -> Self {
-        Self {
-            config_is_paused: None,
-            pause_config: None,
-            resume_config: None,
-            leave_rotation: None,
-            join_rotation: None,
-            stop: "systemctl stop haproxy".into(),
-            start: "systemctl start haproxy".into(),
-            timeout: Period::secs(120),
-        }
-    }
-}
-
-impl Hooks {
-    pub fn script(&self, hook: Hook) -> Option<&str> {
-        match hook {
-            Hook::ConfigIsPaused => self.config_is_paused.as_deref(),
-            Hook::PauseConfig => self.pause_config.as_deref(),
-            Hook::ResumeConfig => self.resume_config.as_deref(),
-            Hook::LeaveRotation => self.leave_rotation.as_deref(),
-            Hook::JoinRotation => self.join_rotation.as_deref(),
-            Hook::Stop => Some(&self.stop),
-            Hook::Start => Some(&self.start),
-            Hook::Run => None,
-        }
-    }
-
-    pub fn has(&self, hook: Hook) -> bool {
-        self.script(hook).is_some()
     }
 }
 

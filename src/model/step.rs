@@ -57,6 +57,8 @@ keyword!(Guard {
     Unapproved = "unapproved",
     StalePlan = "stale-plan",
     Capacity = "capacity",
+    NoWayBack = "no-way-back",
+    RebootLeak = "reboot-leak",
 });
 
 /// A step's place in its change, from 1.
@@ -125,6 +127,9 @@ pub struct Options {
     /// A roll's nodes go on serving while their command runs.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub in_rotation: bool,
+    /// A roll's command reboots its nodes.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub reboots: bool,
     /// An evacuation: nothing but a node itself holds up the write to it.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub at_once: bool,
@@ -210,6 +215,7 @@ impl Default for Options {
             ramp: None,
             after: None,
             in_rotation: false,
+            reboots: false,
             at_once: false,
         }
     }

@@ -158,5 +158,6 @@ fn take_out(roll: &Roll, targets: &[Target], options: Options) -> Ask {
         }
     };
     let rows = RowFilter(targets.iter().filter_map(Target::pattern).collect());
+    let options = Options { reboots: roll.kind == RollKind::Reboots, ..options };
     Ask { under_command: true, ..Ask::new(kind, select, rows, options, roll.reason.clone()) }
 }

@@ -306,7 +306,8 @@ impl Command {
                 Flag::Node(node) => format!(" --node {node}"),
                 Flag::Address(origin) => format!(" --address {origin}"),
                 Flag::Run(Deploy { release, takes }) => {
-                    let reboot = if *release == Release::Kernel { " --reboot" } else { "" };
+                    let reboot =
+                        if *release == Release::Kernel { " --reboot --allow reboot-leak" } else { "" };
                     format!(" --run deploy:{release}:{}{how} --run-timeout 90s{reboot}", takes.0.as_millis())
                 }
                 Flag::Batch(size) => format!(" --batch {size}"),

@@ -236,6 +236,7 @@ fn passed(milestone: &Milestone) -> &'static str {
         Milestone::Leaving { .. } => "leaving the rotation",
         Milestone::Stopping { pids, .. } if pids.is_empty() => "ready for its command",
         Milestone::Stopping { .. } => "stopping HAProxy",
+        Milestone::DisablingAtBoot => "keeping HAProxy from starting at the next boot",
         Milestone::Stopped => "stopped, and confirmed",
         Milestone::FoundRunning => "FOUND RUNNING; taking it out again",
         Milestone::Starting => "on its way back",

@@ -57,6 +57,7 @@ mod shutdown;
 mod silences;
 mod ssh;
 mod ssh_setups;
+mod stock_machines;
 mod store;
 mod sudo;
 mod support;

@@ -47,10 +47,7 @@ fn what_would_fail_hours_in_is_found_before_the_first_write() {
         ),
         ("run ./unrunnable", "needs `./unrunnable`"),
         ("run if true; then", "is not valid sh"),
-        (
-            "do maint b --pause-config",
-            "the hook resume_config needs `no-such-chef`, which is no program on haproxy-main-[01-02]",
-        ),
+        ("do maint b --pause-config", "the hook resume_config needs `no-such-chef`, which is no program"),
         ("do roll c --run true", "a roll ends by restoring its whole change"),
         ("do restore --gate-query up", "the query `up` failed"),
         ("do verify --holding", "nothing is held by then"),

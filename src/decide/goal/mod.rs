@@ -5,6 +5,7 @@
 
 mod drain;
 mod pause;
+mod reboot;
 mod serve;
 mod stop;
 #[cfg(test)]
@@ -12,16 +13,21 @@ mod tests;
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
-use super::idle::{OldWorkers, Sessions};
+use super::{
+    idle::{OldWorkers, Sessions},
+    reboot::Exposed,
+};
 use crate::{
     change::{Change, Member},
     model::{
-        Hook, Hooks, Milestone, Observation, Period, ProcessList, Processes, ProxyName, RowId, Snapshot, text,
+        Config, Hook, Hooks, Milestone, Observation, Period, ProcessList, Processes, ProxyName, RowId,
+        Snapshot, text,
     },
 };
 
 pub use drain::Drained;
 pub use pause::{ConfigPaused, ConfigResumed};
+pub use reboot::SafeToReboot;
 pub use serve::{Serving, Unfit};
 pub use stop::{StillThere, Stopped};
 
@@ -65,6 +71,7 @@ pub enum Probe {
     OldWorkers,
     Processes,
     Master,
+    Config,
     OtherChanges,
     /// No other change records anything until the action that follows is on record.
     OtherChangesExclusively,
@@ -78,6 +85,8 @@ pub struct Seen {
     pub processes: Option<Result<ProcessList, String>>,
     /// The inner `None` if there is no master socket, or nothing listens on it.
     pub master: Option<Option<Processes>>,
+    /// The inner `None` if it cannot be read.
+    pub config: Option<Option<Arc<Config>>>,
     pub others: Option<Vec<Arc<Change>>>,
     pub config_is_paused: Option<bool>,
 }
@@ -106,6 +115,13 @@ impl Facts<'_> {
             Observation::Stopped(_) => Ok(None),
             Observation::Unknown(why) => Err(Obstacle::Unseen(why.clone()).into()),
         }
+    }
+
+    /// The node as each open change has it.
+    fn in_every_change(&self) -> Result<Vec<&Member>, Blocked> {
+        let others = known(&self.seen.others, Probe::OtherChanges)?;
+        let theirs = others.iter().filter_map(|other| other.members.get(&self.member.node.name));
+        Ok(theirs.chain([self.member]).collect())
     }
 
     /// A hook that undoes what another did must still be there.
@@ -160,6 +176,8 @@ pub enum Obstacle {
     LeftRunning(NotIdle),
     #[error("left running and out of rotation: a stop could not be confirmed, as ps fails: {0}")]
     NoProcessList(String),
+    #[error("{0}; --allow reboot-leak overrides")]
+    WouldLeak(Exposed),
     #[error("the stop is not confirmed: {0}")]
     StopUnconfirmed(StillThere),
     #[error("HAProxy stopped, and something started it again")]

@@ -28,6 +28,7 @@ pub enum Unfit {
 enum Phase {
     Deciding,
     Leaving,
+    Enabling,
     Starting,
     Checking { since: Option<Duration> },
     Joining,
@@ -97,6 +98,7 @@ impl Goal for Serving {
         let (phase, action) = match current {
             Phase::Deciding => {
                 outage.by_hook.then(|| facts.require(Hook::JoinRotation)).transpose()?;
+                outage.disabled_at_boot.then(|| facts.require(Hook::EnableAtBoot)).transpose()?;
                 // One that may be serving already is not taken out to be checked again.
                 match outage.state == OutageState::Joining && facts.running()?.is_some() {
                     true => (Phase::Checking { since: None }, Action::Wait(Awaited::Checks)),
@@ -104,8 +106,11 @@ impl Goal for Serving {
                 }
             }
             // A reboot may have lost whatever keeps the node out of rotation.
-            Phase::Leaving if outage.by_hook => (Phase::Starting, Action::Run(Hook::LeaveRotation)),
-            Phase::Leaving | Phase::Starting => match facts.running()? {
+            Phase::Leaving if outage.by_hook => (Phase::Enabling, Action::Run(Hook::LeaveRotation)),
+            Phase::Leaving | Phase::Enabling if outage.disabled_at_boot => {
+                (Phase::Starting, Action::Run(Hook::EnableAtBoot))
+            }
+            Phase::Leaving | Phase::Enabling | Phase::Starting => match facts.running()? {
                 Some(_) => (Phase::Checking { since: None }, Action::Wait(Awaited::Checks)),
                 None => (Phase::Checking { since: None }, Action::Run(Hook::Start)),
             },

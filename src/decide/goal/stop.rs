@@ -206,9 +206,7 @@ impl Goal for Stopped {
 }
 
 fn runtime_states(facts: &Facts, snapshot: &Snapshot) -> Result<BTreeMap<RowId, RuntimeState>, Blocked> {
-    let (others, member) = (known(&facts.seen.others, Probe::OtherChanges)?, facts.member);
-    let theirs = others.iter().filter_map(|other| other.members.get(&member.node.name));
-    Ok(outage::runtime_states(snapshot, &Vec::from_iter(theirs.chain([member]))))
+    Ok(outage::runtime_states(snapshot, &facts.in_every_change()?))
 }
 
 fn departure(facts: &Facts, in_rotation: bool) -> Result<Milestone, Blocked> {

@@ -1,7 +1,6 @@
 //! Plans every step of a runbook from one read of the fleet, each from the state that the earlier ones will leave.
 
 mod needs;
-mod programs;
 
 use std::collections::{BTreeMap, BTreeSet};
 

@@ -1,14 +1,15 @@
-//! What a step will need beside HAProxy: its commands, the hooks', and Prometheus. Nothing of theirs is run.
+//! What a step will need beside HAProxy: its commands, and Prometheus. Nothing of theirs is run.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use futures::future::{join_all, join3};
 
-use super::programs::{self, Lack};
 use crate::{
-    engine::{Context, gates},
-    model::{Action, Hook, Node, Runbook, StepKind, range},
-    transport::NodeCommand,
+    engine::{
+        Context, gates,
+        programs::{self, Lack},
+    },
+    model::{Action, Node, Runbook, range},
 };
 
 #[derive(Default)]
@@ -30,22 +31,19 @@ pub async fn of_each_step(cx: &Context, runbook: &Runbook) -> Vec<Lacks> {
         |action: &Action| action.selection().map(|(select, _)| inventory.select(select)).unwrap_or_default();
     let mut by_node = BTreeMap::<_, (Node, BTreeSet<String>)>::new();
     for action in &actions {
-        let commands = on_its_nodes(cx, action);
+        let commands = on_its_nodes(action);
         for node in nodes_of(action).into_iter().filter(|node| node.has_shell() && !commands.is_empty()) {
             let (_, all) = by_node.entry(node.name.clone()).or_insert((node, BTreeSet::new()));
-            all.extend(commands.iter().map(|(_, command)| command.clone()));
+            all.extend(commands.iter().copied().cloned());
         }
     }
     let on_nodes = cx.fleet.each(by_node.values().map(|(node, _)| node), |remote| {
         let commands = by_node[&remote.node.name].1.clone();
-        async move {
-            let run =
-                async |script| remote.transport.run(&NodeCommand::Inspect(script), remote.timeout * 2).await;
-            programs::lacking(commands, run).await
-        }
+        async move { programs::lacking_on(&remote, commands).await }
     });
     let here = programs::lacking(
         actions.iter().flat_map(|it| it.commands_here()).cloned().collect(),
+        false,
         async |script| {
             cx.fleet.network.run_here(&cx.setting.get().here(&script), &[], cx.fleet.timeout * 2).await
         },
@@ -63,13 +61,13 @@ pub async fn of_each_step(cx: &Context, runbook: &Runbook) -> Vec<Lacks> {
             for command in action.commands_here() {
                 here.get(command).inspect(|lack| lacks.add(lack, &format!("`{command}`"), "on this machine"));
             }
-            for (what, command) in on_its_nodes(cx, action) {
+            for command in on_its_nodes(action) {
                 let nodes = nodes_of(action);
                 let lacking =
-                    nodes.iter().filter_map(|it| Some((&it.name, on_nodes.get(&it.name)?.get(&command)?)));
-                range::by_text(lacking)
-                    .iter()
-                    .for_each(|(nodes, lack)| lacks.add(lack, &what, &format!("on {nodes}")));
+                    nodes.iter().filter_map(|it| Some((&it.name, on_nodes.get(&it.name)?.get(command)?)));
+                range::by_text(lacking).iter().for_each(|(nodes, lack)| {
+                    lacks.add(lack, &format!("`{command}`"), &format!("on {nodes}"))
+                });
             }
             let its_own = asked
                 .iter()
@@ -82,28 +80,9 @@ pub async fn of_each_step(cx: &Context, runbook: &Runbook) -> Vec<Lacks> {
     actions.iter().map(of_step).collect()
 }
 
-/// The commands that the action runs on its nodes, and those of its way back, each with its name.
-fn on_its_nodes(cx: &Context, action: &Action) -> Vec<(String, String)> {
-    let (inventory, options) = (cx.inventory(), action.options());
-    let leaves =
-        action.selection().is_some_and(|(_, whole)| whole) && options.is_some_and(|it| !it.in_rotation);
-    let stops = matches!(action, Action::Hold { ask, .. } if ask.kind == StepKind::Shutdown);
-    let pauses = stops || options.is_some_and(|it| it.pause_config);
-    let hooks = [
-        (Hook::ConfigIsPaused, pauses),
-        (Hook::PauseConfig, pauses),
-        (Hook::ResumeConfig, pauses),
-        (Hook::LeaveRotation, leaves),
-        (Hook::JoinRotation, leaves),
-        (Hook::Stop, stops),
-        (Hook::Start, stops),
-    ];
-    let hooks = hooks.into_iter().filter(|(_, is_needed)| *is_needed);
-    let hooks = hooks
-        .filter_map(|(hook, _)| Some((format!("the hook {hook}"), inventory.hooks.script(hook)?.into())));
-    let own = match action {
+fn on_its_nodes(action: &Action) -> Vec<&String> {
+    match action {
         Action::Roll { order } if action.selection().is_some_and(|(_, whole)| whole) => order.commands(),
         _ => Vec::new(),
-    };
-    hooks.chain(own.into_iter().map(|command| (format!("`{command}`"), command.clone()))).collect()
+    }
 }

@@ -6,6 +6,7 @@ mod configs;
 mod draft;
 mod first_answers;
 mod rates;
+mod way_back;
 
 pub use batches::{cut, cut_by};
 pub use checks::every_word_matches;
@@ -14,6 +15,7 @@ pub(super) use draft::{Draft, options_beside, stages_left};
 
 use std::{collections::BTreeMap, sync::Arc};
 
+use self::way_back::Found;
 use super::{Context, Refusal, elsewhere, evidence, tables};
 use crate::{
     change::{Change, JobProgress, claims::Conflict},
@@ -246,7 +248,19 @@ impl Drafts {
             Vec::from_iter(leaving.filter(|it| survey.observations[&it.name].snapshot().is_some()));
         leaving.sort_by_key(|it| &it.name);
         leaving.dedup_by_key(|it| &it.name);
-        let (mut lost, unread) = configs::lost_by_restarts(cx, leaving.clone(), &survey.observations).await;
+        let ((mut lost, unread), way_back) = futures::future::join(
+            configs::lost_by_restarts(cx, leaving.clone(), &survey.observations),
+            Box::pin(way_back::check(cx, self.all().collect(), survey)),
+        )
+        .await;
+        for (found, nodes) in way_back {
+            match found {
+                Found::Refusal(guard, detail) => {
+                    nodes.iter().for_each(|it| lost.add(guard, detail.clone(), it))
+                }
+                Found::Warning(warning) => plan.warnings.push(format!("{warning} ({})", range::fold(nodes))),
+            }
+        }
         for (file, nodes) in Box::pin(tables::lost_by_restarts(cx, &leaving, &mut lost)).await {
             let nodes = range::fold(nodes);
             plan.warnings.push(format!("{file} cannot be read, so entries that were set at run time cannot be told; a restart loses them ({nodes})"));

@@ -7,7 +7,7 @@ use crate::transport::deploy::Printed;
 use crate::{
     decide::goal::Obstacle,
     engine::Failure,
-    model::{Event, Hook, Hooks},
+    model::{Event, Hook},
     node::{NodeError, retry::Patience},
     transport::{Output, TransportError, deploy::GRACE},
 };
@@ -61,9 +61,6 @@ impl NodeReconciler {
     pub(super) async fn run_hook(&self, hook: Hook, expected: &[i32]) -> Result<i32, Failure> {
         let (inventory, ledger) = (self.session.cx.inventory(), &self.session.ledger);
         let Some(script) = inventory.hooks.script(hook) else { return Ok(0) };
-        let sudo = self.node().sudo_prefix();
-        // Hooks run as the login user and say sudo themselves; only the defaults are ours to complete.
-        let prefix = if Hooks::default().script(hook) == Some(script) { sudo } else { "" };
         let variables = self.variables();
         let record =
             |status, output| ledger.record(Event::Hook { node: self.name().clone(), hook, status, output });
@@ -81,16 +78,18 @@ impl NodeReconciler {
             let ran = self.remote.run_hook(
                 &permit,
                 hook,
-                format!("{prefix}{script}"),
+                script.into(),
                 variables.clone(),
                 inventory.hooks.timeout.0,
                 None,
             );
             let failed = match ran.await {
                 Ok(output) => {
+                    // sudo fails with 1, which is one of this hook's answers.
+                    let is_no_answer = hook == Hook::ConfigIsPaused && output.shows_a_program_did_not_start();
                     let (status, output) = (output.status().unwrap_or(-1), output.tail());
                     record(Some(status), output.clone());
-                    return if expected.contains(&status) {
+                    return if expected.contains(&status) && !is_no_answer {
                         Ok(status)
                     } else {
                         Err(Failure::Hook { hook, status, output })

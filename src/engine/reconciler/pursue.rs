@@ -88,6 +88,10 @@ impl NodeReconciler {
                     self.unless_halted(remote.ask_master()).await?.ok().flatten().map(|(found, _)| found),
                 )
             }
+            Probe::Config => {
+                let read = async { remote.config(remote.worker.last()?.worker).await.ok()? };
+                seen.config = Some(self.unless_halted(read).await?)
+            }
             Probe::OtherChanges | Probe::OtherChangesExclusively => {
                 seen.others = Some(self.session.others().await?)
             }

@@ -227,6 +227,7 @@ async fn on_node(
     stage::make_sure_it_is_out(reconciler).await?;
     let mut boot = None;
     if batch.kind == RollKind::Reboots {
+        Box::pin(stage::make_it_safe_to_reboot(reconciler)).await?;
         boot = Some(retry::briefly(remote.timeout, || remote.boot_id()).await?);
     }
     reconciler.working("running the command");

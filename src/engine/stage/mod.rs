@@ -14,7 +14,7 @@ use super::{Failure, reconciler::NodeReconciler};
 use crate::model::Guard;
 use crate::{
     change::Member,
-    decide::goal::{ConfigPaused, ConfigResumed, Obstacle, Serving, Stopped},
+    decide::goal::{ConfigPaused, ConfigResumed, Obstacle, SafeToReboot, Serving, Stopped},
     model::{Milestone, Options, Stage, StepKind, StepNo},
 };
 
@@ -99,6 +99,13 @@ pub async fn make_sure_it_is_out(reconciler: &NodeReconciler) -> Result<(), Fail
     });
     let Some((step, options)) = again else { return Ok(()) };
     Box::pin(shut_down(reconciler, step, &options)).await
+}
+
+pub async fn make_it_safe_to_reboot(reconciler: &NodeReconciler) -> Result<(), Failure> {
+    let Some(step) = reconciler.member(|member| Some(member.outage.as_ref()?.step)) else { return Ok(()) };
+    reconciler
+        .pursue(step, SafeToReboot::new(reconciler.session.allowed.get().contains(&Guard::RebootLeak)))
+        .await
 }
 
 async fn shut_down(reconciler: &NodeReconciler, step: StepNo, options: &Options) -> Result<(), Failure> {

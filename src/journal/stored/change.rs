@@ -41,6 +41,7 @@ stored_struct! {
         step: StepNo, by_hook: bool, frontends: Vec<ProxyName>, #[serde(default)] stuck_frontends: Vec<ProxyName>,
         serving: Vec<ProxyName>, runtime: BTreeMap<RowId, RuntimeState>, stop: Option<Stop>,
         state: OutageState, #[serde(default)] stopping_again: bool,
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")] disabled_at_boot: bool,
     }
     Stop { pids: Vec<u32>, worker: Option<Worker> }
     JobProgress {

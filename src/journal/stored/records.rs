@@ -38,6 +38,7 @@ stored_struct! {
         gate_queries: Vec<String>, gate_timeout: Period, pause_config: bool, allow: BTreeSet<Guard>,
         soak: Option<Period>, back_after: Option<Period>, ramp: Option<Ramp>,
         #[serde(default, skip_serializing_if = "Not::not")] in_rotation: bool,
+        #[serde(default, skip_serializing_if = "Not::not")] reboots: bool,
         #[serde(default, skip_serializing_if = "Not::not")] at_once: bool,
         #[serde(skip_serializing_if = "Option::is_none")] after: Option<Period>,
     }
@@ -131,7 +132,7 @@ stored_enum! {
         PausingConfig, ConfigFoundPaused,
         Leaving { #[serde(default)] in_use: bool, by_hook: bool, frontends: Vec<ProxyName>, serving: Vec<ProxyName>, parked: BTreeMap<RowId, Admin> },
         Stopping { pids: Vec<u32>, worker: Option<Worker>, runtime: Option<BTreeMap<RowId, RuntimeState>> },
-        Stopped, FoundRunning, Starting, Joining,
+        DisablingAtBoot, Stopped, FoundRunning, Starting, Joining,
         CannotReopen { frontends: Vec<ProxyName> },
         InRotation, ConfigResumed, ConfigLeftPaused,
     }

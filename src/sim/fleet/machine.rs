@@ -42,6 +42,7 @@ pub struct Machine {
     pub jobs: BTreeMap<u32, String>,
     pub hook_fault: Option<HookFault>,
     pub out_of_rotation: bool,
+    pub starts_at_boot: bool,
     /// Its frontend sends every request to no backend.
     pub has_bad_release: bool,
     pub config_paused: bool,
@@ -74,6 +75,7 @@ impl Machine {
             jobs: BTreeMap::new(),
             hook_fault: None,
             out_of_rotation: false,
+            starts_at_boot: true,
             has_bad_release: false,
             config_paused: spec.has(NodeTrait::ConfigPaused),
             last_number: 1000 + u32::from(spec.id.0) * 50_000,
@@ -177,7 +179,9 @@ impl State {
         machine.jobs.clear();
         // The firewall rule that keeps a node out of rotation does not survive.
         (machine.booted, machine.out_of_rotation) = (Some(now), false);
-        sim.later(takes, move |state| state.start(node, None));
+        if machine.starts_at_boot {
+            sim.later(takes, move |state| state.start(node, None));
+        }
     }
 
     /// The master reads its files at once, and is back after `takes`. Returns whether it was there to ask.

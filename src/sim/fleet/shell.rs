@@ -179,9 +179,11 @@ impl State {
                 exits(0, format!("{:.2} 0.00\n", up.as_secs_f64()))
             }
             NodeCommand::BootId => exits(0, format!("{:?}\n", machine.booted)),
-            NodeCommand::Inspect(check) if check.contains("config:") => {
+            NodeCommand::Inspect(check) if check.contains("config:") && !check.contains("lacks-") => {
                 exits(i32::from(check.contains("config:false")), "")
             }
+            // Every hook's program is there.
+            NodeCommand::Inspect(check) if check.contains("lacks-") => exits(0, ""),
             NodeCommand::Inspect(_) => exits(127, "a simulated node has no shell"),
         }
     }
@@ -201,6 +203,7 @@ impl State {
             Hook::ConfigIsPaused => return exits(i32::from(!machine.config_paused), ""),
             Hook::PauseConfig | Hook::ResumeConfig => machine.config_paused = hook == Hook::PauseConfig,
             Hook::LeaveRotation | Hook::JoinRotation => machine.out_of_rotation = hook == Hook::LeaveRotation,
+            Hook::DisableAtBoot | Hook::EnableAtBoot => machine.starts_at_boot = hook == Hook::EnableAtBoot,
             Hook::Start => self.start(node, Some(run)),
             Hook::Run => panic!("a simulated roll runs only `deploy`"),
             Hook::Stop => {

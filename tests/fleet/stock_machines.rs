@@ -1,0 +1,133 @@
+//! Nodes as a distribution installs them. `tests/neighbours` has the same under a real systemd.
+
+use std::fs;
+
+use crate::support::{servers::http, *};
+
+fn set_hook(rig: &Rig, hook: &str, script: &str) {
+    rig.edit_inventory(|text| {
+        let others = text.lines().filter(|line| !line.starts_with(&format!("{hook} =")));
+        others.collect::<Vec<_>>().join("\n").replace("[hooks]", &format!("[hooks]\n{hook} = {script:?}"))
+    });
+}
+
+#[test]
+fn a_shutdown_that_could_not_be_restored_is_refused_and_perl_is_enough_to_restore_one() {
+    let rig = Rig::with_only("sh cat ps rm sleep touch", Shape::default());
+    let shutdown = format!("shutdown -z b --change S {AT_ONCE}");
+    rig.run(&shutdown).exits(3).says("could not tell that HAProxy is stopped").says("no-way-back");
+    sh(&rig.folder, "ln -s $(which perl) bin");
+
+    let inventory = fs::read_to_string(rig.inventory()).unwrap();
+    for hook in ["start", "join_rotation", "resume_config"] {
+        set_hook(&rig, hook, "$HAFLEET_SUDO no-such-program now");
+        rig.run(&shutdown).exits(3).says(&format!("the hook {hook} needs `no-such-program`"));
+        rig.edit_inventory(|_| inventory.clone());
+    }
+    assert!(rig.nodes[0].states().is_ok() && rig.nodes_with_file("chef-paused").is_empty());
+
+    rig.ok(&shutdown);
+    assert!(rig.nodes[0].states().is_err());
+    rig.ok("verify S");
+    rig.ok(&format!("restore S {AT_ONCE}"));
+    assert_eq!(rig.bits("web/a"), [0; 3]);
+}
+
+#[test]
+fn a_node_is_rebooted_only_if_it_cannot_start_without_its_holds() {
+    let rig = Rig::with(3, PAIR);
+    let node = &rig.nodes[0];
+    // Stands in for the kernel, whose boot id cannot be changed here.
+    sh(&rig.folder, "mkdir bin; echo one > boot");
+    rig.script(
+        "bin/cat",
+        "case $1 in */boot_id) exec /bin/cat ${0%/bin/cat}/boot;; esac; exec /bin/cat \"$@\"",
+    );
+    let path = format!("{}/bin:{}", rig.folder.display(), std::env::var("PATH").unwrap());
+    let roll = || {
+        let line = "roll-nodes -z b --reboot --run 'echo ran >> log' --yes";
+        Running::start(rig.command(line).env("PATH", &path))
+    };
+    node.ask("set server web/a state drain").unwrap();
+    roll().finish().exits(3).says("web/a would take traffic").says("reboot-leak");
+    node.ask("set server web/a state ready").unwrap();
+    rig.ok(&format!("maint a --change C {AT_ONCE}"));
+    roll().finish().exits(3).says("reboot-leak");
+    assert!(rig.logged().is_empty());
+
+    set_hook(&rig, "disable_at_boot", "touch $HAFLEET_NODE/stays-stopped");
+    set_hook(&rig, "enable_at_boot", "rm -f $HAFLEET_NODE/stays-stopped");
+    let roll = roll();
+    until("the command has run", || !rig.logged().is_empty());
+    assert_eq!(rig.nodes_with_file("stays-stopped").len(), 1);
+    node.stop().unwrap();
+    sh(&node.folder, "rm out-of-rotation; echo two > ../boot");
+    roll.finish().exits(0);
+    assert!(rig.nodes_with_file("stays-stopped").is_empty());
+    assert_eq!(rig.bits("web/a"), [1; 3]);
+}
+
+#[test]
+fn a_hook_that_cannot_tell_whether_config_management_is_paused_fails_its_node() {
+    let rig = Rig::with(1, PAIR);
+    let example: toml::Table = include_str!("../../inventory/example-77.toml").parse().unwrap();
+    let shipped =
+        example["hooks"]["config_is_paused"].as_str().unwrap().replace("chef-client-is-enabled", "./enabled");
+    let maint = format!("maint a --change C --pause-config {AT_ONCE}");
+    for hook in [&shipped, "! ./enabled"] {
+        set_hook(&rig, "config_is_paused", hook);
+        for (script, exit, pauses) in [
+            ("exit 0", 0, 1),
+            ("exit 1", 0, 0),
+            ("exit 3", 4, 0),
+            ("no-such-program", 4, 0),
+            ("echo 'sudo: a password is required' >&2; exit 1", 4, 0),
+        ] {
+            rig.script("enabled", script);
+            rig.run(&maint).exits(exit);
+            assert_eq!(rig.nodes_with_file("chef-paused").len(), pauses, "{hook}: {script}");
+            rig.ok(&format!("restore C {AT_ONCE}"));
+        }
+    }
+    set_hook(&rig, "config_is_paused", "cd / && ! no-such-program");
+    rig.run(&maint).exits(4).says("not found");
+}
+
+#[test]
+fn pins_are_written_with_busyboxs_programs() {
+    let rig = Rig::with_only("cksum", Shape { nodes: 1, pins: true, ..Shape::default() });
+    sh(
+        &rig.folder,
+        "for p in $(busybox --list); do [ -e bin/$p ] || ln -s $(which busybox) bin/$p; done; rm -f bin/flock",
+    );
+    // Debian leaves this one out of its BusyBox.
+    let flock = sh(&rig.folder, "which flock");
+    rig.script(
+        "bin/flock",
+        &format!(
+            "case $1 in -w*) echo 'flock: unrecognized option: w' >&2; exit 1;; esac; exec {} \"$@\"",
+            flock.trim()
+        ),
+    );
+    rig.ok(&format!("maint a --change C {AT_ONCE}"));
+    rig.nodes[0].reload().unwrap();
+    assert_eq!(rig.bits("web/a"), [1]);
+    rig.ok(&format!("restore C {AT_ONCE}"));
+    assert!(rig.has_no_pins());
+}
+
+#[test]
+fn a_watcher_takes_the_first_free_port_of_a_range() {
+    let rig = Rig::with(1, PAIR);
+    let mut ports = std::iter::repeat_with(|| rig.ports.take().unwrap());
+    let mut last = ports.next().unwrap();
+    let second = ports.find(|port| std::mem::replace(&mut last, *port) + 1 == *port).unwrap();
+    let start = || rig.spawn(&format!("watch --forever --metrics 127.0.0.1:{}-{second}", second - 1));
+    let _watchers = [second - 1, second].map(|port| {
+        let watcher = start();
+        watcher.wait_for(&format!("127.0.0.1:{port}/metrics"));
+        until("it serves metrics", || http(port, "/metrics", None).contains("hafleet_store_up"));
+        watcher
+    });
+    start().finish().exits(2).says("cannot serve metrics");
+}
