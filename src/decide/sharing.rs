@@ -1,7 +1,7 @@
 //! Intents beside other changes' holds. A roll or an evacuation shares a held row, the strictest state stands, and
 //! the row returns when the last change lets go. Any other overlap is a clash.
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
 use super::intents;
 use super::pins;
@@ -10,7 +10,10 @@ use crate::{
         Change, Hold, JobProgress, Lifecycle, Member,
         claims::{Against, Clashes},
     },
-    model::{Admin, Agent, Field, Intent, NodeName, Row, RowCondition, RowId, Snapshot, Stage, Value},
+    model::{
+        Admin, Agent, Event, Field, Intent, NodeName, Record, Row, RowCondition, RowId, Snapshot, Stage,
+        Value,
+    },
 };
 
 /// One change's place on one node, beside the other open changes.
@@ -70,6 +73,20 @@ pub fn kept_in(other: &Change, node: &NodeName, row: &RowId) -> Admin {
         Some(hold) if other.step(hold.last_step).step.under_command => Admin::Maint,
         hold => hold.map_or(Admin::Ready, |hold| hold.want.admin()),
     }
+}
+
+/// The strictest state in which these records pass each of the node's rows on.
+pub fn passed_on(records: &[Record], node: &NodeName) -> BTreeMap<RowId, Admin> {
+    let intents = records.iter().flat_map(|record| match &record.event {
+        Event::Intent { node: on, rows, .. } if on == node => rows.as_slice(),
+        _ => &[],
+    });
+    let mut passed = BTreeMap::new();
+    for intent in intents.filter(|it| it.passes) {
+        let state = passed.entry(intent.row.clone()).or_insert(Admin::Ready);
+        *state = intent.from.admin().max(*state);
+    }
+    passed
 }
 
 pub fn is_out_in(other: &Change, node: &NodeName, row: &RowId) -> bool {

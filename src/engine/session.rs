@@ -9,6 +9,8 @@ use std::{
     time::Duration,
 };
 
+use futures::StreamExt;
+use jiff::Timestamp;
 use tokio_util::sync::CancellationToken;
 
 use super::{Context, pace::Halt};
@@ -107,6 +109,20 @@ impl ChangeSession {
         let is_one = |key: &Key| key.fleet == self.key.fleet && changes.iter().any(|it| it.id == key.id);
         let known = self.cx.catalog.current(is_one).await?;
         Ok(known.into_iter().find(|it| it.listing.holder.is_some()).map(|it| it.key.id))
+    }
+
+    /// What the fleet's other changes have recorded from `time` on, whether or not they are over.
+    pub async fn others_records_since(&self, time: Timestamp) -> Result<Vec<Record>, StoreError> {
+        let is_another = |key: &Key| key.fleet == self.key.fleet && *key != self.key;
+        let mut records = Vec::new();
+        for replay in self.cx.catalog.replays_since(time, is_another).await?.collect::<Vec<_>>().await {
+            match replay {
+                Ok(replay) => records.extend(replay.records.into_iter().filter(|it| it.at >= time)),
+                Err(error @ StoreError::Unavailable { .. }) => return Err(error),
+                Err(_) => {}
+            }
+        }
+        Ok(records)
     }
 
     /// The other open changes that can be read. Only a new step is refused over one that cannot. All who ask during

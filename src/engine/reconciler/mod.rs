@@ -10,6 +10,7 @@ mod checks;
 mod doubt;
 mod entries;
 mod hooks;
+mod meanwhile;
 mod old_pins;
 mod old_workers;
 mod pass;

@@ -8,10 +8,9 @@ use super::{Freshness, NodeReconciler, Pass, state::ReconcileState};
 use crate::decide::fitness;
 use crate::model::Guard;
 use crate::{
-    change::{Change, Hold, Member},
+    change::{Change, Hold},
     decide::{
-        intents::{self, ChangedMeanwhile},
-        outage, pins, reads, repairs,
+        intents, outage, pins, reads, repairs,
         rows::{Moves, Situation},
         sharing::{self, Yielding},
     },
@@ -273,17 +272,7 @@ impl NodeReconciler {
         planned: &Snapshot,
         commands: &[Command],
     ) -> Result<Applied, Failure> {
-        let under_way = |command: &Command, member: &Member| match command {
-            // A repair to DRAIN may meet another change's repair to MAINT.
-            Command::SetState(id, to) => member
-                .holds
-                .get(id, Field::State)
-                .filter(|hold| hold.from.is_some() || *to == Admin::Drain)
-                .map(|hold| (id.clone(), hold.clone())),
-            _ => None,
-        };
-        let mut moving: Vec<_> =
-            self.member(|member| commands.iter().filter_map(|command| under_way(command, member)).collect());
+        let mut moving = self.moved_by(commands);
         moving.retain(|_| state.put_back.is_empty());
         let permit = self.session.ledger.permit().await?;
         state.wrote = Some(Instant::now());
@@ -301,33 +290,7 @@ impl NodeReconciler {
         state.frontends.sent(commands, &applied.replies);
         self.give_up_refused_ramps(planned, &applied.replies);
         // Somebody may have changed a row between our read and our write.
-        let in_doubt = self.member(|member| member.doubt.is_some());
-        for (id, hold) in moving {
-            let Some((row, found)) = planned.rows.get(&id).zip(applied.found.get(&id)) else { continue };
-            if in_doubt && *found <= hold.strictest() {
-                continue; // an earlier write of ours may have done it
-            }
-            match intents::changed_meanwhile(&id, &hold, row.bits.own(), *found) {
-                Some(ChangedMeanwhile::NewBaseline(intent)) => {
-                    // Another change's state is no baseline. That change lets go of it.
-                    let others = self.session.others().await?;
-                    // One that brings the node back gives it our own holds too.
-                    let gives_ours = |other: &Change| {
-                        *found <= hold.strictest()
-                            && other.members.get(self.name()).is_some_and(Member::is_coming_back)
-                    };
-                    let is_a_changes = *found != Admin::Ready
-                        && others.iter().any(|other| {
-                            sharing::kept_in(other, self.name(), &id) >= *found || gives_ours(other)
-                        });
-                    let intent =
-                        if is_a_changes { Intent { baseline: hold.baseline, ..intent } } else { intent };
-                    self.intend(Stage::Do(hold.last_step), planned, vec![intent])
-                }
-                Some(ChangedMeanwhile::PutBack) => state.put_back.push(Command::SetState(id, *found)),
-                None => {}
-            }
-        }
+        state.put_back = Box::pin(self.follow_others(moving, planned, &applied.found)).await?;
         Ok(applied)
     }
 
