@@ -45,24 +45,33 @@ pub enum Yielding {
     Keep(RowId),
 }
 
+pub fn is_about_to_drain(hold: &Hold) -> bool {
+    hold.lifecycle == Lifecycle::Live && hold.from.is_some() && hold.want.admin() == Admin::Drain
+}
+
 pub fn yield_to_evacuations(member: &Member, others: &[Arc<Change>]) -> Vec<Yielding> {
-    let is_evacuated = |row| others.iter().any(|other| has_evacuated(other, &member.node.name, row));
+    let node = &member.node.name;
     let yielding = |(row, hold): (&RowId, &Hold)| {
-        let ((stage, intent), maint) = (hold.as_intent(row), Value::State(Admin::Maint));
-        match stage {
+        let evacuation = others.iter().find(|other| has_evacuated(other, node, row))?;
+        let ((stage, mut intent), maint) = (hold.as_intent(row), Value::State(Admin::Maint));
+        Some(match stage {
+            _ if !hold.is_loosening() => {
+                join(&mut intent, evacuation.holds_on(node)?.live(row, Field::State)?);
+                Yielding::Intend(stage, Intent { to: maint, ..intent })
+            }
             Stage::Undo(_) => {
                 Yielding::Intend(stage, Intent { from: maint, to: maint, passes: true, ..intent })
             }
             Stage::Do(_) if hold.is_returning() => Yielding::Keep(row.clone()),
             Stage::Do(_) => Yielding::Intend(stage, Intent { from: hold.want, ..intent }),
-        }
+        })
     };
     member
         .holds
         .states()
         .iter()
-        .filter(|(row, hold)| hold.is_loosening() && is_evacuated(row))
-        .map(yielding)
+        .filter(|(_, hold)| hold.is_loosening() || is_about_to_drain(hold))
+        .filter_map(yielding)
         .collect()
 }
 

@@ -156,11 +156,16 @@ impl NodeReconciler {
         }
     }
 
-    /// Asked before a state is loosened or left. An evacuation records its hold and then looks at our journal, and we
-    /// do the reverse, so one of the two sees the other.
+    /// Asked before a state is loosened or left, and before a first DRAIN, which would lower a MAINT that has come
+    /// since the read. An evacuation records its hold and then looks at our journal, and we do the same, so one of the
+    /// two sees the other.
     async fn yields_to_an_evacuation(&self, snapshot: &Snapshot, moves: &Moves) -> Result<bool, Failure> {
         let loosens = |command: &Command| matches!(command, Command::SetState(id, to) if snapshot.rows.get(id).is_some_and(|it| *to < it.bits.own()));
-        if moves.left.is_empty() && !moves.commands.iter().any(loosens) {
+        let drains = |(_, hold): &(RowId, Hold)| sharing::is_about_to_drain(hold);
+        if moves.left.is_empty()
+            && !moves.commands.iter().any(loosens)
+            && !self.moved_by(&moves.commands).iter().any(drains)
+        {
             return Ok(false);
         }
         self.session.ledger.sync().await?;
