@@ -31,10 +31,11 @@ pub fn withheld(
     });
     let would_empty = |(id, hold): &(&RowId, &Hold)| {
         // A config that has enabled the row since may count on it.
-        let would_serve =
-            !hold.before.failing && (hold.baseline.admin() == Admin::Ready || hold.before.config_disabled);
+        let was_in_service = hold.baseline.admin() == Admin::Ready || hold.before.config_disabled;
         snapshot.rows.get(*id).is_some_and(|row| {
-            would_serve
+            let has_recovered = !hold.is_confirmed() && row.looks_passed();
+            was_in_service
+                && (!hold.before.failing || has_recovered)
                 && (hold.has_lapsed(row) || (!hold.is_confirmed() && !may_empty))
                 && takes_out(hold, row)
                 && row.usable()

@@ -1,6 +1,6 @@
 //! Rows that somebody else has changed between a read and its write.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use super::NodeReconciler;
 use crate::{
@@ -29,6 +29,20 @@ impl NodeReconciler {
             _ => None,
         };
         self.member(|member| commands.iter().filter_map(|command| under_way(command, member)).collect())
+    }
+
+    /// Reads the node in place of sending the commands, and notes what they would have found.
+    pub(super) async fn read_before_writing(
+        &self,
+        planned: &Snapshot,
+        commands: &[Command],
+    ) -> Result<Arc<Snapshot>, Failure> {
+        let now = self.remote.worker.read().await?;
+        if now.worker == planned.worker {
+            let found = now.rows.iter().map(|(id, row)| (id.clone(), row.bits.own())).collect();
+            self.follow_others(self.moved_by(commands), planned, &found).await?;
+        }
+        Ok(now)
     }
 
     /// Records the new baselines of rows that are not `found` as `planned`. Returns the commands that put back

@@ -25,6 +25,8 @@ use crate::{
 const MOST_REPEATS: usize = 6;
 const JUST_READ: Duration = Duration::from_millis(20);
 const LONGEST_SKIP: Duration = Duration::from_millis(100);
+/// After a pin that has taken longer, the commands are decided again.
+const LONGEST_PIN: Duration = Duration::from_secs(5);
 const MOST_WORKERS: usize = 8;
 const LONGEST_RELOAD_STORM: Duration = Duration::from_secs(60);
 
@@ -102,7 +104,7 @@ impl NodeReconciler {
         let (mut state, mut snapshot) = self.unless_halted(observe).await??;
         let mut effort =
             Effort { began: Instant::now(), workers: Vec::new(), sent: BTreeMap::new(), replies: Vec::new() };
-        let mut has_looked_again = false;
+        let (mut has_looked_again, mut has_decided_again) = (false, false);
         loop {
             if state.is_new(snapshot.worker) {
                 Box::pin(self.take_back(&mut state, &snapshot)).await?;
@@ -140,6 +142,7 @@ impl NodeReconciler {
             }
             effort.spend(snapshot.worker, &moves.commands)?;
             // The file first, so that no reload can fall between; but a repair does not wait for it.
+            let decided = Instant::now();
             if (moves.lapsed.is_empty() || !moves.letting_go.is_empty())
                 && let Some(cause) = self.pin(&mut state, &snapshot, pins).await?
                 && !moves.letting_go.is_empty()
@@ -150,6 +153,10 @@ impl NodeReconciler {
                 );
                 self.send(&mut state, &snapshot, &moves.commands).await?;
                 return Err(cause.into());
+            }
+            if decided.elapsed() > LONGEST_PIN && !std::mem::replace(&mut has_decided_again, true) {
+                snapshot = Box::pin(self.read_before_writing(&snapshot, &moves.commands)).await?;
+                continue;
             }
             Applied { snapshot, replies: effort.replies, .. } =
                 self.send(&mut state, &snapshot, &moves.commands).await?;
