@@ -1,8 +1,8 @@
-//! Rows that somebody else has changed between a read and its write.
+//! Rows that somebody else has changed since they were read.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use super::NodeReconciler;
+use super::{NodeReconciler, state::ReconcileState};
 use crate::{
     change::{Change, Hold, Member},
     decide::{
@@ -29,6 +29,24 @@ impl NodeReconciler {
             _ => None,
         };
         self.member(|member| commands.iter().filter_map(|command| under_way(command, member)).collect())
+    }
+
+    /// Rows that were somebody's before the change, and that they have lifted, each with its new baseline.
+    pub(super) fn lifted_by_their_owners(
+        &self,
+        state: &ReconcileState,
+        snapshot: &Snapshot,
+    ) -> Vec<(Stage, Intent)> {
+        let lifted = |(id, hold): (&RowId, &Hold)| {
+            let row = snapshot.rows.get(id).filter(|row| hold.has_lapsed(row))?;
+            let intent = intents::lifted_by_its_owner(id, hold, row.bits.own())?;
+            (self.session.drives(hold.last_step) && !state.withheld.contains(id))
+                .then_some((Stage::Do(hold.last_step), intent))
+        };
+        self.member(|member| match member.doubt.is_some() || state.is_new(snapshot.worker) {
+            true => Vec::new(),
+            false => member.holds.states().iter().filter_map(lifted).collect(),
+        })
     }
 
     /// Reads the node in place of sending the commands, and notes what they would have found.

@@ -10,14 +10,12 @@ use crate::model::Guard;
 use crate::{
     change::{Change, Hold},
     decide::{
-        intents, outage, pins, reads, repairs,
+        outage, pins, reads, repairs,
         rows::{Moves, Situation},
         sharing::{self, Yielding},
     },
     engine::Failure,
-    model::{
-        Admin, Command, Event, Field, Intent, Pins, RampPoint, Reply, RowId, Snapshot, Stage, Worker, text,
-    },
+    model::{Admin, Command, Event, Field, Pins, RampPoint, Reply, RowId, Snapshot, Worker, text},
     node::Applied,
 };
 
@@ -104,16 +102,26 @@ impl NodeReconciler {
         let (mut state, mut snapshot) = self.unless_halted(observe).await??;
         let mut effort =
             Effort { began: Instant::now(), workers: Vec::new(), sent: BTreeMap::new(), replies: Vec::new() };
-        let (mut has_looked_again, mut has_decided_again) = (false, false);
+        let (mut has_looked_again, mut has_seen_lifted, mut has_decided_again) = (false, false, false);
         loop {
             if state.is_new(snapshot.worker) {
                 Box::pin(self.take_back(&mut state, &snapshot)).await?;
             }
+            let lifted = self.lifted_by_their_owners(&state, &snapshot);
+            // A baseline is given up for good, and the read may be from before the last writer's repair.
+            if !lifted.is_empty() && !std::mem::replace(&mut has_seen_lifted, true) {
+                snapshot = self.unless_halted(self.remote.worker.read()).await??;
+                continue;
+            }
+            let mut rebased = Vec::from_iter(lifted.iter().map(|(_, intent)| intent.row.clone()));
+            lifted.into_iter().for_each(|(stage, intent)| self.intend(stage, &snapshot, vec![intent]));
             // Asked anew in each round, since a write can take long.
             let has_to_ask =
                 self.member(|member| member.is_coming_back() || sharing::has_to_ask(member, &snapshot));
             let others = if has_to_ask { self.session.others().await? } else { Vec::new() };
             let (mut moves, pins) = self.plan(&mut state, &snapshot, &others);
+            rebased.retain(|id| !state.withheld.contains(id));
+            state.lapsed.extend(rebased);
             if Box::pin(self.yields_to_an_evacuation(&snapshot, &moves)).await? {
                 continue;
             }
@@ -198,9 +206,6 @@ impl NodeReconciler {
                 self.session.ledger.read(|change| self.decide(state, change, snapshot, others));
             let lost = if new_worker { Vec::new() } else { state.strike(&moves.lapsed) };
             if lost.is_empty() {
-                if !new_worker {
-                    self.follow_owners(snapshot, &moves.lapsed);
-                }
                 state.lapsed.extend(moves.lapsed.iter().cloned());
                 return (moves, pins);
             }
@@ -323,17 +328,6 @@ impl NodeReconciler {
                 );
             }
         }
-    }
-
-    /// A row that was somebody's before the change, and that they have lifted, has a new baseline.
-    fn follow_owners(&self, snapshot: &Snapshot, drifted: &[RowId]) {
-        let lifted = |id: &RowId, member: &Member| {
-            let hold = member.holds.get(id, Field::State).filter(|_| member.doubt.is_none())?;
-            Some((hold.last_step, intents::lifted_by_its_owner(id, hold, snapshot.rows.get(id)?.bits.own())?))
-        };
-        let lifted: Vec<(_, Intent)> =
-            self.member(|member| drifted.iter().filter_map(|id| lifted(id, member)).collect());
-        lifted.into_iter().for_each(|(step, intent)| self.intend(Stage::Do(step), snapshot, vec![intent]));
     }
 
     /// The node needs no more commands: account for it, and bring the pins up to date.
