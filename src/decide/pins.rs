@@ -4,7 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use crate::{
     change::{Hold, Holds, Lifecycle, Member},
-    model::{Admin, Config, Field, LetGo, Pin, Pins, ProxyName, Row, RowId, Snapshot, StartsAs, Weighting},
+    model::{
+        Admin, Config, Field, Intent, LetGo, Pin, Pins, ProxyName, Row, RowCondition, RowId, Snapshot, Stage,
+        StartsAs, Value, Weighting,
+    },
 };
 
 /// A DRAIN line raises a warning, which `zero-warning` makes fatal, before HAProxy 2.8 and on a
@@ -187,7 +190,18 @@ pub fn looks_unweighed(id: &RowId, holds: &Holds, snapshot: &Snapshot) -> bool {
     })
 }
 
-/// The same, on a worker that the change has yet to put right.
+/// How such a row returns if it has a weight by now, and has had no check since its worker started. It counts as one
+/// that was failing, since no step has asked to keep it out: if it shows no pass, it is let go marked down.
+pub fn checked_return(id: &RowId, holds: &Holds, snapshot: &Snapshot) -> Option<(Stage, Intent)> {
+    let row = snapshot.rows.get(id)?;
+    let is_unchecked = row.bits.own() == Admin::Maint && row.check.is_some() && row.weight > 0;
+    let (stage, weight) = holds.live(id, Field::Weight).filter(|_| is_unchecked)?.as_intent(id);
+    let (before, ready) = (RowCondition { failing: true, ..weight.before }, Value::State(Admin::Ready));
+    let intent = Intent::new(id, before, ready, Value::State(Admin::Maint), ready);
+    holds.live(id, Field::State).is_none().then_some((stage, intent))
+}
+
+/// Whether it `looks_unweighed` on a worker that the change has yet to put right.
 pub fn stands_in(id: &RowId, member: &Member, snapshot: &Snapshot) -> bool {
     member.may_have_pins()
         && member.worker.is_some_and(|(worker, _)| worker != snapshot.worker)

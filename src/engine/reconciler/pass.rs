@@ -134,7 +134,10 @@ impl NodeReconciler {
                 moves.commands.extend(Box::pin(self.entry_commands(&mut state, &snapshot)).await?);
             }
             if moves.commands.is_empty() {
-                let side_effects = Box::pin(self.side_effects_of_pins(&mut state, &snapshot)).await?;
+                let Some(side_effects) = Box::pin(self.side_effects_of_pins(&mut state, &snapshot)).await?
+                else {
+                    continue;
+                };
                 if !side_effects.is_empty() {
                     effort.spend(snapshot.worker, &side_effects)?;
                     Applied { snapshot, replies: effort.replies, .. } =

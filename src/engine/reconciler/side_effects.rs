@@ -10,15 +10,15 @@ use crate::{
 };
 
 impl NodeReconciler {
-    /// The commands that put that right.
+    /// The commands that put that right. `None` if rows have to return through their checks, which is now recorded.
     pub(super) async fn side_effects_of_pins(
         &self,
         state: &mut ReconcileState,
         snapshot: &Snapshot,
-    ) -> Result<Vec<Command>, Failure> {
+    ) -> Result<Option<Vec<Command>>, Failure> {
         let is_new = state.is_new(snapshot.worker);
         if !self.member(|member| member.may_have_pins() && (is_new || member.reloads > 0)) {
-            return Ok(Vec::new());
+            return Ok(Some(Vec::new()));
         }
         if state.masked_ports.is_none() {
             let holds = self.member(|member| member.holds.clone());
@@ -48,12 +48,22 @@ impl NodeReconciler {
         if !unweighed.is_empty() {
             let (saved, others) = (self.remote.saved().await?, self.session.others().await?);
             let is_anothers = |id| others.iter().any(|other| sharing::is_out_in(other, self.name(), id));
-            for id in unweighed.iter().filter(|id| saved.get(id) < Some(&Admin::Drain) && !is_anothers(id)) {
+            let ours = unweighed.iter().filter(|id| saved.get(id) < Some(&Admin::Drain) && !is_anothers(id));
+            let returns = self.member(|member| {
+                Vec::from_iter(
+                    ours.clone().filter_map(|id| pins::checked_return(id, &member.holds, snapshot)),
+                )
+            });
+            if !returns.is_empty() {
+                returns.into_iter().for_each(|(stage, intent)| self.intend(stage, snapshot, vec![intent]));
+                return Ok(None);
+            }
+            for id in ours {
                 // A static hash goes by the weight only once a command has set it.
                 let weight = (snapshot.rows[id].weight == 0).then(|| Command::SetWeight(id.clone(), 0));
                 commands.extend(weight.into_iter().chain([Command::SetState(id.clone(), Admin::Ready)]));
             }
         }
-        Ok(commands)
+        Ok(Some(commands))
     }
 }
