@@ -22,6 +22,8 @@ pub struct Draft {
     pub opening: Vec<Event>,
     pub scope: Scope,
     pub stages: Vec<(Stage, Options)>,
+    /// The options that the command line gives steps which may yet find a new node.
+    pub given: Vec<(StepNo, Options)>,
     /// The first of the steps whose rows alone are moved.
     pub only: Option<StepNo>,
     pub adds_steps: bool,
@@ -88,6 +90,7 @@ impl Draft {
             opening: Vec::new(),
             scope,
             stages: Vec::new(),
+            given: if let Instruction::Finish { options } = a_move { options.clone() } else { Vec::new() },
             only: None,
             adds_steps: false,
             gates_waves: true,

@@ -13,8 +13,9 @@ use crate::{
 impl Rollout<'_> {
     pub(super) fn options_of(&self, stage: Stage) -> Options {
         let planned = &self.plan.stages;
-        match planned.iter().find(|it| it.stage == stage) {
-            Some(same) => same.options.clone(),
+        let given = self.draft.given.iter().find(|(step, _)| *step == stage.step()).map(|(_, it)| it);
+        match planned.iter().find(|it| it.stage == stage).map(|it| &it.options).or(given) {
+            Some(options) => options.clone(),
             None => self
                 .ledger()
                 .read(|change| prepare::options_beside(change, stage, planned.last().map(|it| &it.options))),
