@@ -358,7 +358,10 @@ impl Plan {
             if let Some(earlier) = so_far.remove(&node.name) {
                 proposal.intents.splice(..0, earlier.intents);
             }
-            findings.check(inputs.site.guards, &proposal, inputs.others);
+            let repaired = (inputs.holds_everything && matches!(stage, Stage::Do(_)))
+                .then(|| announced::repaired(snapshot, &change.members[&node.name].holds, &proposal.intents));
+            let guarded = Proposal { snapshot: repaired.as_deref().unwrap_or(snapshot), ..proposal.clone() };
+            findings.check(inputs.site.guards, &guarded, inputs.others);
             so_far.insert(&node.name, proposal);
         }
         if step.kind == StepKind::Shutdown && stage == Stage::Do(step.number) && !step.options.in_rotation {

@@ -7,6 +7,7 @@ use crate::{
     model::{Admin, Field, Intent, NodeName, Row, RowId, Snapshot, Stage},
 };
 
+#[derive(Clone)]
 pub struct Proposal<'a> {
     pub stage: Stage,
     pub node: &'a NodeName,
