@@ -163,6 +163,12 @@ impl<'a> Shifting<'a> {
         self.backends().into_iter().map(of_backend).collect()
     }
 
+    /// Whether the share cannot be given in a backend of which the change itself keeps a server out.
+    pub fn contradicts_its_change(&self) -> bool {
+        let is_held_out = |(id, _): (&RowId, &Row)| super::sharing::is_out_in(self.change, self.node, id);
+        self.backends().into_iter().any(|it| self.solve(it).is_err() && self.active(it).any(is_held_out))
+    }
+
     /// A server that gets less than its weight says, for now.
     pub fn in_slow_start(&self) -> Option<&'a RowId> {
         let mut all = self.backends().into_iter().flat_map(|it| self.active(it));

@@ -137,6 +137,15 @@ pub fn obstacle(
     })
 }
 
+/// Whether a new shift asks for a share that the change's own holds keep from the node. No resume would ever give it.
+pub fn shifts_against_its_holds(draft: &Draft, node: &NodeName, snapshot: &Snapshot) -> bool {
+    let steps = draft.stages.iter().filter(|_| draft.adds_steps).map(|(it, _)| draft.change.step(it.step()));
+    steps
+        .filter(|it| it.pending.contains(node) && it.step.repeats.is_none())
+        .filter_map(|it| Shifting::of(&draft.change, &it.step, node, snapshot))
+        .any(|it| it.contradicts_its_change())
+}
+
 /// Why the config would keep a shift's weights from deciding, if so.
 pub fn steered_otherwise(
     draft: &Draft,

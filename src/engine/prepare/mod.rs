@@ -157,6 +157,15 @@ impl Survey {
             others,
             selected.keys().filter_map(obstructed).collect(),
         )?;
+        let is_contradicted = |name: &NodeName| {
+            self.observations[name]
+                .snapshot()
+                .is_some_and(|it| checks::shifts_against_its_holds(draft, name, it))
+        };
+        if plan.unreachable.keys().any(is_contradicted) {
+            let advice = "Nothing was changed. This change keeps servers of that backend out: bring them back first, or select other nodes.";
+            return Err(Refusal::Preflight { nodes: plan.unreachable, advice });
+        }
         let budget = draft.stages.iter().map(|(_, options)| options.max_failures).min().unwrap_or(0);
         if plan.unreachable.len() > budget.min(selected.len().saturating_sub(1)) {
             let advice = "Nothing was changed. `hafleet doctor` looks closer; --max-failures N goes on without N nodes.";
