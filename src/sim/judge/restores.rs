@@ -102,7 +102,10 @@ impl Judge {
             let disabled = fleet.machines[node].config.lines().any(|line| line.row == *row && line.disabled);
             let is_let_go = self.run(pid).moves == 0
                 || self.is_asked_for_by_another(change, spec, row)
-                || account.since_opened().iter().all(|ask| !ask.command.selects_row(row));
+                || account
+                    .since_opened()
+                    .iter()
+                    .all(|ask| ask.command.verb == Verb::Weight || !ask.command.selects_row(row));
             // A change of weights alone leaves the state to the config.
             if account
                 .since_opened()
