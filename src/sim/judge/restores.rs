@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::{
     Judge, Judged,
-    account::{Account, Ask},
+    account::{Account, Ask, Phase},
     history::{Author, Entry, Sample},
 };
 use crate::sim::scenario::NodeTrait;
@@ -137,8 +137,10 @@ impl Judge {
                 admins.extend(
                     other.holds.get(&(*node, row.clone(), Field::State)).map(|hold| hold.want.admin()),
                 );
-                let deciding = other
-                    .live()
+                // One that is being restored has its rows until their wave.
+                let holding =
+                    if other.phase == Phase::Restoring { other.since_opened() } else { other.live() };
+                let deciding = holding
                     .iter()
                     .rfind(|ask| ask.decides(spec, row, Field::State) && self.run(pid).moves == 0);
                 admins.extend(deciding.and_then(|ask| ask.command.verb.target()));
