@@ -281,6 +281,12 @@ impl Judge {
             .iter()
             .filter(|ask| ask.decides(node, row, Field::State))
             .filter_map(|ask| ask.command.verb.target());
+        // A restore that goes on with an unfinished one of some nodes has their rows to return.
+        let goes_on = found.turned.map(|(by, _)| self.run(by)).is_some_and(|earlier| {
+            earlier.part.is_some() && earlier.ended.is_none_or(|(_, exit)| exit != Some(0))
+        });
+        let to_return = found.undone.get(&(node.id, row.clone(), Field::State)).filter(|_| goes_on);
+        let wanted = wanted.chain(to_return.map(|hold| hold.want.admin()));
         // A row returns through DRAIN, and one that was absent or under another change's hold has no place of its own.
         let furthest = past.map(|it| it.own.admin).chain(wanted).chain([Admin::Drain]).max();
         let is_unknown = self.is_asked_for_by_another(&run.command.change, node, row)
