@@ -99,7 +99,8 @@ impl Judge {
             let mut admins = self.baselines(change, account, spec, row, *touched, |it| it.own.admin);
             // A restore leaves a row that the config has disabled, and a later step finds it so. A slot that its
             // machine has left is the config's again.
-            let disabled = fleet.machines[node].config.lines().any(|line| line.row == *row && line.disabled);
+            let disabled = fleet.machines[node].config.lines().any(|line| line.row == *row && line.disabled)
+                || history.now(row).is_some_and(|it| it.disabled);
             let is_let_go = self.run(pid).moves == 0
                 || self.is_asked_for_by_another(change, spec, row)
                 || account
