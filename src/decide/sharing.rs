@@ -1,10 +1,14 @@
 //! Intents beside other changes' holds. A roll or an evacuation shares a held row, the strictest state stands, and
 //! the row returns when the last change lets go. Any other overlap is a clash.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use super::intents;
 use super::pins;
+use super::shares::Shifting;
 use crate::{
     change::{
         Change, Hold, JobProgress, Lifecycle, Member,
@@ -102,6 +106,12 @@ pub fn is_out_in(other: &Change, node: &NodeName, row: &RowId) -> bool {
     other.holds_on(node).and_then(|holds| holds.get(row, Field::State)).is_some_and(Hold::is_out)
 }
 
+/// The rows whose weights the change's shifts have yet to set. They include neighbours, which no step names.
+fn to_be_shifted<'a>(other: &'a Change, node: &'a NodeName, snapshot: &'a Snapshot) -> BTreeSet<&'a RowId> {
+    let coming = other.live_steps().filter(|it| it.pending.contains(node));
+    coming.filter_map(|it| Shifting::of(other, &it.step, node, snapshot)).flat_map(|it| it.rows()).collect()
+}
+
 impl Sharing<'_> {
     /// Whether the intent has a field in hand that the change does not hold yet.
     pub fn is_new(change: &Change, node: &NodeName, intent: &Intent) -> bool {
@@ -113,13 +123,19 @@ impl Sharing<'_> {
     /// The intents as they have to be beside the others. What cannot be is added to `clashes`.
     pub fn fit(&self, intents: Vec<Intent>, snapshot: &Snapshot, clashes: &mut Clashes) -> Vec<Intent> {
         let mut fitted = Vec::new();
+        let shifted =
+            Vec::from_iter(self.others.iter().map(|other| to_be_shifted(other, self.node, snapshot)));
         for mut intent in intents {
             let (row, field) = (intent.row.clone(), intent.field());
             let address = snapshot.rows.get(&row).and_then(Row::address);
-            let in_the_way = Vec::from_iter(self.others.iter().filter(|other| match self.against {
-                Against::Claims => other.claims(self.node, &row, field, address),
+            let in_the_way = self.others.iter().zip(&shifted).filter(|(other, shifted)| match self.against {
+                Against::Claims => {
+                    other.claims(self.node, &row, field, address)
+                        || (field.claimed_as() == Field::Weight && shifted.contains(&row))
+                }
                 Against::Holds => other.holds_field(self.node, &row, field),
-            }));
+            });
+            let in_the_way = Vec::from_iter(in_the_way.map(|(other, _)| other));
             // The weight is theirs to decide, so the row returns without a ramp.
             if field == Field::Ramp && !in_the_way.is_empty() {
                 continue;
