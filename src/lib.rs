@@ -9,6 +9,7 @@ mod decide;
 mod engine;
 mod events;
 mod haproxy;
+mod http;
 mod inventory;
 mod journal;
 mod lab;
@@ -39,7 +40,7 @@ pub mod unstable {
         cli::Cli,
         engine::query_claims,
         haproxy::{config, parse, state_file},
-        inventory::{Format, Inventory, Mapping, import},
+        inventory::{Format, Inventory, Mapping, find, write},
         journal::{Key, format},
         plan::{Inputs, Plan},
         transport::KnownHosts,

@@ -146,7 +146,11 @@ impl Console {
     }
 
     fn send(&self, job: Job) {
-        (self.outlet)(job);
+        (self.outlet)(match job {
+            Job::Out(text) => Job::Out(text::without_passwords(text)),
+            Job::Err(text) => Job::Err(text::without_passwords(text)),
+            flush @ Job::Flush(_) => flush,
+        });
     }
 
     fn state(&self) -> std::sync::MutexGuard<'_, State> {

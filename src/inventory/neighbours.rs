@@ -1,16 +1,21 @@
-//! The inventory's sections for those who hear of a change.
+//! The inventory's sections for the services around a change.
 
-use std::{fmt, str::FromStr};
+use std::{collections::BTreeMap, fmt, path::PathBuf, str::FromStr};
 
-use reqwest::Url;
+use reqwest::{
+    Url,
+    header::{HeaderMap, HeaderName, HeaderValue},
+};
+use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, de::Error};
 
 use super::placeholders;
 use crate::model::{Argv, Invalid, Period};
 
 /// A URL that may hold a secret, so it has no `Display`, and no error repeats it.
-#[derive(Clone, Deserialize)]
+#[derive(Clone, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
+#[schemars(with = "String")]
 pub struct SecretUrl(Url);
 
 impl SecretUrl {
@@ -40,25 +45,113 @@ impl fmt::Debug for SecretUrl {
     }
 }
 
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, Default, Deserialize, JsonSchema)]
+#[serde(try_from = "BTreeMap<String, String>")]
+#[schemars(with = "BTreeMap<String, String>")]
+pub struct Headers(pub HeaderMap);
+
+impl TryFrom<BTreeMap<String, String>> for Headers {
+    type Error = Invalid;
+    fn try_from(written: BTreeMap<String, String>) -> Result<Self, Invalid> {
+        let header = |(name, value): (String, String)| {
+            let name: HeaderName = name
+                .trim()
+                .parse()
+                .map_err(|_| Invalid("a header's name has only letters, digits and -".into()))?;
+            let value = HeaderValue::from_str(value.trim());
+            let mut value =
+                value.map_err(|_| Invalid(format!("the header {name} has a control character")))?;
+            value.set_sensitive(true);
+            Ok((name, value))
+        };
+        written.into_iter().map(header).collect::<Result<_, _>>().map(Self)
+    }
+}
+
+/// What a service needs beside its URL.
+#[derive(Clone, Default)]
+pub struct Access {
+    pub headers: Headers,
+    pub proxy: Option<SecretUrl>,
+    pub ca: Option<PathBuf>,
+}
+
+#[derive(Debug, Clone, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Prometheus {
+    /// Its URL. That may have a path, a query and `user:password@`.
+    pub url: SecretUrl,
+    /// Headers for every request, such as `{ X-Scope-OrgID = "edge" }`.
+    #[serde(default)]
+    pub headers: Headers,
+    /// The URL of an HTTP proxy. Default: what `HTTPS_PROXY`, `HTTP_PROXY` and `NO_PROXY` say.
+    pub proxy: Option<SecretUrl>,
+    /// A PEM file of the authorities to trust. Default: the system's.
+    pub ca: Option<PathBuf>,
+}
+
+impl Prometheus {
+    pub fn access(&self) -> Access {
+        Access { headers: self.headers.clone(), proxy: self.proxy.clone(), ca: self.ca.clone() }
+    }
+}
+
+#[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Notify {
+    /// A command that gets each message as one line of JSON, as a list of words.
     pub command: Option<Argv>,
+    /// A URL to which each message is posted.
     pub webhook: Option<SecretUrl>,
 }
 
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Alertmanager {
-    pub url: SecretUrl,
+    /// Its URL, or a list with the URL of each member of its cluster.
+    #[serde(deserialize_with = "members")]
+    #[schemars(with = "Vec<String>", extend("type" = ["string", "array"]))]
+    pub url: Vec<SecretUrl>,
+    /// Headers for every request, such as `{ X-Scope-OrgID = "edge" }`.
+    #[serde(default)]
+    pub headers: Headers,
+    /// The URL of an HTTP proxy. Default: what `HTTPS_PROXY`, `HTTP_PROXY` and `NO_PROXY` say.
+    pub proxy: Option<SecretUrl>,
+    /// A PEM file of the authorities to trust. Default: the system's.
+    pub ca: Option<PathBuf>,
+    /// The label that names the node in an alert.
     #[serde(default = "instance", deserialize_with = "label")]
     pub node_label: String,
-    /// A regular expression for the label's whole value, with `{name}` or `{host}` in it.
+    /// A regular expression for the label's whole value, with `{name}` or `{host}` in it. Default: the node's name or host, with any port.
     #[serde(default, deserialize_with = "pattern")]
     pub node_pattern: Option<String>,
     /// How long a silence lasts if nobody renews it.
     #[serde(default = "five_minutes", deserialize_with = "lease")]
     pub lease: Period,
+}
+
+impl Alertmanager {
+    pub fn access(&self) -> Access {
+        Access { headers: self.headers.clone(), proxy: self.proxy.clone(), ca: self.ca.clone() }
+    }
+}
+
+fn members<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<SecretUrl>, D::Error> {
+    #[derive(Deserialize)]
+    #[serde(untagged, expecting = "expected a URL, or a list of URLs")]
+    enum Written {
+        One(String),
+        Several(Vec<String>),
+    }
+    let urls = match Written::deserialize(input)? {
+        Written::One(url) if url.contains(",http") || url.contains(" http") => {
+            return Err(D::Error::custom("write several URLs as a list: [\"URL\", \"URL\"]"));
+        }
+        Written::One(url) => vec![url],
+        Written::Several(none) if none.is_empty() => return Err(D::Error::custom("the list has no URL")),
+        Written::Several(urls) => urls,
+    };
+    urls.iter().map(|url| url.parse().map_err(D::Error::custom)).collect()
 }
 
 fn instance() -> String {
@@ -102,10 +195,13 @@ pub(super) fn without_secrets<'a>(
     cause: String,
 ) -> (String, String) {
     let telling = |line: &str| {
-        ["notify", "webhook", "alertmanager"].iter().any(|word| line.to_lowercase().contains(word))
+        ["notify", "webhook", "alertmanager", "prometheus", "headers"]
+            .iter()
+            .any(|word| line.to_lowercase().contains(word))
     };
     let section = above.filter(|line| line.trim_start().starts_with('[')).last();
-    if !telling(&excerpt) && !section.is_some_and(telling) {
+    // The excerpt may be cut short of the `@` after a password.
+    if !telling(&excerpt) && !excerpt.contains("://") && !section.is_some_and(telling) {
         return (excerpt, cause);
     }
     let is_plain = |c: char| c.is_ascii_alphanumeric() || "[]_ \t".contains(c);
@@ -146,6 +242,10 @@ mod tests {
             ("[notify]\nwebhook = https://chat.test/SECRET", ":3:"),
             ("[notify]\nhttps://chat.test/SECRET", ":3:"),
             ("[notify]\ncommand = 'curl https://chat.test/SECRET'", "a list of words"),
+            ("[prometheus]\nurl = 'user:SECRET@prom.test'", "not an http://"),
+            ("[prometheus.headers]\nAuthorization = SECRET", ":3:"),
+            ("[alertmanager]\nurl = 'http://a:SECRET@am.test,http://b.test'", "as a list"),
+            ("[store]\netcd = 'http://user:SECRET/x@etcd.test'", "expected a sequence"),
             ("notify = 'https://chat.test/SECRET'", "invalid type: string, expected"),
             ("webhook = 'https://chat.test/SECRET'", "unknown key `webhook`"),
         ] {

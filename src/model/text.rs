@@ -1,8 +1,9 @@
 //! Small helpers for text that people read.
 
-use std::{fmt::Display, time::Duration};
+use std::{borrow::Cow, fmt::Display, sync::LazyLock, time::Duration};
 
 use jiff::Timestamp;
+use regex::Regex;
 
 use super::Period;
 
@@ -14,7 +15,17 @@ pub fn clean(text: &str) -> String {
         c if c.is_control() => '\u{fffd}',
         c => c,
     };
-    text.chars().map(safe).collect()
+    without_passwords(text.chars().map(safe).collect())
+}
+
+/// With `***` for the password of each URL. One that is only a shell's variable stays.
+pub fn without_passwords(text: String) -> String {
+    static PASSWORD: LazyLock<Regex> =
+        LazyLock::new(|| Regex::new(r#"(://[^\s/:"\\]*:)[^\s/"$][^\s/"]*@"#).expect("it is valid"));
+    match text.contains("://").then(|| PASSWORD.replace_all(&text, "$1***@")) {
+        Some(Cow::Owned(hidden)) => hidden,
+        _ => text,
+    }
 }
 
 pub fn join(items: impl IntoIterator<Item = impl Display>, between: &str) -> String {
@@ -84,7 +95,7 @@ pub fn causes(error: &dyn std::error::Error) -> String {
 
 /// A clause that gives an operator's reason, if there is one.
 pub fn because(reason: &str) -> String {
-    if reason.is_empty() { String::new() } else { format!(", for {reason:?}") }
+    if reason.is_empty() { String::new() } else { without_passwords(format!(", for {reason:?}")) }
 }
 
 /// In hexadecimal, as `sha256sum` prints it.

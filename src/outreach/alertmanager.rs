@@ -1,11 +1,21 @@
 //! The part of Alertmanager's API v2 that silences need.
 
+use std::{collections::BTreeSet, sync::Mutex, time::Duration};
+
+use futures::future::join_all;
 use jiff::Timestamp;
 use reqwest::{Method, RequestBuilder, Response, Url};
 use serde::{Deserialize, Serialize};
 
-use super::http::{self, Endpoint};
-use crate::inventory::SecretUrl;
+use crate::{
+    http::{self, Endpoint},
+    inventory::Alertmanager,
+    latest::lock,
+    model::text,
+};
+
+/// A member that is slower to say who its peers are does not hold up the end of a command.
+const STATUS_WITHIN: Duration = Duration::from_secs(2);
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -48,40 +58,108 @@ enum State {
     Expired,
 }
 
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct MemberStatus {
+    cluster: Gossip,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Gossip {
+    name: String,
+    peers: Vec<Peer>,
+}
+
+#[derive(Deserialize)]
+struct Peer {
+    name: String,
+}
+
+pub struct Cluster {
+    pub members: Vec<Api>,
+}
+
+impl Cluster {
+    pub fn new(settings: &Alertmanager, token: Option<&String>) -> Self {
+        let member =
+            |url: &_| Api { endpoint: Endpoint::new(Clone::clone(url), settings.access(), token.cloned()) };
+        Self { members: settings.url.iter().map(member).collect() }
+    }
+
+    /// Does `work` on every member that will not hear of it from a peer. Doing it on two peers would make every silence twice.
+    pub async fn reach_all<'a, F>(&'a self, work: impl Fn(&'a Api) -> F) -> Result<(), String>
+    where
+        F: Future<Output = Result<(), String>>,
+    {
+        if let [only] = &self.members[..] {
+            return work(only).await;
+        }
+        let (reached, turn) = (Mutex::new(BTreeSet::new()), tokio::sync::Mutex::new(()));
+        let (reached, turn, work) = (&reached, &turn, &work);
+        let reach = |member: &'a Api| async move {
+            let gossip = tokio::time::timeout(STATUS_WITHIN, member.gossip()).await;
+            let Gossip { name, peers } = gossip.map_err(|_| "it does not answer")??;
+            let _one_at_a_time = turn.lock().await;
+            if !lock(reached).contains(&name) {
+                work(member).await?;
+                lock(reached).extend(peers.into_iter().map(|peer| peer.name));
+            }
+            Ok::<_, String>(())
+        };
+        let results = join_all(self.members.iter().map(reach)).await.into_iter().zip(&self.members);
+        let failed =
+            results.filter_map(|(result, member)| Some(format!("{}: {}", member.host(), result.err()?)));
+        Some(text::join(failed, "; ")).filter(|it| !it.is_empty()).map_or(Ok(()), Err)
+    }
+}
+
 pub struct Api {
     endpoint: Endpoint,
-    token: Option<String>,
 }
 
 impl Api {
-    pub fn new(url: SecretUrl, token: Option<String>) -> Self {
-        Self { endpoint: Endpoint::new(url), token }
+    pub fn host(&self) -> String {
+        self.endpoint.host()
+    }
+
+    async fn send(&self, method: Method, path: &[&str], body: Option<&Silence>) -> Result<Response, String> {
+        let place = |url: &mut Url| http::append(url, &[&["api", "v2"], path].concat());
+        self.endpoint
+            .send(method, place, |request| body.into_iter().fold(request, RequestBuilder::json))
+            .await
     }
 
     async fn call(&self, method: Method, path: &[&str], body: Option<&Silence>) -> Result<Response, String> {
-        let place = |url: &mut Url| {
-            if let Ok(mut segments) = url.path_segments_mut() {
-                segments.pop_if_empty().extend(["api", "v2"]).extend(path);
-            }
-        };
-        let fill = |request: RequestBuilder| {
-            let request = self.token.iter().fold(request, |request, token| request.bearer_auth(token));
-            body.into_iter().fold(request, RequestBuilder::json)
-        };
-        let response = self.endpoint.send(method, place, fill).await?;
+        let response = self.send(method, path, body).await?;
         let status = response.status();
         if status.is_success() {
             return Ok(response);
         }
-        let said: String = response.text().await.unwrap_or_default().trim().chars().take(200).collect();
+        let said = self.endpoint.gist(&response.text().await.unwrap_or_default());
         Err(format!("it answered {status} {said}").trim_end().into())
+    }
+
+    /// One that will not say has no peers.
+    async fn gossip(&self) -> Result<Gossip, String> {
+        Ok(self
+            .send(Method::GET, &["status"], None)
+            .await?
+            .json::<MemberStatus>()
+            .await
+            .unwrap_or_default()
+            .cluster)
     }
 
     /// Everybody's, but for those that have ended.
     pub async fn silences(&self) -> Result<Vec<Silence>, String> {
         let listed = self.call(Method::GET, &["silences"], None).await?.json::<Vec<Listed>>().await;
         let listed = listed.map_err(http::cause)?.into_iter();
-        Ok(listed.filter(|it| it.status.state != State::Expired).map(|it| it.silence).collect())
+        let mut live =
+            Vec::from_iter(listed.filter(|it| it.status.state != State::Expired).map(|it| it.silence));
+        // So that of two alike, every member keeps the same one.
+        live.sort_by(|a, b| a.id.cmp(&b.id));
+        Ok(live)
     }
 
     pub async fn post(&self, silence: &Silence) -> Result<(), String> {

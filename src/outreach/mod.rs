@@ -4,7 +4,6 @@
 //! failure is one warning. The engine never waits for any of it; the end of a command does, briefly.
 
 mod alertmanager;
-mod http;
 mod receiver;
 mod silences;
 
@@ -20,9 +19,10 @@ use std::{
 use tokio::{sync::mpsc, task::JoinHandle, time::Instant};
 use tokio_util::sync::CancellationToken;
 
-use self::{alertmanager::Api, http::Endpoint, receiver::Receiver, silences::Silencer};
+use self::{alertmanager::Cluster, receiver::Receiver, silences::Silencer};
 use crate::{
-    inventory::{Inventory, SecretUrl},
+    http::Endpoint,
+    inventory::{Access, Inventory, SecretUrl},
     journal::Catalog,
     latest::{Latest, lock},
     model::{Clock, Diagnosis, Notice, Severity, Topic},
@@ -75,7 +75,8 @@ fn receivers(inventory: &Inventory, environment: &Environment) -> Vec<Result<Rec
         Some(url) => Some(url.parse::<SecretUrl>().map_err(|error| format!("{WEBHOOK_VARIABLE}: {error}"))),
         None => notify.webhook.clone().map(Ok),
     };
-    let webhook = webhook.map(|url| url.map(|url| Receiver::Webhook(Endpoint::new(url))));
+    let webhook = webhook
+        .map(|url| url.map(|url| Receiver::Webhook(Endpoint::new(url, Access::default(), None).into())));
     match (command, webhook) {
         (None, None) => {
             vec![Err(format!("it has no `command` or `webhook`, and {WEBHOOK_VARIABLE} is not set"))]
@@ -126,8 +127,8 @@ impl Outreach {
             }
         }
         let silencer = inventory.alertmanager.as_ref().map(|settings| {
-            let api = Api::new(settings.url.clone(), environment.alertmanager_token.clone());
-            let silencer = Arc::new(Silencer::new(inventory, settings, api, catalog, clock));
+            let cluster = Cluster::new(settings, environment.alertmanager_token.as_ref());
+            let silencer = Arc::new(Silencer::new(inventory, settings, cluster, catalog, clock));
             let complaint = complaint("keeping Alertmanager's silences");
             tasks.push((tokio::spawn(silencer.clone().run(closing.clone(), complaint.clone())), complaint));
             silencer
@@ -199,15 +200,17 @@ pub async fn examine(inventory: &Inventory, environment: &Environment) -> Vec<Di
         ));
     }
     if let Some(settings) = &inventory.alertmanager {
-        let found = match Api::new(settings.url.clone(), environment.alertmanager_token.clone())
-            .silences()
-            .await
-        {
-            Ok(_) => Ok(format!("its silences can be read; nodes are matched by `{}`", settings.node_label)),
-            Err(why) => Err(format!("its silences cannot be read: {why}")),
-        };
-        let fix = "correct `url`, or set HAFLEET_ALERTMANAGER_TOKEN; runs go on without silences";
-        findings.push(diagnosis(Topic::Alertmanager, found, fix));
+        let cluster = Cluster::new(settings, environment.alertmanager_token.as_ref());
+        let read = cluster.members.iter().map(async |member| {
+            let (host, label) = (member.host(), &settings.node_label);
+            let found = match member.silences().await {
+                Ok(_) => Ok(format!("its silences can be read at {host}; nodes are matched by `{label}`")),
+                Err(why) => Err(format!("its silences cannot be read at {host}: {why}")),
+            };
+            let fix = "correct `url`, or set HAFLEET_ALERTMANAGER_TOKEN; runs go on without silences";
+            diagnosis(Topic::Alertmanager, found, fix)
+        });
+        findings.extend(futures::future::join_all(read).await);
     }
     findings
 }

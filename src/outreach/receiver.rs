@@ -6,18 +6,19 @@ use std::{
     time::Duration,
 };
 
-use reqwest::{Method, StatusCode, header::RETRY_AFTER};
+use reqwest::{
+    Method, RequestBuilder, StatusCode,
+    header::{CONTENT_TYPE, RETRY_AFTER},
+};
 use rustix::fs::Access;
 use tokio::{process::Command, sync::mpsc, time::Instant};
 use tokio_util::sync::CancellationToken;
 
-use super::{
-    Complaint,
-    http::{Endpoint, TIMEOUT},
-};
+use super::Complaint;
 use crate::{
+    http::{Endpoint, TIMEOUT},
     latest::Latest,
-    model::Argv,
+    model::{Argv, text},
     transport::run_program,
     view::notify::{Happening, Message},
 };
@@ -36,7 +37,7 @@ enum Sent {
 
 pub enum Receiver {
     Command { argv: Argv, folder: PathBuf },
-    Webhook(Endpoint),
+    Webhook(Box<Endpoint>),
 }
 
 impl Receiver {
@@ -49,9 +50,11 @@ impl Receiver {
 
     /// Neither's reply is repeated, since it may quote the URL.
     async fn send(&self, message: &Message) -> Result<Sent, String> {
+        let line = text::without_passwords(
+            serde_json::to_string(message).map_err(|error| error.to_string())? + "\n",
+        );
         match self {
             Self::Command { argv, folder } => {
-                let line = serde_json::to_string(message).map_err(|error| error.to_string())? + "\n";
                 let mut command = Command::new(argv.program());
                 command.args(argv.arguments()).current_dir(folder);
                 let ran = run_program(command, line.as_bytes(), TIMEOUT).await;
@@ -62,7 +65,9 @@ impl Receiver {
                 }
             }
             Self::Webhook(endpoint) => {
-                let reply = endpoint.send(Method::POST, |_| {}, |request| request.json(message)).await?;
+                let fill =
+                    |request: RequestBuilder| request.header(CONTENT_TYPE, "application/json").body(line);
+                let reply = endpoint.send(Method::POST, |_| {}, fill).await?;
                 let asked =
                     reply.headers().get(RETRY_AFTER).and_then(|it| it.to_str().ok()?.trim().parse().ok());
                 match reply.status() {

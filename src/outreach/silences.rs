@@ -16,7 +16,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     Complaint,
-    alertmanager::{Api, Matcher, Silence},
+    alertmanager::{Api, Cluster, Matcher, Silence},
 };
 use crate::{
     change::Change,
@@ -45,7 +45,7 @@ enum Call {
 }
 
 pub struct Silencer {
-    api: Api,
+    cluster: Cluster,
     settings: Alertmanager,
     fleet: FleetName,
     /// Hosts that run several nodes, whose name therefore stands for none of them.
@@ -62,14 +62,14 @@ impl Silencer {
     pub fn new(
         inventory: &Inventory,
         settings: &Alertmanager,
-        api: Api,
+        cluster: Cluster,
         catalog: Catalog,
         clock: Clock,
     ) -> Self {
         let mut hosts = BTreeSet::new();
         let shared = inventory.nodes.values().map(|node| &node.host).filter(|host| !hosts.insert(*host));
         Self {
-            api,
+            cluster,
             settings: settings.clone(),
             fleet: inventory.name.clone(),
             shared_hosts: shared.cloned().collect(),
@@ -143,10 +143,8 @@ impl Silencer {
         if changes.is_empty() {
             return Ok(());
         }
-        let (present, now) = (self.api.silences().await?, self.clock.now());
-        let calls = Vec::from_iter(changes.iter().flat_map(|change| self.calls(change, &present, now)));
-        let made = futures::stream::iter(calls).map(|call| self.make(call)).buffer_unordered(CALLS_AT_ONCE);
-        made.collect::<Vec<_>>().await.into_iter().collect::<Result<(), _>>()?;
+        let now = self.clock.now();
+        self.cluster.reach_all(|api| self.bring_in_line(api, &changes, now)).await?;
         for change in changes.iter().filter(|change| out(change).next().is_some()) {
             self.keep(change.id.clone(), Interest::MayHaveSilences);
             lock(&self.parting_words).push(self.how_long(change, now));
@@ -154,11 +152,17 @@ impl Silencer {
         Ok(())
     }
 
-    async fn make(&self, call: Call) -> Result<(), String> {
-        match call {
-            Call::Post(silence) => self.api.post(&silence).await,
-            Call::End(id) => self.api.end(&id).await,
-        }
+    async fn bring_in_line(&self, api: &Api, changes: &[Arc<Change>], now: Timestamp) -> Result<(), String> {
+        let present = api.silences().await?;
+        let calls = Vec::from_iter(changes.iter().flat_map(|change| self.calls(change, &present, now)));
+        let make = |call| async move {
+            match call {
+                Call::Post(silence) => api.post(&silence).await,
+                Call::End(id) => api.end(&id).await,
+            }
+        };
+        let made = futures::stream::iter(calls).map(make).buffer_unordered(CALLS_AT_ONCE);
+        made.collect::<Vec<_>>().await.into_iter().collect()
     }
 
     /// The time that the operator has stated, if that is further off than a lease.
@@ -174,8 +178,7 @@ impl Silencer {
         let mut calls = Vec::new();
         for node in out(change) {
             let matchers = vec![self.matcher(node)];
-            match ours.iter().position(|silence| silence.matchers == matchers).map(|at| ours.swap_remove(at))
-            {
+            match ours.iter().position(|silence| silence.matchers == matchers).map(|at| ours.remove(at)) {
                 // One that somebody has made longer stays so.
                 Some(silence) if silence.ends_at + lease / 4 > ends_at => {}
                 Some(silence) => calls.push(Call::Post(Silence { ends_at, ..silence.clone() })),

@@ -92,3 +92,37 @@ fn partial_data_does_not_pass() {
         prometheus(&rig, &format!("remote_read: [{{url: 'http://127.0.0.1:{dead}/', read_recent: true}}]"));
     gated(&rig, 0, "calm < bool 0.01").exits(4).says("may have partial data");
 }
+
+#[test]
+fn a_tenants_header_a_query_and_a_proxy_are_used_and_a_refusal_is_quoted() {
+    let rig = Rig::with(1, "backend web\n server a {b}\n server b {c}\n");
+    let _prometheus = prometheus(&rig, "");
+    let inventory = fs::read_to_string(rig.inventory()).unwrap();
+    let (without, real) = inventory.split_once("url = \"http://").unwrap();
+    let (port, dead) = (rig.ports.take().unwrap(), rig.ports.take().unwrap());
+    let gateway = format!(
+        "listen gateway\n mode http\n bind 127.0.0.1:{port}\n \
+         http-request return status 401 content-type text/plain string 'no org id' unless {{ hdr(x-scope-orgid) edge }}\n \
+         http-request return status 403 content-type text/plain string 'no key' unless {{ urlp(key) 1 }}\n \
+         http-request set-uri %[pathq,regsub(^/mimir,)]\n server real {}\n",
+        real.trim().trim_end_matches('"')
+    );
+    fs::write(rig.folder.join("gateway.cfg"), gateway).unwrap();
+    let _gateway = Running::start(rig.program(lab::program("haproxy").unwrap()).args(["-f", "gateway.cfg"]));
+    until("the gateway listens", || servers::http(port, "/", None).contains("401"));
+    let with = |change, settings: String| {
+        rig.edit_inventory(|_| format!("{without}{settings}\n"));
+        let ran = rig
+            .run(&format!("maint a --change G{change} --gate-timeout 0 --gate-query 'calm < 1' {AT_ONCE}"));
+        assert_eq!(rig.bits("web/a"), [u8::from(ran.code == Some(0))]);
+        rig.edit_inventory(|_| inventory.clone());
+        rig.ok(&format!("restore G{change} --gate-query 1 {AT_ONCE}"));
+        ran
+    };
+    let tenant = "headers = { X-Scope-OrgID = 'edge' }";
+    with(0, format!("url = 'http://127.0.0.1:{port}/mimir?key=1'")).exits(4).says("no org id");
+    with(1, format!("url = 'http://127.0.0.1:{port}/mimir'\n{tenant}")).exits(4).says("no key");
+    with(2, format!("url = 'http://127.0.0.1:{port}/mimir?key=1'\n{tenant}")).exits(0);
+    with(3, format!("url = 'http://127.0.0.1:{dead}/?key=1'\nproxy = 'http://127.0.0.1:{port}'\n{tenant}"))
+        .exits(0);
+}

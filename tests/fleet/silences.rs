@@ -18,14 +18,15 @@ struct Alertmanager {
 impl Alertmanager {
     /// Starts it with an alert firing for each of the instances.
     fn start(rig: &Rig, port: u16) -> Self {
+        Self::with(rig, port, "--cluster.listen-address=")
+    }
+
+    fn with(rig: &Rig, port: u16, cluster_flags: &str) -> Self {
         fs::write(rig.folder.join("am.yml"), "route: {receiver: nobody}\nreceivers: [{name: nobody}]\n")
             .unwrap();
         let mut command = Command::new(lab::program("prometheus-alertmanager").unwrap());
-        command.current_dir(&rig.folder).args([
-            "--config.file=am.yml",
-            "--storage.path=am",
-            "--cluster.listen-address=",
-        ]);
+        command.current_dir(&rig.folder);
+        command.args(words(&format!("--config.file=am.yml --storage.path=am{port} {cluster_flags}")));
         let process = Running::start(command.arg(format!("--web.listen-address=127.0.0.1:{port}")));
         until("Alertmanager is ready", || http(port, "/-/ready", None).contains(" 200 "));
         let alert = |instance| json!({"labels": {"alertname": "HaproxyDown", "instance": instance}});
@@ -134,4 +135,26 @@ fn a_rolled_node_is_silenced_while_its_command_runs_and_no_longer() {
     rig.go();
     roll.finish().exits(0);
     assert_eq!(alertmanager.firing(), [true; 3]);
+}
+
+#[test]
+fn every_member_of_a_cluster_gets_one_silence_although_one_is_down_and_one_has_no_peers() {
+    let (rig, dead) = fleet("");
+    let [first, second, alone, gossip, echo] = [(); 5].map(|()| rig.ports.take().unwrap());
+    let peers =
+        format!("--cluster.peer=127.0.0.1:{gossip} --cluster.settle-timeout=0s --cluster.listen-address");
+    let members = [
+        Alertmanager::with(&rig, first, &format!("{peers}=127.0.0.1:{gossip}")),
+        Alertmanager::with(&rig, second, &format!("{peers}=127.0.0.1:{echo}")),
+        Alertmanager::start(&rig, alone),
+    ];
+    until("they have met", || http(first, "/api/v2/status", None).contains(&format!(":{echo}")));
+    let urls = [dead, first, second, alone].map(|port| format!("http://127.0.0.1:{port}"));
+    rig.edit_inventory(|text| text.replace(&format!("'http://127.0.0.1:{dead}/'"), &format!("{urls:?}")));
+
+    rig.ok(&format!("shutdown -z b --change S {AT_ONCE}")).says(&urls[0]);
+    until("all are silent", || members.iter().all(|it| it.firing() == [false, true, true]));
+    assert_eq!(members[0].silence().0, members[1].silence().0);
+    rig.ok(&format!("restore S {AT_ONCE}"));
+    until("all fire again", || members.iter().all(|it| it.firing() == [true; 3]));
 }

@@ -5,12 +5,16 @@ mod promql;
 use std::time::Duration;
 
 pub use promql::claims;
+use reqwest::Method;
 use serde_json::Value;
-
 use tokio::time::Instant;
 
 use super::{GateFailure, Kind};
-use crate::{engine::Context, model::text};
+use crate::{
+    engine::Context,
+    http::{self, Endpoint},
+    model::text,
+};
 
 /// Why the query does not pass, if it does not.
 pub async fn check(
@@ -52,26 +56,22 @@ pub async fn is_answered(cx: &Context, query: &str, limit: Duration) -> Result<(
 
 async fn ask(cx: &Context, query: &str, limit: Duration) -> Result<Value, String> {
     let inventory = cx.inventory();
-    let url = &inventory.prometheus.as_ref().ok_or("has no [prometheus] url to go to")?.url;
+    let settings = inventory.prometheus.as_ref().ok_or("has no [prometheus] url to go to")?;
+    let endpoint = Endpoint::new(settings.url.clone(), settings.access(), cx.prometheus_token.clone())
+        .following_redirects();
     let send = async {
-        let mut client = reqwest::Client::builder().timeout(limit);
-        if url.starts_with("http://") {
-            client = client.tls_certs_only([]);
-        }
-        let mut request = client
-            .build()?
-            .get(format!("{}/api/v1/query", url.trim_end_matches('/')))
-            .query(&[("query", query)]);
-        if let Some(token) = &cx.prometheus_token {
-            request = request.bearer_auth(token);
-        }
-        let response = request.send().await?;
-        Ok((response.status(), response.bytes().await?))
+        let place = |url: &mut _| http::append(url, &["api", "v1", "query"]);
+        let response =
+            endpoint.send(Method::GET, place, |it| it.query(&[("query", query)]).timeout(limit)).await?;
+        Ok((response.status(), response.text().await.map_err(http::cause)?))
     };
-    let (status, body) = send
-        .await
-        .map_err(|error: reqwest::Error| format!("failed: {}", text::causes(&error.without_url())))?;
-    serde_json::from_slice(&body).map_err(|_| format!("was answered with {status} and no JSON"))
+    let (status, body) = send.await.map_err(|why: String| format!("failed: {why}"))?;
+    let is_prometheus =
+        |reply: &Value| reply["error"].is_string() || (status.is_success() && reply["status"] == "success");
+    serde_json::from_str(&body).ok().filter(is_prometheus).ok_or_else(|| {
+        let what = if status.is_success() { " and no result" } else { "" };
+        format!("was answered with {status}{what}: {}", endpoint.gist(&body)).trim_end_matches(": ").into()
+    })
 }
 
 /// The values in a complete answer. A sample that is no number, such as a histogram, is NaN.
