@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use crate::support::{terminal::Terminal, *};
+use crate::support::{agent::Agent, terminal::Terminal, *};
 
 const STANDS_IN: &str = "is reached with the system's ssh";
 
@@ -171,4 +171,24 @@ fn proxy_commands_ask_on_the_terminal_one_at_a_time() {
     let accepted = || sh(&rig.folder, "cat bastion/sshd.log").matches("Accepted publickey").count();
     until("the first proxy is in", || accepted() == 1);
     terminal.answer("Enter passphrase", "sesame").shows("2 of 2 nodes read").exits(0);
+}
+
+#[test]
+fn an_agents_key_that_is_bound_to_destinations_logs_in_there_and_nowhere_else() {
+    let rig = Rig::new(Shape { nodes: 1, ssh: true, backends: Some(PAIR.into()), ..Shape::default() });
+    let _agent = Agent::install(&rig, "ed25519");
+    let bind_to = |host_key: &str| {
+        sh(
+            &rig.folder,
+            &format!(
+                "export SSH_AUTH_SOCK=agent.sock; ssh-add -D; rm -f token token.pub; ssh-keygen -q -t ed25519 -N '' -f token
+                echo lb $(cat {host_key}) > names; ssh-add -q -H names -h lb token; rm token; cp token.pub authorized_keys"
+            ),
+        )
+    };
+    bind_to("host_key.pub");
+    rig.ok(&format!("maint a --change C {AT_ONCE}"));
+    assert_eq!(rig.bits("web/a"), [1]);
+    bind_to("user_key.pub");
+    rig.run("verify C").exits(4).says("is bound to other hosts");
 }

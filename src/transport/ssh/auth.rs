@@ -7,7 +7,7 @@ use russh::{
     client::{AuthResult, Handle},
     keys::{
         HashAlg, PrivateKeyWithHashAlg,
-        agent::{AgentIdentity, client::AgentClient},
+        agent::{AgentIdentity, AgentSessionBinding, client::AgentClient},
         ssh_key::public::KeyData,
     },
 };
@@ -28,6 +28,8 @@ pub enum Setback {
     /// Worth another connection.
     Dropped(String),
     Stalled,
+    /// The agent keeps the key for other hosts. The next connection offers the other keys.
+    BoundElsewhere,
     Rejected(String),
     /// The system's ssh may get in.
     Unsupported(String),
@@ -56,6 +58,7 @@ pub fn dropped(cause: impl ToString) -> Setback {
 #[derive(Default)]
 pub struct Attempt {
     refused: Vec<String>,
+    bound_elsewhere: Vec<String>,
     troubles: Vec<String>,
     has_token_file: bool,
 }
@@ -83,7 +86,12 @@ impl Attempt {
             };
             offers.insert(0, certified);
         }
-        offers.retain(|offer| !self.refused.contains(&offer.label));
+        offers.retain(|offer| {
+            !self.refused.contains(&offer.label) && !self.bound_elsewhere.contains(&offer.label)
+        });
+        self.troubles.extend(
+            self.bound_elsewhere.iter().map(|label| format!("{label} is bound to other hosts (ssh-add -h)")),
+        );
         Ok(offers)
     }
 
@@ -187,7 +195,9 @@ impl Attempt {
                     return Ok(None);
                 };
                 let (signing, mut is_signing) = tokio::sync::watch::channel(false);
-                let mut signer = AgentSigner { queue: &pool.queue, socket, identity, deadline, signing };
+                let binding = handle.agent_session_binding().cloned();
+                let mut signer =
+                    AgentSigner { queue: &pool.queue, socket, identity, binding, deadline, signing };
                 let exchange = async {
                     match certificate {
                         Some(certificate) => {
@@ -202,10 +212,14 @@ impl Attempt {
                         || *is_signing.borrow()
                     {}
                 };
-                return tokio::select! {
+                let result = tokio::select! {
                     result = exchange => result.map(Some),
                     () = silence => Err(Setback::Rejected("the server stopped answering".into())),
                 };
+                if matches!(result, Err(Setback::BoundElsewhere)) {
+                    self.bound_elsewhere.push(offer.label.clone());
+                }
+                return result;
             }
             Secret::Memory(key) => key.clone(),
             Secret::File(file) => {
@@ -267,8 +281,42 @@ struct AgentSigner<'a> {
     queue: &'a Queue,
     socket: &'a Path,
     identity: &'a AgentIdentity,
+    binding: Option<AgentSessionBinding>,
     deadline: Instant,
     signing: tokio::sync::watch::Sender<bool>,
+}
+
+impl AgentSigner<'_> {
+    /// A key that is bound to destinations signs only for a session that the agent has been shown.
+    /// `None` if it is bound to others, which the agent shows by no longer listing it.
+    async fn sign(
+        &self,
+        hash: Option<HashAlg>,
+        data: Vec<u8>,
+    ) -> Result<Option<Vec<u8>>, russh::keys::Error> {
+        let mut agent = AgentClient::connect_uds(self.socket).await?;
+        let mut is_bound = false;
+        if let Some(binding) = &self.binding {
+            is_bound = agent.bind_session(binding, false).await.is_ok();
+            // Some agents hang up on a request that they do not know.
+            if !is_bound {
+                agent = AgentClient::connect_uds(self.socket).await?;
+            }
+        }
+        let has_it = |all: Vec<AgentIdentity>| {
+            all.iter().any(|it| it.public_key().key_data() == self.identity.public_key().key_data())
+        };
+        match agent.sign_request(self.identity, hash, data).await {
+            Err(_)
+                if is_bound
+                    && !has_it(agent.request_identities().await?)
+                    && has_it(AgentClient::connect_uds(self.socket).await?.request_identities().await?) =>
+            {
+                Ok(None)
+            }
+            signed => signed.map(Some),
+        }
+    }
 }
 
 impl russh::Signer for AgentSigner<'_> {
@@ -280,12 +328,10 @@ impl russh::Signer for AgentSigner<'_> {
         hash: Option<HashAlg>,
         data: Vec<u8>,
     ) -> Result<Vec<u8>, Setback> {
-        let request = || async {
-            AgentClient::connect_uds(self.socket).await?.sign_request(self.identity, hash, data.clone()).await
-        };
+        let request = || self.sign(hash, data.clone());
         self.signing.send_replace(true);
         let signed = self.queue.sign(self.deadline, false, request).await;
         self.signing.send_replace(false);
-        Ok(signed?)
+        signed?.ok_or(Setback::BoundElsewhere)
     }
 }

@@ -144,6 +144,7 @@ pub async fn log_in(remote: &Remote, target: &Target) -> Result<Session, Transpo
             Setback::Unsupported(cause) => {
                 return Err(TransportError::Unsupported { host: target.alias.clone(), cause });
             }
+            Setback::BoundElsewhere => {}
             Setback::Stalled => pool.queue.recover().await.map_err(failed)?,
             Setback::Dropped(cause) if drops == MOST_DROPS => {
                 return Err(TransportError::connect(&target.alias, cause));

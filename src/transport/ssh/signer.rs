@@ -149,7 +149,7 @@ impl Queue {
             && self.operator.ask(question.into()).await.is_none()
         {
             return Err(format!(
-                "the agent refused to sign {TRIES} times; was the key touched, and is it plugged in?"
+                "the agent refused to sign {TRIES} times; was the key touched, and is it plugged in? A key that `ssh-add -h` has bound signs no session certificate, and no login of another user"
             ));
         }
         *stalled = None;
