@@ -1,6 +1,6 @@
 //! `pool`: logs in, and lends the connections to later commands.
 
-use std::{collections::BTreeMap, io, pin::pin};
+use std::{collections::BTreeMap, io, path::PathBuf, pin::pin};
 
 use futures::future::{Either, join_all, select};
 
@@ -13,8 +13,8 @@ use super::{
 };
 use crate::{
     inventory::Inventory,
-    model::{Diagnosis, Node, NodeName, Severity, Topic, Via, range, text},
-    transport::pool::{self, Lender, PoolOperator, Terms},
+    model::{Diagnosis, FleetName, Node, NodeName, Severity, Topic, Via, range, text},
+    transport::pool::{self, Lender, PoolOperator, Terms, UnixPoolSocket},
     view,
 };
 
@@ -27,13 +27,49 @@ pub async fn run(shell: &Shell, args: &Pool) -> Ending {
 }
 
 async fn stop(shell: &Shell) -> Ending {
-    let inventory = shell.load()?.0;
-    let socket = shell.pool_socket(&inventory)?;
-    let stopped = unless_stopped(shell, pool::stop(&*socket, shell.global.timeout)).await?;
-    let stopped = stopped.map_err(|error| Exit::Incomplete.because(format!("{error}; end its process")))?;
-    let document = serde_json::json!({"fleet": inventory.name, "stopped": stopped.is_some()});
-    shell.console.answer(&document, || view::pool::stopped(&inventory.name, stopped.as_ref()));
+    let (state_folder, loaded) = (shell.state_folder()?, shell.load().map(|(inventory, _)| inventory));
+    let end = async |fleet: &FleetName| {
+        let socket = shell.world.pool_socket(&state_folder, fleet);
+        let stopped = unless_stopped(shell, pool::stop(&*socket, shell.global.timeout)).await?;
+        let stopped =
+            stopped.map_err(|error| Exit::Incomplete.because(format!("{error}; end its process")))?;
+        let document = serde_json::json!({"fleet": fleet, "stopped": stopped.is_some()});
+        shell.console.answer(&document, || view::pool::stopped(fleet, stopped.as_ref()));
+        Ok::<_, Error>(())
+    };
+    let mut fleets = Vec::new();
+    for fleet in UnixPoolSocket::fleets_in(&state_folder) {
+        let is_meant = loaded.as_ref().is_ok_and(|it| it.name == fleet) || {
+            let socket = shell.world.pool_socket(&state_folder, &fleet);
+            let terms = unless_stopped(shell, pool::describe(&*socket, shell.global.timeout)).await?;
+            terms.ok().flatten().is_some_and(|terms| match (&loaded, &shell.global.inventory) {
+                // The file has another `name` by now.
+                (Ok(inventory), _) => terms.inventory == whole_path(inventory),
+                (Err(_), Some(named)) => [named.file_name(), named.file_stem()]
+                    .into_iter()
+                    .flatten()
+                    .any(|name| terms.inventory.file_stem() == Some(name) || name == fleet.as_ref()),
+                (Err(_), None) => true,
+            })
+        };
+        fleets.extend(is_meant.then_some(fleet));
+    }
+    match loaded {
+        Ok(inventory) if fleets.is_empty() => fleets.push(inventory.name),
+        Err(_) if fleets.is_empty() => {
+            let document = serde_json::json!({"fleet": null, "stopped": false});
+            shell.console.answer(&document, || "No pool is running for that inventory.\n".into());
+        }
+        _ => {}
+    }
+    for fleet in &fleets {
+        end(fleet).await?;
+    }
     Ok(Exit::Done)
+}
+
+fn whole_path(inventory: &Inventory) -> PathBuf {
+    std::path::absolute(&inventory.path).unwrap_or_default()
 }
 
 async fn start_detached(shell: &Shell) -> Ending {
@@ -69,6 +105,7 @@ async fn keep(shell: &Shell, args: &Pool) -> Ending {
     let terms = Terms {
         pid: shell.world.pid(),
         until: clock.now() + args.length,
+        inventory: whole_path(&inventory),
         ssh_config: ssh_config(&inventory),
         nodes,
         missed: Vec::new(),

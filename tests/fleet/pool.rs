@@ -237,3 +237,20 @@ fn on_the_socat_route_a_warm_command_starts_no_process_through_reloads_and_dead_
     side_by_side.into_iter().for_each(|verify| drop(verify.finish().exits(0).never_says("without the pool")));
     assert_eq!(clients::landings(node, ""), clients::only([Origin::C]));
 }
+
+#[test]
+fn a_pool_is_stopped_although_its_inventory_is_broken_and_ends_when_its_folder_is_deleted() {
+    let (rig, _agent) = small(1, "");
+    let inventory = fs::read_to_string(rig.inventory()).unwrap();
+    for spoil in ["echo [ >>", "sed -i 's/^name = .lab./name = \"other\"/'", "rm"] {
+        let pool = pool(&rig, "");
+        sh(&rig.folder, &format!("{spoil} {:?}", rig.inventory()));
+        rig.ok("pool --stop").says("has ended");
+        pool.finish().exits(0);
+        fs::write(rig.inventory(), &inventory).unwrap();
+    }
+    let pool = pool(&rig, "");
+    fs::remove_dir_all(rig.state_folder()).unwrap();
+    rig.ok("pool --stop");
+    pool.finish().exits(0);
+}

@@ -147,9 +147,9 @@ impl Lender {
                 biased;
                 () = self.asked_to_stop.cancelled() => break,
                 () = &mut expiry => break,
-                Some(pipe) = borrowers.next() => match self.is_in_time() {
-                    true => serving.push(Box::pin(self.answer(Wire::new(pipe)))),
-                    false => break,
+                pipe = borrowers.next() => match pipe.filter(|_| self.is_in_time()) {
+                    Some(pipe) => serving.push(Box::pin(self.answer(Wire::new(pipe)))),
+                    None => break,
                 },
                 Some(_) = serving.next() => {}
                 Some(()) = tending.next() => {}

@@ -29,7 +29,8 @@ use crate::model::{Node, NodeName};
 pub trait PoolSocket: Send + Sync {
     /// `None` if no pool is running.
     async fn connect(&self) -> io::Result<Option<Pipe>>;
-    /// Fails with `AddrInUse` if another pool is running. Dropping the stream frees the place.
+    /// Fails with `AddrInUse` if another pool is running. Dropping the stream frees the place, and the
+    /// stream ends if the place is deleted.
     fn listen(&self) -> io::Result<BoxStream<'static, Pipe>>;
     /// The process that last listened, for a person who has to end it.
     fn last_pid(&self) -> Option<u32>;
@@ -40,6 +41,8 @@ pub trait PoolSocket: Send + Sync {
 pub struct Terms {
     pub pid: u32,
     pub until: Timestamp,
+    #[serde(default)]
+    pub inventory: PathBuf,
     pub ssh_config: Option<PathBuf>,
     pub nodes: Vec<Node>,
     /// Those among them that it could not log in to at its start.

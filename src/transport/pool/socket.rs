@@ -21,6 +21,7 @@ use crate::{model::FleetName, transport::Pipe};
 
 /// The shortest limit on a socket's path among Unix systems.
 const LONGEST_PATH: usize = 103;
+const LOOK_EVERY: Duration = Duration::from_millis(200);
 
 pub struct UnixPoolSocket {
     folder: PathBuf,
@@ -31,14 +32,24 @@ fn user() -> u32 {
     rustix::process::geteuid().as_raw()
 }
 
+/// Colleagues may share a state folder, so each has a folder in it.
+fn own_folder(state_folder: &Path) -> PathBuf {
+    state_folder.join(format!("pool-{}", user()))
+}
+
 fn is_ours(stream: &UnixStream) -> bool {
     stream.peer_cred().is_ok_and(|peer| peer.uid() == user())
 }
 
 impl UnixPoolSocket {
-    /// Colleagues may share a state folder, so each has a folder in it.
     pub fn new(state_folder: &Path, fleet: &FleetName) -> Self {
-        Self { folder: state_folder.join(format!("pool-{}", user())), fleet: fleet.clone() }
+        Self { folder: own_folder(state_folder), fleet: fleet.clone() }
+    }
+
+    /// The fleets for which this user may have a pool.
+    pub fn fleets_in(state_folder: &Path) -> Vec<FleetName> {
+        let entries = own_folder(state_folder).read_dir().into_iter().flatten().flatten();
+        entries.filter_map(|entry| entry.file_name().to_str()?.strip_suffix(".sock")?.parse().ok()).collect()
     }
 
     fn file(&self, extension: &str) -> PathBuf {
@@ -68,12 +79,19 @@ impl UnixPoolSocket {
 struct Listening {
     listener: UnixListener,
     path: PathBuf,
+    inode: u64,
     _lock: File,
+}
+
+impl Listening {
+    fn is_in_place(&self) -> bool {
+        self.path.metadata().is_ok_and(|it| it.ino() == self.inode)
+    }
 }
 
 impl Drop for Listening {
     fn drop(&mut self) {
-        let _ = fs::remove_file(&self.path);
+        let _ = self.is_in_place().then(|| fs::remove_file(&self.path));
     }
 }
 
@@ -107,14 +125,19 @@ impl PoolSocket for UnixPoolSocket {
         let listener = UnixListener::bind(self.address(&folder))?;
         fs::set_permissions(&path, fs::Permissions::from_mode(0o600))?;
         let accept = async |listening: Listening| loop {
-            match listening.listener.accept().await {
+            let Ok(accepted) = tokio::time::timeout(LOOK_EVERY, listening.listener.accept()).await else {
+                // Nobody could stop a pool that has no socket, and it would keep its logins for hours.
+                if listening.is_in_place() { continue } else { return None }
+            };
+            match accepted {
                 Ok((stream, _)) if is_ours(&stream) => return Some((Pipe::of(stream), listening)),
                 Ok(_) => {}
                 // Out of descriptors, until a borrower lets go of one.
                 Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
             }
         };
-        Ok(futures::stream::unfold(Listening { listener, path, _lock: lock }, accept).boxed())
+        let inode = path.metadata()?.ino();
+        Ok(futures::stream::unfold(Listening { listener, path, inode, _lock: lock }, accept).boxed())
     }
 
     fn last_pid(&self) -> Option<u32> {
