@@ -85,10 +85,23 @@ pub enum StoreError {
     Newer { place: String, cause: String },
     #[error("the journal {place} has been deleted, moved or cut short")]
     Gone { place: String },
-    #[error("the change is in the hands of {0}")]
+    #[error("the change is locked by {0}")]
     Busy(Holder),
     #[error("another process has taken the change over")]
     Replaced,
+}
+
+/// In bytes.
+pub struct Usage {
+    pub used: u64,
+    pub limit: u64,
+}
+
+/// A store that takes writes.
+pub struct Condition {
+    pub place: String,
+    /// Each of etcd's members or the folder's disk, with its usage if that is known, or why it does not answer.
+    pub members: Vec<(String, Result<Option<Usage>, String>)>,
 }
 
 pub struct Acquired {
@@ -101,6 +114,8 @@ pub struct Acquired {
 pub trait Store: Send + Sync {
     /// Where a journal is, for people.
     fn place(&self, key: &Key) -> String;
+    /// Fails if a write would. It makes none.
+    async fn condition(&self) -> Result<Condition, StoreError>;
     async fn list(&self, among: Among<'_>) -> Result<Vec<(Key, Listing)>, StoreError>;
 
     /// Takes a change that claims nothing off the current list, unless somebody has it or has written to it since

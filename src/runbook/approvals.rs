@@ -50,9 +50,7 @@ pub struct Count {
 
 /// Signatures that share a key or a principal, directly or through another, may be one person's, and count once.
 pub async fn count(plan: &PlanFile, settings: &Approvals) -> io::Result<Count> {
-    let listed = fs::File::open(&settings.signers).and_then(|file| read_text(file, LARGEST_INPUT));
-    let listed = listed
-        .map_err(|error| io::Error::other(format!("cannot read {}: {error}", settings.signers.display())))?;
+    let listed = read_signers(settings)?;
     // To ssh-keygen a byte order mark is a part of the first name.
     let lines = Vec::from_iter(text::without_bom(&listed).lines());
     let signed = plan.signatures.iter().map(|signature| Signed::new(plan, signature));
@@ -133,4 +131,15 @@ impl Signed {
         let good = self.ask("verify", signers, &["-I", name]).await?;
         Ok(good.and_then(|it| it.split_whitespace().last().map(String::from)))
     }
+}
+
+fn read_signers(settings: &Approvals) -> io::Result<String> {
+    let listed = fs::File::open(&settings.signers).and_then(|file| read_text(file, LARGEST_INPUT));
+    listed.map_err(|error| io::Error::other(format!("cannot read {}: {error}", settings.signers.display())))
+}
+
+/// How many keys the file lists.
+pub fn signer_lines(settings: &Approvals) -> io::Result<usize> {
+    let is_a_key = |line: &&str| !line.is_empty() && !line.starts_with('#');
+    Ok(text::without_bom(&read_signers(settings)?).lines().map(str::trim).filter(is_a_key).count())
 }

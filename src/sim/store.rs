@@ -135,6 +135,10 @@ impl SimStore {
 
 #[async_trait]
 impl Store for SimStore {
+    async fn condition(&self) -> Result<crate::journal::Condition, StoreError> {
+        unreachable!("`doctor` is not simulated")
+    }
+
     fn place(&self, key: &Key) -> String {
         format!("sim:{}", key.id)
     }

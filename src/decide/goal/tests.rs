@@ -52,6 +52,7 @@ impl Machine {
                 seen.worker = Some(Observation::Up(self.story.snapshot.clone().into()))
             }
             Probe::Worker | Probe::WorkerInPassing => seen.worker = Some(Observation::Stopped(String::new())),
+            Probe::Config => seen.config = Some(None),
             Probe::OldWorkers => seen.old_workers = Some(OldWorkers::none()),
             Probe::Processes if self.quirk == Quirk::NoPs => seen.processes = Some(Err("broken".into())),
             Probe::Processes => {

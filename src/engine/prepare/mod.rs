@@ -12,6 +12,7 @@ pub use batches::{cut, cut_by};
 pub use checks::every_word_matches;
 pub(super) use checks::{obstacle, possible};
 pub(super) use draft::{Draft, options_beside, stages_left};
+pub(super) use way_back::lacks_a_relay;
 
 use std::{collections::BTreeMap, sync::Arc};
 

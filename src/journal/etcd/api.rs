@@ -14,7 +14,11 @@ use std::{
 use base64::{Engine, engine::general_purpose::STANDARD};
 use serde_json::{Value, json};
 
-use crate::{inventory::StoreSettings, journal::StoreError, model::text};
+use crate::{
+    inventory::StoreSettings,
+    journal::{StoreError, Usage},
+    model::text,
+};
 
 /// Longer than an election, shorter than a lease.
 const REQUEST_LIMIT: Duration = Duration::from_secs(3);
@@ -122,11 +126,37 @@ impl Api {
         Ok(Self { http, endpoints, preferred: AtomicUsize::new(0), login, token: Mutex::default() })
     }
 
+    pub fn place(&self) -> String {
+        text::without_passwords(format!("etcd at {}", self.endpoints.join(", ")))
+    }
+
+    /// Each member's URL, with how much of its quota it uses if it says so.
+    pub async fn members(&self) -> Vec<(String, Result<Option<Usage>, String>)> {
+        let ask = async |(endpoint, url): (usize, &String)| {
+            let usage = async {
+                let used = match self.call_one(endpoint, "maintenance/status", &json!({})).await {
+                    Ok(status) => number(&status["dbSize"]),
+                    // Later versions tell only root.
+                    Err(Miss::Final(_)) => return Ok(None),
+                    Err(Miss::Passing(why)) => return Err(why),
+                };
+                Ok(self.quota(url).await.map(|limit| Usage { used, limit }))
+            };
+            (text::without_passwords(url.clone()), usage.await)
+        };
+        futures::future::join_all(self.endpoints.iter().enumerate().map(ask)).await
+    }
+
+    /// Only the metrics have it.
+    async fn quota(&self, url: &str) -> Option<u64> {
+        let metrics = self.http.get(format!("{url}/metrics")).timeout(REQUEST_LIMIT).send().await.ok()?;
+        let metrics = metrics.text().await.ok()?;
+        let quota = metrics.lines().find_map(|line| line.strip_prefix("etcd_server_quota_backend_bytes "))?;
+        quota.parse::<f64>().ok().filter(|it| *it > 0.0).map(|it| it as u64)
+    }
+
     pub fn unavailable(&self, cause: impl Into<String>) -> StoreError {
-        StoreError::Unavailable {
-            place: format!("etcd at {}", self.endpoints.join(", ")),
-            cause: cause.into(),
-        }
+        StoreError::Unavailable { place: self.place(), cause: cause.into() }
     }
 
     fn token(&self) -> std::sync::MutexGuard<'_, Option<String>> {
@@ -156,7 +186,7 @@ impl Api {
                 let message = reply["message"].as_str().or(reply["error"]["message"].as_str());
                 // Without etcd's own JSON, the answer is about this endpoint and not the request.
                 let Some(message) = message.map(String::from) else {
-                    let url = &self.endpoints[endpoint];
+                    let url = text::without_passwords(self.endpoints[endpoint].clone());
                     return Err(Miss::Passing(match status {
                         reqwest::StatusCode::NOT_FOUND => {
                             format!(

@@ -23,7 +23,7 @@ use jiff::Timestamp;
 use serde_json::Value;
 use serde_json::json;
 
-use super::{Acquired, Key, Listing, Page, Store, StoreError};
+use super::{Acquired, Condition, Key, Listing, Page, Store, StoreError};
 use super::{Among, List};
 use crate::{
     inventory::StoreSettings,
@@ -73,6 +73,15 @@ impl Etcd {
 impl Store for Etcd {
     fn place(&self, key: &Key) -> String {
         format!("etcd:{}", self.log(key))
+    }
+
+    async fn condition(&self) -> Result<Condition, StoreError> {
+        // etcd checks the permission and the quota of a write that it then does not make.
+        let key = format!("{}/admission/", self.prefix);
+        let (never, write) = ([api::unchanged(&key, i64::MAX.unsigned_abs())], [api::put(&key, "", 0)]);
+        let (written, members) =
+            futures::future::join(self.api.transact(&never, &write, &[]), self.api.members()).await;
+        written.map(|_| Condition { place: self.api.place(), members })
     }
 
     async fn list(&self, among: Among<'_>) -> Result<Vec<(Key, Listing)>, StoreError> {

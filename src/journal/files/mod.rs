@@ -19,9 +19,10 @@ use std::{
 
 use async_trait::async_trait;
 use jiff::Timestamp;
+use rustix::fs::Access;
 
 use self::index::Index;
-use super::{Acquired, Key, Lease, Listing, Page, Store, StoreError, may_displace};
+use super::{Acquired, Condition, Key, Lease, Listing, Page, Store, StoreError, Usage, may_displace};
 use super::{Among, List, format};
 use crate::model::{ChangeId, FleetName};
 use crate::{
@@ -180,6 +181,19 @@ fn entries(folder: &Path) -> Result<Vec<PathBuf>, StoreError> {
 impl Store for Files {
     fn place(&self, key: &Key) -> String {
         self.path(key, "jsonl").display().to_string()
+    }
+
+    async fn condition(&self) -> Result<Condition, StoreError> {
+        let root = std::path::absolute(&self.root).map_err(at(&self.root))?;
+        let nearest = root.ancestors().find(|it| it.exists()).unwrap_or(&root);
+        for folder in entries(&root)?.iter().filter(|it| it.is_dir()).map(PathBuf::as_path).chain([nearest]) {
+            let access = rustix::fs::access(folder, Access::WRITE_OK | Access::EXEC_OK);
+            access.map_err(|error| at(folder)(error.into()))?;
+        }
+        let disk = rustix::fs::statvfs(nearest).map_err(|error| at(nearest)(error.into()))?;
+        let (limit, free) = (disk.f_blocks * disk.f_frsize, disk.f_bavail * disk.f_frsize);
+        let usage = (limit > 0).then(|| Usage { used: limit.saturating_sub(free), limit });
+        Ok(Condition { place: root.display().to_string(), members: vec![("its disk".into(), Ok(usage))] })
     }
 
     async fn list(&self, among: Among<'_>) -> Result<Vec<(Key, Listing)>, StoreError> {

@@ -75,6 +75,10 @@ pub fn isolated(program: impl AsRef<std::ffi::OsStr>, home: &Path) -> Command {
     command
 }
 
+pub fn in_the_project(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
+}
+
 pub fn words(line: &str) -> Vec<String> {
     shlex::split(line).unwrap()
 }

@@ -19,7 +19,10 @@ pub struct Etcd {
 impl Etcd {
     /// Starts a cluster and names it in the rig's inventory. `tls` are the flags for https.
     pub fn start(rig: &Rig, size: usize, tls: &[&str]) -> Self {
-        let scheme = if tls.is_empty() { "http" } else { "https" };
+        Self::start_with(rig, size, if tls.is_empty() { "http" } else { "https" }, tls)
+    }
+
+    pub fn start_with(rig: &Rig, size: usize, scheme: &str, flags: &[&str]) -> Self {
         let ports: Vec<_> =
             (0..size).map(|_| (rig.ports.take().unwrap(), rig.ports.take().unwrap())).collect();
         let cluster: Vec<_> =
@@ -28,7 +31,7 @@ impl Etcd {
             let (client_url, peer_url) =
                 (format!("{scheme}://127.0.0.1:{client}"), format!("http://127.0.0.1:{peer}"));
             let mut command = Command::new(lab::program("etcd").unwrap());
-            command.current_dir(&rig.folder).env("ETCD_UNSUPPORTED_ARCH", "arm64").args(tls);
+            command.current_dir(&rig.folder).env("ETCD_UNSUPPORTED_ARCH", "arm64").args(flags);
             command.args(["--name", &format!("m{client}"), "--initial-cluster", &cluster.join(",")]);
             command.args(["--listen-client-urls", &client_url, "--advertise-client-urls", &client_url]);
             command.args(["--listen-peer-urls", &peer_url, "--initial-advertise-peer-urls", &peer_url]);
