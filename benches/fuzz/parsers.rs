@@ -4,8 +4,8 @@
 use std::{collections::BTreeSet, path::Path, sync::LazyLock};
 
 use hafleet::unstable::{
-    Format, Inventory, Key, KnownHosts, Mapping, config, format, import, model::*, parse, query_claims,
-    state_file,
+    Format, Inventory, Key, KnownHosts, Mapping, config, find, format, model::*, parse, query_claims,
+    state_file, write,
 };
 
 const STATE: &str = include_str!("../../tests/fixtures/replies/2.8.0/show-servers-state.txt");
@@ -79,8 +79,9 @@ fn ranges(text: &str) {
 
 fn imports(text: &str) {
     use Format::*;
-    for format in [Knife, Ansible, Gcloud, Aws, Consul, Hosts] {
-        let _ = import(format, text, &Mapping::default(), &"fuzz".parse().unwrap());
+    for format in [Knife, Ansible, Gcloud, Aws, Consul, Hosts, Pods] {
+        let _ = find(format, text, &Mapping::default(), false)
+            .map(|it| write(format, &it, &"fuzz".parse().unwrap()));
     }
 }
 

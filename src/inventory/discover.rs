@@ -1,6 +1,6 @@
 //! Runs the `[discovery]` command, and keeps its last good answer for when the source is down.
 
-use std::{io::Write, path::Path, process::Stdio};
+use std::{io::Write, path::Path, process::Stdio, time::Duration};
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -8,9 +8,12 @@ use serde::{Deserialize, Serialize};
 use super::{
     Discovery, Format, Inventory, Mapping,
     import::{Findings, Found, find},
+    kubectl::{self, Kubectl},
 };
-use crate::model::{Invalid, text};
-use crate::model::{Zone, range};
+use crate::{
+    model::{Invalid, Period, Zone, range, text},
+    private,
+};
 
 #[derive(Serialize, Deserialize)]
 struct Answer {
@@ -39,7 +42,10 @@ pub async fn discover(inventory: Inventory, cache: &Path, keep: bool) -> Result<
         return Ok(Discovered::without_answer(inventory, None));
     };
     let folder = std::path::absolute(&inventory.path).ok().and_then(|path| Some(path.parent()?.to_owned()));
-    let fresh = ask(&discovery, &folder.unwrap_or(".".into())).await;
+    let kept = std::fs::read(cache).ok().and_then(|bytes| serde_json::from_slice::<Answer>(&bytes).ok());
+    let kept = kept.filter(|answer| answer.command == discovery.command);
+    let earlier = kept.as_ref().map_or(&[][..], |answer| &answer.nodes);
+    let fresh = ask(&inventory, &discovery, &folder.unwrap_or(".".into()), earlier).await;
     let failure = match fresh.and_then(|found| Ok((inventory.clone().with_discovered(&found.nodes)?, found)))
     {
         Ok((mut merged, Findings { nodes, mut warnings, unusable, .. })) => {
@@ -61,8 +67,7 @@ pub async fn discover(inventory: Inventory, cache: &Path, keep: bool) -> Result<
         }
         Err(failure) => format!("discovery ({}) failed: {failure}", discovery.command[0]),
     };
-    let kept = std::fs::read(cache).ok().and_then(|bytes| serde_json::from_slice::<Answer>(&bytes).ok());
-    let Some(answer) = kept.filter(|answer| answer.command == discovery.command) else {
+    let Some(answer) = kept else {
         return Err(Invalid(format!("{failure}; there is no earlier answer to use")));
     };
     let age = text::about(text::between(answer.at, Timestamp::now()));
@@ -70,31 +75,70 @@ pub async fn discover(inventory: Inventory, cache: &Path, keep: bool) -> Result<
     Ok(Discovered::without_answer(inventory.with_discovered(&answer.nodes)?, Some(warning)))
 }
 
-async fn ask(discovery: &Discovery, folder: &Path) -> Result<Findings, Invalid> {
-    let mut command = tokio::process::Command::new(&discovery.command[0]);
-    command.args(&discovery.command[1..]).current_dir(folder).stdin(Stdio::null()).kill_on_drop(true);
-    let output = tokio::time::timeout(discovery.timeout.0, command.output())
-        .await
-        .map_err(|_| Invalid(format!("no answer in {}", discovery.timeout)))?
-        .map_err(|error| Invalid(error.to_string()))?;
-    if !output.status.success() {
-        let said: String = String::from_utf8_lossy(&output.stderr).trim().chars().take(300).collect();
-        return Err(Invalid(format!("{} {said}", output.status).trim_end().into()));
-    }
+/// `earlier` are the nodes of the last good answer.
+async fn ask(
+    inventory: &Inventory,
+    discovery: &Discovery,
+    folder: &Path,
+    earlier: &[Found],
+) -> Result<Findings, Invalid> {
+    let (mut command, limit) = (discovery.command.clone(), discovery.timeout.0);
     let mapping = Mapping {
         zone: discovery.zone_from.clone(),
         role: discovery.role_from.clone(),
         host: discovery.host_from.clone(),
     };
-    find(discovery.format, &String::from_utf8_lossy(&output.stdout), &mapping, true)
+    let Some(mut kubectl) = Kubectl::of(&command, folder, limit).filter(|_| discovery.format == Format::Pods)
+    else {
+        return find(discovery.format, &output_of(&command, folder, limit).await?, &mapping, true);
+    };
+    // Another cluster may have pods of the same names. So a fleet stays in the context in which it was first found.
+    let mut switched = None;
+    if kubectl.context.is_none() {
+        let exec = inventory.defaults.exec.as_ref().and_then(|exec| kubectl::arguments(exec.words()));
+        kubectl.context = match exec.and_then(|words| kubectl::option(words, kubectl::CONTEXT)) {
+            Some(of_exec) => Some(of_exec.into()),
+            None => {
+                let (first, current) = (
+                    earlier.iter().find_map(|it| it.pod.as_ref()?.context.clone()),
+                    kubectl.current_context().await,
+                );
+                switched = first.clone().filter(|first| Some(first) != current.as_ref());
+                first.or(current)
+            }
+        };
+        command.extend(kubectl.context.iter().map(|context| format!("--context={context}")));
+    }
+    let mut findings = find(Format::Pods, &output_of(&command, folder, limit).await?, &mapping, true)?;
+    findings.warnings.extend(switched.map(|first| {
+        format!("this fleet stays in the context {first}, which is no longer kubectl's current one; give `command` a --context")
+    }));
+    kubectl.mark(&mut findings.nodes);
+    if mapping.zone.is_none() && inventory.defaults.zone.is_none() {
+        let known = earlier.iter().filter_map(|it| it.pod.as_ref()?.machine.clone().zip(it.zone.clone()));
+        kubectl.find_zones(&mut findings, &known.collect()).await;
+    }
+    Ok(findings)
+}
+
+pub(super) async fn output_of(words: &[String], folder: &Path, limit: Duration) -> Result<String, Invalid> {
+    let mut command = tokio::process::Command::new(&words[0]);
+    command.args(&words[1..]).current_dir(folder).stdin(Stdio::null()).kill_on_drop(true);
+    let output = tokio::time::timeout(limit, command.output())
+        .await
+        .map_err(|_| Invalid(format!("no answer in {}", Period(limit))))?
+        .map_err(|error| Invalid(error.to_string()))?;
+    if !output.status.success() {
+        let said = text::without_passwords(String::from_utf8_lossy(&output.stderr).trim().into());
+        return Err(Invalid(format!("{} {said:.300}", output.status).trim_end().into()));
+    }
+    Ok(String::from_utf8_lossy(&output.stdout).into())
 }
 
 fn save(answer: &Answer, cache: &Path) -> std::io::Result<()> {
     let folder = cache.parent().unwrap_or(cache);
-    std::os::unix::fs::DirBuilderExt::mode(&mut std::fs::DirBuilder::new(), 0o700)
-        .recursive(true)
-        .create(folder)?;
-    let mut file = tempfile::NamedTempFile::new_in(folder)?;
+    private::folder(folder)?;
+    let mut file = private::temporary(folder)?;
     file.write_all(&serde_json::to_vec(answer)?)?;
     file.persist(cache)?;
     Ok(())

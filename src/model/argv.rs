@@ -5,8 +5,8 @@ use std::fmt;
 use serde::{Deserialize, Deserializer, Serialize, de};
 
 /// Never empty.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
-pub struct Argv(Vec<String>);
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, schemars::JsonSchema)]
+pub struct Argv(#[schemars(length(min = 1))] Vec<String>);
 
 impl Argv {
     pub fn program(&self) -> &str {
@@ -23,6 +23,13 @@ impl Argv {
 
     pub fn map(&self, word: impl FnMut(&String) -> String) -> Self {
         Self(self.0.iter().map(word).collect())
+    }
+
+    /// With `words` before the first `--`, or else at the end.
+    pub fn with_options(mut self, words: Vec<String>) -> Self {
+        let at = self.0.iter().skip(1).position(|word| word == "--").map_or(self.0.len(), |at| at + 1);
+        self.0.splice(at..at, words);
+        self
     }
 
     /// With the program at the place that `place` gives, if it is named by a path.

@@ -185,3 +185,39 @@ fn one_bad_pod_hides_no_other() {
     cluster.list(&["p-0", "p-1", "p-2"]);
     rig.ok("verify --no-traffic a");
 }
+
+#[test]
+fn discovery_names_each_pods_container_and_context_and_asks_its_node_for_the_zone() {
+    let cluster = Cluster::new(2, &["p-0", "p-1"]);
+    let rig = &cluster.0;
+    rig.script(
+        "kubectl",
+        r#"cd "${0%/*}"
+        case $* in
+        'config current-context') exec cat context;;
+        'get pods -o json --context=east') exec cat pods.json;;
+        'get nodes '*' --context=east') exec cat nodes.json;;
+        'exec -i p-'?' --context east -n edge -c proxy -- sh') cd "pods/$3" && exec sh;;
+        esac
+        echo "not expected: $*" >&2; exit 1"#,
+    );
+    let containers =
+        json!([{"name": "haproxy-logs", "image": "busybox"}, {"name": "proxy", "image": "haproxy"}]);
+    let pod = |at| {
+        let metadata = json!({"name": format!("p-{at}"), "namespace": "edge"});
+        json!({"metadata": metadata, "spec": {"nodeName": format!("n-{at}"), "containers": containers}})
+    };
+    let node =
+        |name, zone| json!({"metadata": {"name": name, "labels": {"topology.kubernetes.io/zone": zone}}});
+    for (file, items) in
+        [("pods.json", [pod(0), pod(1)]), ("nodes.json", [node("n-0", "a"), node("n-1", "b")])]
+    {
+        fs::write(rig.folder.join(file), json!({"items": items}).to_string()).unwrap();
+    }
+    sh(&rig.folder, "echo east > context");
+    rig.ok(&format!("maint a -z b --change C {AT_ONCE}"));
+    assert_eq!([0, 1].map(|node| cluster.bits(node)), [0, 1]);
+    sh(&rig.folder, "echo west > context");
+    rig.ok(&format!("restore C {AT_ONCE}")).says("stays in the context east");
+    assert_eq!([0, 1].map(|node| cluster.bits(node)), [0, 0]);
+}

@@ -4,7 +4,7 @@ mod ansible;
 mod field;
 mod hosts;
 mod json;
-mod pods;
+pub(super) mod pods;
 mod sources;
 mod table;
 
@@ -154,12 +154,8 @@ impl Collector<'_> {
     }
 }
 
-pub(super) fn find(
-    format: Format,
-    input: &str,
-    mapping: &Mapping,
-    tolerant: bool,
-) -> Result<Findings, Invalid> {
+/// A `tolerant` reading leaves a bad entry out, and warns of it.
+pub fn find(format: Format, input: &str, mapping: &Mapping, tolerant: bool) -> Result<Findings, Invalid> {
     let source = &sources::of(format);
     let unexpected = |why: &str| Invalid(format!("{why}; expected {}", source.expected));
     let input = text::without_bom(input);
@@ -192,14 +188,8 @@ fn parsed<T: std::str::FromStr<Err: std::fmt::Display>>(text: Option<String>) ->
     text.map(|text| text.parse().map_err(|error: T::Err| Invalid(error.to_string()))).transpose()
 }
 
-/// The text of an inventory, and what went into it.
-pub fn import(
-    format: Format,
-    input: &str,
-    mapping: &Mapping,
-    name: &FleetName,
-) -> Result<(String, Findings), Invalid> {
-    let findings = find(format, input, mapping, false)?;
+/// The text of an inventory.
+pub fn write(format: Format, findings: &Findings, name: &FleetName) -> Result<String, Invalid> {
     let zoneless: Vec<_> =
         findings.nodes.iter().filter(|node| node.zone.is_none()).map(|node| &node.name).collect();
     if !zoneless.is_empty() {
@@ -211,7 +201,14 @@ pub fn import(
     let mut alike = BTreeMap::<_, Vec<_>>::new();
     for node in &findings.nodes {
         alike
-            .entry((&node.zone, &node.role, &node.host, node.port, &node.user, &node.pod))
+            .entry((
+                &node.zone,
+                &node.role,
+                &node.host,
+                node.port,
+                &node.user,
+                node.pod.as_ref().map(pods::Pod::exec),
+            ))
             .or_default()
             .push(&node.name);
     }
@@ -221,7 +218,7 @@ pub fn import(
          # master_socket = \"/run/haproxy-master.sock\"\n"
     );
     // Names hold no quote or backslash, so they need no escaping.
-    for ((zone, role, host, port, user, pod), names) in alike {
+    for ((zone, role, host, port, user, exec), names) in alike {
         let _ = write!(out, "\n[[nodes]]\nname = \"{}\"\n", range::fold(names));
         let texts = [
             ("zone", zone.as_ref().map(AsRef::<str>::as_ref)),
@@ -231,7 +228,7 @@ pub fn import(
         ];
         out.extend(texts.iter().filter_map(|(key, value)| Some(format!("{key} = \"{}\"\n", (*value)?))));
         out.extend(port.map(|port| format!("port = {port}\n")));
-        out.extend(pod.as_ref().map(|pod| format!("exec = {}\n", pod.exec())));
+        out.extend(exec.map(|exec| format!("exec = {exec}\n")));
     }
-    Ok((out, findings))
+    Ok(out)
 }

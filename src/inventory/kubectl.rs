@@ -1,0 +1,147 @@
+//! What a list of pods leaves out, and kubectl can tell: which cluster they are in, and the zones of their Nodes.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use super::{
+    discover::output_of,
+    import::{Findings, Found, pods},
+};
+use crate::model::{Host, Invalid, Zone};
+
+pub(super) const CONTEXT: &[&str] = &["--context"];
+pub(super) const KUBECONFIG: &[&str] = &["--kubeconfig"];
+/// The other options that say where a request goes, and as whom.
+const CONNECTION: [&[&str]; 6] =
+    [&["--cluster"], &["--server", "-s"], &["--user"], &["--as"], &["--token"], &["--certificate-authority"]];
+
+/// A wrapper such as `env` may come first.
+fn place_in(command: &[String]) -> Option<usize> {
+    command.iter().position(|word| matches!(word.rsplit('/').next(), Some("kubectl" | "oc")))
+}
+
+/// The words after `kubectl`, up to any `--`.
+pub(super) fn arguments(command: &[String]) -> Option<&[String]> {
+    command[place_in(command)? + 1..].split(|word| word == "--").next()
+}
+
+/// An option's value, under any of its names.
+pub(super) fn option<'a>(words: &'a [String], names: &[&str]) -> Option<&'a str> {
+    let value = |at: usize, name: &str| match words[at].strip_prefix(name)? {
+        "" => words.get(at + 1).map(String::as_str),
+        rest => rest.strip_prefix('=').or((name.len() == 2).then_some(rest)),
+    };
+    (0..words.len()).rev().find_map(|at| names.iter().find_map(|name| value(at, name)))
+}
+
+pub(super) struct Kubectl {
+    /// The program, with the options that every request takes but the next two.
+    start: Vec<String>,
+    kubeconfig: Option<String>,
+    pub context: Option<String>,
+    folder: PathBuf,
+    limit: Duration,
+}
+
+impl Kubectl {
+    /// The one that `command` runs in `folder`, if any.
+    pub fn of(command: &[String], folder: &Path, limit: Duration) -> Option<Self> {
+        let (program, given) = (command[..=place_in(command)?].iter(), arguments(command)?);
+        let connection =
+            CONNECTION.iter().filter_map(|names| Some(format!("{}={}", names[0], option(given, names)?)));
+        Some(Self {
+            start: program.cloned().chain(connection).collect(),
+            kubeconfig: option(given, KUBECONFIG).map(|path| folder.join(path).to_string_lossy().into()),
+            context: option(given, CONTEXT).map(String::from),
+            folder: folder.into(),
+            limit,
+        })
+    }
+
+    async fn run(&self, words: impl IntoIterator<Item = impl ToString>) -> Result<String, Invalid> {
+        let named = [(KUBECONFIG, &self.kubeconfig), (CONTEXT, &self.context)];
+        let options =
+            named.into_iter().filter_map(|(names, value)| Some(format!("{}={}", names[0], value.as_ref()?)));
+        let command =
+            self.start.iter().cloned().chain(words.into_iter().map(|it| it.to_string())).chain(options);
+        output_of(&Vec::from_iter(command), &self.folder, self.limit).await
+    }
+
+    pub async fn current_context(&self) -> Option<String> {
+        let printed = self.run(["config", "current-context"]).await.ok()?;
+        Some(printed.trim().to_owned()).filter(|name| !name.is_empty() && !name.contains(['\n', '{']))
+    }
+
+    /// Notes in each pod which cluster it is in.
+    pub fn mark(&self, found: &mut [Found]) {
+        for pod in found.iter_mut().filter_map(|it| it.pod.as_mut()) {
+            (pod.kubeconfig, pod.context) = (self.kubeconfig.clone(), self.context.clone());
+        }
+    }
+
+    /// Gives each pod that has no zone that of its Node. Only Nodes that are not `known` are asked about.
+    pub async fn find_zones(&self, findings: &mut Findings, known: &BTreeMap<Host, Zone>) {
+        pods::place(&mut findings.nodes, known);
+        let zoneless = findings.nodes.iter().filter(|it| it.zone.is_none());
+        let machines = BTreeSet::from_iter(
+            zoneless.filter_map(|it| it.pod.as_ref()?.machine.as_ref()).map(Host::to_string),
+        );
+        if machines.is_empty() {
+            return;
+        }
+        let ask = ["get", "nodes", "--ignore-not-found", "-o", "json"]
+            .map(String::from)
+            .into_iter()
+            .chain(machines);
+        match self
+            .run(ask)
+            .await
+            .and_then(|it| if it.trim().is_empty() { Ok(BTreeMap::new()) } else { pods::zones_in(&it) })
+        {
+            Ok(zones) => pods::place(&mut findings.nodes, &zones),
+            Err(why) => findings.warnings.push(format!("the zones of the pods' Nodes cannot be read: {why}")),
+        }
+    }
+
+    /// Whether any of the pods is in its cluster.
+    async fn has_any(&self, pods: &[&pods::Pod]) -> Result<bool, Invalid> {
+        let namespace =
+            pods.first().and_then(|it| it.namespace.as_ref()).map(|it| format!("--namespace={it}"));
+        let ask = ["get", "pods", "-o", "jsonpath={.items[*].metadata.uid}"].map(String::from);
+        let listed = self.run(ask.into_iter().chain(namespace)).await?;
+        Ok(listed.split_whitespace().any(|uid| pods.iter().any(|it| it.uid.as_deref() == Some(uid))))
+    }
+}
+
+/// For `import`, whose input does not say which context it came from. The current one counts only if it has the pods.
+pub async fn complete(findings: &mut Findings, context: Option<String>) -> Result<(), Invalid> {
+    let (start, limit) = (vec!["kubectl".into()], Duration::from_secs(60));
+    let mut kubectl = Kubectl { start, kubeconfig: None, context, folder: ".".into(), limit };
+    let pods =
+        Vec::from_iter(findings.nodes.iter().filter_map(|it| it.pod.as_ref()).filter(|it| it.uid.is_some()));
+    if kubectl.context.is_none()
+        && !pods.is_empty()
+        && let Some(current) = kubectl.current_context().await
+    {
+        let doubt = match kubectl.has_any(&pods).await {
+            Ok(true) => None,
+            Ok(false) => Some(format!("these pods are not in kubectl's current context, {current}")),
+            Err(why) => Some(format!("kubectl's current context, {current}, cannot list these pods ({why})")),
+        };
+        doubt.map_or(Ok(()), |doubt| Err(Invalid(format!("{doubt}; name their context with --context"))))?;
+        kubectl.context = Some(current);
+    }
+    if kubectl.context.is_none() {
+        findings.warnings.push(
+            "no context is known, so each command would use kubectl's current one; name it with --context"
+                .into(),
+        );
+        return Ok(());
+    }
+    kubectl.mark(&mut findings.nodes);
+    kubectl.find_zones(findings, &BTreeMap::new()).await;
+    Ok(())
+}
