@@ -67,7 +67,7 @@ impl Shell {
     pub fn load(&self) -> Result<(Inventory, String), Error> {
         let missing = || {
             Exit::Usage.because(
-                "no inventory: give -i NAME or -i PATH, or set HAFLEET_INVENTORY; `hafleet import` makes one",
+                "no inventory: give -i NAME or -i PATH, or set HAFLEET_INVENTORY; `hafleet init` makes one",
             )
         };
         Ok(follow::load(&*self.world, &locate(self.global.inventory.as_ref().ok_or_else(missing)?)?)?)
@@ -237,13 +237,22 @@ fn locate(named: &Path) -> Result<PathBuf, Error> {
         return Ok(named.into());
     }
     let config = folders()?.config_dir().join("hafleet");
-    let places = [PathBuf::from("inventory"), config.clone(), config.join("inventory")];
+    let places = [
+        PathBuf::from("inventory"),
+        config.clone(),
+        config.join("inventory"),
+        ".".into(),
+        "/etc/hafleet".into(),
+    ];
     let file = format!("{}.toml", named.display());
     places.iter().map(|place| place.join(&file)).find(|path| path.is_file()).ok_or_else(|| {
         let present = places.iter().filter_map(|place| place.read_dir().ok()).flatten().flatten();
         let names =
             present.filter_map(|entry| entry.file_name().to_str()?.strip_suffix(".toml").map(String::from));
         let hint = text::did_you_mean(&named.to_string_lossy(), names);
-        Exit::Usage.because(format!("there is no {file} in inventory/ or {}{hint}", config.display()))
+        Exit::Usage.because(format!(
+            "there is no {file} in inventory/, {}, this folder or /etc/hafleet{hint}",
+            config.display()
+        ))
     })
 }

@@ -11,6 +11,7 @@ mod departures;
 pub mod doctor;
 mod elsewhere;
 mod evidence;
+pub mod explore;
 mod failure;
 mod forecast;
 mod gates;

@@ -30,6 +30,9 @@ pub fn read(printed: &str) -> Option<Config> {
             ["hafleet-written", at] => config.written = config.written.max(at.parse().ok()?),
             [".if", ..] => conditions += 1,
             [".endif", ..] => conditions = conditions.saturating_sub(1),
+            ["stats", "socket", address, ref options @ ..] => {
+                config.sockets.push((address.into(), options.windows(2).any(|it| it == ["level", "admin"])))
+            }
             ["zero-warning"] => config.zero_warning = true,
             ["grace", length] => config.grace = time(length).unwrap_or_default(),
             ["close-spread-time", "infinite"] => config.close_spread = Duration::MAX,

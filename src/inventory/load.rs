@@ -7,19 +7,18 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use serde::Deserialize;
 use toml::Spanned;
 
 use super::{
-    Alertmanager, Approvals, Discovery, Inventory, Notify, Prometheus, SshSettings, StoreSettings,
-    import::Found, neighbours, placeholders,
+    Approvals, Inventory, Notify, StoreSettings,
+    import::Found,
+    keys::{AdminSocket, File, NodeKeys},
+    neighbours, placeholders,
 };
-use crate::model::Capacity;
-use crate::model::{
-    Argv, FleetName, Gates, Guards, Hook, Hooks, Host, Invalid, Node, NodeName, Role, RowPattern, Shutdown,
-    Socket, Via, Zone, range, text,
-};
+use crate::model::{Hook, Host, Invalid, Node, NodeName, Socket, Via, range, text};
 
+/// The name of a node that has neither a `name` nor a `host`.
+const THIS_MACHINE: &str = "local";
 const DEFAULT_SOCKET: &str = "/run/haproxy/admin.sock";
 pub const LARGEST_INPUT: u64 = 256 << 20;
 
@@ -38,71 +37,6 @@ pub fn read_text(input: impl Read, limit: u64) -> io::Result<String> {
         return Err(io::Error::other(format!("it is larger than the limit of {} MiB", limit >> 20)));
     }
     io::read_to_string(&bytes[..])
-}
-
-/// The value of `socket`.
-#[derive(Debug, Clone, Deserialize)]
-#[serde(from = "Socket")]
-enum AdminSocket {
-    Own(Socket),
-    Master,
-}
-
-impl From<Socket> for AdminSocket {
-    fn from(socket: Socket) -> Self {
-        match socket {
-            Socket::Unix(word) if word.eq_ignore_ascii_case("master") => Self::Master,
-            own => Self::Own(own),
-        }
-    }
-}
-
-/// A `[[nodes]]` entry, or `[defaults]`.
-#[derive(Debug, Clone, Default, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub(super) struct NodeKeys {
-    name: Option<Spanned<String>>,
-    zone: Option<Zone>,
-    role: Option<Role>,
-    host: Option<Spanned<String>>,
-    port: Option<u16>,
-    user: Option<Host>,
-    via: Option<Via>,
-    exec: Option<Argv>,
-    socket: Option<AdminSocket>,
-    sudo: Option<bool>,
-    master_socket: Option<Socket>,
-    state_file: Option<String>,
-    pin_maps: Option<bool>,
-}
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct File {
-    name: FleetName,
-    #[serde(default)]
-    defaults: NodeKeys,
-    #[serde(default)]
-    ssh: SshSettings,
-    #[serde(default)]
-    groups: BTreeMap<String, Vec<RowPattern>>,
-    #[serde(default)]
-    guards: Guards,
-    #[serde(default)]
-    capacity: Capacity,
-    #[serde(default)]
-    gates: Gates,
-    hooks: Option<Spanned<Hooks>>,
-    #[serde(default)]
-    shutdown: Shutdown,
-    discovery: Option<Spanned<Discovery>>,
-    prometheus: Option<Prometheus>,
-    store: Option<Spanned<StoreSettings>>,
-    notify: Option<Notify>,
-    alertmanager: Option<Alertmanager>,
-    approvals: Option<Approvals>,
-    #[serde(default)]
-    nodes: Vec<Spanned<NodeKeys>>,
 }
 
 type Fault = (Range<usize>, String);
@@ -127,7 +61,7 @@ impl Inventory {
     pub fn with_discovered(mut self, found: &[Found]) -> Result<Self, Invalid> {
         for Found { name, zone, role, host, port, user, pod } in found {
             let keys = NodeKeys {
-                zone: zone.clone().or(self.defaults.zone.is_none().then(Zone::default)),
+                zone: zone.clone(),
                 role: role.clone(),
                 port: *port,
                 user: user.clone(),
@@ -135,7 +69,8 @@ impl Inventory {
             };
             if !self.nodes.contains_key(name) {
                 let node = resolve(name.clone(), host.clone(), &keys, &self.defaults, &self.path)?;
-                self.nodes.insert(name.clone(), Node { ephemeral: pod.is_some(), ..node });
+                let exec = node.exec.map(|exec| pod.iter().fold(exec, |exec, pod| pod.complete(exec)));
+                self.nodes.insert(name.clone(), Node { ephemeral: pod.is_some(), exec, ..node });
             }
         }
         Ok(self)
@@ -146,11 +81,29 @@ fn build(path: &Path, text: &str) -> Result<Inventory, Fault> {
     let mut file: File =
         toml::from_str(text).map_err(|e| (e.span().unwrap_or(0..0), with_hint(e.message())))?;
     check_sections(&file)?;
+    let is_alone = file.nodes.len() == 1 && file.discovery.is_none();
+    let has_zones = file.nodes.iter().any(|it| it.get_ref().zone.is_some()) || file.discovery.is_some();
     let mut nodes = BTreeMap::new();
     for entry in &file.nodes {
-        let keys = entry.get_ref();
-        let name = keys.name.as_ref().ok_or((entry.span(), "this node has no `name`".into()))?;
+        let mut keys = entry.get_ref().clone();
+        let name = match keys.name.as_ref().or(keys.host.as_ref()).or(file.defaults.host.as_ref()) {
+            Some(name) => name.clone(),
+            None if is_alone
+                && matches!(
+                    *keys.via.get_or_insert(file.defaults.via.unwrap_or(Via::Direct)),
+                    Via::Direct | Via::Exec
+                ) =>
+            {
+                Spanned::new(entry.span(), THIS_MACHINE.into())
+            }
+            None => return Err((entry.span(), "this node has no `name`".into())),
+        };
+        let (name, keys) = (&name, &keys);
         let at_name = |cause: String| (name.span(), cause);
+        // `-z` would pass over a node whose zone was forgotten.
+        if has_zones && keys.zone.is_none() && file.defaults.zone.is_none() {
+            return Err(at_name(format!("the node {} has no `zone`, and others have one", name.get_ref())));
+        }
         let names: Vec<NodeName> = expanded(name)?;
         if nodes.len() + names.len() > range::MOST_NODES {
             return Err(at_name(format!("the fleet goes past the limit of {} nodes", range::MOST_NODES)));
@@ -178,16 +131,25 @@ fn build(path: &Path, text: &str) -> Result<Inventory, Fault> {
     }
     let mut store = file.store.map(Spanned::into_inner);
     let store_files = store.iter_mut().flat_map(|store| [&mut store.ca, &mut store.cert, &mut store.key]);
-    for named in store_files.chain([&mut file.ssh.config]).flatten() {
+    let authorities = file
+        .prometheus
+        .iter_mut()
+        .map(|it| &mut it.ca)
+        .chain(file.alertmanager.iter_mut().map(|it| &mut it.ca));
+    for named in store_files.chain(authorities).chain([&mut file.ssh.config]).flatten() {
         *named = beside(path, &*named);
     }
     if let Some(Notify { command, .. }) = &mut file.notify {
         *command =
             command.take().map(|it| it.placed(|program| beside(path, program).to_string_lossy().into()));
     }
+    let named_by_file = || path.file_stem().unwrap_or_default().to_string_lossy().parse();
+    let name = file.name.map_or_else(named_by_file, Ok).map_err(|Invalid(why)| {
+        (0..0, format!("the inventory has no `name`, and the file's name cannot stand for one: {why}"))
+    })?;
     Ok(Inventory {
         path: path.into(),
-        name: file.name,
+        name,
         nodes,
         groups: file.groups,
         ssh: file.ssh,
@@ -294,7 +256,7 @@ fn resolve(
         None => Socket::Unix(DEFAULT_SOCKET.into()),
     };
     Ok(Node {
-        zone: key!(zone).ok_or_else(|| Invalid(format!("the node {name} has no `zone`")))?,
+        zone: key!(zone).unwrap_or_default(),
         role: key!(role).unwrap_or_default(),
         via,
         exec,
@@ -369,6 +331,22 @@ mod tests {
             let error = parse(&format!("{SMALL}{extra}\n")).unwrap_err();
             assert!(expected.iter().all(|part| error.contains(part)), "{extra}: {error}");
         }
+    }
+
+    #[test]
+    fn one_haproxy_needs_no_name_zone_or_role() {
+        let summary = |text: &str| {
+            let Inventory { name, nodes, .. } = parse(text)?;
+            let nodes = nodes.values().map(|it| format!("{} {} {} {}", it.name, it.via, it.zone, it.role));
+            Ok::<_, String>(format!("{name}: {}", text::join(nodes, ", ")))
+        };
+        assert_eq!(summary("[[nodes]]\nsocket = 'a.sock'").unwrap(), "t: local direct default default");
+        assert_eq!(summary("[[nodes]]\nhost = 'lb'").unwrap(), "t: lb ssh default default");
+        for ambiguous in ["[[nodes]]\nvia = 'ssh'", "[[nodes]]\n[[nodes]]\nname = 'lb'"] {
+            assert!(summary(ambiguous).unwrap_err().contains(":1: this node has no `name`"));
+        }
+        let error = Inventory::parse("my fleet.toml".as_ref(), "[[nodes]]").unwrap_err();
+        assert!(error.to_string().contains("the inventory has no `name`"));
     }
 
     #[test]

@@ -2,10 +2,11 @@
 
 mod discover;
 mod import;
+mod keys;
+pub mod kubectl;
 mod load;
 mod neighbours;
 pub mod placeholders;
-
 mod select;
 mod settings;
 
@@ -17,11 +18,12 @@ use crate::{
 };
 
 pub use discover::{Discovered, discover};
-pub use import::{Field, Format, Mapping, import};
+pub use import::{Field, Format, Mapping, find, write};
+pub use keys::File as Keys;
 pub use load::{LARGEST_INPUT, LoadError, read_text, with_hint};
-pub use neighbours::{Alertmanager, Notify, SecretUrl};
+pub use neighbours::{Access, Alertmanager, Notify, Prometheus, SecretUrl};
 pub use select::SelectError;
-pub use settings::{Approvals, Discovery, Prometheus, SshSettings, StoreSettings};
+pub use settings::{Approvals, Discovery, SshSettings, StoreSettings};
 
 #[derive(Debug, Clone)]
 pub struct Inventory {
@@ -43,7 +45,7 @@ pub struct Inventory {
     pub approvals: Option<Approvals>,
     /// Discovery has just listed the pods, so one that is not among the nodes has ended.
     pub lists_every_pod: bool,
-    defaults: load::NodeKeys,
+    defaults: keys::NodeKeys,
 }
 
 impl Inventory {

@@ -129,6 +129,22 @@ impl ProcessList {
         self.haproxy(pid).is_some()
     }
 
+    /// One process of each HAProxy that runs under its usual names.
+    pub fn instances(&self) -> Vec<u32> {
+        let is_haproxy = |process: &Process| {
+            let program = process.program().unwrap_or_default();
+            process.could_be_haproxy() && (program == "haproxy" || program.starts_with("hapee-lb"))
+        };
+        let all = self.all.iter().filter(|(_, process)| is_haproxy(process));
+        BTreeMap::from_iter(all.map(|(pid, process)| (process.instance(), *pid))).into_values().collect()
+    }
+
+    /// The addresses that the process was given for its master socket.
+    pub fn master_sockets(&self, pid: u32) -> Vec<&str> {
+        let given = self.haproxy(pid).into_iter().flat_map(|it| it.values_of("-S"));
+        given.filter_map(|word| word.split(',').next()).collect()
+    }
+
     /// Whether a HAProxy was started with this master socket. /var/run is another name for /run.
     pub fn has_master_on(&self, socket: &str) -> bool {
         let names_it = |word: &str| {

@@ -71,7 +71,7 @@ const PS: &str = "COLUMNS=4096 ps -A -o pid= -o ppid= -o stat= -o args=";
 
 /// For `grep -E`. The other lines may hold secrets, and stay on the node.
 const CONFIG_LINES: &str = "^[[:space:]]*(global|defaults|frontend|backend|listen|peers|ring|\\.if|\\.endif|zero-warning|grace|close-spread-time|\
-    server-state-(file|base)|load-server-state-from-file|(default-|use-)?server(-template)?|stick|use_backend[[:space:]]+[^[:space:]]*map[^[:space:]]*|\
+    stats[[:space:]]+socket|server-state-(file|base)|load-server-state-from-file|(default-|use-)?server(-template)?|stick|use_backend[[:space:]]+[^[:space:]]*map[^[:space:]]*|\
     (no[[:space:]]+)?option[[:space:]]+allbackups)([[:space:]#]|$)";
 
 pub(super) struct Script {
