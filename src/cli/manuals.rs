@@ -1,21 +1,22 @@
-//! Man pages and shell completions, for packages.
+//! Man pages, shell completions, schemas and the manual's generated pages.
 
-use std::path::Path;
+use std::{fs, path::Path};
 
-use clap::CommandFactory;
 use clap_complete::Shell;
 
 use super::{
-    Cli,
+    args::command,
     exit::{Ending, Exit},
+    reference,
 };
 
 pub fn write(folder: &Path) -> Ending {
     let write = || {
-        std::fs::create_dir_all(folder)?;
-        clap_mangen::generate_to(Cli::command(), folder)?;
+        fs::create_dir_all(folder)?;
+        reference::files().into_iter().try_for_each(|(name, text)| fs::write(folder.join(name), text))?;
+        clap_mangen::generate_to(command(), folder)?;
         [Shell::Bash, Shell::Zsh, Shell::Fish].into_iter().try_for_each(|shell| {
-            clap_complete::generate_to(shell, &mut Cli::command(), "hafleet", folder).map(drop)
+            clap_complete::generate_to(shell, &mut command(), "hafleet", folder).map(drop)
         })
     };
     write().map(|()| Exit::Done).map_err(|error: std::io::Error| {

@@ -7,12 +7,12 @@ mod console;
 mod demo;
 mod detach;
 mod diagnostics;
-
 mod exit;
 mod follow;
 mod history;
 mod hold;
 mod import;
+mod init;
 mod inspect;
 mod lab;
 mod listener;
@@ -21,6 +21,7 @@ mod neighbours;
 mod old_scripts;
 mod pool;
 mod records;
+mod reference;
 mod roll;
 mod rollout;
 mod runbook;
@@ -33,7 +34,7 @@ use std::{ffi::OsString, path::Path, process::ExitCode, sync::Arc};
 
 pub use args::Cli;
 use args::Command;
-use clap::Parser;
+use clap::FromArgMatches;
 use console::Console;
 use exit::{Ending, Exit};
 use futures::future::LocalBoxFuture;
@@ -47,7 +48,8 @@ use crate::model::{Options, StepKind};
 /// Runs the `hafleet` command with this process's arguments.
 pub fn main() -> ExitCode {
     let arguments = arguments();
-    let Cli { global, command } = Cli::try_parse_from(&arguments).unwrap_or_else(|error| {
+    let parsed = args::command().try_get_matches_from(&arguments).and_then(|it| Cli::from_arg_matches(&it));
+    let Cli { global, command } = parsed.unwrap_or_else(|error| {
         let error = args::with_better_hint(error, &arguments);
         if error.use_stderr() && arguments.iter().any(|argument| argument == "--json") {
             let _ = std::io::Write::write_all(
@@ -110,11 +112,12 @@ pub async fn run_in(
     stop: tokio_util::sync::CancellationToken,
     terminate: tokio_util::sync::CancellationToken,
 ) -> (u8, String) {
-    let Cli { global, command } =
-        match Cli::try_parse_from(std::iter::once("hafleet").chain(arguments.iter().map(String::as_str))) {
-            Ok(cli) => cli,
-            Err(error) => return (Exit::Usage as u8, error.to_string()),
-        };
+    let Cli { global, command } = match <Cli as clap::Parser>::try_parse_from(
+        std::iter::once("hafleet").chain(arguments.iter().map(String::as_str)),
+    ) {
+        Ok(cli) => cli,
+        Err(error) => return (Exit::Usage as u8, error.to_string()),
+    };
     let (console, printed) = Console::captured(&global, command.streams());
     let signals = Signals::from(stop);
     let signalled = async {
@@ -226,6 +229,7 @@ fn dispatch(shell: &Shell, command: Command) -> LocalBoxFuture<'_, Ending> {
         Command::Pool(pool) => Box::pin(async move { pool::run(shell, &pool).await }),
         Command::Doctor(select) => Box::pin(async move { inspect::doctor(shell, &select).await }),
         Command::Nodes(select) => Box::pin(async move { inspect::nodes(shell, &select).await }),
+        Command::Init(args) => Box::pin(init::run(shell, args)),
         Command::Import(import) => Box::pin(async move { import::run(shell, import).await }),
         Command::GetServerState { old, filter } => {
             Box::pin(async move { old_scripts::get(shell.clone(), old, filter).await })

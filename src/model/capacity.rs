@@ -2,16 +2,19 @@
 
 use std::{collections::BTreeMap, fmt, str::FromStr};
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, de::Error};
 
 use super::{Glob, Invalid, serde_as_text};
 
-#[derive(Debug, Clone, Default, Deserialize)]
+#[derive(Debug, Clone, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Capacity {
-    /// By server name, summed over the nodes.
+    /// The most requests for each server name or glob, summed over the nodes, such as `{ "web-*" = "4000/s" }`.
+    #[schemars(with = "BTreeMap<String, Rate>")]
     pub servers: Limits,
-    /// By role, for each node.
+    /// The most requests for each node of a role, such as `{ main = "9000/s" }`.
+    #[schemars(with = "BTreeMap<String, Rate>")]
     pub nodes: Limits,
 }
 
@@ -63,4 +66,4 @@ impl fmt::Display for Rate {
     }
 }
 
-serde_as_text!(Rate);
+serde_as_text!(Rate, {"type": "string", "pattern": "/s *$"});

@@ -1,5 +1,6 @@
 //! The inventory's commands for a node, and those that stand in where it gives none.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer};
 
 use super::{Hook, Period};
@@ -25,19 +26,29 @@ const DISABLE_AT_BOOT: &str = concat!(
 const ENABLE_AT_BOOT: &str =
     concat!("$HAFLEET_SUDO rm -f ", drop_in!(), " && sync && $HAFLEET_SUDO systemctl daemon-reload");
 
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Hooks {
+    /// Exits 0 if config management is paused, and 1 if it is not. Any other status is a failure.
     #[serde(deserialize_with = "question")]
     config_is_paused: Option<String>,
+    /// Pauses config management. It needs `resume_config`.
     pause_config: Option<String>,
+    /// Resumes config management.
     resume_config: Option<String>,
+    /// Makes the outer balancer stop using the node. It needs `join_rotation`. Without it, the node's frontends are disabled.
     leave_rotation: Option<String>,
+    /// Makes the outer balancer use the node again.
     join_rotation: Option<String>,
+    /// Stops HAProxy. Default: `systemctl stop haproxy`.
     stop: Option<String>,
+    /// Starts HAProxy. Default: `systemctl start haproxy`.
     start: Option<String>,
+    /// Keeps HAProxy from starting at the next boot. It needs `enable_at_boot`. Default: a systemd drop-in, unless you give `start`.
     disable_at_boot: Option<String>,
+    /// Lets HAProxy start again, now and at boot.
     enable_at_boot: Option<String>,
+    /// How long each hook may take.
     pub timeout: Period,
 }
 

@@ -4,6 +4,17 @@
 /// validated exactly like typed ones.
 macro_rules! serde_as_text {
     ($type:ty) => {
+        $crate::model::serde_as_text!($type, {"type": "string"});
+    };
+    ($type:ty, $schema:tt) => {
+        impl schemars::JsonSchema for $type {
+            fn schema_name() -> std::borrow::Cow<'static, str> {
+                stringify!($type).into()
+            }
+            fn json_schema(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
+                schemars::json_schema!($schema)
+            }
+        }
         impl serde::Serialize for $type {
             fn serialize<S: serde::Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
                 out.collect_str(self)
@@ -33,7 +44,7 @@ macro_rules! keyword {
                 $crate::model::Invalid(format!("{text:?} is not one of {}{hint}", words.join(", ")))
             }
         }
-        $crate::model::serde_as_text!($name);
+        $crate::model::serde_as_text!($name, {"type": "string", "enum": [$($word),+]});
     };
 }
 

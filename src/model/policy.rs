@@ -1,16 +1,24 @@
 //! The inventory's rules for a run: guards, the built-in gate and shutdowns.
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::{Amount, Glob, Period};
 
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Guards {
+    /// Backends that a step may leave with no usable server. Globs work.
     pub may_empty: Vec<Glob>,
+    /// How many times its present share of a backend's traffic a step may give one server.
     #[serde(deserialize_with = "growth")]
+    #[schemars(range(min = 1))]
     pub max_share_growth: f64,
+    /// How many nodes of each role must serve during a shutdown: a count or a share.
+    #[schemars(with = "String", extend("type" = ["integer", "string"]))]
     pub min_nodes_up: Amount,
+    /// How many servers of each backend must be up during a roll: a count or a share.
+    #[schemars(with = "String", extend("type" = ["integer", "string"]))]
     pub min_servers_up: Amount,
 }
 
@@ -31,20 +39,22 @@ fn growth<'de, D: serde::Deserializer<'de>>(input: D) -> Result<f64, D::Error> {
 }
 
 /// Thresholds of the built-in gate.
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Gates {
+    /// Whether the built-in gate runs.
     pub builtin: bool,
-    /// Percentage points by which a backend's share of 5xx responses may rise.
+    /// The percentage points by which the share of errors may rise.
     #[serde(deserialize_with = "points")]
+    #[schemars(with = "String", pattern("% *$"), extend("default" = format!("{}%", Gates::default().max_error_rise)))]
     pub max_error_rise: f64,
-    /// Fewer 5xx responses than this never fail the gate.
+    /// Fewer errors than this do not fail the gate.
     pub min_errors: u64,
-    /// Requests by which a backend's queue on one node may grow.
+    /// The requests by which a backend's queue on one node may grow.
     pub max_queue_rise: u64,
-    /// The shortest stretch of traffic that is judged.
+    /// The shortest time of traffic that the gate judges.
     pub window: Period,
-    /// How long the gate waits for more requests, where it has too few to judge by.
+    /// How long the gate waits for more requests when it has too few to judge by.
     pub max_wait: Period,
 }
 
@@ -68,10 +78,12 @@ fn points<'de, D: serde::Deserializer<'de>>(input: D) -> Result<f64, D::Error> {
     }
 }
 
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Shutdown {
+    /// Frontends whose sessions are not clients, such as health probes. Globs work.
     pub ignore_frontends: Vec<Glob>,
+    /// How long a node must have no client before it counts as idle.
     pub quiet_for: Period,
 }
 

@@ -48,7 +48,7 @@ impl fmt::Display for Period {
     }
 }
 
-serde_as_text!(Period);
+serde_as_text!(Period, {"type": "string", "title": "time", "pattern": "^ *[0-9Pp]"});
 
 /// A count, or a share of a total.
 #[derive(Debug, Clone, Copy, PartialEq)]

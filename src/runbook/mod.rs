@@ -7,4 +7,4 @@ mod written;
 
 pub use params::Assignment;
 pub use saved::{LARGEST_PLAN, PlanFile, SavedPlan};
-pub use written::{LARGEST_RUNBOOK, Source, What};
+pub use written::{File as Keys, LARGEST_RUNBOOK, Source, What};

@@ -6,6 +6,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use toml::Spanned;
 
@@ -18,23 +19,41 @@ use crate::{
 pub const LARGEST_RUNBOOK: u64 = 1 << 20;
 const MOST_STEPS: usize = 1000;
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-struct File {
+#[schemars(title = "hafleet runbook")]
+pub struct File {
+    /// A name for plans and reports.
     name: Title,
+    /// The names of its parameters. Each needs a `--set NAME=VALUE`.
     #[serde(default)]
+    #[schemars(with = "Vec<String>")]
     params: Vec<Spanned<String>>,
+    /// One step. It has exactly one of `do`, `run`, `confirm` and `wait`.
+    #[schemars(with = "Vec<StepKeys>", length(min = 1, max = MOST_STEPS))]
     steps: Vec<Spanned<StepKeys>>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct StepKeys {
+    /// A name that no other step has.
+    #[schemars(with = "Title")]
     name: Spanned<Title>,
+    /// The words of a hafleet command, without the change's id.
+    #[schemars(with = "Option<String>")]
     r#do: Option<Spanned<String>>,
+    /// A command for sh, which runs in the runbook's folder.
+    #[schemars(with = "Option<String>")]
     run: Option<Spanned<String>>,
+    /// How long a `run` may take.
+    #[schemars(with = "Option<Period>")]
     timeout: Option<Spanned<Period>>,
+    /// A question for the operator.
+    #[schemars(with = "Option<String>")]
     confirm: Option<Spanned<String>>,
+    /// A time to wait, such as `10m`.
+    #[schemars(with = "Option<String>")]
     wait: Option<Spanned<String>>,
 }
 

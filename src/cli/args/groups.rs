@@ -9,7 +9,8 @@ use crate::{
     engine::UnknownRun,
     inventory::{Field, Format},
     model::{
-        AddressFilter, Admin, ChangeId, FleetName, Guard, Options, Period, Ramp, Title, WaveSizes, keyword,
+        AddressFilter, Admin, ChangeId, FleetName, Guard, Options, Period, Ramp, Socket, Title, WaveSizes,
+        keyword,
     },
 };
 
@@ -105,7 +106,7 @@ pub struct Run {
     /// At most this many nodes changed a second in each zone [default: 100]
     #[arg(long, value_name = "N")]
     pub rate: Option<NonZeroU32>,
-    /// Roll zones side by side instead of one after another
+    /// Change the zones side by side, and not one after another
     #[arg(long)]
     pub parallel_zones: bool,
     /// Failed or unreachable nodes to tolerate; the run still exits 4 [default: 0]
@@ -129,7 +130,7 @@ pub struct Run {
     /// Go on running the gates this long after the last wave
     #[arg(long, value_name = "TIME")]
     pub soak: Option<Period>,
-    /// hold, or back: undo what this run did, at once unless --gate-timeout is given [default: hold]
+    /// `hold` stops the run. `back` undoes it: at once, unless --gate-timeout is given [default: hold]
     #[arg(long, value_name = "WHAT")]
     pub on_gate_failure: Option<OnGateFailure>,
     /// A returning server takes these shares of its weight first, such as 10%,50%
@@ -144,7 +145,7 @@ pub struct Run {
     /// Print the plan and write nothing, here or on the nodes
     #[arg(long)]
     pub dry_run: bool,
-    /// Go on holding after the rollout
+    /// Stay after the run, and repair the holds that a reload wipes
     #[arg(long, help_heading = "Holding")]
     pub watch: bool,
     #[command(flatten)]
@@ -301,6 +302,22 @@ pub struct Import {
     /// Where each node's ssh host is; `name` uses the node's name
     #[arg(long, value_name = "FIELD")]
     pub host_from: Option<Field>,
+    /// For pods: kubectl's context [default: the current one, if it has these pods]
+    #[arg(long, value_name = "NAME", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    pub context: Option<String>,
+}
+
+#[derive(Args)]
+pub struct Init {
+    /// As for ssh: [USER@]HOST[:PORT], or a range such as lb-[01-04] [default: this machine]
+    #[arg(value_name = "HOST")]
+    pub hosts: Vec<String>,
+    /// HAProxy's admin socket [default: the one in its config]
+    #[arg(long, value_name = "PATH")]
+    pub socket: Option<Socket>,
+    /// An ssh config file, as for ssh -F [default: your own]
+    #[arg(long, value_name = "FILE", requires = "hosts")]
+    pub ssh_config: Option<PathBuf>,
 }
 
 #[derive(Args)]

@@ -2,6 +2,7 @@
 
 mod entries;
 mod groups;
+mod help;
 mod hints;
 mod incidents;
 mod rolls;
@@ -15,6 +16,7 @@ use crate::model::{ChangeId, Invalid, NodeName, Period, TrafficShare, Weight};
 
 pub use entries::*;
 pub use groups::*;
+pub use help::{GROUPS, command};
 pub use hints::with_better_hint;
 pub use incidents::*;
 pub use rolls::*;
@@ -28,7 +30,7 @@ macro_rules! example {
 /// held in place through reloads
 #[derive(Parser)]
 #[command(name = "hafleet", version, after_help = concat!(
-    example!("hafleet demo", "hafleet -i prod status", "hafleet -i prod maint @canary '*-us-east1-b*' -z b --change CR-1 --watch", "hafleet -i prod restore CR-1"),
+    example!("hafleet init > prod.toml", "hafleet -i prod status", "hafleet -i prod maint @canary '*-us-east1-b*' -z b --change CR-1 --watch", "hafleet -i prod restore CR-1"),
     "\n\nExit: 0 done and read back, 1 internal error, 2 bad usage or inventory, 3 refused (nothing changed), \
      4 incomplete, 5 held by another change or run, 130 or 143 interrupted"
 ))]
@@ -42,7 +44,7 @@ pub struct Cli {
 #[derive(Args, Clone)]
 #[command(next_help_heading = "Global options")]
 pub struct Global {
-    /// An inventory file, or a NAME found as inventory/NAME.toml or in the config folder
+    /// An inventory file, or a NAME whose NAME.toml is in inventory/, ~/.config/hafleet, this folder or /etc/hafleet
     #[arg(short, long, global = true, env = "HAFLEET_INVENTORY")]
     pub inventory: Option<PathBuf>,
     /// Where changes are kept [default: the XDG state folder]
@@ -97,7 +99,7 @@ fn shares(text: &str) -> Result<std::sync::Arc<[TrafficShare]>, Invalid> {
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Show rows, grouped by the nodes that agree
+    /// Show each server's state, grouped by the nodes that agree
     #[command(after_help = example!("hafleet -i prod status '*-us-east1-b*' -z b", "hafleet -i prod status --health", "hafleet -i prod status --live"))]
     Status {
         /// SERVER, BACKEND/SERVER or @group: whole names or globs
@@ -120,7 +122,7 @@ pub enum Command {
         #[command(flatten)]
         select: Select,
     },
-    /// Stop new requests to rows; open and sticky sessions go on
+    /// Stop new requests to servers; open and sticky sessions go on
     #[command(after_help = example!("hafleet -i prod drain web/web-1 --wait 5m"))]
     Drain {
         #[command(flatten)]
@@ -129,7 +131,7 @@ pub enum Command {
         #[arg(long, value_name = "TIME")]
         wait: Option<Period>,
     },
-    /// Take rows out of service
+    /// Take servers out of service
     #[command(after_help = example!("hafleet -i prod maint @canary '*-us-east1-b*' -z b --change CR-1 --drain 2m --watch"))]
     Maint {
         #[command(flatten)]
@@ -138,16 +140,16 @@ pub enum Command {
         #[arg(long, value_name = "TIME")]
         drain: Option<Period>,
     },
-    /// In an incident: take rows out on every node at once, with no wave and no gate
+    /// Take servers out on every node at once, with no wave and no gate
     #[command(after_help = example!("hafleet -i prod evacuate 'web-17' --reason 'serves 500s' --yes"))]
     Evacuate(EvacuateArgs),
-    /// Return rows to service, each once it has passed a health check
+    /// Return servers to service, each once it has passed a health check
     #[command(visible_alias = "up", after_help = example!("hafleet -i prod ready web/web-1 --wave 1,25%"))]
     Ready {
         #[command(flatten)]
         rows: Rows,
     },
-    /// Set rows' weights
+    /// Set servers' weights
     #[command(after_help = example!("hafleet -i prod weight 50% 'web/web-1' --change CR-3", "hafleet -i prod weight 20 @canary"))]
     Weight {
         /// A weight, or a share of the configured weight
@@ -156,7 +158,7 @@ pub enum Command {
         #[command(flatten)]
         rows: Rows,
     },
-    /// Give rows a share of their backends' traffic, by their weights and their neighbours'
+    /// Give servers a share of their backends' traffic
     #[command(mut_arg("ramp", |it| it.hide(true)), after_help = example!("hafleet -i prod shift 1%,25%,100% 'web/green-*' --change CR-4 --ramp-interval 5m"))]
     Shift {
         /// A share, or a list that is gone through --ramp-interval apart
@@ -171,13 +173,13 @@ pub enum Command {
     /// Add, delete or show an ACL's values
     #[command(subcommand, after_help = example!("hafleet -i prod acl add blocked.acl 192.0.2.7 --change CR-6 --wave 100%", "hafleet -i prod acl show blocked.acl"))]
     Acl(AclCommand),
-    /// For each batch of machines: out on every node, run a command here, back through the checks
+    /// Deploy to machines in batches: take out, run a command here, return
     #[command(mut_args(rolls::own_defaults), mut_args(rolls::defaults_of_machines), after_help = example!("hafleet -i prod roll 'web-*' --batch 1,25% --run 'ssh $HAFLEET_ADDRESS sudo deploy' --undo-run 'ssh $HAFLEET_ADDRESS sudo rollback'"))]
     Roll(RollArgs),
-    /// For each wave of HAProxy nodes: out of rotation, idle, run a command there, back in rotation
+    /// Upgrade HAProxy nodes in waves: leave the rotation, run a command there, join it
     #[command(mut_args(rolls::own_defaults), after_help = example!("hafleet -i prod roll-nodes -z b --wave 1,25% --run 'sudo apt-get install -y haproxy'"))]
     RollNodes(RollNodesArgs),
-    /// Rehearse: take rows out, run the gates --for a time, and bring them back
+    /// Rehearse: take servers out, run the gates for a time, and restore
     #[command(mut_arg("length", |length| length.required(true).help("How long to stay out")), after_help = example!("hafleet -i prod drill @canary '*-us-east1-b*' -z b --for 10m --gate-query 'job:error_ratio < 0.01'"))]
     Drill {
         /// DRAIN first, and wait this long for the rows to be idle
@@ -207,7 +209,7 @@ pub enum Command {
         #[command(flatten)]
         holding: Holding,
     },
-    /// Show every step of a runbook against the live fleet; exit 3 if one would be refused (read only)
+    /// Check each step of a runbook against the live fleet (read only)
     #[command(after_help = example!("hafleet -i prod plan rebuild-zone.toml --change CR-1 --set zone=b --out CR-1.plan"))]
     Plan(PlanArgs),
     /// Show a saved plan, and add an SSH signature to it
@@ -218,16 +220,16 @@ pub enum Command {
         #[arg(long)]
         key: PathBuf,
     },
-    /// Run a saved plan or a runbook, and keep its holds from the first step to the last
+    /// Run a saved plan or a runbook
     #[command(after_help = example!("hafleet -i prod apply CR-1.plan", "hafleet -i prod apply rebuild-zone.toml --change CR-1 --set zone=b"))]
     Apply(ApplyArgs),
-    /// Finish an interrupted rollout, restore, roll or runbook, from live state
+    /// Finish a run that was interrupted, and repair holds that have lapsed
     #[command(after_help = example!("hafleet -i prod resume CR-1", "hafleet -i prod resume CR-1 --confirm look"))]
     Resume(ResumeArgs),
-    /// Put back what was there before a change, last step first; with -z, --role or --node, only there
+    /// Restore what was there before a change, last step first
     #[command(after_help = example!("hafleet -i prod restore CR-1 --node haproxy-main-01", "hafleet -i prod restore CR-1 --wave 1,25% --gate-query 'job:error_ratio < bool 0.01'"))]
     Restore(RestoreArgs),
-    /// Go back out after a restore, finished or not: the same steps, in their order
+    /// Take out again what a restore has returned: the same steps, in their order
     #[command(after_help = example!("hafleet -i prod reapply CR-1 --wave 100% --interval 0"))]
     Reapply {
         id: ChangeId,
@@ -248,11 +250,11 @@ pub enum Command {
         #[command(flatten)]
         addresses: Addresses,
     },
-    /// Close a change and remove its pins, leaving the states as they are
+    /// Close a change and remove its pins; the states stay
     #[command(after_help = example!("hafleet -i prod release CR-1", "hafleet -i prod release CR-1 --node haproxy-main-07"))]
     Release {
         id: ChangeId,
-        /// Only let go of this node, which is gone for good
+        /// Only release this node, which is gone for good
         #[arg(long = "node", value_name = "NAME")]
         nodes: Vec<NodeName>,
         #[command(flatten)]
@@ -261,7 +263,7 @@ pub enum Command {
         #[arg(long)]
         dry_run: bool,
     },
-    /// Remove a change's pins that its journal does not account for, leaving the states as they are
+    /// Remove pins that no journal accounts for; the states stay
     #[command(after_help = example!("hafleet -i prod unpin CR-1 --dry-run", "hafleet -i prod unpin CR-1 -z b"))]
     Unpin {
         id: ChangeId,
@@ -274,7 +276,7 @@ pub enum Command {
     /// List the open changes, and the latest of the others
     #[command(after_help = example!("hafleet -i prod changes", "hafleet -i prod changes --page 2"))]
     Changes {
-        /// Go back through the changes that are over, 20 a page
+        /// Show older changes, 20 a page
         #[arg(long, default_value = "1", value_name = "N")]
         page: std::num::NonZeroUsize,
         /// List every change
@@ -287,7 +289,7 @@ pub enum Command {
         /// Only what has moved these rows: SERVER, BACKEND/SERVER or @group
         #[arg(value_name = "PATTERN")]
         patterns: Vec<String>,
-        /// How far to go back, such as 90m or 7d
+        /// How much history to show, such as 90m or 7d
         #[arg(long, default_value = "1d", value_name = "AGE", value_parser = age, allow_hyphen_values = true)]
         since: jiff::Span,
     },
@@ -310,12 +312,15 @@ pub enum Command {
     /// Log in once, and keep the connections for later commands
     #[command(after_help = example!("hafleet -i prod pool --for 8h --detach", "hafleet -i prod pool --stop"))]
     Pool(Pool),
-    /// Check that every node can be reached and controlled (read only)
+    /// Check all that a run needs: nodes, hooks and services (read only)
     #[command(after_help = example!("hafleet -i prod doctor -z b"))]
     Doctor(Select),
     /// List the inventory's nodes
     #[command(after_help = example!("hafleet -i prod nodes --role main"))]
     Nodes(Select),
+    /// Look at this machine or at some hosts, and print an inventory
+    #[command(after_help = example!("hafleet init > lb.toml", "hafleet init 'lb-[01-04]' > prod.toml"))]
+    Init(Init),
     /// Turn another tool's node list into an inventory
     #[command(after_help = concat!(
         "A FIELD is a dotted path (labels.zone), a /pattern/ on the node's name, or =value.\n\n",
@@ -349,7 +354,7 @@ pub enum Command {
         #[arg(long)]
         pins: bool,
     },
-    /// Write man pages and shell completions into a folder
+    /// Write man pages, shell completions and schemas into a folder
     #[command(after_help = example!("hafleet manuals target/assets"))]
     Manuals { folder: PathBuf },
 }

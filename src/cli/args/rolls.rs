@@ -64,7 +64,7 @@ pub(super) fn own_defaults(arg: Arg) -> Arg {
     match arg.get_id().as_str() {
         "watch" | "length" => arg.hide(true),
         "change" => arg.help("The roll's change. The same command line resumes an unfinished one [default: a new one]"),
-        "on_gate_failure" => arg.help("back: the batch goes out again, at once for errors and else after --gate-timeout; or hold [default: back]"),
+        "on_gate_failure" => arg.help("`back` takes the batch out again: at once for errors, and else after --gate-timeout. `hold` leaves it in service [default: back]"),
         _ => arg,
     }
 }
