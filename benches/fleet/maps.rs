@@ -29,8 +29,9 @@ pub fn run() {
     let traffic = rig.traffic(rig.entrances(), 460);
     let reached = |node: &LabNode| rig.origins.hits_through(Origin::C, &node.name);
     let before = Vec::from_iter(rig.nodes.iter().map(reached));
-    let took =
-        seconds(|| drop(rig.run(&format!("{SWITCH} --on-gate-failure back")).exits(4).says("turned back")));
+    let took = seconds(|| {
+        drop(rig.run(&format!("{SWITCH} --on-gate-failure back")).exits(4).says("the run is undone"))
+    });
     let nodes = rig.nodes.iter().zip(before).filter(|(node, before)| reached(node) > *before).count();
     println!(
         "green answers 500: back after {took:.1} s and {nodes} of 23 nodes, {} such answers",

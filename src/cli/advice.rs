@@ -32,7 +32,7 @@ pub async fn advise(shell: &Shell, cx: &Context, id: &ChangeId, exit: Exit, was_
     };
     let (go_on, go_back, go_out) = (
         line("to go on", "resume", ""),
-        line("to go back", "restore", ""),
+        line("to restore", "restore", ""),
         line("to go out again", "reapply", ""),
     );
     let hold = if holder.is_some() || !change.holds() { String::new() } else { line("to hold", "watch", "") };
@@ -63,7 +63,8 @@ pub async fn advise(shell: &Shell, cx: &Context, id: &ChangeId, exit: Exit, was_
             format!("{id} is over.{}", line("the evidence", "report", ""))
         }
         (_, Phase::Restored) if change.was_a_job => {
-            let back = if exit == Exit::Done && absent.is_empty() { ", and everything is back" } else { "" };
+            let back =
+                if exit == Exit::Done && absent.is_empty() { ", and everything has returned" } else { "" };
             format!("{id} is over{back}.{releases}{}", line("the evidence", "report", ""))
         }
         _ if change.roll().is_some() => {
@@ -120,10 +121,10 @@ fn releases(rolled: &Rolled, absent: &[String]) -> String {
     let with = |release| Vec::from_iter(rolled.with(release).into_iter().map(ToString::to_string));
     let unjudged = with(Release::New).into_iter().filter(|it| rolled.unjudged.contains(it)).collect();
     let lines = [
-        ("new release:", with(Release::New)),
+        ("new version:", with(Release::New)),
         ("not judged:", unjudged),
         ("not sure:", with(Release::Unsure)),
-        ("old release:", with(Release::Old)),
+        ("old version:", with(Release::Old)),
         ("in no config:", absent.to_vec()),
     ];
     let lines = lines.into_iter().filter(|(_, names)| !names.is_empty());

@@ -66,7 +66,7 @@ impl Shell {
     ) -> Result<(), Error> {
         let holder = if lock.take_over { cx.find(id).await?.listing.holder } else { None };
         let Some(holder) = holder else { return Ok(()) };
-        self.console.remark(&format!("{id} is in the hands of {holder}, which will write nothing more."));
+        self.console.remark(&format!("{id} is locked by {holder}, which will write nothing more."));
         if !self.global.yes && !dry_run {
             self.choose(
                 &format!("Type its pid ({}) to take over", holder.pid),

@@ -112,7 +112,7 @@ pub async fn drill(
     let run = &args.run;
     if run.watch || run.soak.is_some() || run.on_gate_failure.is_some() || !run.ramp.is_empty() {
         return Err(Exit::Usage.because(
-            "a drill always comes back, so it takes no --watch, --soak, --ramp or --on-gate-failure",
+            "a drill always restores its rows, so it takes no --watch, --soak, --ramp or --on-gate-failure",
         ));
     }
     let cx = shell.wire(Nodes::Selected { dry_run: run.dry_run }).await?;

@@ -108,7 +108,7 @@ pub fn obstacle(change: &Change, step: StepNo, member: &Member, snapshot: &Snaps
         _ if member.node.pin_maps && !(member.node.has_shell() && id.table.starts_with('/')) => {
             format!("`pin_maps` needs a shell on the node and a whole path, and the config has {}", id.table)
         }
-        _ if cannot_return => format!("{id} has a value that no command could put back"),
+        _ if cannot_return => format!("{id} has a value that no command could restore"),
         (Some(_), _) if now.is_by_address && now.values.is_empty() && !is_an_address => {
             format!("{id} is no IP address or CIDR block")
         }
@@ -117,7 +117,7 @@ pub fn obstacle(change: &Change, step: StepNo, member: &Member, snapshot: &Snaps
             if now.is_ordered && !now.values.is_empty() && !lines.is_some_and(|it| can_be_written(it)) =>
         {
             format!(
-                "{id} could not be put back in its place: the map is too long, or has a line that no command carries"
+                "{id} could not be restored in its place: the map is too long, or has a line that no command carries"
             )
         }
         _ => return None,

@@ -34,7 +34,7 @@ pub enum Failure {
     #[error("the {hook} hook failed: {cause}")]
     HookUnfinished { hook: Hook, cause: NodeError },
     #[error(
-        "still held, because a server has come no nearer to passing its checks in {} or a heavier one is not back: {}; --allow failing-check lets them return while down",
+        "still held, because a server has come no nearer to passing its checks in {} or a heavier one has not returned: {}; --allow failing-check lets them return while down",
         text::about(*limit), text::some_of(rows, 4)
     )]
     Kept { rows: Vec<RowId>, limit: Duration },

@@ -24,7 +24,7 @@ pub enum Refusal {
     #[error("{0}\nJoin it with --change {id}, or restore or release it first.", id = .0.change)]
     Claimed(#[from] Box<Conflict>),
     #[error(
-        "{id} is in the hands of {holder}{}\nIf that process hangs, `resume`, `restore` and `release` take --take-over.",
+        "{id} is locked by {holder}{}\nIf that process hangs, `resume`, `restore` and `release` take --take-over.",
         text::because(reason)
     )]
     Busy { id: ChangeId, holder: Holder, reason: String },

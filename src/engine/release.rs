@@ -110,7 +110,7 @@ pub async fn release(cx: &Context, change: &Change, gone: &[NodeName]) -> Result
         find(change.clone()).await?.into_iter().filter_map(|(name, it)| Some((name, it.rows.err()?)));
     let unread: BTreeMap<_, _> = unread.collect();
     if gone.is_empty() && !unread.is_empty() {
-        let advice = "Their pins would stay. Nothing was changed; `release ID --node NAME` lets go of a node that is gone for good.";
+        let advice = "Their pins would stay. Nothing was changed; `release ID --node NAME` releases a node that is gone for good.";
         return Err(Refusal::Preflight { nodes: unread, advice });
     }
     let ledger = take(cx, change).await?;

@@ -87,7 +87,7 @@ impl ChangeSession {
         self.halt.get().run_until_cancelled(work).await.ok_or(Halt::Interrupted)
     }
 
-    /// Whether another change is in the hands of a run, which may get out of our way.
+    /// Whether another change is locked by a run, which may get out of our way.
     pub async fn has_a_running_rival(&self) -> bool {
         let others = self.cx.catalog.current(|key| key.fleet == self.key.fleet && *key != self.key).await;
         others
@@ -101,7 +101,7 @@ impl ChangeSession {
         self.ledger.record(Event::Note { node: Some(node.clone()), text: text.to_string() });
     }
 
-    /// One of these changes that is in the hands of a live process.
+    /// One of these changes that is locked by a live process.
     pub async fn with_a_holder(&self, changes: Vec<Arc<Change>>) -> Result<Option<ChangeId>, StoreError> {
         if changes.is_empty() {
             return Ok(None);

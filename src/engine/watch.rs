@@ -81,7 +81,7 @@ async fn end_drill(cx: &Arc<Context>, id: ChangeId) {
     let back = async {
         let current = cx.current(&id).await?;
         if current.change.is_drill() {
-            cx.sink.alarm(None, format!("nobody is running the drill {id}; bringing it back"));
+            cx.sink.alarm(None, format!("nobody is running the drill {id}; restoring it"));
             let program = program::resume::resume(&current.change, &|options| options)?;
             runner::play_unasked(cx, current, program).await?;
         }
@@ -89,7 +89,7 @@ async fn end_drill(cx: &Arc<Context>, id: ChangeId) {
     };
     match back.await {
         Ok(()) | Err(Refusal::Busy { .. } | Refusal::ChangedMeanwhile(_)) => {}
-        Err(refusal) => cx.sink.alarm(None, format!("the drill {id} is NOT back: {refusal}")),
+        Err(refusal) => cx.sink.alarm(None, format!("the drill {id} is NOT restored: {refusal}")),
     }
 }
 

@@ -321,7 +321,7 @@ pub enum Event {
         end: RunEnd,
         output: String,
     },
-    /// A roll's batch is back in service, and has passed the gates.
+    /// A roll's batch has returned to service, and has passed the gates.
     BatchDone {
         number: usize,
         of: usize,

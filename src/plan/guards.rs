@@ -250,9 +250,7 @@ impl Findings {
                     let has_moved = server.ip.is_some_and(|ip| ip != at.ip())
                         || (server.port.is_some_and(|port| port != at.port()) && !with_lines.contains(id));
                     has_moved.then(|| {
-                        lost(format!(
-                            "{id} has been moved to {at}, and would go back to the config's address"
-                        ))
+                        lost(format!("{id} has been moved to {at}, and would get the config's address again"))
                     });
                 }
                 _ => {}

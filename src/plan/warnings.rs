@@ -119,12 +119,12 @@ pub fn of(inputs: &Inputs, stages: &[(Stage, Options)]) -> Vec<String> {
         warn(
             lapsed && theirs.is_empty() && inputs.holds_everything,
             name,
-            "earlier holds of this change have lapsed; they are put back first",
+            "earlier holds of this change have lapsed; they are repaired first",
         );
         warn(
             lapsed && !inputs.holds_everything,
             name,
-            "earlier adhoc holds have lapsed; `hafleet resume adhoc` puts back those that this step does not touch",
+            "earlier adhoc holds have lapsed; `hafleet resume adhoc` repairs those that this step does not touch",
         );
     }
     let on_nodes = found.into_iter().map(|(text, nodes)| format!("{text} ({})", range::fold(nodes)));

@@ -68,11 +68,13 @@ impl fmt::Display for Drill {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(if self.passed { "passed" } else { "FAILED" })?;
         self.stopped_by.iter().try_for_each(|why| write!(f, " ({why})"))?;
-        for (what, length) in
-            [("out in", self.going_out), ("stayed out for", self.stayed_out), ("back in", self.coming_back)]
-        {
+        for (what, length) in [
+            ("out in", self.going_out),
+            ("stayed out for", self.stayed_out),
+            ("returned in", self.coming_back),
+        ] {
             length.iter().try_for_each(|length| write!(f, "; {what} {}", text::about(length.0)))?;
         }
-        f.write_str(if self.is_back { "" } else { "; NOT back at the baseline" })
+        f.write_str(if self.is_back { "" } else { "; NOT restored to the baseline" })
     }
 }

@@ -93,7 +93,9 @@ pub fn describe(event: &Event) -> Option<(Tone, String)> {
                 if *end == RunEnd::Failed { "the command FAILED" } else { "the command's end is UNKNOWN" };
             (Tone::Bad, format!("{target}: {how}: {output}"))
         }
-        Event::BatchDone { number, of } => (Tone::Good, format!("batch {number} of {of} is back in service")),
+        Event::BatchDone { number, of } => {
+            (Tone::Good, format!("batch {number} of {of} has returned to service"))
+        }
         Event::Override { guard, detail } => (Tone::Notable, format!("OVERRIDE {guard}: {detail}")),
         Event::Gate { unjudged: Some(why), detail, .. } => (Tone::Quiet, format!("{why} {detail}")),
         Event::BatchFailed { .. } => (Tone::Bad, "the batch has FAILED its gates".into()),
@@ -107,7 +109,10 @@ pub fn describe(event: &Event) -> Option<(Tone, String)> {
         }
         Event::MovedOn { node, holds } => {
             let rows = holds.iter().map(|id| &id.row);
-            (Tone::Notable, format!("{node}: let go, as the held machine has left it: {}", some_of(rows, 4)))
+            (
+                Tone::Notable,
+                format!("{node}: no longer held, as the machine has left it: {}", some_of(rows, 4)),
+            )
         }
         Event::Left { node, hold, found } => (
             Tone::Notable,
@@ -158,7 +163,7 @@ pub fn describe(event: &Event) -> Option<(Tone, String)> {
         Event::Newcomer { step, node, .. } => {
             (Tone::Notable, format!("{}: new node, joins step {step}", node.name))
         }
-        Event::Forgotten { node, operator } => (Tone::Notable, format!("{node}: let go by {operator}")),
+        Event::Forgotten { node, operator } => (Tone::Notable, format!("{node}: released by {operator}")),
         Event::Departed { node } => {
             (Tone::Notable, format!("{node}: the pod is gone, and leaves the change"))
         }
@@ -196,7 +201,9 @@ pub fn describe(event: &Event) -> Option<(Tone, String)> {
         }
         Event::Contested { node, row } => (
             Tone::Bad,
-            format!("{node}: ALARM {row} was changed back five times in a minute; no longer repairing it"),
+            format!(
+                "{node}: ALARM {row} was changed by somebody else five times in a minute; no longer repairing it"
+            ),
         ),
         Event::Lost { node, error } => (Tone::Bad, format!("{node}: LOST: {error}")),
         Event::Blind { node, from, to } => (
@@ -239,7 +246,7 @@ fn passed(milestone: &Milestone) -> &'static str {
         Milestone::DisablingAtBoot => "keeping HAProxy from starting at the next boot",
         Milestone::Stopped => "stopped, and confirmed",
         Milestone::FoundRunning => "FOUND RUNNING; taking it out again",
-        Milestone::Starting => "on its way back",
+        Milestone::Starting => "returning to service",
         Milestone::Joining => "fit to serve",
         Milestone::CannotReopen { .. } => "a frontend cannot be enabled again, so HAProxy is restarted",
         Milestone::InRotation => "in rotation",

@@ -147,7 +147,7 @@ pub fn render(replay: &Replay, listing: &Listing, verifies: &[Verification]) -> 
         };
         section(
             &mut out,
-            "Nodes let go",
+            "Nodes released",
             ["Node", "Rows left out", "Left shut down", "Config management left paused"],
             let_go.iter().map(left),
         );
@@ -301,7 +301,7 @@ fn rows(replay: &Replay, earlier: &[Member], let_go: &[Member]) -> Vec<[String; 
                 before,
                 during.get(&(node, row)).map_or("", |state| state.label()),
                 if is_gone && entry.is_held() {
-                    format!("{} (let go)", entry.strictest().label())
+                    format!("{} (no longer held)", entry.strictest().label())
                 } else {
                     after(entry, found.get(&(node, row)))
                 },

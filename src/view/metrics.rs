@@ -108,7 +108,7 @@ pub fn render(board: &Board, now: Timestamp) -> String {
         add(
             "hafleet_roll_batches_done",
             Gauge,
-            "Those that are back in service",
+            "Those that have returned to service",
             vec![(vec![fleet()], done as f64)],
         );
     }
@@ -119,7 +119,7 @@ pub fn render(board: &Board, now: Timestamp) -> String {
         vec![(vec![fleet()], board.headroom.unwrap_or(1.0))],
     );
     add("hafleet_reloads", Counter, "New workers seen", per_node(&|view| view.reloads as f64));
-    add("hafleet_repairs", Counter, "Times that holds were put back", per_node(&|view| view.repairs as f64));
+    add("hafleet_repairs", Counter, "Times that holds were repaired", per_node(&|view| view.repairs as f64));
     add(
         "hafleet_exposure_seconds",
         Counter,

@@ -65,7 +65,7 @@ pub fn render(plan: &Plan, full: bool) -> String {
     out.extend(
         plan.stages
             .is_empty()
-            .then(|| "No wave is left: any holds are checked, and put back if they have lapsed.".into()),
+            .then(|| "No wave is left: any holds are checked, and repaired if they have lapsed.".into()),
     );
     out.extend(body);
     let expected = expected(plan.expected);
@@ -126,7 +126,7 @@ pub fn refusals(plan: &Plan, full: bool) -> String {
         let mut lines = Vec::from_iter(alike.iter().map(ToString::to_string));
         shorten(&mut lines, if full { usize::MAX } else { 5 });
         out += &format!("\n{0} (override with --allow {0}):", alike[0].guard);
-        let advice = "to spare such a server, take it out in the same step, or bring the others back with it";
+        let advice = "to protect such a server, take it out in the same step, or return the others with it";
         lines.extend((alike[0].guard == Guard::Concentration).then(|| advice.into()));
         out.extend(lines.iter().map(|line| format!("\n  {}", text::clean(line))));
     }

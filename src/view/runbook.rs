@@ -19,7 +19,7 @@ pub fn lines(plan: &RunbookPlan, full: bool) -> Vec<String> {
     out.extend(plan.params.iter().map(|(name, value)| format!("  {name} = {value}")));
     for (step, number) in plan.steps.iter().zip(1..) {
         out.extend([String::new(), format!("{number}. {}: {}", step.name, step.text)]);
-        let way_back = format!("Way back: {}", way_back(&step.way_back));
+        let way_back = format!("To undo: {}", way_back(&step.way_back));
         out.extend(details(step, full).into_iter().chain([way_back]).map(|line| format!("   {line}")));
     }
     out.extend([String::new(), total(plan)]);
@@ -42,7 +42,7 @@ pub fn markdown(plan: &RunbookPlan, full: bool) -> String {
     section(
         &mut out,
         "Steps",
-        ["Step", "Name", "What", "Takes", "Way back after it"],
+        ["Step", "Name", "What", "Takes", "To undo it"],
         plan.steps.iter().zip(1..).map(row),
     );
     for (step, number) in plan.steps.iter().zip(1..) {
@@ -135,8 +135,8 @@ fn way_back(WayBack { rows, weights, entries, nodes_down, config_paused, nodes }
     let parts = [
         (*nodes_down, format!("starts HAProxy on {}", count(*nodes_down, "node"))),
         (*rows, format!("returns {} on {}", count(*rows, "row"), count(*nodes, "node"))),
-        (*weights, format!("puts back {}", count(*weights, "weight"))),
-        (*entries, format!("puts back {entries} of the entries of maps and ACLs")),
+        (*weights, format!("resets {}", count(*weights, "weight"))),
+        (*entries, format!("resets {entries} of the entries of maps and ACLs")),
         (*config_paused, "resumes config management".into()),
     ];
     match text::join(parts.iter().filter(|(number, _)| *number > 0).map(|(_, part)| part), ", ") {

@@ -220,7 +220,7 @@ impl<'a> Status<'a> {
             });
             let lapsed = self.groups().any(|(_, it)| it.state.lapsed && it.state.held_by == Some(id));
             let lapsed = if lapsed {
-                format!("; holds have LAPSED, and `hafleet resume {id}` puts them back")
+                format!("; holds have LAPSED, and `hafleet resume {id}` repairs them")
             } else {
                 String::new()
             };

@@ -36,7 +36,7 @@ fn a_hold_by_address_follows_the_machine_and_lets_go_of_its_old_slot() {
         assert_eq!(slots(), [0, 1]);
         let watcher = rig.watcher("C", "");
         swap_slots(&rig.nodes[0]);
-        watcher.wait_for("let go");
+        watcher.wait_for("no longer held");
         until("it has followed", || slots() == [1, 0] && rig.run("verify C --holding").code == Some(0));
         rig.ok(&format!("restore C {AT_ONCE}"));
         assert!(slots() == [0, 0] && rig.has_no_pins());

@@ -90,7 +90,7 @@ fn the_report_keeps_a_node_that_was_let_go_and_its_steps_can_be_run_again() {
     let report = rig
         .ok("report C")
         .says("NOT restored:** haproxy-main-02")
-        .says("MAINT (let go)")
+        .says("MAINT (no longer held)")
         .says("| haproxy-main-02 | 1 | no | YES |");
     let command = report.stdout.split("`hafleet ").nth(1).unwrap().split('`').next().unwrap();
     rig.ok(&format!("{command} --yes")).says("the gate: test 1 = 1").says("waits up to 5s");

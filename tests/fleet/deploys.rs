@@ -38,8 +38,8 @@ fn a_bad_release_under_thin_traffic_reaches_one_batch_which_goes_out_again_and_i
     rig.run(&format!("roll 'web/*' --change R --drain 0 --run {} --yes", machines.deploy(500)))
         .exits(4)
         .says("web/m01 answers 100% of requests with errors")
-        .says("new release:     m01")
-        .says("old release:     m[02-04]");
+        .says("new version:     m01")
+        .says("old version:     m[02-04]");
     assert!(machines.restarted() == ["m01"] && all_answer_well(&rig));
     rig.run("restore R --yes").exits(3).says("--allow failed-gate");
     rig.run("resume R --yes").exits(4);
@@ -65,7 +65,7 @@ fn undo_takes_every_machine_that_was_reached_back_to_the_old_release_last_first(
     ))
     .exits(4)
     .says("the roll is undone")
-    .says("old release:     m[01-04]");
+    .says("old version:     m[01-04]");
     let restarted = machines.restarted();
     assert_eq!((restarted.len(), &restarted[0][..], &restarted[5][..]), (6, "m01", "m01"), "{restarted:?}");
     assert!(rig.states() == baseline && all_answer_well(&rig));
@@ -100,9 +100,9 @@ fn sigterm_finishes_the_batch_and_the_same_command_line_goes_on() {
     let rig = Rig::with(2, THREE);
     let roll = rig.roll_until("a", "'*' --change R");
     roll.signal("TERM");
-    roll.wait_for("finishing the batch in hand");
+    roll.wait_for("finishing the current batch");
     rig.go();
-    roll.finish().exits(143).says("new release:     a");
+    roll.finish().exits(143).says("new version:     a");
     assert_eq!((rig.logged().len(), landings(&rig.nodes[0], "").len()), (1, 3));
     rig.run("roll '*' --change R --batch 2 --run true --yes").exits(3).says(r#"batch was "1", and is "2""#);
     rig.roll_until("a", "'*' --change R").finish().exits(0);
@@ -245,7 +245,7 @@ fn a_batch_that_the_others_cannot_stand_in_for_returns_before_its_command() {
     let rig = Rig::with(1, "backend web\n retries 0\n server a {b}\n server b {dead} backup\n");
     let client = Client::start(&rig.nodes[0], "");
     let roll = "roll a --change R --drain 0 --gate-timeout 2s --run 'echo ran >> log' --yes";
-    rig.run(roll).exits(4).says("turned back").says("old release:     a").never_says("Still out");
+    rig.run(roll).exits(4).says("the run is undone").says("old version:     a").never_says("Still out");
     assert_eq!((landings(&rig.nodes[0], ""), rig.logged().len()), (only([Origin::B]), 0));
     drop(client);
     rig.ok(roll);

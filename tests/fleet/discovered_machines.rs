@@ -121,5 +121,5 @@ fn a_machine_of_an_earlier_batch_that_discovery_drops_stops_the_roll() {
     rig.go();
     roll.finish().exits(4).says("a has left every node's config");
     assert_eq!(rig.logged(), ["a", "b"]);
-    rig.ok("restore R --interval 0 --yes").says("in no config:    a").never_says("everything is back");
+    rig.ok("restore R --interval 0 --yes").says("in no config:    a").never_says("everything has returned");
 }

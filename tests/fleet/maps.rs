@@ -48,7 +48,7 @@ fn it_turns_back_when_green_answers_500() {
     let traffic = rig.traffic(rig.entrances(), 300);
     rig.run(&format!("map set routes.map site green --change C --on-gate-failure back {ONE_BY_ONE}"))
         .exits(4)
-        .says("turned back");
+        .says("the run is undone");
     traffic.stop();
     assert_eq!(to_green(&rig), 0);
     assert_eq!(rig.origins.hits_through(Origin::C, &rig.nodes[2].name), 0);

@@ -16,7 +16,7 @@ fn twelve_machines_behind_23_nodes_are_stopped_and_started_with_no_failed_reques
         "roll 'web/m*' --batch 25% --drain 20s --change R --run 'sh {} $HAFLEET_SERVER' --yes",
         machines.restart().display()
     ))
-    .says("batch 4 of 4 is back");
+    .says("batch 4 of 4 has returned");
     let (mut restarted, (served, failed)) = (machines.restarted(), traffic.stop());
     restarted.sort();
     assert_eq!(restarted, Vec::from_iter((1..=12).map(|at| format!("m{at:02}"))));

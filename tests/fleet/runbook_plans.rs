@@ -14,8 +14,8 @@ fn each_step_is_planned_from_what_the_earlier_ones_leave_and_nothing_is_written(
     );
     let plan =
         rig.ok("plan r.toml --change C").says("MAINT -> READY, 2 rows").says("web: b 100% -> a 50% + b 50%");
-    plan.says("Way back: restore returns 2 rows on 2 nodes")
-        .says("Way back: nothing is held")
+    plan.says("To undo: restore returns 2 rows on 2 nodes")
+        .says("To undo: nothing is held")
         .says("about 15m");
     rig.ok("plan r.toml --markdown")
         .says("| 4 | pause | wait 10m | about 10m | restore returns 2 rows on 2 nodes |");

@@ -40,7 +40,7 @@ fn the_shipped_zone_rebuild_runs_approved_over_ssh_through_a_reload_and_fails_no
         .ok("report C")
         .says("alice (SHA256:")
         .says("bob (SHA256:")
-        .says("Way back:")
+        .says("To undo:")
         .never_says("NOT DONE");
     assert_eq!(report.all.matches("passed on 6 nodes").count(), 2);
 }

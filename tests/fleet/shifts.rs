@@ -55,7 +55,7 @@ fn a_list_climbs_behind_its_gates_and_resume_goes_on() {
     let _traffic = rig.traffic(rig.entrances(), 100);
     rig.run(&format!("shift 25%,50%,100% new --change D --on-gate-failure back {AT_ONCE}"))
         .exits(4)
-        .says("turned back");
+        .says("the run is undone");
     assert_eq!(weights(&rig), [1, 1, 0]);
 }
 

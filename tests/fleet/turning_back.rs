@@ -122,7 +122,7 @@ fn a_drill_ends_at_the_baseline_however_it_goes() {
     rig.ok("resume KILL --yes");
     at_baseline();
     out("WATCHED").stop("KILL");
-    rig.ok("watch WATCHED").says("bringing it back");
+    rig.ok("watch WATCHED").says("restoring it");
     at_baseline();
     let drill = out("GATE");
     go_bad(&rig);

@@ -67,7 +67,7 @@ pub enum Problem {
     OneOfSeveral(u32),
     #[error("a second HAProxy runs with the same config or socket, and may take requests ({0})")]
     Strays(Strays),
-    #[error("a run of {0} is bringing the rows back, and has not seen the evacuation; end that run")]
+    #[error("a run of {0} is returning the rows, and has not seen the evacuation; end that run")]
     BeingReturned(ChangeId),
     #[error("{row} has been evacuated by {by}, and stays out")]
     Evacuated { row: RowId, by: ChangeId },
@@ -83,7 +83,9 @@ pub enum Problem {
     Rolling,
     #[error("the runbook's {0} is not done")]
     Unplayed(String),
-    #[error("{row} was set to {is} by hand, and the runbook has asked for {asked}; set it back, or restore")]
+    #[error(
+        "{row} was set to {is} by hand, and the runbook has asked for {asked}; set it to that again, or restore"
+    )]
     Undercut { row: RowId, is: Value, asked: Value },
     #[error("{0} never got the command: its server's name changed during the roll")]
     Missed(IpAddr),
@@ -112,7 +114,7 @@ pub enum Problem {
     NotHolding(Phase),
     #[error("step {0} was undone by a restore and is NOT held")]
     Undone(StepNo),
-    #[error("it has been let go, so nothing is held on it")]
+    #[error("it has been released, so nothing is held on it")]
     LetGo,
     #[error("{0} takes new requests")]
     Serves(RowId),

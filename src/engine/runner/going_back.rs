@@ -60,7 +60,7 @@ impl Runner<'_> {
 
     pub(super) async fn turn_back(&mut self, inverse: &Instruction) {
         let (session, sink) = (self.session(), &self.session().cx.sink);
-        sink.alarm(None, format!("turning back: what this run did to {} is being undone", session.key.id));
+        sink.alarm(None, format!("turning back: undoing what this run did to {}", session.key.id));
         let played = async {
             self.admit(inverse, None).await?;
             let rolled = async {
@@ -78,8 +78,8 @@ impl Runner<'_> {
             }
         };
         match played.await {
-            Ok(()) => sink.progress(None, "turned back"),
-            Err(halt) => sink.alarm(None, format!("NOT turned back: {}", halt.why(&self.summary))),
+            Ok(()) => sink.progress(None, "the run is undone"),
+            Err(halt) => sink.alarm(None, format!("NOT undone: {}", halt.why(&self.summary))),
         }
     }
 }

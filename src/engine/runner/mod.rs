@@ -175,7 +175,7 @@ fn run(cx: &Arc<Context>, Planned { program, first }: Planned) -> LocalBoxFuture
                 match session.ledger.read(|change| change.runbook().is_some() && change.roll().is_none()) {
                     true => cx.stop.cancel(),
                     false => {
-                        cx.sink.progress(None, "finishing the batch in hand; a second signal stops at once")
+                        cx.sink.progress(None, "finishing the current batch; a second signal stops at once")
                     }
                 }
             }

@@ -18,10 +18,7 @@ pub(super) async fn after(
     length: Option<Period>,
 ) -> Result<Played, Refusal> {
     if summary.outcome != Outcome::Done && !summary.turns_back {
-        cx.sink.alarm(
-            None,
-            format!("the rollout is INCOMPLETE; holding what it reached. `resume {id}` goes on"),
-        );
+        cx.sink.alarm(None, format!("the run is INCOMPLETE; holding what it reached. `resume {id}` goes on"));
     }
     let (turned_back, gate_fails) = (Cell::new(summary.turns_back), Cell::new(false));
     let gates = async {
@@ -29,10 +26,10 @@ pub(super) async fn after(
         let change = cx.find(id).await.ok()?.change.ok()?;
         gates::keep_checking(cx, &change, &options, &gate_fails).await;
         turned_back.set(true);
-        cx.sink.alarm(None, format!("turning back: what this run did to {id} is being undone"));
+        cx.sink.alarm(None, format!("turning back: undoing what this run did to {id}"));
         let back = Program::of(inverse?);
         let played = async { play_unasked(cx, cx.current(id).await?, back).await };
-        played.await.err().map(|refusal| cx.sink.alarm(None, format!("NOT turned back: {refusal}")))
+        played.await.err().map(|refusal| cx.sink.alarm(None, format!("NOT undone: {refusal}")))
     };
     let (mut watch, mut gates) = (pin!(watch(cx, Some(id), false, length)), pin!(gates.fuse()));
     let mut watched = loop {

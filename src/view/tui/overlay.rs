@@ -44,7 +44,7 @@ pub fn draw(frame: &mut Frame, area: Rect, app: &mut App, scene: &Scene) {
                 "Nothing is undone, and pins stay in place.".into(),
                 "".into(),
                 format!("To go on:    hafleet {go_on} {id}").into(),
-                format!("To go back:  hafleet restore {id}").into(),
+                format!("To restore:  hafleet restore {id}").into(),
                 "".into(),
                 Line::styled("q or y quits, any other key stays", theme::DIM),
             ];
