@@ -3,7 +3,7 @@ TEST := $(LAB) ansible-core busybox etcd-server fish netcat-openbsd openssl prom
 FUZZ_SECONDS ?= 120
 SIM ?= run --seeds 10000 --faults 1000000
 
-.PHONY: demo test test-units test-fleet lint bench sim plants soak fuzz deb picture
+.PHONY: demo test test-units test-fleet lint bench sim plants soak fuzz deb neighbours reference picture
 
 demo:
 	scripts/install-packages $(LAB)
@@ -27,7 +27,7 @@ lint:
 	scripts/install-packages build-essential shellcheck
 	cargo fmt --check
 	cargo clippy --locked --all-targets --all-features -- -D warnings
-	shellcheck .ci/run scripts/*
+	shellcheck .ci/run scripts/* packaging/debian/postinst tests/neighbours/boot
 	for plant in benches/sim/plants/*.patch; do patch --dry-run --silent -p1 --input $$plant || exit 1; done
 
 bench:
@@ -54,6 +54,18 @@ deb:
 	cargo deb --version || cargo install --locked cargo-deb
 	cargo run --locked --release --quiet -- manuals target/assets
 	cargo deb --no-build
+
+# Needs root. The stock machine takes its usual ports, so the tests get a network of their own and run one at a time.
+neighbours: deb
+	scripts/install-packages $(LAB) debootstrap etcd-server iproute2 openssh-tests openssl softhsm2
+	scripts/neighbours target/neighbours
+	cargo test --locked --features neighbours --test neighbours --no-run
+	unshare --net sh -c 'ip link set lo up && cargo test --locked --features neighbours --test neighbours -- --test-threads=1'
+
+reference:
+	cargo run --locked --quiet -- manuals target/assets
+	cp target/assets/commands.md target/assets/keys.md docs/reference
+	cp target/assets/inventory.json target/assets/runbook.json schemas
 
 picture:
 	scripts/install-packages $(LAB)
