@@ -23,8 +23,10 @@ mod slow_reloads;
 mod weights_that_work;
 mod whole_jobs;
 
+mod doctor;
 mod etcd_gateway;
 mod etcd_quorum;
+mod first_steps;
 mod guards;
 mod history;
 mod imports;
