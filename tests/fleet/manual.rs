@@ -1,20 +1,23 @@
-//! The docs show only commands that parse and inventories that load.
+//! The docs show only commands that parse, inventories that load and links that lead somewhere.
 
-use std::{collections::BTreeSet, fs, path::PathBuf};
+use std::{fs, path::PathBuf};
 
 use clap::{CommandFactory, Parser};
 use hafleet::unstable::{Cli, Inventory};
+use regex::Regex;
 
 use crate::support::*;
 
 fn files(folder: &str, extension: &str) -> Vec<(PathBuf, String)> {
-    let paths = fs::read_dir(PathBuf::from(env!("CARGO_MANIFEST_DIR")).join(folder))
-        .unwrap()
-        .map(|entry| entry.unwrap().path());
+    let paths = fs::read_dir(in_the_project(folder)).unwrap().map(|entry| entry.unwrap().path());
     paths
         .filter(|path| path.extension().is_some_and(|it| it == extension))
         .map(|path| (path.clone(), fs::read_to_string(path).unwrap()))
         .collect()
+}
+
+fn pages() -> impl Iterator<Item = (PathBuf, String)> {
+    ["", "docs", "docs/guides", "docs/reference"].into_iter().flat_map(|folder| files(folder, "md"))
 }
 
 fn blocks(language: &str) -> Vec<(PathBuf, String)> {
@@ -25,7 +28,7 @@ fn blocks(language: &str) -> Vec<(PathBuf, String)> {
                 .map(|rest| (path.clone(), rest.split("```").next().unwrap().to_owned())),
         )
     };
-    files("docs", "md").into_iter().chain(files("", "md")).flat_map(of_page).collect()
+    pages().flat_map(of_page).collect()
 }
 
 /// Parses each hafleet command in `text`, and returns how many there were.
@@ -42,14 +45,13 @@ fn parse_commands(text: &str) -> usize {
 
 #[test]
 fn every_inventory_that_is_shown_or_shipped_loads() {
-    let all = files("inventory", "toml").into_iter().chain(blocks("toml"));
+    let all =
+        files("inventory", "toml").into_iter().chain(files("packaging/hooks", "toml")).chain(blocks("toml"));
     let all = Vec::from_iter(all.filter(|(_, text)| !text.contains("[[steps]]")));
     assert!(all.len() > 5);
     for (path, text) in all {
-        let mut top = text.lines().take_while(|line| !line.starts_with('['));
-        let head = if top.any(|line| line.starts_with("name")) { "" } else { "name = \"x\"\n" };
         let tail = if text.contains("[[nodes]]") { "" } else { "\n[[nodes]]\nname = \"x\"\nzone = \"x\"\n" };
-        let inventory = Inventory::parse(&path, &format!("{head}{text}{tail}")).unwrap();
+        let inventory = Inventory::parse(&path, &format!("{text}{tail}")).unwrap();
         assert!(!path.ends_with("example-77.toml") || inventory.nodes.len() == 77);
     }
 }
@@ -57,34 +59,34 @@ fn every_inventory_that_is_shown_or_shipped_loads() {
 #[test]
 fn the_runbook_in_the_docs_is_planned() {
     let rig = Rig::direct(3);
-    let (_, text) = blocks("toml").into_iter().find(|(_, text)| text.contains("[[steps]]")).unwrap();
+    let (_, text) = blocks("toml").into_iter().find(|(path, _)| path.ends_with("guides/runbook.md")).unwrap();
     fs::write(rig.folder.join("r.toml"), text).unwrap();
     rig.script("rebuild-cluster", "");
     rig.ok("plan r.toml --set zone=b");
 }
 
-/// The keys that hafleet takes in a table are those that it lists when it meets another.
 #[test]
-fn the_schemas_have_the_keys_that_hafleet_takes() {
-    let home = tempfile::tempdir().unwrap();
-    for (schema, command) in [("inventory.json", "nodes -i f.toml"), ("runbook.json", "plan f.toml")] {
-        let (_, text) =
-            files("schemas", "json").into_iter().find(|(path, _)| path.ends_with(schema)).unwrap();
-        let root: serde_json::Value = serde_json::from_str(&text).unwrap();
-        let sections = root["properties"].as_object().unwrap().iter().map(|(name, it)| match &it["items"] {
-            _ if name == "defaults" => ("[defaults]".into(), &root["definitions"]["node"]),
-            serde_json::Value::Null => (format!("[{name}]"), it),
-            item => (format!("[[{name}]]"), item),
-        });
-        for (header, table) in sections.chain([(String::new(), &root)]) {
-            let Some(keys) = table["properties"].as_object() else { continue };
-            fs::write(home.path().join("f.toml"), format!("{header}\nqqq = 1\n")).unwrap();
-            let said =
-                Running::start(isolated(HAFLEET, home.path()).args(words(command))).finish().exits(2).all;
-            let taken = BTreeSet::from_iter(said.split('`').skip(3).step_by(2));
-            assert_eq!(taken, keys.keys().map(String::as_str).collect(), "{header} in {schema}");
+fn every_link_leads_to_a_file_and_a_heading() {
+    let link = Regex::new(r"\]\(([^)#:]*)(?:#([^)]*))?\)").unwrap();
+    let anchor = |heading: &str| {
+        let kept =
+            heading.to_lowercase().replace(|it: char| !it.is_alphanumeric() && !" -_".contains(it), "");
+        kept.trim().replace(' ', "-")
+    };
+    let mut broken = Vec::new();
+    for (path, page) in pages() {
+        for found in link.captures_iter(&page) {
+            let target = if found[1].is_empty() { path.clone() } else { path.with_file_name(&found[1]) };
+            let has = |wanted: regex::Match| {
+                let text = fs::read_to_string(&target).unwrap_or_default();
+                text.lines().any(|line| line.starts_with('#') && anchor(line) == wanted.as_str())
+            };
+            if !target.exists() || !found.get(2).is_none_or(has) {
+                broken.push(format!("{}: {}", path.display(), &found[0]));
+            }
         }
     }
+    assert_eq!(broken, [""; 0]);
 }
 
 #[test]
@@ -107,25 +109,29 @@ fn every_command_in_the_docs_and_the_unit_parses() {
 }
 
 #[test]
-fn every_help_has_an_example_that_parses_and_every_flag_is_in_the_manual() {
-    let (cli, manual) = (Cli::command(), include_str!("../../docs/reference/usage.md"));
+fn every_help_has_an_example_that_parses() {
+    let cli = Cli::command();
     for command in cli.get_subcommands().chain([&cli]) {
         assert!(parse_commands(&command.get_after_help().unwrap().to_string()) > 0, "{command}");
-        assert!(manual.contains(command.get_name()), "{command}");
-        for flag in command.get_arguments().filter_map(|argument| argument.get_long()) {
-            assert!(manual.contains(&format!("--{flag}")), "--{flag}");
-        }
     }
 }
 
 #[test]
-fn man_pages_and_completions_are_written() {
+fn the_reference_and_the_schemas_are_what_the_code_writes() {
     let home = tempfile::tempdir().unwrap();
-    Running::start(isolated(HAFLEET, home.path()).args(["manuals", "out"])).finish().exits(0);
+    Running::start(isolated(HAFLEET, home.path()).args(["manuals", "."])).finish().exits(0);
+    let written = |file: &str| fs::read_to_string(home.path().join(file)).unwrap();
     for file in ["hafleet.1", "hafleet-restore.1", "hafleet.bash", "_hafleet", "hafleet.fish"] {
-        assert!(
-            fs::read_to_string(home.path().join("out").join(file)).unwrap().contains("restore"),
-            "{file}"
-        );
+        assert!(written(file).contains("restore"), "{file}");
+    }
+    for path in [
+        "docs/reference/commands.md",
+        "docs/reference/keys.md",
+        "schemas/inventory.json",
+        "schemas/runbook.json",
+    ] {
+        let (kept, file) =
+            (fs::read_to_string(in_the_project(path)).unwrap(), path.rsplit('/').next().unwrap());
+        assert!(written(file) == kept, "{path} is out of date: run `make reference`");
     }
 }
