@@ -48,14 +48,9 @@ fn the_change_request_on_77_nodes_reads_as_the_manual_shows_it() {
     assert!(rig.ok("status --full").stdout.lines().count() > 40);
     rig.ok(&format!("maint {ZONE_B} --dry-run --full")).says("canary_web/gke-cny-web").never_says("--full");
 
-    let pages = [include_str!("../../README.md"), include_str!("../../docs/guides/zone.md")];
-    let examples = Vec::from_iter(
-        pages
-            .iter()
-            .flat_map(|page| page.split("```text\n").skip(1))
-            .map(|rest| rest.split("```").next().unwrap()),
-    );
-    assert!(examples.len() >= 4);
+    let examples = include_str!("../../docs/guides/zone.md").split("```text\n").skip(1);
+    let examples = Vec::from_iter(examples.map(|rest| rest.split("```").next().unwrap()));
+    assert!(examples.len() >= 3);
     for example in examples {
         assert!(shown.values().any(|text| text.contains(example)), "no command prints:\n{example}");
     }

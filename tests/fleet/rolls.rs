@@ -227,5 +227,5 @@ fn the_screen_and_the_metrics_follow_a_roll_and_its_ramp() {
         assert!(metrics.contains(sample), "no {sample} in {metrics}");
     }
     rig.go();
-    roll.exits(0).shows("everything is back");
+    roll.exits(0).shows("everything has returned");
 }

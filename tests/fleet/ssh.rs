@@ -132,7 +132,7 @@ fn a_missing_socat_and_a_missing_socket_are_named() {
         "AllowStreamLocalForwarding no\nForceCommand PATH={lab}/bin; eval \"$SSH_ORIGINAL_COMMAND\"",
     );
     sh(&rig.folder, "mkdir bin; ln -s /bin/sh bin");
-    rig.run("doctor").exits(4).says("socat is not installed");
+    rig.run("doctor").exits(4).says("install socat");
     sh(&rig.folder, "ln -s $(command -v socat) bin");
     rig.edit_inventory(|text| text.replace("admin.sock", "a,b c:d.sock"));
     rig.run("doctor").exits(4).says("nothing listens on");
