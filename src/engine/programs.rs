@@ -117,7 +117,10 @@ fn first_calls(line: &str, has_sudo: bool) -> Vec<Call> {
             [] if words.is_empty() => continue,
             [word, ..] if word == "set" => continue,
             [program, arguments @ ..]
-                if is_plain(program) && !program.starts_with('-') && !text.contains(['(', '`']) =>
+                if is_plain(program)
+                    && !program.starts_with('-')
+                    && !program.starts_with("PATH=")
+                    && !text.contains(['(', '`']) =>
             {
                 found.push(Call {
                     program: program.clone(),
