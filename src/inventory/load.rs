@@ -316,7 +316,7 @@ mod tests {
             ("via = \"diretc\"", &[":5:", "did you mean `direct`?"]),
             ("[[nodes]]\nname = \"lb-2\"\nzone = \"z\"", &[":6:", "lb-2 is listed twice"]),
             ("[[nodes]]\nname = \"x\"", &[":6:", "x has no `zone`"]),
-            ("[[nodes]]\nname = \"x[1-200000]\"", &[":6:", "limit of 100000"]),
+            ("[[nodes]]\nname = \"x[1-200000]\"\nzone = \"z\"", &[":6:", "limit of 100000"]),
             ("[[nodes]]\nname = \"x;y\"", &[":6:", "not a valid node name"]),
             ("host = \"h[1-3]\"", &[":5:", "3 hosts for 2 names"]),
             ("socket = \"Master\"", &[":3:", "no `master_socket`"]),

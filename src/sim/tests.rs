@@ -94,7 +94,7 @@ fn shrinking_keeps_only_what_the_failure_needs() {
 
 #[test]
 fn every_command_that_writes_is_generated() {
-    let writes_to_no_node = "status changes log report prune migrate doctor nodes import plan approve get-server-state pool demo lab manuals";
+    let writes_to_no_node = "status changes log report prune migrate doctor nodes init import plan approve get-server-state pool demo lab manuals";
     // It only rewords its arguments for `maint`, `drain` or `ready`.
     let mut covered =
         BTreeSet::from_iter(writes_to_no_node.split(' ').chain(["set-server-state"]).map(String::from));
