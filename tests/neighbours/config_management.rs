@@ -20,7 +20,7 @@ fn pauses_and_resumes(machine: &Machine, hooks: &str, is_paused: &str, pause: &s
     machine.ok(is_paused);
 
     machine.ok(uninstall);
-    rig.run(&maint).exits(4).says("config_is_paused");
+    rig.run(&format!("{maint} --allow no-way-back")).exits(4).says("config_is_paused");
 }
 
 #[test]

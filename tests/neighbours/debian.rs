@@ -10,7 +10,7 @@ const INSTALL: &str = "sudo dpkg -i /srv/hafleet_*.deb";
 #[test]
 fn the_readmes_five_commands_drain_a_server_and_restore_it() {
     let machine = Machine::boot();
-    machine.run("command -v socat || command -v nc").exits(1);
+    machine.ok("if command -v socat || command -v nc; then exit 1; fi");
     machine.ok("cp /srv/*.deb .");
     let readme = std::fs::read_to_string(in_the_project("README.md")).unwrap();
     let blocks = readme.split("```sh\n").skip(1);
@@ -72,7 +72,7 @@ fn two_units_run_side_by_side_and_hold_a_change_that_root_has_made() {
 fn a_node_without_socat_is_shut_down_and_restored() {
     let machine = Machine::boot();
     machine.rig.edit_inventory(|text| text + "\n[shutdown]\nquiet_for = '1s'\n");
-    machine.rig.ok(&format!("shutdown --node lb --change S --allow min-nodes {AT_ONCE}"));
+    machine.rig.ok(&format!("shutdown --zone default --change S --allow min-nodes {AT_ONCE}"));
     machine.run("systemctl is-active haproxy").exits(3);
     machine.rig.ok("verify S");
     machine.rig.ok(&format!("restore S {AT_ONCE}"));

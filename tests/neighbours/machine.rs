@@ -34,13 +34,10 @@ pub fn landings() -> BTreeSet<Option<Origin>> {
 impl Machine {
     /// `web/web-1` leads to origin B, and `web/web-2` to C.
     pub fn boot() -> Self {
-        let devices = fs::read_to_string("/proc/self/net/dev").unwrap();
+        let routes = fs::read_to_string("/proc/self/net/route").unwrap().lines().skip(1).count();
         let is_alone =
             ["22", "80"].iter().all(|port| TcpStream::connect(format!("127.0.0.1:{port}")).is_err());
-        assert!(
-            is_alone && !devices.contains(" e"),
-            "this needs a network of its own: run `make neighbours`"
-        );
+        assert!(is_alone && routes == 0, "this needs a network of its own: run `make neighbours`");
         let rig = Rig::with(1, PAIR);
         let image = in_the_project("target/neighbours/debian");
         let [b, c] = [Origin::B, Origin::C].map(|origin| rig.origins.port(origin));
