@@ -8,7 +8,7 @@ use crate::{
     decide::idle::OldWorkers,
     haproxy::Master,
     journal::Permit,
-    model::{Processes, RowId, Stat},
+    model::{ProcessList, Processes, RowId, Stat},
 };
 
 impl RemoteNode {
@@ -77,13 +77,18 @@ impl RemoteNode {
         if !self.node.has_shell() {
             return Some(false);
         }
+        let is_replaced = |running: &ProcessList| running.is_being_replaced(seen.worker.pid, seen.release());
+        // ps lists the pids first and reads their arguments later. If a reload ends in between, it misses the
+        // new worker and finds the master at rest. The next list has the new worker.
         let running = match self.processes().await {
+            Ok(first) if !is_replaced(&first) => self.processes().await,
+            first => first,
+        };
+        let running = match running {
+            Ok(running) if is_replaced(&running) => return Some(true),
             Ok(running) => running,
             Err(error) => return (!error.may_pass()).then_some(false),
         };
-        if running.is_being_replaced(seen.worker.pid, seen.release()) {
-            return Some(true);
-        }
         if self.node.master_socket.is_some()
             || running.relatives(seen.worker.pid).is_none_or(|(_, old)| old.is_empty())
         {

@@ -92,6 +92,23 @@ fn a_restore_undoes_a_pin_again_that_an_unseen_reload_brings_back() {
 }
 
 #[test]
+fn one_process_list_that_misses_a_reload_does_not_end_the_wait_for_it() {
+    let rig = Rig::pinned(1, PAIR);
+    let (path, lists) = (std::env::var("PATH").unwrap(), rig.folder.join("lists"));
+    rig.without_keys(&["master_socket"]);
+    sh(&rig.folder, "mkdir bin; touch lists");
+    let misses = format!("echo >>{lists:?}; [ $(($(wc -l <{lists:?}) % 5)) = 0 ] && hide='s/ -sf [0-9]*//'");
+    rig.script("bin/ps", &format!("{misses}; PATH='{path}' ps \"$@\" | sed \"${{hide-}}\""));
+    let reload = SlowReload::begin(&rig);
+    let mut maint = rig.command(&format!("maint a --change C {AT_ONCE}"));
+    let maint = Running::start(maint.env("PATH", format!("{}/bin:{path}", rig.folder.display())));
+    until("several lists have missed it", || fs::read(&lists).unwrap().len() > 25);
+    reload.finish();
+    maint.finish().exits(0);
+    assert_eq!(clients::landings(&rig.nodes[0], ""), clients::only([Origin::C]));
+}
+
+#[test]
 fn a_ramp_ends_at_the_whole_weight_although_a_reload_brings_a_share_back() {
     let rig = Rig::pinned(1, FOUR);
     rig.ok(&format!("maint a --change C {AT_ONCE}"));
