@@ -125,4 +125,8 @@ fn a_tenants_header_a_query_and_a_proxy_are_used_and_a_refusal_is_quoted() {
     with(2, format!("url = 'http://127.0.0.1:{port}/mimir?key=1'\n{tenant}")).exits(0);
     with(3, format!("url = 'http://127.0.0.1:{dead}/?key=1'\nproxy = 'http://127.0.0.1:{port}'\n{tenant}"))
         .exits(0);
+    let pasted = "api/v1/query?query=vector(2)&key=1&time=1";
+    with(4, format!("url = 'http://127.0.0.1:{port}/{pasted}'\n{tenant}")).exits(0);
+    rig.edit_inventory(|_| format!("{without}url = 'http://127.0.0.1:{port}/{pasted}'\n{tenant}\n"));
+    rig.run(&format!("maint a --gate-timeout 0 --gate-query 'calm > 1' {AT_ONCE}")).exits(4);
 }

@@ -5,7 +5,7 @@ mod promql;
 use std::time::Duration;
 
 pub use promql::claims;
-use reqwest::Method;
+use reqwest::{Method, Url};
 use serde_json::Value;
 use tokio::time::Instant;
 
@@ -60,7 +60,13 @@ async fn ask(cx: &Context, query: &str, limit: Duration) -> Result<Value, String
     let endpoint = Endpoint::new(settings.url.clone(), settings.access(), cx.prometheus_token.clone())
         .following_redirects();
     let send = async {
-        let place = |url: &mut _| http::append(url, &["api", "v1", "query"]);
+        let place = |url: &mut Url| {
+            http::append(url, &["api", "v1", "query"]);
+            // A URL that was pasted from curl would have its own question answered.
+            let is_a_question = |key: &str| ["query", "time", "limit"].contains(&key);
+            let kept = Vec::from_iter(url.query_pairs().into_owned().filter(|(key, _)| !is_a_question(key)));
+            url.query_pairs_mut().clear().extend_pairs(kept);
+        };
         let response =
             endpoint.send(Method::GET, place, |it| it.query(&[("query", query)]).timeout(limit)).await?;
         Ok((response.status(), response.text().await.map_err(http::cause)?))
