@@ -76,9 +76,7 @@ impl Answer<'_> {
         for change in self.change.iter() {
             notes.extend(change.undone().map(|(node, step)| (node, Problem::Undone(step).to_string())));
             let paused = change.members.iter().filter(|(_, member)| member.config_paused.is_some());
-            notes.extend(
-                paused.map(|(node, _)| (node, "config management is paused until the restore".into())),
-            );
+            notes.extend(paused.map(|(node, _)| (node, "the change has paused config management".into())));
         }
         let servers: std::collections::BTreeSet<_> =
             self.standing_by.values().flatten().map(|row| &row.server).collect();

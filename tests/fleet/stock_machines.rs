@@ -74,10 +74,11 @@ fn a_hook_that_cannot_tell_whether_config_management_is_paused_fails_its_node() 
     let shipped =
         example["hooks"]["config_is_paused"].as_str().unwrap().replace("chef-client-is-enabled", "./enabled");
     let maint = format!("maint a --change C --pause-config {AT_ONCE}");
+    let works = format!("test ! -e {:?}", rig.nodes[0].folder.join("chef-paused"));
     for hook in [&shipped, "! ./enabled"] {
         set_hook(&rig, "config_is_paused", hook);
         for (script, exit, pauses) in [
-            ("exit 0", 0, 1),
+            (&works[..], 0, 1),
             ("exit 1", 0, 0),
             ("exit 3", 4, 0),
             ("no-such-program", 4, 0),
@@ -91,6 +92,23 @@ fn a_hook_that_cannot_tell_whether_config_management_is_paused_fails_its_node() 
     }
     set_hook(&rig, "config_is_paused", "cd / && ! no-such-program");
     rig.run(&maint).exits(4).says("not found");
+}
+
+#[test]
+fn a_pause_and_a_resume_are_read_back() {
+    let rig = Rig::with(1, PAIR);
+    let sound = std::fs::read_to_string(rig.inventory()).unwrap();
+    set_hook(&rig, "pause_config", "true");
+    rig.run(&format!("maint a --change C --pause-config {AT_ONCE}")).exits(4).says("is not paused");
+    assert_eq!(rig.bits("web/a"), [0]);
+    rig.edit_inventory(|_| sound.clone());
+    rig.ok("resume C --yes");
+
+    set_hook(&rig, "resume_config", "true");
+    rig.run(&format!("restore C {AT_ONCE}")).exits(4).says("is still paused");
+    rig.edit_inventory(|_| sound);
+    rig.ok(&format!("restore C {AT_ONCE}"));
+    assert_eq!(rig.nodes_with_file("chef-paused").len(), 0);
 }
 
 #[test]

@@ -168,6 +168,10 @@ pub enum Obstacle {
     Unseen(String),
     #[error("the {0} hook failed: the inventory no longer has it")]
     HookGone(Hook),
+    #[error("pause_config has run, but config_is_paused says that config management is not paused")]
+    NotPaused,
+    #[error("resume_config has run, but config_is_paused says that config management is still paused")]
+    StillPaused,
     #[error("{0}")]
     NotIdle(NotIdle),
     #[error("sessions were cut, but the rows are {0}")]

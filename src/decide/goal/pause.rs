@@ -1,6 +1,6 @@
 //! Config management paused, and resumed. Changes share a pause, and the last to be restored ends it.
 
-use super::{Action, Blocked, Facts, Goal, Probe, known};
+use super::{Action, Blocked, Facts, Goal, Obstacle, Probe, known};
 use crate::model::{Hook, Milestone};
 
 fn shared(facts: &Facts, probe: Probe) -> Result<bool, Blocked> {
@@ -10,9 +10,19 @@ fn shared(facts: &Facts, probe: Probe) -> Result<bool, Blocked> {
     Ok(others.any(|member| member.config_paused.is_some()))
 }
 
+/// Another change's resume may cross a pause, and its pause a resume. So a hook's failure is believed only the second time.
+const TRIES: u8 = 2;
+
+/// Whether it is known not to be as a hook should have left it.
+fn differs(facts: &Facts, is_paused: bool) -> Result<bool, Blocked> {
+    Ok(facts.hooks.has(Hook::ConfigIsPaused)
+        && *known(&facts.seen.config_is_paused, Probe::ConfigIsPaused)? != is_paused)
+}
+
 #[derive(Default)]
 pub struct ConfigPaused {
     finished: bool,
+    tries: u8,
 }
 
 impl Goal for ConfigPaused {
@@ -23,7 +33,13 @@ impl Goal for ConfigPaused {
         }
         // Once it is recorded as ours, finding it paused only means that our pause worked.
         if facts.member.config_paused.is_some() {
-            self.finished = true;
+            if self.tries > 0 && !differs(facts, true)? {
+                return Ok(Action::Done);
+            }
+            if self.tries == TRIES {
+                return Err(Obstacle::NotPaused.into());
+            }
+            self.tries += 1;
             return Ok(Action::Run(Hook::PauseConfig));
         }
         // The others are asked first: one that resumes meanwhile must not pass for a stranger.
@@ -42,6 +58,7 @@ impl Goal for ConfigPaused {
 pub struct ConfigResumed {
     /// The last hook that was run is the one that resumes.
     resumed: bool,
+    failures: u8,
 }
 
 impl Goal for ConfigResumed {
@@ -50,9 +67,17 @@ impl Goal for ConfigResumed {
             return Ok(Action::Done);
         }
         facts.require(Hook::ResumeConfig)?;
+        let is_still_paused = self.resumed && differs(facts, false)?;
         // Exclusively, or two restores would each leave the pause to the other.
         let action = match (shared(facts, Probe::OtherChangesExclusively)?, self.resumed) {
             (true, false) => return Ok(Action::Record(Milestone::ConfigLeftPaused)),
+            (false, true) if is_still_paused => {
+                self.failures += 1;
+                return match self.failures {
+                    TRIES => Err(Obstacle::StillPaused.into()),
+                    _ => Ok(Action::Run(Hook::ResumeConfig)),
+                };
+            }
             (false, true) => return Ok(Action::Record(Milestone::ConfigResumed)),
             (false, false) => Action::Run(Hook::ResumeConfig),
             // Another change has joined the pause while it was being ended.

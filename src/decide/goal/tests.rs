@@ -23,6 +23,7 @@ struct Machine {
     story: Story,
     quirk: Quirk,
     running: bool,
+    paused: bool,
 }
 
 impl Machine {
@@ -43,7 +44,7 @@ impl Machine {
                 refusals: 0,
             },
         );
-        Self { story, quirk, running: true }
+        Self { story, quirk, running: true, paused: quirk == Quirk::PausedByHand }
     }
 
     fn look(&self, probe: Probe, seen: &mut Seen) {
@@ -65,7 +66,7 @@ impl Machine {
             }
             Probe::Master => seen.master = Some(None),
             Probe::OtherChanges | Probe::OtherChangesExclusively => seen.others = Some(Vec::new()),
-            Probe::ConfigIsPaused => seen.config_is_paused = Some(self.quirk == Quirk::PausedByHand),
+            Probe::ConfigIsPaused => seen.config_is_paused = Some(self.paused),
         }
     }
 
@@ -92,6 +93,7 @@ impl Machine {
                 }
                 Ok(Action::Run(hook)) => {
                     self.running = (self.running || hook == Hook::Start) && hook != Hook::Stop;
+                    self.paused = (self.paused || hook == Hook::PauseConfig) && hook != Hook::ResumeConfig;
                     log.push(format!("<{hook}>"));
                 }
                 Ok(Action::Record(milestone)) => {
