@@ -19,7 +19,8 @@ const MOST_SLOTS: usize = 100_000;
 pub fn read(printed: &str) -> Option<Config> {
     let lines =
         Vec::from_iter(printed.lines().filter_map(|line| shlex::split(line.split('#').next()?.trim())));
-    let (mut config, mut base, mut conditions, mut slots) = (Config::default(), None, 0_usize, 0);
+    let (mut config, mut conditions, mut slots) = (Config::default(), 0_usize, 0);
+    let (mut base, mut file) = (None, None);
     let (mut named_defaults, mut last_defaults) = (BTreeMap::new(), BackendConfig::default());
     let (mut section, mut proxy) = (Section::Other, BackendConfig::default());
     let lines = lines.iter().map(|line| Vec::from_iter(line.iter().map(String::as_str)));
@@ -38,8 +39,8 @@ pub fn read(printed: &str) -> Option<Config> {
             ["close-spread-time", "infinite"] => config.close_spread = Duration::MAX,
             ["close-spread-time", length] => config.close_spread = time(length).unwrap_or_default(),
             // Of these two, HAProxy takes the first.
-            ["server-state-base", folder] => base = base.or(Some(folder)),
-            ["server-state-file", file] => _ = config.state_file.get_or_insert(file.into()),
+            ["server-state-base", folder] => base = base.or(Some((folder, conditions > 0))),
+            ["server-state-file", name] => file = file.or(Some((name, conditions > 0))),
             [
                 keyword @ ("defaults" | "backend" | "listen" | "frontend" | "global" | "peers" | "ring"),
                 ..,
@@ -100,7 +101,10 @@ pub fn read(printed: &str) -> Option<Config> {
             _ => {}
         }
     }
-    config.state_file = config.state_file.map(|file| Path::new(base.unwrap_or_default()).join(file));
+    let (base, is_base_in_doubt) = base.unwrap_or_default();
+    config.state_file = file.map(|(name, _)| Path::new(base).join(name));
+    config.is_state_file_conditional =
+        file.is_some_and(|(name, is_in_doubt)| is_in_doubt || (is_base_in_doubt && !name.starts_with('/')));
     (!config.backends.is_empty()).then_some(config)
 }
 
@@ -145,6 +149,24 @@ mod tests {
         let backends =
             ["a", "b", "c"].map(|name| (config.backends[name].loads, config.backends[name].is_conditional));
         assert_eq!(backends, [(Loads::Unknown, false), (Loads::Yes, false), (Loads::Unknown, true)]);
+    }
+
+    #[test]
+    fn a_state_file_under_a_condition_is_in_doubt() {
+        for (lines, expected) in [
+            (".if defined(X)\nserver-state-file /a\n.else\nserver-state-file /b\n.endif", true),
+            (".if defined(X)\nserver-state-base /a\n.endif\nserver-state-file b", true),
+            (
+                "server-state-file /a\n.if defined(X)\nserver-state-file /b\nserver-state-base /c\n.endif",
+                false,
+            ),
+        ] {
+            assert_eq!(
+                read(&format!("{lines}\nbackend a")).unwrap().is_state_file_conditional,
+                expected,
+                "{lines}"
+            );
+        }
     }
 
     #[test]

@@ -20,6 +20,8 @@ pub struct Config {
     pub written: u64,
     /// `server-state-file`, under `server-state-base`.
     pub state_file: Option<PathBuf>,
+    /// That is under an `.if`, so HAProxy may read another file, or none.
+    pub is_state_file_conditional: bool,
     /// The addresses of its `stats socket` lines, each with whether it has `level admin`.
     pub sockets: Vec<(String, bool)>,
     pub zero_warning: bool,

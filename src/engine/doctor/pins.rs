@@ -86,6 +86,8 @@ pub async fn examine(remote: &RemoteNode, snapshot: &Snapshot) -> Seen {
         warning(
             "the state file can be written, but the config cannot be read to see that it is loaded".into(),
         )
+    } else if config.is_state_file_conditional {
+        warning("the config names its state file under an `.if`, so it may load another".into())
     } else if !names_it {
         warning("the config does not load the state file, so pins would not work".into())
     } else if !unloaded.is_empty() {
