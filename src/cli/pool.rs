@@ -1,6 +1,11 @@
 //! `pool`: logs in, and lends the connections to later commands.
 
-use std::{collections::BTreeMap, io, path::PathBuf, pin::pin};
+use std::{
+    collections::BTreeMap,
+    io,
+    path::{Path, PathBuf},
+    pin::pin,
+};
 
 use futures::future::{Either, join_all, select};
 
@@ -14,7 +19,10 @@ use super::{
 use crate::{
     inventory::Inventory,
     model::{Diagnosis, FleetName, Node, NodeName, Severity, Topic, Via, range, text},
-    transport::pool::{self, Lender, PoolOperator, Terms, UnixPoolSocket},
+    transport::{
+        pool::{self, Lender, PoolOperator, Terms, UnixPoolSocket},
+        quote,
+    },
     view,
 };
 
@@ -37,22 +45,29 @@ async fn stop(shell: &Shell) -> Ending {
         shell.console.answer(&document, || view::pool::stopped(fleet, stopped.as_ref()));
         Ok::<_, Error>(())
     };
-    let mut fleets = Vec::new();
+    let mut running = BTreeMap::new();
     for fleet in UnixPoolSocket::fleets_in(&state_folder) {
-        let is_meant = loaded.as_ref().is_ok_and(|it| it.name == fleet) || {
-            let socket = shell.world.pool_socket(&state_folder, &fleet);
-            let terms = unless_stopped(shell, pool::describe(&*socket, shell.global.timeout)).await?;
-            terms.ok().flatten().is_some_and(|terms| match (&loaded, &shell.global.inventory) {
-                // The file has another `name` by now.
-                (Ok(inventory), _) => terms.inventory == whole_path(inventory),
-                (Err(_), Some(named)) => [named.file_name(), named.file_stem()]
-                    .into_iter()
-                    .flatten()
-                    .any(|name| terms.inventory.file_stem() == Some(name) || name == fleet.as_ref()),
-                (Err(_), None) => true,
-            })
-        };
-        fleets.extend(is_meant.then_some(fleet));
+        let socket = shell.world.pool_socket(&state_folder, &fleet);
+        let terms = unless_stopped(shell, pool::describe(&*socket, shell.global.timeout)).await?;
+        running.extend(terms.ok().flatten().map(|terms| (fleet, terms.inventory)));
+    }
+    let is_meant = |fleet: &FleetName, file: &Path| match (&loaded, &shell.global.inventory) {
+        // The file may have another `name` by now.
+        (Ok(inventory), _) => *fleet == inventory.name || file == whole_path(&inventory.path),
+        (Err(_), Some(named)) if named.components().count() > 1 || named.extension().is_some() => {
+            file == whole_path(named)
+        }
+        (Err(_), Some(named)) => file.file_stem() == named.file_name() || named.as_os_str() == fleet.as_ref(),
+        (Err(_), None) => true,
+    };
+    let (meant, others): (Vec<_>, Vec<_>) =
+        running.into_iter().partition(|(fleet, file)| is_meant(fleet, file));
+    let mut fleets = Vec::from_iter(meant.into_iter().map(|(fleet, _)| fleet));
+    for (fleet, file) in others.iter().filter(|_| fleets.is_empty()) {
+        let file = quote(&file.to_string_lossy());
+        shell
+            .console
+            .remark(&format!("note: a pool for {fleet} is running; `-i {file} pool --stop` ends it"));
     }
     match loaded {
         Ok(inventory) if fleets.is_empty() => fleets.push(inventory.name),
@@ -68,8 +83,8 @@ async fn stop(shell: &Shell) -> Ending {
     Ok(Exit::Done)
 }
 
-fn whole_path(inventory: &Inventory) -> PathBuf {
-    std::path::absolute(&inventory.path).unwrap_or_default()
+fn whole_path(path: &Path) -> PathBuf {
+    std::path::absolute(path).unwrap_or_default()
 }
 
 async fn start_detached(shell: &Shell) -> Ending {
@@ -105,7 +120,7 @@ async fn keep(shell: &Shell, args: &Pool) -> Ending {
     let terms = Terms {
         pid: shell.world.pid(),
         until: clock.now() + args.length,
-        inventory: whole_path(&inventory),
+        inventory: whole_path(&inventory.path),
         ssh_config: ssh_config(&inventory),
         nodes,
         missed: Vec::new(),

@@ -250,6 +250,10 @@ fn a_pool_is_stopped_although_its_inventory_is_broken_and_ends_when_its_folder_i
         fs::write(rig.inventory(), &inventory).unwrap();
     }
     let pool = pool(&rig, "");
+    let namesake = rig.folder.join("elsewhere").join(rig.inventory().file_name().unwrap());
+    let mut stop = rig.program(HAFLEET);
+    stop.arg("--state-dir").arg(rig.state_folder()).arg("-i").arg(namesake).args(["pool", "--stop"]);
+    Running::start(&mut stop).finish().exits(0).says("a pool for lab is running").never_says("has ended");
     fs::remove_dir_all(rig.state_folder()).unwrap();
     rig.ok("pool --stop");
     pool.finish().exits(0);
