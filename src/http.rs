@@ -96,21 +96,37 @@ impl Endpoint {
             Regex::new(r"(?is)<head.*?</head>|<(/?[a-z][a-z0-9]*(\s[^<>]*)?/?|![^<>]*)>")
                 .expect("it is valid")
         });
+        static CREDENTIAL: LazyLock<Regex> = LazyLock::new(|| {
+            Regex::new(r"Basic [A-Za-z0-9+/]*[A-Z0-9][A-Za-z0-9+/]+=*").expect("it is valid")
+        });
         /// Shorter values, such as a tenant's name, may be a part of any word.
         const SHORTEST_SECRET: usize = 8;
         let url = self.url.reveal();
-        let in_query =
-            url.query().into_iter().flat_map(|it| it.split('&')).filter_map(|it| Some(it.split_once('=')?.1));
+        let pairs = || url.query().into_iter().flat_map(|it| it.split('&')).filter(|it| it.contains('='));
+        let in_query = pairs().filter_map(|it| Some(it.split_once('=')?.1));
         let in_headers = self.access.headers.0.values().filter_map(|it| it.to_str().ok()?.rsplit(' ').next());
         let values = in_query.chain(in_headers).filter(|it| it.len() >= SHORTEST_SECRET);
-        let secrets = values.chain(url.password()).chain(self.token.as_deref()).filter(|it| !it.is_empty());
+        let secrets = values
+            .chain(pairs())
+            .chain(url.password())
+            .chain(self.token.as_deref())
+            .filter(|it| !it.is_empty());
         let page = secrets.fold(page.to_owned(), |page, secret| page.replace(secret, "***"));
+        let page = CREDENTIAL.replace_all(&page, "Basic ***");
         format!("{:.300}", text::join(MARKUP.replace_all(&page, " ").split_whitespace(), " "))
     }
 }
 
 #[cfg(test)]
 mod tests {
+    #[test]
+    fn a_page_that_repeats_the_request_shows_no_secret() {
+        let url = "http://op:pw@p.test/?token=t1".parse().unwrap();
+        let endpoint = super::Endpoint::new(url, Default::default(), None);
+        let gist = endpoint.gist("Basic login failed: GET /?token=t1 authorization: Basic b3A6cHc=");
+        assert_eq!(gist, "Basic login failed: GET /?*** authorization: Basic ***");
+    }
+
     #[test]
     fn a_path_is_added_once_and_before_the_query() {
         for (base, expected) in [

@@ -195,7 +195,7 @@ pub(super) fn without_secrets<'a>(
     cause: String,
 ) -> (String, String) {
     let telling = |line: &str| {
-        ["notify", "webhook", "alertmanager", "prometheus", "headers"]
+        ["notify", "webhook", "alertmanager", "prometheus", "headers", "passw", "secret", "token"]
             .iter()
             .any(|word| line.to_lowercase().contains(word))
     };
@@ -246,6 +246,7 @@ mod tests {
             ("[prometheus.headers]\nAuthorization = SECRET", ":3:"),
             ("[alertmanager]\nurl = 'http://a:SECRET@am.test,http://b.test'", "as a list"),
             ("[store]\netcd = 'http://user:SECRET/x@etcd.test'", "expected a sequence"),
+            ("[store]\npassword = 'SECRET'", "unknown key `password`"),
             ("notify = 'https://chat.test/SECRET'", "invalid type: string, expected"),
             ("webhook = 'https://chat.test/SECRET'", "unknown key `webhook`"),
         ] {
