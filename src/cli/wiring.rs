@@ -19,7 +19,7 @@ use super::{
     signals::Signals,
 };
 use crate::{
-    engine::{Context, Steering},
+    engine::{Context, Steering, namesakes},
     events::EventSink,
     inventory::{Discovered, Inventory, discover},
     journal::{Catalog, Store},
@@ -143,7 +143,7 @@ impl Shell {
         let sink = Arc::new(sink);
         Listener::start(&self.console, updates, board, neighbours::start(self, &inventory, store.clone()));
         let network = self.network(&inventory);
-        Ok(Arc::new(Context {
+        let cx = Arc::new(Context {
             catalog: Catalog::new(store),
             inventory_source: Box::new(Follower {
                 world: world.clone(),
@@ -165,7 +165,11 @@ impl Shell {
             host: world.host(),
             poll: self.global.poll,
             prometheus_token: std::env::var("HAFLEET_PROMETHEUS_TOKEN").ok(),
-        }))
+        });
+        for warning in namesakes::check(&cx).await? {
+            self.console.remark(&format!("warning: {warning}"));
+        }
+        Ok(cx)
     }
 
     pub fn pool_socket(&self, inventory: &Inventory) -> Result<Arc<dyn PoolSocket>, Error> {

@@ -17,6 +17,7 @@ mod forecast;
 mod gates;
 mod headroom;
 mod migrate;
+pub mod namesakes;
 mod observe;
 mod pace;
 mod poll;

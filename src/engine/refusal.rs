@@ -21,6 +21,11 @@ pub enum Refusal {
     UnknownChange { id: ChangeId, known: String },
     #[error("the change {id} belongs to the fleet {theirs}, not to {ours}")]
     OtherFleet { id: ChangeId, theirs: FleetName, ours: FleetName },
+    #[error(
+        "the open change {id} of the fleet {fleet} has none of this inventory's nodes, so it may come from another file of the same name.\n\
+         Begin this file with name = \"{fleet}\" if it is that fleet, or else with a `name` of its own."
+    )]
+    Namesake { id: ChangeId, fleet: FleetName },
     #[error("{0}\nJoin it with --change {id}, or restore or release it first.", id = .0.change)]
     Claimed(#[from] Box<Conflict>),
     #[error(

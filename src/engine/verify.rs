@@ -92,6 +92,10 @@ pub(super) async fn look(cx: &Context, question: &Question) -> Result<Verified, 
         let all = verified.verdict.0.entry(name).or_default();
         all.extend(Vec::from_iter(problems.into_iter().filter(|it| !all.contains(it))));
     }
+    if (question.holding || !question.no_traffic.is_empty()) && cx.inventory().may_lack_nodes() {
+        let unlisted = Problem::Unknown("its list is old or incomplete, so others may be serving".into());
+        verified.verdict.add("discovery".parse().ok().zip(Some(unlisted)));
+    }
     Ok(verified)
 }
 
@@ -223,8 +227,6 @@ async fn of_traffic(cx: &Context, words: &[(String, RowFilter)]) -> Result<Verif
         verified.verdict.0.insert(name.clone(), problems);
     }
     verified.verdict.add(evidence::odd_processes(cx, nodes.values()));
-    let unlisted = Problem::Unknown("the list of pods is old or incomplete, so others may be serving".into());
-    verified.verdict.add("discovery".parse().ok().zip(cx.inventory().may_lack_pods().then_some(unlisted)));
     Ok(verified)
 }
 

@@ -11,7 +11,9 @@ use futures::{StreamExt, stream::FuturesUnordered};
 use tokio::{sync::mpsc, task::JoinHandle, time::Instant};
 use tokio_stream::wrappers::UnboundedReceiverStream;
 
-use super::{Context, Refusal, headroom, reconcilers::Reconcilers, runner, session::ChangeSession};
+use super::{
+    Context, Refusal, headroom, namesakes, reconcilers::Reconcilers, runner, session::ChangeSession,
+};
 use crate::{
     change::{Change, Phase},
     decide::verdict::Scope,
@@ -174,6 +176,11 @@ impl Watcher<'_> {
             self.vanished.first().map(|id| StoreError::Gone { place: cx.catalog.store.place(&cx.key(id)) });
         let mut trouble = gone.or_else(|| known.iter().find_map(|known| known.change.clone().err()));
         known.retain(wants_watching);
+        known.retain(|known| {
+            let change = known.change.as_ref().ok().filter(|it| !self.attended.contains(&it.id));
+            let doubt = change.and_then(|change| namesakes::doubt(&cx.inventory(), change));
+            doubt.map(|why| self.said.alarm(cx, format!("NOT watching: {why}"))).is_none()
+        });
         self.open = known.iter().filter_map(|known| known.change.clone().ok()).collect();
         cx.sink.run(RunNews::OpenChanges(self.open.iter().map(|it| (it.id.clone(), it.expires())).collect()));
         self.abandoned.retain(|_, at| at.elapsed() < RETRY_DRILL_AFTER);

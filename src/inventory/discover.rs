@@ -11,7 +11,7 @@ use super::{
     kubectl::{self, Kubectl},
 };
 use crate::{
-    model::{Invalid, Period, Zone, range, text},
+    model::{Argv, Invalid, Period, Zone, range, text},
     private,
 };
 
@@ -50,6 +50,7 @@ pub async fn discover(inventory: Inventory, cache: &Path, keep: bool) -> Result<
     {
         Ok((mut merged, Findings { nodes, mut warnings, unusable, .. })) => {
             merged.lists_every_pod = discovery.format == Format::Pods && unusable == 0;
+            merged.has_left_out = unusable > 0;
             let zoneless = nodes
                 .iter()
                 .filter(|found| found.zone.is_none() && merged.nodes[&found.name].zone == Zone::default());
@@ -88,28 +89,35 @@ async fn ask(
         role: discovery.role_from.clone(),
         host: discovery.host_from.clone(),
     };
-    let Some(mut kubectl) = Kubectl::of(&command, folder, limit).filter(|_| discovery.format == Format::Pods)
-    else {
+    let exec = inventory.defaults.exec.as_ref().map_or(&[][..], Argv::words);
+    // A script does not show which cluster it asks, so its pods are looked for where `exec` leads.
+    let is_a_script = kubectl::arguments(&command).is_none();
+    let kubectl = Kubectl::of(if is_a_script { exec } else { &command }, folder, limit);
+    let Some(mut kubectl) = kubectl.filter(|_| discovery.format == Format::Pods) else {
         return find(discovery.format, &output_of(&command, folder, limit).await?, &mapping, true);
     };
     // Another cluster may have pods of the same names. So a fleet stays in the context in which it was first found.
     let mut switched = None;
     if kubectl.context.is_none() {
-        let exec = inventory.defaults.exec.as_ref().and_then(|exec| kubectl::arguments(exec.words()));
-        kubectl.context = match exec.and_then(|words| kubectl::option(words, kubectl::CONTEXT)) {
-            Some(of_exec) => Some(of_exec.into()),
-            None => {
-                let (first, current) = (
-                    earlier.iter().find_map(|it| it.pod.as_ref()?.context.clone()),
-                    kubectl.current_context().await,
-                );
-                switched = first.clone().filter(|first| Some(first) != current.as_ref());
-                first.or(current)
-            }
-        };
-        command.extend(kubectl.context.iter().map(|context| format!("--context={context}")));
+        kubectl.context =
+            match kubectl::arguments(exec).and_then(|words| kubectl::option(words, kubectl::CONTEXT)) {
+                Some(of_exec) => Some(of_exec.into()),
+                None => {
+                    let (first, current) = (
+                        earlier.iter().find_map(|it| it.pod.as_ref()?.context.clone()),
+                        kubectl.current_context().await,
+                    );
+                    switched = first.clone().filter(|first| Some(first) != current.as_ref());
+                    first.or(current)
+                }
+            };
+        let context = kubectl.context.iter().filter(|_| !is_a_script);
+        command.extend(context.map(|context| format!("--context={context}")));
     }
     let mut findings = find(Format::Pods, &output_of(&command, folder, limit).await?, &mapping, true)?;
+    if is_a_script && let Some(doubt) = kubectl.doubt(&findings.nodes, earlier).await {
+        return Err(Invalid(format!("{doubt}; give `exec` the --context that `command` lists")));
+    }
     findings.warnings.extend(switched.map(|first| {
         format!("this fleet stays in the context {first}, which is no longer kubectl's current one; give `command` a --context")
     }));

@@ -106,33 +106,37 @@ impl Kubectl {
         }
     }
 
-    /// Whether any of the pods is in its cluster.
-    async fn has_any(&self, pods: &[&pods::Pod]) -> Result<bool, Invalid> {
-        let namespace =
-            pods.first().and_then(|it| it.namespace.as_ref()).map(|it| format!("--namespace={it}"));
+    /// Why the pods may be in another cluster than its context's. Those that are `known` to be there need no look.
+    pub async fn doubt(&self, found: &[Found], known: &[Found]) -> Option<String> {
+        let (context, pods) = (self.context.as_ref()?, Vec::from_iter(with_uids(found)));
+        let has = |uid: &str| pods.iter().any(|(_, theirs)| *theirs == uid);
+        let (first, _) = pods.first()?;
+        if with_uids(known).any(|(pod, uid)| pod.context == self.context && has(uid)) {
+            return None;
+        }
+        let namespace = first.namespace.as_ref().map(|it| format!("--namespace={it}"));
         let ask = ["get", "pods", "-o", "jsonpath={.items[*].metadata.uid}"].map(String::from);
-        let listed = self.run(ask.into_iter().chain(namespace)).await?;
-        Ok(listed.split_whitespace().any(|uid| pods.iter().any(|it| it.uid.as_deref() == Some(uid))))
+        match self.run(ask.into_iter().chain(namespace)).await {
+            Ok(listed) if listed.split_whitespace().any(has) => None,
+            Ok(_) => Some(format!("these pods are not in kubectl's context {context}")),
+            Err(why) => Some(format!("kubectl's context {context} cannot list these pods ({why})")),
+        }
     }
+}
+
+fn with_uids(found: &[Found]) -> impl Iterator<Item = (&pods::Pod, &str)> {
+    found.iter().filter_map(|it| it.pod.as_ref()).filter_map(|pod| Some((pod, pod.uid.as_deref()?)))
 }
 
 /// For `import`, whose input does not say which context it came from. The current one counts only if it has the pods.
 pub async fn complete(findings: &mut Findings, context: Option<String>) -> Result<(), Invalid> {
     let (start, limit) = (vec!["kubectl".into()], Duration::from_secs(60));
     let mut kubectl = Kubectl { start, kubeconfig: None, context, folder: ".".into(), limit };
-    let pods =
-        Vec::from_iter(findings.nodes.iter().filter_map(|it| it.pod.as_ref()).filter(|it| it.uid.is_some()));
-    if kubectl.context.is_none()
-        && !pods.is_empty()
-        && let Some(current) = kubectl.current_context().await
-    {
-        let doubt = match kubectl.has_any(&pods).await {
-            Ok(true) => None,
-            Ok(false) => Some(format!("these pods are not in kubectl's current context, {current}")),
-            Err(why) => Some(format!("kubectl's current context, {current}, cannot list these pods ({why})")),
-        };
-        doubt.map_or(Ok(()), |doubt| Err(Invalid(format!("{doubt}; name their context with --context"))))?;
-        kubectl.context = Some(current);
+    if kubectl.context.is_none() && with_uids(&findings.nodes).next().is_some() {
+        kubectl.context = kubectl.current_context().await;
+        if let Some(doubt) = kubectl.doubt(&findings.nodes, &[]).await {
+            return Err(Invalid(format!("{doubt}; name their context with --context")));
+        }
     }
     if kubectl.context.is_none() {
         findings.warnings.push(

@@ -94,9 +94,16 @@ fn build(path: &Path, text: &str) -> Result<Inventory, Fault> {
                     Via::Direct | Via::Exec
                 ) =>
             {
+                if file.store.is_some() && file.name.is_none() {
+                    let why = "other machines may use the same [store], so this inventory needs a `name` of its own";
+                    return Err((entry.span(), why.into()));
+                }
                 Spanned::new(entry.span(), THIS_MACHINE.into())
             }
-            None => return Err((entry.span(), "this node has no `name`".into())),
+            None => {
+                let hint = format!("if it was the only node so far, its name was \"{THIS_MACHINE}\"");
+                return Err((entry.span(), format!("this node has no `name`; {hint}")));
+            }
         };
         let (name, keys) = (&name, &keys);
         let at_name = |cause: String| (name.span(), cause);
@@ -144,12 +151,14 @@ fn build(path: &Path, text: &str) -> Result<Inventory, Fault> {
             command.take().map(|it| it.placed(|program| beside(path, program).to_string_lossy().into()));
     }
     let named_by_file = || path.file_stem().unwrap_or_default().to_string_lossy().parse();
+    let is_named_by_file = file.name.is_none();
     let name = file.name.map_or_else(named_by_file, Ok).map_err(|Invalid(why)| {
         (0..0, format!("the inventory has no `name`, and the file's name cannot stand for one: {why}"))
     })?;
     Ok(Inventory {
         path: path.into(),
         name,
+        is_named_by_file,
         nodes,
         groups: file.groups,
         ssh: file.ssh,
@@ -165,6 +174,7 @@ fn build(path: &Path, text: &str) -> Result<Inventory, Fault> {
         alertmanager: file.alertmanager,
         approvals: file.approvals.map(|it| Approvals { signers: beside(path, &it.signers), ..it }),
         lists_every_pod: false,
+        has_left_out: false,
         defaults: file.defaults,
     })
 }

@@ -29,6 +29,8 @@ pub use settings::{Approvals, Discovery, SshSettings, StoreSettings};
 pub struct Inventory {
     pub path: PathBuf,
     pub name: FleetName,
+    /// It has no `name`, so another file of the same name may stand for other machines.
+    pub is_named_by_file: bool,
     pub nodes: BTreeMap<NodeName, Node>,
     pub groups: BTreeMap<String, Vec<RowPattern>>,
     pub ssh: SshSettings,
@@ -45,12 +47,16 @@ pub struct Inventory {
     pub approvals: Option<Approvals>,
     /// Discovery has just listed the pods, so one that is not among the nodes has ended.
     pub lists_every_pod: bool,
+    /// Discovery has listed something that could not be made a node.
+    has_left_out: bool,
     defaults: keys::NodeKeys,
 }
 
 impl Inventory {
-    pub fn may_lack_pods(&self) -> bool {
-        self.discovery.as_ref().is_some_and(|it| it.format == Format::Pods) && !self.lists_every_pod
+    /// Machines are as an old answer has them. Pods are not.
+    pub fn may_lack_nodes(&self) -> bool {
+        let has_pods = self.discovery.as_ref().is_some_and(|it| it.format == Format::Pods);
+        self.has_left_out || (has_pods && !self.lists_every_pod)
     }
 
     pub fn site(&self) -> Site<'_> {

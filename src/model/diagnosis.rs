@@ -18,6 +18,7 @@ keyword!(Topic {
     Agents = "agent-managed",
     Backends = "backends",
     Hooks = "hooks",
+    Discovery = "discovery",
     Store = "store",
     Prometheus = "prometheus",
     Approvals = "approvals",

@@ -92,6 +92,16 @@ impl Node {
         if self.sudo { "sudo -n " } else { "" }
     }
 
+    /// Whatever they are called, both lead to one socket in one way.
+    pub fn is_reached_like(&self, other: &Self) -> bool {
+        let way = |it: &Self| match it.via {
+            Via::Direct => (None, None),
+            Via::Exec => (None, it.exec.clone()),
+            Via::Ssh | Via::Openssh => (Some((it.host.clone(), it.port)), None),
+        };
+        self.socket == other.socket && way(self) == way(other)
+    }
+
     /// It has no admin socket, so the master passes every command on to the worker.
     pub fn is_master_only(&self) -> bool {
         self.master_socket.as_ref() == Some(&self.socket)

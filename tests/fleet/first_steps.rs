@@ -25,6 +25,33 @@ fn init_finds_all_that_one_haproxy_needs() {
 }
 
 #[test]
+fn two_files_of_one_name_do_not_act_on_each_others_haproxy() {
+    let (rig, home) = (Rig::with(2, PAIR), tempfile::tempdir().unwrap());
+    let spawn = |line: &str| Running::start(isolated(HAFLEET, home.path()).args(words(line)));
+    let run = |line: &str| spawn(line).finish();
+    for (folder, node) in ["one", "two"].into_iter().zip(&rig.nodes) {
+        let found = run(&format!("init --socket {}/admin.sock", node.folder.display())).exits(0).stdout;
+        fs::create_dir(home.path().join(folder)).unwrap();
+        fs::write(home.path().join(folder).join("lb.toml"), found).unwrap();
+    }
+    let port = rig.ports.take().unwrap();
+    let watcher = spawn(&format!("-i two/lb.toml watch --forever --metrics 127.0.0.1:{port}"));
+    until("the watcher runs", || servers::http(port, "/metrics", None).contains("hafleet_"));
+    run("-i one/lb.toml maint a --change C --yes").exits(0);
+    watcher.wait_for("NOT watching");
+    for line in ["restore C --yes", "maint b --yes", "verify C", "watch"] {
+        run(&format!("-i two/lb.toml {line}")).exits(3).says("a `name` of its own");
+    }
+    assert_eq!([rig.bits("web/a"), rig.bits("web/b")], [[1, 0], [0, 0]]);
+
+    sh(home.path(), "mv one/lb.toml renamed.toml");
+    run("-i renamed.toml status").exits(0).says("name = \"lb\"");
+    edit(&home.path().join("renamed.toml"), |text| format!("name = 'lb'\n{text}"));
+    run("-i renamed.toml restore C --yes").exits(0);
+    assert_eq!(rig.bits("web/a"), [0, 0]);
+}
+
+#[test]
 fn init_reads_each_hosts_config_and_leaves_no_host_out() {
     // The lab's nodes share one list of processes. Each is shown its own.
     let rig =

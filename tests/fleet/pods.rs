@@ -182,8 +182,52 @@ fn one_bad_pod_hides_no_other() {
     rig.ok("resume C --interval 0 --yes");
     assert_eq!([1, 2].map(|node| landings(&rig.nodes[node], "")), [only([Origin::C]), only([Origin::C])]);
     rig.run("verify --no-traffic a").exits(4).says("others may be serving");
+    rig.run("verify C --holding").exits(4).says("others may be serving");
+    rig.run("doctor").exits(4).says("old or incomplete");
     cluster.list(&["p-0", "p-1", "p-2"]);
     rig.ok("verify --no-traffic a");
+}
+
+#[test]
+fn neither_of_two_pods_of_one_name_is_passed_over() {
+    let cluster = Cluster::new(1, &["p-0"]);
+    let pods =
+        ["edge", "other"].map(|namespace| json!({"metadata": {"name": "p-0", "namespace": namespace}}));
+    edit(&cluster.0.folder.join("pods.json"), |_| json!({"items": pods}).to_string());
+    cluster.0.run(&format!("maint a {AT_ONCE}")).exits(3).says("both named p-0");
+    assert_eq!(cluster.bits(0), 0);
+}
+
+#[test]
+fn the_pods_that_a_script_lists_are_not_taken_for_another_clusters() {
+    let cluster = Cluster::new(2, &["east", "west"]);
+    let rig = &cluster.0;
+    rig.script(
+        "kubectl",
+        r#"cd "${0%/*}"
+        case $* in
+        'config current-context') exec cat context;;
+        'get pods -o jsonpath'*) exec echo "${5#--context=}";;
+        'exec -i p-0 --context '*) cd "pods/$5" && exec sh;;
+        esac
+        echo "not expected: $*" >&2; exit 1"#,
+    );
+    rig.edit_inventory(|text| {
+        text.replace(r#""./kubectl", "get", "pods", "-o", "json""#, r#""cat", "pods.json""#)
+    });
+    let set = |listed: &str, current: &str| {
+        let pod = json!({"metadata": {"name": "p-0", "uid": listed}});
+        fs::write(rig.folder.join("pods.json"), json!({"items": [pod]}).to_string()).unwrap();
+        fs::write(rig.folder.join("context"), current).unwrap();
+    };
+    set("east", "west");
+    rig.run(&format!("maint a --change C {AT_ONCE}")).exits(3).says("not in kubectl's context west");
+    set("east", "east");
+    rig.ok(&format!("maint a --change C {AT_ONCE}"));
+    assert_eq!([0, 1].map(|node| cluster.bits(node)), [1, 0]);
+    set("west", "west");
+    rig.ok(&format!("restore C {AT_ONCE}")).says("not in kubectl's context east");
+    assert_eq!([0, 1].map(|node| cluster.bits(node)), [0, 0]);
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! What a run needs beside its nodes: the store, Prometheus and the list of signers.
+//! What a run needs beside its nodes: the store, discovery, Prometheus and the list of signers.
 
 use super::Seen;
 use crate::{
@@ -14,6 +14,10 @@ const MAKE_ROOM: &str = "no run can begin without it; `hafleet prune` deletes ol
 pub async fn examine(cx: &Context) -> Vec<Seen> {
     let (mut seen, prometheus) = futures::future::join(store(cx), prometheus(cx)).await;
     seen.extend(prometheus);
+    seen.extend(cx.inventory().may_lack_nodes().then(|| {
+        let fix = "correct [discovery] as its warning says; until then `verify --holding` fails";
+        (Severity::Error, Topic::Discovery, "the list of nodes is old or incomplete".into(), fix)
+    }));
     seen.extend(cx.inventory().approvals.as_ref().map(|settings| {
         let fix = "correct [approvals]; until then no plan can be applied";
         match approvals::signer_lines(settings) {

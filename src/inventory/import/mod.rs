@@ -106,18 +106,25 @@ impl Collector<'_> {
     }
 
     fn add(&mut self, record: Record) -> Result<(), Invalid> {
-        let added = self.add_node(record);
-        self.unless_tolerated(added)?;
+        match self.node_of(record) {
+            Ok(None) => self.dead += 1,
+            // Neither may be left out, since either may be the one that was meant.
+            Ok(Some(found)) => {
+                if self.nodes.insert(found.name.clone(), found.clone()).is_some_and(|other| other != found) {
+                    return Err(Invalid(format!("two different nodes are both named {}", found.name)));
+                }
+            }
+            Err(why) => self.unless_tolerated(Err(why))?,
+        }
         if self.nodes.len() > range::MOST_NODES {
             return Err(Invalid(format!("more than {} nodes", range::MOST_NODES)));
         }
         Ok(())
     }
 
-    fn add_node(&mut self, record: Record) -> Result<(), Invalid> {
+    fn node_of(&mut self, record: Record) -> Result<Option<Found>, Invalid> {
         if !record.alive {
-            self.dead += 1;
-            return Ok(());
+            return Ok(None);
         }
         let (source, mapping) = (self.source, self.mapping);
         let usual = |paths: &[&str]| paths.iter().find_map(|path| field::at(&record.data, path));
@@ -147,10 +154,7 @@ impl Collector<'_> {
             })
         })()
         .map_err(|Invalid(why)| Invalid(format!("the node {:?}: {why}", record.name)))?;
-        if self.nodes.insert(found.name.clone(), found.clone()).is_some_and(|earlier| earlier != found) {
-            return Err(Invalid(format!("two different nodes are both named {}", found.name)));
-        }
-        Ok(())
+        Ok(Some(found))
     }
 }
 
