@@ -74,9 +74,14 @@ impl Process {
             && configs.iter().any(|path| path.starts_with('/'))
     }
 
-    /// The arguments without those that a reload adds.
+    /// The arguments without those that a reload adds, before the others or after them.
     fn instance(&self) -> Vec<&str> {
-        self.arguments.split(' ').take_while(|word| !matches!(*word, "-sf" | "-st" | "-x")).collect()
+        let mut is_added = false;
+        let is_kept = |word: &&str| {
+            is_added = if word.starts_with('-') { matches!(*word, "-sf" | "-st" | "-x") } else { is_added };
+            !is_added
+        };
+        self.arguments.split(' ').filter(is_kept).collect()
     }
 }
 
@@ -245,6 +250,14 @@ mod tests {
         assert_eq!([12, 21, 30, 8, 13].map(|worker| list.relatives(worker)), expected);
         assert!(ProcessList::parse("ps: bad option\n").is_err());
         assert_eq!([12, 21].map(|worker| list.strays(worker)), [None, None]);
+    }
+
+    #[test]
+    fn a_reload_makes_no_second_instance_and_hides_none() {
+        let one = "7 1 S haproxy -Ws -f /a.cfg\n9 7 S haproxy -sf 8 6 -x sockpair@3 -Ws -f /a.cfg\n";
+        let other = "20 1 S haproxy -sf 19 -Ws -f /b.cfg\n21 1 S haproxy -Ws -f /b.cfg -sf 20\n";
+        let count = |listing: &str| ProcessList::parse(listing).unwrap().instances().len();
+        assert_eq!([count(one), count(other), count(&format!("{one}{other}"))], [1, 1, 2]);
     }
 
     #[test]
