@@ -153,6 +153,9 @@ pub async fn settle_unknown_runs(
             "The command began for {}, and its end is unknown. It may still be running.",
             text::join(asked_about, ", ")
         ));
+        if change.unknown_runs().any(|run| run.boot.is_some()) {
+            shell.console.remark("Its reboot may still come. Wait for that, or cancel it on the node.");
+        }
         let answer = match gives_up {
             true => {
                 shell

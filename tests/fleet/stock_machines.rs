@@ -44,10 +44,8 @@ fn a_node_is_rebooted_only_if_it_cannot_start_without_its_holds() {
         "case $1 in */boot_id) exec /bin/cat ${0%/bin/cat}/boot;; esac; exec /bin/cat \"$@\"",
     );
     let path = format!("{}/bin:{}", rig.folder.display(), std::env::var("PATH").unwrap());
-    let roll = || {
-        let line = "roll-nodes -z b --reboot --run 'echo ran >> log' --yes";
-        Running::start(rig.command(line).env("PATH", &path))
-    };
+    let spawn = |line: &str| Running::start(rig.command(line).env("PATH", &path));
+    let roll = || spawn("roll-nodes -z b --reboot --run 'echo ran >> log' --yes");
     node.ask("set server web/a state drain").unwrap();
     roll().finish().exits(3).says("web/a would take traffic").says("reboot-leak");
     node.ask("set server web/a state ready").unwrap();
@@ -65,6 +63,21 @@ fn a_node_is_rebooted_only_if_it_cannot_start_without_its_holds() {
     roll.finish().exits(0);
     assert!(rig.nodes_with_file("stays-stopped").is_empty());
     assert_eq!(rig.bits("web/a"), [1; 3]);
+
+    // A reboot that is late would find the node back in the rotation, with nothing to keep HAProxy stopped.
+    spawn("roll-nodes -z b --reboot --run true --run-timeout 1s --change R --yes").finish().exits(4);
+    spawn("restore R --yes").finish().exits(3).says("reboot may still come");
+    assert_eq!(rig.nodes_with_file("stays-stopped").len(), 1);
+    spawn("restore R --yes --unknown-run done").finish().exits(0);
+    assert!(rig.nodes_with_file("stays-stopped").is_empty());
+}
+
+#[test]
+fn the_pins_of_another_state_folder_are_named_before_a_write() {
+    let rig = Rig::pinned(1, PAIR);
+    rig.ok(&format!("maint a --change D {AT_ONCE}")).never_says("another state folder");
+    rig.ok(&format!("maint a --change E --state-dir other {AT_ONCE}")).says("pins of D");
+    rig.ok("restore D --dry-run").says("pins of E").says("another state folder");
 }
 
 #[test]

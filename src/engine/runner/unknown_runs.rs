@@ -21,7 +21,7 @@ pub struct UnknownRuns {
     rebooted: Vec<Target>,
     /// No machine returns while these run: they are over, or on nodes, where that is waited for.
     harmless: Vec<Target>,
-    /// These were started on another operator's machine.
+    /// These were started on another operator's machine, or may have scheduled a reboot that is still to come.
     out_of_sight: Vec<Target>,
 }
 
@@ -34,6 +34,7 @@ impl UnknownRuns {
                 (Target::Node { node }, _) if has_rebooted(cx, change, node, boot.as_ref()).await => {
                     &mut all.rebooted
                 }
+                (Target::Node { .. }, _) if boot.is_some() => &mut all.out_of_sight,
                 (Target::Node { .. }, _) => &mut all.harmless,
                 (_, Some(mark)) => match is_running(cx, mark).await {
                     Some(true) => &mut running,
