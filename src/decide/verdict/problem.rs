@@ -104,7 +104,7 @@ pub enum Problem {
     #[error("{:?} is selected but cannot be addressed: {}", .0.to_string(), .0.why)]
     Odd(OddRow),
     #[error(
-        "pins of {change} that no journal accounts for will hold {} at the next reload; `hafleet unpin {change}` removes them",
+        "pins of {change} that no journal accounts for will hold {} at the next reload; unless another state folder has it open, `hafleet unpin {change}` removes them",
         text::some_of(rows, 3)
     )]
     Orphans { change: ChangeId, rows: BTreeSet<RowId> },

@@ -14,7 +14,10 @@ pub(super) use checks::{obstacle, possible};
 pub(super) use draft::{Draft, options_beside, stages_left};
 pub(super) use way_back::lacks_a_relay;
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use self::way_back::Found;
 use super::{Context, Refusal, elsewhere, evidence, tables};
@@ -111,7 +114,15 @@ impl Survey {
                 .map_err(|error| error.to_string());
             (name, pins)
         };
-        let pins = pins.into_iter().map(unaccounted).collect();
+        let pins: BTreeMap<_, _> = pins.into_iter().map(unaccounted).collect();
+        let owners = pins.values().flatten().flatten().map(|(owner, _)| owner);
+        let strangers = BTreeSet::from_iter(owners.filter(|owner| **owner != change.id));
+        let of_strangers = (!strangers.is_empty()).then(|| {
+            format!(
+                "the nodes have pins of {}, which no journal here accounts for; another state folder may hold those rows",
+                text::some_of(strangers, 3)
+            )
+        });
         let odd_processes = evidence::odd_processes(cx, selected.values().copied());
         let configs = if is_first {
             configs::samples(cx, routes, &selected, &observations).await
@@ -126,7 +137,7 @@ impl Survey {
             configs,
             odd_processes,
             others,
-            warnings: elsewhere.into_iter().chain(unreadable).chain(of_rates).collect(),
+            warnings: elsewhere.into_iter().chain(unreadable).chain(of_strangers).chain(of_rates).collect(),
         })
     }
 
