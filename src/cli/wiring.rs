@@ -206,8 +206,10 @@ impl Shell {
         let flags = flags.iter().filter_map(|(flag, path)| {
             Some(format!(" {flag} {}", crate::transport::quote(&path.as_ref()?.to_string_lossy())))
         });
+        let is_under_sudo = std::env::var_os("SUDO_UID").is_some() && rustix::process::geteuid().is_root();
         format!(
-            "hafleet{}{}",
+            "{}hafleet{}{}",
+            if is_under_sudo { "sudo " } else { "" },
             flags.collect::<String>(),
             if self.global.local_store { " --local-store" } else { "" }
         )
