@@ -27,7 +27,7 @@ lint:
 	scripts/install-packages build-essential shellcheck
 	cargo fmt --check
 	cargo clippy --locked --all-targets --all-features -- -D warnings
-	shellcheck .ci/run scripts/* packaging/debian/postinst tests/neighbours/boot
+	shellcheck .ci/run scripts/* packaging/debian/* tests/neighbours/boot
 	for plant in benches/sim/plants/*.patch; do patch --dry-run --silent -p1 --input $$plant || exit 1; done
 
 bench:

@@ -12,6 +12,7 @@ fn the_readmes_five_commands_drain_a_server_and_restore_it() {
     let machine = Machine::boot();
     machine.ok("if command -v socat || command -v nc; then exit 1; fi");
     machine.ok("cp /srv/*.deb .");
+    machine.renew("reload");
     let readme = std::fs::read_to_string(in_the_project("README.md")).unwrap();
     let blocks = readme.split("```sh\n").skip(1);
     let block =
@@ -66,6 +67,15 @@ fn two_units_run_side_by_side_and_hold_a_change_that_root_has_made() {
     let restarts =
         machine.ok("systemctl show --value -p NRestarts hafleet-watch@one hafleet-watch@two").stdout;
     assert_eq!(Vec::from_iter(restarts.split_whitespace()), ["0", "0"]);
+
+    let watchers = || machine.run("pgrep -x hafleet").stdout;
+    let before = watchers();
+    machine.ok(INSTALL);
+    until("an upgrade has replaced both", || {
+        watchers().lines().filter(|pid| !before.lines().any(|old| old == *pid)).count() == 2
+    });
+    machine.ok("sudo dpkg --remove hafleet");
+    assert_eq!(watchers(), "");
 }
 
 #[test]
