@@ -132,6 +132,13 @@ impl History {
         self.since(row, time).iter().filter(meddled).count()
     }
 
+    /// The entries from `time` on in which a colleague or an agent has changed the row's state, and not only its weight.
+    pub fn states_set_by_others(&self, row: &RowId, time: Duration) -> impl Iterator<Item = &Entry> {
+        let state = |entry: &Entry| entry.sample.map(|it| it.own.admin);
+        let changes = self.since(row, time).windows(2).filter(move |it| state(&it[0]) != state(&it[1]));
+        changes.map(|it| &it[1]).filter(|it| matches!(it.by, Author::Colleague | Author::Agent))
+    }
+
     pub fn down_ever_since(&self, time: Duration) -> bool {
         self.down.is_some_and(|(since, _)| since < time)
     }

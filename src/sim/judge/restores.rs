@@ -170,7 +170,7 @@ impl Judge {
                             && entry
                                 .sample
                                 .is_some_and(|it| it.own.weight == 0 && it.own.admin != Admin::Ready)
-                            && history.meddlings(row, entry.at) == 0
+                            && history.states_set_by_others(row, entry.at).next().is_none()
                     })
                     && others
                         .flat_map(|(_, other)| &other.asks)

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::{
     Judge, Judged,
     account::{Account, Ask, Phase},
-    history::{Author, Sample},
+    history::{Author, Entry, Sample},
     worker,
 };
 use crate::{
@@ -407,7 +407,9 @@ impl Judge {
                 );
             }
         }
-        let last = self.nodes[&node.id].since(row, self.now).last();
+        let entries = self.nodes[&node.id].since(row, Duration::ZERO);
+        let state = |entry: &Entry| entry.sample.map(|it| it.own.admin);
+        let last = entries.windows(2).rfind(|it| state(&it[0]) != state(&it[1])).map(|it| &it[1]);
         let only_ours = self.asks_of(pid).filter(|ask| ask.selects(node, row)).all(|ask| ask.run == pid);
         if self.run(pid).command.verb == Verb::Drain
             && only_ours
