@@ -22,7 +22,7 @@ impl Judge {
             return Ok(());
         };
         let (servers, is_named) =
-            (&daemon.current.servers, |it: &Server| ask.command.selects_row(&it.line.row));
+            (&daemon.current.servers, |it: &Server| !it.dormant && ask.command.selects_row(&it.line.row));
         for backend in
             BTreeSet::from_iter(servers.all.iter().filter(|it| is_named(it)).map(|it| &it.line.row.backend))
         {
