@@ -84,13 +84,21 @@ impl Findings {
             .collect();
         let overlay = proposal.overlay();
         let in_another_role = snapshot.in_another_role();
-        for shift in traffic::shifts(snapshot, &overlay) {
-            let traffic::Shift { backend, before, after, rows } = &shift;
-            if after.shares.is_empty() && !Glob::any(&limits.may_empty, backend) {
-                let detail =
-                    format!("{backend} would have no usable server; it has {} now", before.shares.len());
-                self.add(Guard::EmptyBackend, detail, node);
+        let shifts = traffic::shifts(snapshot, &overlay);
+        // What another change has announced may never come: its own guard may have stopped it.
+        let as_it_is = (!std::ptr::eq(snapshot, proposal.snapshot))
+            .then(|| traffic::shifts(proposal.snapshot, &overlay));
+        let emptied = as_it_is.iter().flatten().chain(&shifts).filter(|it| it.after.shares.is_empty());
+        for (backend, had) in BTreeMap::from_iter(emptied.map(|it| (&it.backend, it.before.shares.len()))) {
+            if !Glob::any(&limits.may_empty, backend) {
+                self.add(
+                    Guard::EmptyBackend,
+                    format!("{backend} would have no usable server; it has {had} now"),
+                    node,
+                );
             }
+        }
+        for traffic::Shift { backend, before, after, rows } in &shifts {
             // One has no time for more, and the other names the very share that it wants.
             if matches!(proposal.purpose, Purpose::Evacuation | Purpose::Shift) {
                 continue;
