@@ -1,6 +1,6 @@
 //! Turns steps into waves, with their guards and the traffic that they move. No I/O and no clock.
 
-mod announced;
+pub mod announced;
 pub mod capacity;
 mod entries;
 pub mod guards;

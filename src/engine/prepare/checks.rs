@@ -1,6 +1,9 @@
 //! What stands in a run's way before it has changed anything.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    borrow::Cow,
+    collections::{BTreeMap, BTreeSet},
+};
 
 use super::Draft;
 use crate::model::{Config, Snapshot, Weighting};
@@ -18,7 +21,7 @@ use crate::{
         RowId, Stage, StepKind, range,
     },
     node::NodeError,
-    plan::{Proposal, is_shutdown, nodes_of},
+    plan::{Proposal, announced, is_shutdown, nodes_of},
 };
 
 pub fn possible(
@@ -126,7 +129,10 @@ pub fn obstacle(
         };
         verdict::selected_odd_row(&step(stage).rows, snapshot)
             .or_else(|| {
-                Shifting::of(change, step(stage), node, snapshot)?.shares().err().map(Problem::Unsteered)
+                Shifting::of(change, step(stage), node, &repaired(change, node, snapshot))?
+                    .shares()
+                    .err()
+                    .map(Problem::Unsteered)
             })
             .or_else(|| {
                 entries::obstacle(change, stage.step(), &change.members[node], snapshot).map(Problem::Failed)
@@ -140,10 +146,16 @@ pub fn obstacle(
 /// Whether a new shift asks for a share that the change's own holds keep from the node. No resume would ever give it.
 pub fn shifts_against_its_holds(draft: &Draft, node: &NodeName, snapshot: &Snapshot) -> bool {
     let steps = draft.stages.iter().filter(|_| draft.adds_steps).map(|(it, _)| draft.change.step(it.step()));
+    let snapshot = repaired(&draft.change, node, snapshot);
     steps
         .filter(|it| it.pending.contains(node) && it.step.repeats.is_none())
-        .filter_map(|it| Shifting::of(&draft.change, &it.step, node, snapshot))
+        .filter_map(|it| Shifting::of(&draft.change, &it.step, node, &snapshot))
         .any(|it| it.contradicts_its_change())
+}
+
+/// The change's lapsed holds are repaired before a shift, so their servers take no share.
+fn repaired<'a>(change: &Change, node: &NodeName, snapshot: &'a Snapshot) -> Cow<'a, Snapshot> {
+    change.holds_on(node).map_or(Cow::Borrowed(snapshot), |holds| announced::repaired(snapshot, holds, &[]))
 }
 
 /// Why the config would keep a shift's weights from deciding, if so.
