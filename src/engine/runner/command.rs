@@ -225,10 +225,20 @@ async fn on_node(
 ) -> Result<(RunEnd, String), Failure> {
     let (remote, halt) = (&reconciler.remote, reconciler.session.halt.get());
     stage::make_sure_it_is_out(reconciler).await?;
-    let mut boot = None;
-    if batch.kind == RollKind::Reboots {
-        Box::pin(stage::make_it_safe_to_reboot(reconciler)).await?;
-        boot = Some(retry::briefly(remote.timeout, || remote.boot_id()).await?);
+    let (mut boot, mut before) = (None, None);
+    // All this takes time on a slow link, so the look at the node comes last. A node that has had to leave again
+    // has another boot or worker to compare with.
+    for _ in 0..2 {
+        reconciler.await_earlier_commands().await?;
+        if batch.kind == RollKind::Reboots {
+            Box::pin(stage::make_it_safe_to_reboot(reconciler)).await?;
+            boot = Some(retry::briefly(remote.timeout, || remote.boot_id()).await?);
+        } else {
+            before = Some(Before::of(remote).await);
+        }
+        if !stage::make_sure_it_is_out(reconciler).await? {
+            break;
+        }
     }
     reconciler.working("running the command");
     let deadline = tokio::time::Instant::now() + batch.timeout.0;
@@ -253,16 +263,15 @@ async fn on_node(
         }
         Err(error) => (RunEnd::Unknown, error.to_string()),
     };
-    let Some(before) = boot else {
-        let before = Before::of(remote).await;
+    if let Some(before) = before {
         let (end, output) = ended(run.await?);
         let failed = if end == RunEnd::Succeeded { before.failed_reload(remote).await } else { None };
         return Ok(failed.map_or((end, output), |why| (RunEnd::Failed, why.into())));
-    };
+    }
 
     // The old boot may go on answering for a while, and the connection may hang when it goes.
     let rebooted = async {
-        while !remote.boot_id().await.is_ok_and(|now| now != before) {
+        while !remote.boot_id().await.is_ok_and(|now| Some(now) != boot) {
             tokio::time::sleep(Duration::from_secs(1)).await;
         }
     };

@@ -90,15 +90,16 @@ async fn end_pause(reconciler: &NodeReconciler, stage: Stage) -> Result<(), Fail
 }
 
 /// A reboot puts a node back in rotation, so one that has not the worker that was found idle leaves again.
-pub async fn make_sure_it_is_out(reconciler: &NodeReconciler) -> Result<(), Failure> {
+/// Returns whether it had to.
+pub async fn make_sure_it_is_out(reconciler: &NodeReconciler) -> Result<bool, Failure> {
     let now = reconciler.observe().await?.snapshot().map(|snapshot| snapshot.worker);
     let again = reconciler.session.ledger.read(|change| {
         let outage = change.members[reconciler.name()].outage.as_ref()?;
         let is_the_same = now.is_some() && outage.stop.as_ref().is_some_and(|stop| stop.worker == now);
         (!is_the_same).then(|| (outage.step, change.step(outage.step).step.options.clone()))
     });
-    let Some((step, options)) = again else { return Ok(()) };
-    Box::pin(shut_down(reconciler, step, &options)).await
+    let Some((step, options)) = again else { return Ok(false) };
+    Box::pin(shut_down(reconciler, step, &options)).await.map(|()| true)
 }
 
 pub async fn make_it_safe_to_reboot(reconciler: &NodeReconciler) -> Result<(), Failure> {
