@@ -144,7 +144,7 @@ impl NodeReconciler {
             ledger.record(Event::RuledOut { node: self.name().clone() });
         }
         // The write may have undone what was pinned, or what the frontends were told.
-        (state.pinned, state.frontends) = Default::default();
+        (state.pinned, state.entries.pinned, state.frontends) = Default::default();
         worker.read().await
     }
 

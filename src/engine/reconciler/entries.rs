@@ -22,7 +22,7 @@ pub struct EntryState {
     /// Found unheld, and not accounted for yet.
     pub lapsed: BTreeSet<EntryId>,
     /// The pins as they were last written, with the time and the worker.
-    pinned: Option<(Pins, Instant, Worker)>,
+    pub pinned: Option<(Pins, Instant, Worker)>,
 }
 
 impl NodeReconciler {
