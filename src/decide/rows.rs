@@ -29,6 +29,8 @@ pub struct Situation<'a> {
     pub evidence: &'a Evidence,
     /// The strictest state that another change keeps a row in.
     pub kept_by_others: &'a dyn Fn(&RowId) -> Admin,
+    /// The same, without a state that is still to come.
+    pub held_by_others: &'a dyn Fn(&RowId) -> Admin,
 }
 
 #[derive(Debug, Default)]
@@ -161,7 +163,7 @@ impl Situation<'_> {
                     now == Admin::Ready && row.health.takes_traffic() && (!self.new_worker || is_the_last());
                 if serving { Admin::Ready } else { Admin::Drain }
             } else if hold.passes {
-                if hold.strictest() > want { now.min(want) } else { now }
+                if hold.strictest() > want { now.min(want.max((self.held_by_others)(id))) } else { now }
             } else if hold.strictest() > want || self.is_our_pin(id, hold, row) {
                 want
             } else if now < want && hold.is_confirmed() {
@@ -255,6 +257,7 @@ mod tests {
         let moves = Situation {
             holds: &holds,
             kept_by_others: &|_| Admin::Ready,
+            held_by_others: &|_| Admin::Ready,
             snapshot: &snapshot,
             drives: &|_, _| true,
             new_worker: false,

@@ -88,6 +88,12 @@ pub fn kept_in(other: &Change, node: &NodeName, row: &RowId) -> Admin {
     }
 }
 
+/// The state that the change wants the row in just now.
+pub fn held_in(other: &Change, node: &NodeName, row: &RowId) -> Admin {
+    let hold = other.holds_on(node).and_then(|holds| holds.live(row, Field::State));
+    hold.filter(|it| !it.is_leaving()).map_or(Admin::Ready, |it| it.want.admin())
+}
+
 /// The strictest state in which these records pass each of the node's rows on.
 pub fn passed_on(records: &[Record], node: &NodeName) -> BTreeMap<RowId, Admin> {
     let intents = records.iter().flat_map(|record| match &record.event {
@@ -159,10 +165,22 @@ impl Sharing<'_> {
             };
             if intent.to.admin() != Admin::Ready && in_the_way.iter().any(is_muted) {
                 fitted.push(intents::agent(&intent, Agent::Disabled));
+            } else if intent.passes && self.is_alone_with_the_agent(&row) {
+                fitted.push(Intent { passes: false, ..intents::agent(&intent, Agent::Enabled) });
             }
             fitted.push(intent);
         }
         fitted
+    }
+
+    /// Whether only this change's hold of the row's state keeps its agent off, so that nobody else would switch it on.
+    fn is_alone_with_the_agent(&self, row: &RowId) -> bool {
+        let has = |change: &Change, field| {
+            change.holds_on(self.node).is_some_and(|it| it.live(row, field).is_some())
+        };
+        has(self.change, Field::Agent)
+            && !has(self.change, Field::Weight)
+            && !self.others.iter().any(|other| has(other, Field::Agent))
     }
 
     /// Another change may hold the row's weight beside its state, or the reverse.
@@ -235,7 +253,8 @@ impl Sharing<'_> {
 
 /// The row's way back is the one that the earlier hold knows.
 fn join(intent: &mut Intent, theirs: &Hold) {
-    intent.baseline = if theirs.lifecycle == Lifecycle::Restoring { theirs.want } else { theirs.baseline };
+    let is_going_home = theirs.lifecycle == Lifecycle::Restoring && !theirs.passes;
+    intent.baseline = if is_going_home { theirs.want } else { theirs.baseline };
     intent.to = Value::State(intent.to.admin().max(theirs.want.admin()));
     intent.before = RowCondition { address: intent.before.address, ..theirs.before };
 }

@@ -82,6 +82,8 @@ pub struct NodeReconciler {
     pub master: Latest<MasterSignal>,
     /// Whether the last poll's verdict on the node was good.
     pub in_order: Latest<bool>,
+    /// Whether the last pass has left a lapsed hold as it is.
+    pub has_given_up: Latest<bool>,
     /// Rows that have served against a hold for longer than a reload explains. A command clears and reads it.
     pub not_held: Latest<BTreeSet<RowId>>,
     /// The read after its latest stage, from which the requests to held rows are counted.
@@ -104,6 +106,7 @@ impl NodeReconciler {
             remote,
             master: Latest::default(),
             in_order: Latest::default(),
+            has_given_up: Latest::default(),
             not_held: Latest::default(),
             counted_from: Latest::default(),
             first_read: Latest::default(),

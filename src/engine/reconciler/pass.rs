@@ -25,6 +25,7 @@ const JUST_READ: Duration = Duration::from_millis(20);
 const LONGEST_SKIP: Duration = Duration::from_millis(100);
 /// After a pin that has taken longer, the commands are decided again.
 const LONGEST_PIN: Duration = Duration::from_secs(5);
+const LONGEST_WHOLE_WRITE: Duration = Duration::from_millis(500);
 const MOST_WORKERS: usize = 8;
 const LONGEST_RELOAD_STORM: Duration = Duration::from_secs(60);
 
@@ -169,8 +170,13 @@ impl NodeReconciler {
                 snapshot = Box::pin(self.read_before_writing(&snapshot, &moves.commands)).await?;
                 continue;
             }
+            let (planned, sent) = (snapshot, Instant::now());
             Applied { snapshot, replies: effort.replies, .. } =
-                self.send(&mut state, &snapshot, &moves.commands).await?;
+                self.send(&mut state, &planned, &moves.commands).await?;
+            // A write that has arrived in parts may have lowered a MAINT that its own look did not find.
+            if sent.elapsed() > LONGEST_WHOLE_WRITE {
+                Box::pin(self.yields_to_an_evacuation(&planned, &moves)).await?;
+            }
         }
     }
 
@@ -209,6 +215,7 @@ impl NodeReconciler {
                 self.session.ledger.read(|change| self.decide(state, change, snapshot, others));
             let lost = if new_worker { Vec::new() } else { state.strike(&moves.lapsed) };
             if lost.is_empty() {
+                self.has_given_up.set(!state.withheld.is_empty() || !state.contested.is_empty());
                 state.lapsed.extend(moves.lapsed.iter().cloned());
                 return (moves, pins);
             }
@@ -265,6 +272,13 @@ impl NodeReconciler {
                 others
                     .iter()
                     .map(|other| sharing::kept_in(other, self.name(), id))
+                    .max()
+                    .unwrap_or(Admin::Ready)
+            },
+            held_by_others: &|id| {
+                others
+                    .iter()
+                    .map(|other| sharing::held_in(other, self.name(), id))
                     .max()
                     .unwrap_or(Admin::Ready)
             },
