@@ -100,6 +100,16 @@ impl Rollout<'_> {
         let sessions: Vec<_> = judged.iter().filter_map(|(_, _, sessions)| sessions.clone()).collect();
         let mut verdict = Verdict(judged.into_iter().map(|(name, problems, _)| (name, problems)).collect());
 
+        // While slower nodes were judged, one that had passed may have lost a hold that will not be repaired.
+        for (name, problems) in verdict.0.iter_mut().filter(|(_, problems)| problems.is_empty()) {
+            let Some(reconciler) = self.reconcilers.get(name).filter(|it| it.has_given_up.get()) else {
+                continue;
+            };
+            let now = reconciler.remote.worker.last().map(|it| Observed::of_worker(Observation::Up(it)));
+            problems.extend(
+                now.iter().flat_map(|it| verdict::problems(&change, scope, &change.members[name], it)),
+            );
+        }
         let members = Vec::from_iter(verdict.0.keys().map(|name| &change.members[name].node));
         verdict.add(evidence::odd_processes(cx, members));
         if verdict.outcome() != Outcome::Done
