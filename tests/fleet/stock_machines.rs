@@ -125,6 +125,28 @@ fn a_pause_and_a_resume_are_read_back() {
 }
 
 #[test]
+fn a_pause_outwaits_the_resume_of_a_killed_restore() {
+    let rig = Rig::with(1, FOUR);
+    rig.ok(&format!("maint a --change F --pause-config {AT_ONCE}"));
+    let stall = "touch began; until test -e go; do sleep 0.05; done";
+    rig.edit_inventory(|text| text.replace("resume_config = '", &format!("resume_config = '{stall}; ")));
+    let restore = rig.spawn(&format!("restore F {AT_ONCE}"));
+    until("the hook runs", || rig.folder.join("began").exists());
+    restore.stop("KILL");
+    let maint = rig.spawn(&format!("maint b --change G --pause-config -vv {AT_ONCE}"));
+    maint.wait_for("wave 1 of 1").wait_for("ps -A");
+    rig.go();
+    maint.finish().exits(0);
+    assert_eq!(rig.nodes_with_file("chef-paused").len(), 1);
+
+    sh(&rig.nodes[0].folder, "rm chef-paused");
+    rig.ok(&format!("restore F {AT_ONCE}"));
+    assert_eq!(rig.nodes_with_file("chef-paused").len(), 1);
+    rig.ok(&format!("restore G {AT_ONCE}"));
+    assert_eq!(rig.nodes_with_file("chef-paused").len(), 0);
+}
+
+#[test]
 fn pins_are_written_with_busyboxs_programs() {
     let rig = Rig::with_only("cksum", Shape { nodes: 1, pins: true, ..Shape::default() });
     sh(

@@ -59,6 +59,7 @@ pub struct ConfigResumed {
     /// The last hook that was run is the one that resumes.
     resumed: bool,
     failures: u8,
+    has_paused: bool,
 }
 
 impl Goal for ConfigResumed {
@@ -68,8 +69,14 @@ impl Goal for ConfigResumed {
         }
         facts.require(Hook::ResumeConfig)?;
         let is_still_paused = self.resumed && differs(facts, false)?;
+        // A run that was killed may have resumed it under another change.
+        let has_lapsed = !self.resumed && !self.has_paused && differs(facts, true)?;
         // Exclusively, or two restores would each leave the pause to the other.
         let action = match (shared(facts, Probe::OtherChangesExclusively)?, self.resumed) {
+            (true, false) if has_lapsed => {
+                self.has_paused = true;
+                return Ok(Action::Run(Hook::PauseConfig));
+            }
             (true, false) => return Ok(Action::Record(Milestone::ConfigLeftPaused)),
             (false, true) if is_still_paused => {
                 self.failures += 1;

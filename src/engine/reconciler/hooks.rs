@@ -6,7 +6,7 @@ use super::NodeReconciler;
 use crate::transport::deploy::Printed;
 use crate::{
     decide::goal::Obstacle,
-    engine::Failure,
+    engine::{Failure, evidence},
     model::{Event, Hook},
     node::{NodeError, retry::Patience},
     transport::{Output, TransportError, deploy::GRACE},
@@ -54,6 +54,17 @@ impl NodeReconciler {
             )
             .await
             .map_err(|failed| self.given_up(failed)))
+    }
+
+    /// Another change's `resume_config` may still be running, even if its run is dead, and would end a new pause.
+    pub(super) async fn await_others_resumes(&self) -> Result<(), Failure> {
+        for other in self.session.others().await?.iter().filter(|it| it.restore_options().is_some()) {
+            if let Some(member) = other.members.get(self.name()).filter(|it| it.config_paused.is_some()) {
+                let writers = Vec::from_iter(other.writer.iter().chain(&other.cut_short).cloned());
+                self.unless_halted(evidence::await_commands(&self.session.cx, member, &writers)).await?;
+            }
+        }
+        Ok(())
     }
 
     /// Runs the hook, if the inventory has it, and returns its exit status if that is `expected`.

@@ -53,6 +53,10 @@ impl NodeReconciler {
                 }
                 Ok(Action::Done) => return Ok(()),
                 Ok(Action::Record(_)) => self.session.ledger.check().await?,
+                Ok(Action::Run(Hook::PauseConfig)) => {
+                    Box::pin(self.await_others_resumes()).await?;
+                    self.run_hook(Hook::PauseConfig, &[0]).await?;
+                }
                 Ok(Action::Run(hook)) => drop(self.run_hook(hook, &[0]).await?),
                 Ok(Action::CutSessions(rows)) => self.cut_sessions(rows).await?,
                 Ok(Action::CheckAfresh) => Box::pin(self.check_afresh()).await?,
