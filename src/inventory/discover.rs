@@ -1,6 +1,11 @@
 //! Runs the `[discovery]` command, and keeps its last good answer for when the source is down.
 
-use std::{io::Write, path::Path, process::Stdio, time::Duration};
+use std::{
+    io::Write,
+    path::{Path, PathBuf},
+    process::Stdio,
+    time::Duration,
+};
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -19,6 +24,9 @@ use crate::{
 struct Answer {
     at: Timestamp,
     command: Vec<String>,
+    /// Where it ran, if that is all that tells the inventory from another of its name.
+    #[serde(default)]
+    folder: Option<PathBuf>,
     nodes: Vec<Found>,
 }
 
@@ -43,46 +51,52 @@ pub async fn discover(inventory: Inventory, cache: &Path, keep: bool) -> Result<
     };
     let folder = std::path::absolute(&inventory.path).ok().and_then(|path| Some(path.parent()?.to_owned()));
     let kept = std::fs::read(cache).ok().and_then(|bytes| serde_json::from_slice::<Answer>(&bytes).ok());
-    let kept = kept.filter(|answer| answer.command == discovery.command);
+    let own_folder =
+        folder.as_ref().filter(|_| inventory.is_named_by_file).and_then(|it| it.canonicalize().ok());
+    let kept = kept.filter(|answer| answer.command == discovery.command && answer.folder == own_folder);
     let earlier = kept.as_ref().map_or(&[][..], |answer| &answer.nodes);
     let fresh = ask(&inventory, &discovery, &folder.unwrap_or(".".into()), earlier).await;
-    let failure = match fresh.and_then(|found| Ok((inventory.clone().with_discovered(&found.nodes)?, found)))
-    {
-        Ok((mut merged, Findings { nodes, mut warnings, unusable, .. })) => {
-            merged.lists_every_pod = discovery.format == Format::Pods && unusable == 0;
-            merged.has_left_out = unusable > 0;
-            let zoneless = nodes
-                .iter()
-                .filter(|found| found.zone.is_none() && merged.nodes[&found.name].zone == Zone::default());
-            let zoneless = range::fold(zoneless.map(|found| &found.name));
-            warnings.extend(
-                (!zoneless.is_empty())
-                    .then(|| format!("{zoneless}: no zone is found, so it is `{}`", Zone::default())),
-            );
-            let answer = Answer { at: Timestamp::now(), command: discovery.command, nodes };
-            let unsaved = keep.then(|| save(&answer, cache).err()).flatten();
-            let trouble = unsaved
-                .map(|error| format!("cannot keep the discovered nodes in {}: {error}", cache.display()));
-            let omissions = warnings.iter().map(|warning| format!("discovery: {warning}")).collect();
-            return Ok(Discovered { inventory: merged, trouble, omissions });
-        }
-        Err(failure) => format!("discovery ({}) failed: {failure}", discovery.command[0]),
-    };
+    let has_answered = fresh.is_ok();
+    let failure =
+        match fresh.flatten().and_then(|found| Ok((inventory.clone().with_discovered(&found.nodes)?, found)))
+        {
+            Ok((mut merged, Findings { nodes, mut warnings, unusable, .. })) => {
+                merged.lists_every_pod = discovery.format == Format::Pods && unusable == 0;
+                merged.has_left_out = unusable > 0;
+                let zoneless = nodes.iter().filter(|found| {
+                    found.zone.is_none() && merged.nodes[&found.name].zone == Zone::default()
+                });
+                let zoneless = range::fold(zoneless.map(|found| &found.name));
+                warnings.extend(
+                    (!zoneless.is_empty())
+                        .then(|| format!("{zoneless}: no zone is found, so it is `{}`", Zone::default())),
+                );
+                let answer =
+                    Answer { at: Timestamp::now(), command: discovery.command, folder: own_folder, nodes };
+                let unsaved = keep.then(|| save(&answer, cache).err()).flatten();
+                let trouble = unsaved
+                    .map(|error| format!("cannot keep the discovered nodes in {}: {error}", cache.display()));
+                let omissions = warnings.iter().map(|warning| format!("discovery: {warning}")).collect();
+                return Ok(Discovered { inventory: merged, trouble, omissions });
+            }
+            Err(failure) => format!("discovery ({}) failed: {failure}", discovery.command[0]),
+        };
     let Some(answer) = kept else {
         return Err(Invalid(format!("{failure}; there is no earlier answer to use")));
     };
     let age = text::about(text::between(answer.at, Timestamp::now()));
     let warning = format!("{failure}; using its last good answer, {age} old");
-    Ok(Discovered::without_answer(inventory.with_discovered(&answer.nodes)?, Some(warning)))
+    let inventory = Inventory { has_left_out: has_answered, ..inventory.with_discovered(&answer.nodes)? };
+    Ok(Discovered::without_answer(inventory, Some(warning)))
 }
 
-/// `earlier` are the nodes of the last good answer.
+/// `earlier` are the nodes of the last good answer. The inner error is for an answer that cannot be read.
 async fn ask(
     inventory: &Inventory,
     discovery: &Discovery,
     folder: &Path,
     earlier: &[Found],
-) -> Result<Findings, Invalid> {
+) -> Result<Result<Findings, Invalid>, Invalid> {
     let (mut command, limit) = (discovery.command.clone(), discovery.timeout.0);
     let mapping = Mapping {
         zone: discovery.zone_from.clone(),
@@ -94,7 +108,7 @@ async fn ask(
     let is_a_script = kubectl::arguments(&command).is_none();
     let kubectl = Kubectl::of(if is_a_script { exec } else { &command }, folder, limit);
     let Some(mut kubectl) = kubectl.filter(|_| discovery.format == Format::Pods) else {
-        return find(discovery.format, &output_of(&command, folder, limit).await?, &mapping, true);
+        return Ok(find(discovery.format, &output_of(&command, folder, limit).await?, &mapping, true));
     };
     // Another cluster may have pods of the same names. So a fleet stays in the context in which it was first found.
     let mut switched = None;
@@ -114,10 +128,20 @@ async fn ask(
         let context = kubectl.context.iter().filter(|_| !is_a_script);
         command.extend(context.map(|context| format!("--context={context}")));
     }
-    let mut findings = find(Format::Pods, &output_of(&command, folder, limit).await?, &mapping, true)?;
-    if is_a_script && let Some(doubt) = kubectl.doubt(&findings.nodes, earlier).await {
+    let mut findings = match find(Format::Pods, &output_of(&command, folder, limit).await?, &mapping, true) {
+        Ok(findings) => findings,
+        unreadable => return Ok(unreadable),
+    };
+    let of_exec = Kubectl::of(exec, folder, limit);
+    let elsewhere = of_exec.as_ref().filter(|it| it.context.is_some() && it.context != kubectl.context);
+    if let Some(way) = elsewhere.or(is_a_script.then_some(&kubectl))
+        && let Some(doubt) = way.doubt(&findings.nodes, earlier).await
+    {
         return Err(Invalid(format!("{doubt}; give `exec` the --context that `command` lists")));
     }
+    findings.warnings.extend((of_exec.is_none() && !exec.is_empty()).then(|| {
+        "`exec` is not kubectl, so it has to name the pods' context, namespace and container itself".into()
+    }));
     findings.warnings.extend(switched.map(|first| {
         format!("this fleet stays in the context {first}, which is no longer kubectl's current one; give `command` a --context")
     }));
@@ -126,7 +150,7 @@ async fn ask(
         let known = earlier.iter().filter_map(|it| it.pod.as_ref()?.machine.clone().zip(it.zone.clone()));
         kubectl.find_zones(&mut findings, &known.collect()).await;
     }
-    Ok(findings)
+    Ok(Ok(findings))
 }
 
 pub(super) async fn output_of(words: &[String], folder: &Path, limit: Duration) -> Result<String, Invalid> {

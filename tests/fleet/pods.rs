@@ -189,6 +189,19 @@ fn one_bad_pod_hides_no_other() {
 }
 
 #[test]
+fn an_old_list_of_machines_passes_only_while_its_source_is_down() {
+    let cluster = Cluster::new(1, &["p-0"]);
+    let rig = &cluster.0;
+    rig.edit_inventory(|text| text.replace("format = \"pods\"", "format = \"hosts\""));
+    sh(&rig.folder, "echo p-0 a > pods.json");
+    rig.ok(&format!("maint a --change C {AT_ONCE}"));
+    sh(&rig.folder, "echo p-1 a >> pods.json; echo p-1 b >> pods.json");
+    rig.run("verify C --holding").exits(4).says("others may be serving");
+    sh(&rig.folder, "rm pods.json");
+    rig.ok("verify C --holding").says("using its last good answer");
+}
+
+#[test]
 fn neither_of_two_pods_of_one_name_is_passed_over() {
     let cluster = Cluster::new(1, &["p-0"]);
     let pods =
