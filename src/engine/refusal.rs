@@ -26,6 +26,12 @@ pub enum Refusal {
          Begin this file with name = \"{fleet}\" if it is that fleet, or else with a `name` of its own."
     )]
     Namesake { id: ChangeId, fleet: FleetName },
+    #[error(
+        "{id} was made on another HAProxy than this inventory has for {}, and that one still answers.\n\
+         Use the inventory or context that {id} was made with. If the node has been replaced, `release {id} --node NODE` lets it go.",
+        range::fold(nodes)
+    )]
+    OtherMachines { id: ChangeId, nodes: Vec<NodeName> },
     #[error("{0}\nJoin it with --change {id}, or restore or release it first.", id = .0.change)]
     Claimed(#[from] Box<Conflict>),
     #[error(

@@ -47,6 +47,9 @@ pub struct Verified {
 }
 
 pub async fn verify(cx: &Context, question: &Question) -> Result<Verified, Refusal> {
+    if let Some(change) = &question.change {
+        super::namesakes::check_moves(cx, change).await?;
+    }
     let verified = look(cx, question).await?;
     // The answer stands without its record.
     if let Some(change) = &question.change

@@ -13,7 +13,7 @@ mod settings;
 use std::{collections::BTreeMap, path::PathBuf};
 
 use crate::{
-    model::{Capacity, FleetName, Gates, Guards, Hooks, Node, NodeName, RowPattern, Shutdown},
+    model::{Capacity, FleetName, Gates, Guards, Hooks, Node, NodeName, RowPattern, Shutdown, Socket, Via},
     plan::Site,
 };
 
@@ -47,12 +47,24 @@ pub struct Inventory {
     pub approvals: Option<Approvals>,
     /// Discovery has just listed the pods, so one that is not among the nodes has ended.
     pub lists_every_pod: bool,
-    /// Discovery has listed something that could not be made a node.
+    /// Discovery has printed something that could not be made a node.
     has_left_out: bool,
     defaults: keys::NodeKeys,
 }
 
 impl Inventory {
+    /// Whether one of its nodes is reached as `node` is, under any name.
+    pub fn leads_to(&self, node: &Node) -> bool {
+        let file = |it: &Node| match (it.via, &it.socket) {
+            (Via::Direct, Socket::Unix(path)) => std::fs::canonicalize(path).ok(),
+            _ => None,
+        };
+        let theirs = file(node);
+        self.nodes
+            .values()
+            .any(|ours| ours.is_reached_like(node) || (theirs.is_some() && file(ours) == theirs))
+    }
+
     /// Machines are as an old answer has them. Pods are not.
     pub fn may_lack_nodes(&self) -> bool {
         let has_pods = self.discovery.as_ref().is_some_and(|it| it.format == Format::Pods);

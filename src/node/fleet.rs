@@ -38,15 +38,15 @@ impl Fleet {
         if let Some(remote) = remotes.get(&node.name).filter(|remote| remote.node == *node) {
             return remote.clone();
         }
-        let remote = Arc::new(RemoteNode::new(
-            node.clone(),
-            self.network.transport(node),
-            self.sink.clone(),
-            self.timeout,
-            self.entries.clone(),
-        ));
+        let remote = Arc::new(self.apart(node));
         remotes.insert(node.name.clone(), remote.clone());
         remote
+    }
+
+    /// With connections of its own, which end with it.
+    pub fn apart(&self, node: &Node) -> RemoteNode {
+        let transport = self.network.transport(node);
+        RemoteNode::new(node.clone(), transport, self.sink.clone(), self.timeout, self.entries.clone())
     }
 
     /// From now on, reads include these entries.

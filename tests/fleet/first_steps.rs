@@ -43,11 +43,15 @@ fn two_files_of_one_name_do_not_act_on_each_others_haproxy() {
         run(&format!("-i two/lb.toml {line}")).exits(3).says("a `name` of its own");
     }
     assert_eq!([rig.bits("web/a"), rig.bits("web/b")], [[1, 0], [0, 0]]);
+    watcher.stop("TERM");
 
     sh(home.path(), "mv one/lb.toml renamed.toml");
     run("-i renamed.toml status").exits(0).says("name = \"lb\"");
     edit(&home.path().join("renamed.toml"), |text| format!("name = 'lb'\n{text}"));
+    edit(&home.path().join("two/lb.toml"), |text| format!("name = 'lb'\n{text}"));
+    run("-i two/lb.toml restore C --yes").exits(3).says("made on another HAProxy");
     run("-i renamed.toml restore C --yes").exits(0);
+    run("-i two/lb.toml reapply C --yes").exits(3).says("made on another HAProxy");
     assert_eq!(rig.bits("web/a"), [0, 0]);
 }
 

@@ -59,7 +59,9 @@ pub enum Problem {
     Named(RowId),
     #[error("a pin keeps {row} at its old port, and the config has {port}")]
     OldPort { row: RowId, port: u16 },
-    #[error("it is the same HAProxy process as {0}; correct the inventory")]
+    #[error(
+        "it is the same HAProxy process as {0}; list it once, and under the name that its open changes know"
+    )]
     SameProcess(NodeName),
     #[error(
         "it is one of {0} processes (nbproc), each with states of its own; list a socket of each as a node, and select them all"

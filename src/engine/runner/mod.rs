@@ -99,7 +99,10 @@ impl Context {
 
 /// Reads the fleet and plans. Nothing is written.
 pub async fn plan(cx: &Context, current: Current, program: Program) -> Result<Planned, Refusal> {
-    let first = Box::pin(prepare::first_move(cx, current.change, &program, current.is_watched));
+    let first = Box::pin(async {
+        super::namesakes::check_moves(cx, &current.change).await?;
+        prepare::first_move(cx, current.change, &program, current.is_watched).await
+    });
     let first = cx.stop.run_until_cancelled(first).await.ok_or(Refusal::Interrupted)??;
     Ok(Planned { program, first })
 }
