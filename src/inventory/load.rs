@@ -107,11 +107,11 @@ fn build(path: &Path, text: &str) -> Result<Inventory, Fault> {
         };
         let (name, keys) = (&name, &keys);
         let at_name = |cause: String| (name.span(), cause);
+        let names: Vec<NodeName> = expanded(name)?;
         // `-z` would pass over a node whose zone was forgotten.
         if has_zones && keys.zone.is_none() && file.defaults.zone.is_none() {
             return Err(at_name(format!("the node {} has no `zone`, and others have one", name.get_ref())));
         }
-        let names: Vec<NodeName> = expanded(name)?;
         if nodes.len() + names.len() > range::MOST_NODES {
             return Err(at_name(format!("the fleet goes past the limit of {} nodes", range::MOST_NODES)));
         }
