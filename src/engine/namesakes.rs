@@ -4,28 +4,53 @@
 use futures::future::join_all;
 
 use super::{Context, Refusal};
-use crate::{change::Change, inventory::Inventory, model::Node};
+use crate::{
+    change::Change,
+    haproxy::ProtocolError,
+    inventory::Inventory,
+    model::{Node, NodeName, Via},
+    node::{NodeError, RemoteNode},
+};
+
+/// Each node of the change that the inventory reaches in another way, as it was and as it is.
+pub(super) fn moves(cx: &Context, change: &Change) -> Vec<(Node, Node)> {
+    let moved = |new: Node| {
+        let old = change.members.get(&new.name).filter(|it| it.holds() || !change.id.is_adhoc())?;
+        (!old.node.is_reached_like(&new)).then(|| (old.node.clone(), new))
+    };
+    cx.redefined(change).into_iter().filter_map(moved).collect()
+}
 
 /// A change follows a node to a new address. It does not while the old one leads to another HAProxy, which has its holds.
-pub(super) async fn check_moves(cx: &Context, change: &Change) -> Result<(), Refusal> {
-    let is_another = async |new: Node| {
-        let old = change.members.get(&new.name).filter(|it| it.holds() || !change.id.is_adhoc())?;
-        let [here, there] =
-            [&Some(&old.node).filter(|it| !it.is_reached_like(&new))?, &&new].map(|it| cx.fleet.apart(it));
-        let workers = async {
-            let mut seen = Vec::new();
+pub(super) async fn not_to_follow(cx: &Context, moves: &[(Node, Node)]) -> Vec<NodeName> {
+    let is_another = async |(old, new): &(Node, Node)| {
+        let (here, there) = (cx.fleet.apart(old), cx.fleet.apart(new));
+        let read = async |remote: &RemoteNode| remote.worker.read().await.map(|it| it.worker);
+        let is_another = match read(&here).await {
             // The old way comes twice, since one HAProxy may reload in between.
-            for remote in [&here, &there, &here] {
-                seen.push(remote.worker.read().await.ok()?.worker);
+            Ok(first) => match read(&there).await {
+                Ok(theirs) => theirs != first && read(&here).await.is_ok_and(|again| again != theirs),
+                Err(_) => false,
+            },
+            // It has taken the connection, so it only hangs.
+            Err(NodeError::Protocol(ProtocolError::Silent(_)))
+                if matches!(old.via, Via::Direct | Via::Ssh) =>
+            {
+                true
             }
-            Some(seen)
+            Err(why) => {
+                let text = format!("its old address is given up, with any holds that it has: {why}");
+                cx.sink.progress(Some(&new.name), text);
+                false
+            }
         };
-        let seen = tokio::time::timeout(cx.fleet.timeout * 2, workers).await.ok()??;
-        (seen[1] != seen[0] && seen[1] != seen[2]).then_some(new.name)
+        is_another.then(|| new.name.clone())
     };
-    let nodes = Vec::from_iter(
-        join_all(cx.redefined(change).into_iter().map(is_another)).await.into_iter().flatten(),
-    );
+    join_all(moves.iter().map(is_another)).await.into_iter().flatten().collect()
+}
+
+pub(super) async fn check_moves(cx: &Context, change: &Change) -> Result<(), Refusal> {
+    let nodes = not_to_follow(cx, &moves(cx, change)).await;
     if nodes.is_empty() { Ok(()) } else { Err(Refusal::OtherMachines { id: change.id.clone(), nodes }) }
 }
 

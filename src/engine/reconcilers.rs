@@ -9,7 +9,7 @@ use futures::future::join_all;
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 
-use super::{poll, reconciler::NodeReconciler, session::ChangeSession};
+use super::{Refusal, namesakes, poll, reconciler::NodeReconciler, session::ChangeSession};
 use crate::{
     decide::verdict::Scope,
     journal::StoreError,
@@ -80,10 +80,10 @@ impl Reconcilers {
         let ChangeSession { cx, ledger, .. } = &*self.session;
         self.follow_definitions().await;
         for news in ledger.read(|change| cx.news(change, scope, paced)) {
-            let newcomer =
-                if let Event::Newcomer { node, .. } = &news { Some(node.name.clone()) } else { None };
+            let Event::Newcomer { node, .. } = &news else { continue };
+            let name = node.name.clone();
             ledger.record(news);
-            newcomer.map(|name| self.of(&name));
+            self.of(&name);
         }
         self.follow_departures().await;
     }
@@ -91,7 +91,13 @@ impl Reconcilers {
     /// Takes on what the inventory now says of the change's nodes, such as a new address.
     pub async fn follow_definitions(&self) {
         let ChangeSession { cx, ledger, .. } = &*self.session;
-        for node in ledger.read(|change| cx.redefined(change)) {
+        let (redefined, moves) = ledger.read(|change| (cx.redefined(change), namesakes::moves(cx, change)));
+        let nodes = Box::pin(namesakes::not_to_follow(cx, &moves)).await;
+        if !nodes.is_empty() {
+            let why = Refusal::OtherMachines { id: self.session.key.id.clone(), nodes: nodes.clone() };
+            cx.sink.alarm(None, format!("NOT following the inventory: {why}"));
+        }
+        for node in redefined.into_iter().filter(|it| !nodes.contains(&it.name)) {
             let before = lock(&self.running).remove(&node.name);
             let was_running = before.is_some();
             if let Some(before) = before {

@@ -27,7 +27,7 @@ pub enum Refusal {
     )]
     Namesake { id: ChangeId, fleet: FleetName },
     #[error(
-        "{id} was made on another HAProxy than this inventory has for {}, and that one still answers.\n\
+        "{id} was made on another HAProxy than this inventory has for {}, and that one is still there.\n\
          Use the inventory or context that {id} was made with. If the node has been replaced, `release {id} --node NODE` lets it go.",
         range::fold(nodes)
     )]

@@ -50,6 +50,11 @@ fn two_files_of_one_name_do_not_act_on_each_others_haproxy() {
     edit(&home.path().join("renamed.toml"), |text| format!("name = 'lb'\n{text}"));
     edit(&home.path().join("two/lb.toml"), |text| format!("name = 'lb'\n{text}"));
     run("-i two/lb.toml restore C --yes").exits(3).says("made on another HAProxy");
+    let watcher = spawn("-i two/lb.toml watch C");
+    watcher.wait_for("NOT following the inventory");
+    rig.nodes[0].reload().unwrap();
+    until("the hold is back where it was made", || rig.bits("web/a") == [1, 0]);
+    watcher.stop("TERM");
     run("-i renamed.toml restore C --yes").exits(0);
     run("-i two/lb.toml reapply C --yes").exits(3).says("made on another HAProxy");
     assert_eq!(rig.bits("web/a"), [0, 0]);
