@@ -28,6 +28,9 @@ struct Answer {
     #[serde(default)]
     folder: Option<PathBuf>,
     nodes: Vec<Found>,
+    /// It, or a later answer, had something that could not be read.
+    #[serde(default)]
+    has_left_out: bool,
 }
 
 pub struct Discovered {
@@ -71,8 +74,13 @@ pub async fn discover(inventory: Inventory, cache: &Path, keep: bool) -> Result<
                     (!zoneless.is_empty())
                         .then(|| format!("{zoneless}: no zone is found, so it is `{}`", Zone::default())),
                 );
-                let answer =
-                    Answer { at: Timestamp::now(), command: discovery.command, folder: own_folder, nodes };
+                let answer = Answer {
+                    at: Timestamp::now(),
+                    command: discovery.command,
+                    folder: own_folder,
+                    nodes,
+                    has_left_out: unusable > 0,
+                };
                 let unsaved = keep.then(|| save(&answer, cache).err()).flatten();
                 let trouble = unsaved
                     .map(|error| format!("cannot keep the discovered nodes in {}: {error}", cache.display()));
@@ -81,12 +89,17 @@ pub async fn discover(inventory: Inventory, cache: &Path, keep: bool) -> Result<
             }
             Err(failure) => format!("discovery ({}) failed: {failure}", discovery.command[0]),
         };
-    let Some(answer) = kept else {
+    let Some(mut answer) = kept else {
         return Err(Invalid(format!("{failure}; there is no earlier answer to use")));
     };
     let age = text::about(text::between(answer.at, Timestamp::now()));
     let warning = format!("{failure}; using its last good answer, {age} old");
-    let inventory = Inventory { has_left_out: has_answered, ..inventory.with_discovered(&answer.nodes)? };
+    if has_answered && !std::mem::replace(&mut answer.has_left_out, true) && keep {
+        // This run has its warning either way.
+        let _ = save(&answer, cache);
+    }
+    let inventory =
+        Inventory { has_left_out: answer.has_left_out, ..inventory.with_discovered(&answer.nodes)? };
     Ok(Discovered::without_answer(inventory, Some(warning)))
 }
 

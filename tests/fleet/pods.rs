@@ -195,10 +195,12 @@ fn an_old_list_of_machines_passes_only_while_its_source_is_down() {
     rig.edit_inventory(|text| text.replace("format = \"pods\"", "format = \"hosts\""));
     sh(&rig.folder, "echo p-0 a > pods.json");
     rig.ok(&format!("maint a --change C {AT_ONCE}"));
-    sh(&rig.folder, "echo p-1 a >> pods.json; echo p-1 b >> pods.json");
-    rig.run("verify C --holding").exits(4).says("others may be serving");
     sh(&rig.folder, "rm pods.json");
     rig.ok("verify C --holding").says("using its last good answer");
+    for then in ["printf 'p-0 a\\np-1 a\\np-1 b\\n' > pods.json", "rm pods.json"] {
+        sh(&rig.folder, then);
+        rig.run("verify C --holding").exits(4).says("others may be serving");
+    }
 }
 
 #[test]
