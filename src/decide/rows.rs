@@ -124,8 +124,8 @@ impl Situation<'_> {
             (Vec::new(), Vec::new(), Vec::new(), Vec::new());
         for (id, hold) in self.holds.states().iter().filter(|(id, hold)| (self.drives)(id, hold)) {
             let row = self.snapshot.rows.get(id);
-            // A late write could undo the letting go, and nobody would repair that.
-            let may_settle = !(self.in_doubt && hold.is_leaving());
+            // A late write could undo a loosening or a letting go, and would pass for a colleague's.
+            let may_settle = !(self.in_doubt && (hold.is_leaving() || hold.is_loosening()));
             let agent = self.holds.live(id, Field::Agent);
             let on_the_move = || {
                 [Some(hold), agent]
