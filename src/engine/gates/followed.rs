@@ -22,6 +22,8 @@ pub struct Followed {
     pub(super) node: Node,
     pub(super) before: BTreeMap<ProxyName, Load>,
     pub(super) returned: BTreeSet<RowId>,
+    /// The backends in which the change still has a row to return.
+    pub(super) incomplete: BTreeSet<ProxyName>,
     /// Those of a roll's earlier batches.
     pub(super) earlier: BTreeSet<RowId>,
     /// If the node itself has returned: a read from before it left, or else the first since.
@@ -42,6 +44,7 @@ impl Followed {
             node: node.clone(),
             before,
             returned,
+            incomplete: BTreeSet::new(),
             earlier: BTreeSet::new(),
             before_it_left: None,
             mark,
@@ -70,9 +73,14 @@ impl Followed {
         let was_in_use = first.is_some_and(|it| {
             it.worker != mark.worker && is_in_use(it, |backend| before.contains_key(backend))
         });
+        let out = holds
+            .states()
+            .iter()
+            .filter(|(_, hold)| hold.is_out() && !hold.is_leaving() && hold.baseline.admin() == Admin::Ready);
         Some(Self {
             before: before.clone(),
             returned,
+            incomplete: out.map(|(id, _)| id.backend.clone()).collect(),
             earlier,
             expects_traffic: was_in_use.then_some(mark.at),
             ..Self::whole(node, mark)
@@ -104,6 +112,11 @@ impl Followed {
         whole.before.extend(before_it_left.backends.clone());
         let expects_traffic = is_in_use(&before_it_left, |_| true).then_some(whole.mark.at);
         Self { before_it_left: Some(before_it_left), expects_traffic, ..whole }
+    }
+
+    /// Whether rows of the backend have returned, and no more are to come.
+    pub(super) fn has_got_back(&self, backend: &ProxyName) -> bool {
+        self.returned.iter().any(|it| it.backend == *backend) && !self.incomplete.contains(backend)
     }
 
     pub(super) fn is_expecting(&self) -> bool {

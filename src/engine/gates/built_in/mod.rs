@@ -169,9 +169,7 @@ impl ErrorGate {
             let backends = BTreeSet::from_iter(
                 serving()
                     .filter(|(id, row)| {
-                        !self.is_restoring
-                            || row.usable()
-                            || followed.returned.iter().any(|it| it.backend == id.backend)
+                        !self.is_restoring || row.usable() || followed.has_got_back(&id.backend)
                     })
                     .map(|(id, _)| &id.backend)
                     .filter(|it| followed.before.contains_key(it) && !self.is_undoing),
