@@ -6,7 +6,7 @@ use std::{
     sync::Arc,
 };
 
-use super::{entries, idle::Sessions, intents, shares::Shifting};
+use super::{entries, idle::Sessions, intents, shares::Shifting, sharing};
 use crate::{
     change::{Change, Hold, JobProgress, Lifecycle, Member, OutageState, Phase},
     model::{
@@ -119,7 +119,11 @@ impl Verdict {
                     && others.iter().any(|other| other.holds_field(node, row, field))
             };
             problems.retain(|problem| match problem {
-                Problem::Differs { row, .. } => !is_theirs(row, Field::State),
+                Problem::Differs { row, is, wanted } => {
+                    let has_lapsed =
+                        |other: &Arc<Change>| *is < sharing::held_in(other, node, row).min(*wanted);
+                    !is_theirs(row, Field::State) || others.iter().any(has_lapsed)
+                }
                 Problem::Weighs { row, .. } => !is_theirs(row, Field::Weight),
                 Problem::Tracks { tracked, .. } => !is_theirs(tracked, Field::State),
                 Problem::Unknown(_) => {
@@ -212,10 +216,7 @@ fn while_running(change: &Change, scope: &Scope, member: &Member, snapshot: &Sna
     let judged = member.holds.iter().filter(|(id, hold)| {
         let let_go = hold.lifecycle == Lifecycle::Released && change.closed != Some(Closure::Released);
         let is_on_a_ramp = hold.field() == Field::Weight && member.holds.live(id, Field::Ramp).is_some();
-        scope.has(hold.last_step)
-            && (!let_go || scope.own.contains(&hold.last_step))
-            && !hold.passes
-            && !is_on_a_ramp
+        scope.has(hold.last_step) && (!let_go || scope.own.contains(&hold.last_step)) && !is_on_a_ramp
     });
     let mut problems: Vec<_> =
         judged.filter_map(|(id, hold)| row_problem(id, hold, change, member, snapshot)).collect();
@@ -250,6 +251,11 @@ fn row_problem(
     member: &Member,
     snapshot: &Snapshot,
 ) -> Option<Problem> {
+    // The other change answers for a row that was passed to it, but not for a state that it had before both.
+    if hold.passes {
+        let (is, wanted) = (snapshot.rows.get(id)?.bits.own(), hold.baseline.admin());
+        return (is < wanted).then(|| Problem::Differs { row: id.clone(), is, wanted });
+    }
     let deviation = match snapshot.rows.get(id) {
         Some(row) => {
             let step = change.step(hold.last_step);
