@@ -218,11 +218,18 @@ impl Judge {
             return Vec::new();
         };
         let shared = self.is_asked_for_by_another(change, node, row);
+        // A watcher also gives a node that another change returns its earlier states.
+        let is_anothers_node = || {
+            let others = self.accounts.iter().filter(|(id, _)| *id != change);
+            others.flat_map(|(_, other)| &other.asks).any(|ask| ask.stops(node))
+        };
         let by_another = |entry: &Entry| match entry.by {
             Author::Colleague | Author::Agent => true,
             Author::Worker => entry.at <= touched || !account.went_back_out.is_empty(),
             Author::Run(_) if entry.at < touched => true,
-            Author::Run(pid) if self.run(pid).command.verb == Verb::WatchForever => shared,
+            Author::Run(pid) if self.run(pid).command.verb == Verb::WatchForever => {
+                shared || is_anothers_node()
+            }
             // A node that returns from a shutdown is given the other changes' holds.
             Author::Run(pid) => {
                 self.run(pid).command.change != *change
