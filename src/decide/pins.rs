@@ -55,7 +55,10 @@ pub fn wanted(
         let pinned = held_out.map_or(unweighed, |hold| pinned_as(id, hold, snapshot));
         // A server that the config has dropped keeps its pin, in case it comes back.
         let port = row.map(|row| row.port).or(state.and_then(|hold| hold.before.address).map(|it| it.port()));
-        match port.filter(|_| (held_out.is_some() || enables || weight.is_some()) && !withheld.contains(id)) {
+        match port {
+            _ if (held_out.is_none() && !enables && weight.is_none()) || withheld.contains(id) => {
+                pins.dropped.insert(id.clone());
+            }
             Some(port) => pins.held.push(Pin {
                 state: pinned,
                 stands_in: pinned > held_out.map_or(Admin::Ready, Hold::strictest),
@@ -66,7 +69,8 @@ pub fn wanted(
                 weight,
                 ..Pin::new(id.clone(), port)
             }),
-            None => drop(pins.dropped.insert(id.clone())),
+            // Only its line still knows the port of an empty slot, so that stays as it is.
+            None => {}
         }
         let leaving = |field| holds.live(id, field).filter(|hold| hold.is_leaving() && !hold.passes);
         let let_go = LetGo {
