@@ -281,6 +281,14 @@ pub fn changed_meanwhile(id: &RowId, hold: &Hold, planned: Admin, found: Admin) 
     }
 }
 
+/// A row that is looser `now` than a first intent has found it returns as it is now.
+pub fn follow_a_return(intent: &mut Intent, now: &Snapshot) {
+    let own = now.rows.get(&intent.row).map(|row| row.bits.own());
+    if let Some(own) = own.filter(|own| *own < intent.baseline.admin()) {
+        (intent.baseline, intent.from) = (Value::State(own), Value::State(own));
+    }
+}
+
 /// A held row that was somebody's to begin with, and that they have lifted, returns as they left it.
 pub fn lifted_by_its_owner(id: &RowId, hold: &Hold, found: Admin) -> Option<Intent> {
     (hold.is_out() && !hold.is_leaving() && found < hold.baseline.admin())

@@ -2,8 +2,11 @@
 
 use crate::{
     change::claims::{Against, Clashes},
-    decide::sharing::Sharing,
-    engine::{Failure, reconciler::NodeReconciler},
+    decide::{intents, sharing::Sharing},
+    engine::{
+        Failure,
+        reconciler::{Freshness, NodeReconciler},
+    },
     model::{Admin, Intent, Options, Snapshot, Stage},
     plan::{Proposal, guards::Findings},
 };
@@ -32,7 +35,7 @@ pub async fn claim(
     against: Against,
     has_rivals: bool,
 ) -> Result<(), Failure> {
-    let (session, Proposal { stage, node, snapshot, intents, .. }) = (&reconciler.session, proposal);
+    let (session, Proposal { stage, node, snapshot, mut intents, .. }) = (&reconciler.session, proposal);
     let is_unclaimed = |intent: &Intent| {
         against == Against::Claims && session.ledger.read(|change| Sharing::is_new(change, node, intent))
     };
@@ -48,17 +51,28 @@ pub async fn claim(
         reconciler.intend(stage, snapshot, intents);
         return Ok(());
     }
+    let evacuates = session.ledger.read(|change| change.evacuates(stage));
     let fitted = async {
         let (others, mut clashes) = (&session.others().await?, Clashes::default());
+        // It has not waited for rows on their way back, and a change that has returned one since the read holds it no more.
+        let mut again = None;
+        if evacuates && intents.iter().any(may_stand_in) {
+            let now = again.insert(Box::pin(reconciler.converge(Freshness::Fresh)).await?.snapshot);
+            intents.iter_mut().filter(|it| may_stand_in(it)).for_each(|it| intents::follow_a_return(it, now));
+        }
         let intents = session.ledger.read(|change| {
-            Sharing { change, stage, node, others, against }.fit(intents, snapshot, &mut clashes)
+            Sharing { change, stage, node, others, against }.fit(
+                intents,
+                again.as_deref().unwrap_or(snapshot),
+                &mut clashes,
+            )
         });
         clashes.into_result()?;
         reconciler.intend(stage, snapshot, intents);
         Ok(())
     };
     // An evacuation clashes with nothing, so it need not keep others from claiming meanwhile.
-    match session.ledger.read(|change| change.evacuates(stage)) {
+    match evacuates {
         true => fitted.await,
         false => session.ledger.exclusively(fitted).await,
     }
