@@ -207,21 +207,26 @@ impl Sharing<'_> {
     /// Returns whether the intent can stand beside `other`, which has its field too.
     fn share(&self, intent: &mut Intent, other: &Change) -> bool {
         let ours = self.change.holds_on(self.node).and_then(|it| it.live(&intent.row, intent.field()));
-        let theirs = other
-            .holds_on(self.node)
-            .and_then(|it| it.live(&intent.row, Field::State))
-            .filter(|it| it.is_out());
+        let live = other.holds_on(self.node).and_then(|it| it.live(&intent.row, Field::State));
+        let theirs = live.filter(|it| it.is_out());
         let is_undo = matches!(self.stage, Stage::Undo(_));
         let under_command = self.change.step(self.stage.step()).step.under_command;
         let (from, to) = (intent.from.admin(), intent.to.admin());
         match (ours.filter(|it| it.is_out()), theirs) {
             _ if intent.field() != Field::State => ours.is_some(),
             // Undoing a `ready` that found the row ready writes nothing, whoever has the row now.
-            _ if is_undo && from.max(to) == Admin::Ready => true,
+            (_, theirs) if is_undo && from.max(to) == Admin::Ready => {
+                intent.passes |= theirs.is_some() && intent.back_to.is_none();
+                true
+            }
             // It has passed the row on, and writes no more.
             (_, Some(theirs)) if theirs.passes && theirs.strictest() == theirs.want.admin() => true,
             (None, theirs) if self.change.evacuates(self.stage) => {
                 theirs.inspect(|theirs| join(intent, theirs));
+                // Its restore is on its way, and will find the row as the config has it.
+                let is_to_be_disabled =
+                    |it: &&Hold| it.enables() && other.undone_with(self.node, *it).is_some();
+                live.filter(is_to_be_disabled).inspect(|it| intent.baseline = it.baseline);
                 true
             }
             (Some(_), _) if self.change.evacuates(self.stage) => true,

@@ -94,3 +94,14 @@ fn a_step_on_its_way_goes_on_and_does_not_take_the_evacuation_for_its_baseline()
     }
     assert_eq!(rig.bits("web/a"), [0, 0]);
 }
+
+#[test]
+fn the_restore_of_a_ready_that_moved_nothing_leaves_the_row_out() {
+    let rig = Rig::with(1, TRIO);
+    rig.ok(&format!("ready a --change C {AT_ONCE}"));
+    rig.ok(NOW);
+    for (change, bits) in [("C", 1), ("E", 0)] {
+        rig.ok(&format!("restore {change} {AT_ONCE}"));
+        assert_eq!(rig.bits("web/a"), [bits]);
+    }
+}
