@@ -88,7 +88,10 @@ impl Findings {
         // What another change has announced may never come: its own guard may have stopped it.
         let as_it_is = (!std::ptr::eq(snapshot, proposal.snapshot))
             .then(|| traffic::shifts(proposal.snapshot, &overlay));
-        let emptied = as_it_is.iter().flatten().chain(&shifts).filter(|it| it.after.shares.is_empty());
+        // A backend that is empty already may need more than one stage of a restore to serve again.
+        let is_emptied =
+            |it: &&traffic::Shift| it.after.shares.is_empty() && (forward || !it.before.shares.is_empty());
+        let emptied = as_it_is.iter().flatten().chain(&shifts).filter(is_emptied);
         for (backend, had) in BTreeMap::from_iter(emptied.map(|it| (&it.backend, it.before.shares.len()))) {
             if !Glob::any(&limits.may_empty, backend) {
                 self.add(

@@ -194,3 +194,13 @@ fn the_built_in_gate_judges_the_last_wave_too_and_keeps_a_restore_open() {
     rig.origins.set_sick(Origin::B, false);
     rig.ok("resume C --gate-timeout 30s --yes").says("restored by");
 }
+
+#[test]
+fn a_restore_may_pass_through_a_backend_that_is_empty_already() {
+    let rig = Rig::with(1, PAIR);
+    for step in ["maint 'web/*'", "weight 5 a"] {
+        rig.ok(&format!("{step} --change C --allow empty-backend {AT_ONCE}"));
+    }
+    rig.ok(&format!("restore C {AT_ONCE}"));
+    assert_eq!([rig.bits("web/a"), rig.bits("web/b")], [[0], [0]]);
+}
