@@ -59,6 +59,7 @@ impl From<Refusal> for Error {
         let exit = match &refusal {
             Refusal::Select(SelectError::Invalid(_)) => Exit::Usage,
             Refusal::Claimed(_)
+            | Refusal::OtherName { .. }
             | Refusal::Busy { .. }
             | Refusal::ChangedMeanwhile(_)
             | Refusal::Store(StoreError::Busy(_) | StoreError::Replaced) => Exit::Held,

@@ -1,6 +1,8 @@
 //! Names that may stand for other machines than they did when a change was made: a node's, and that of an inventory
 //! which is known by its file's.
 
+use std::sync::Arc;
+
 use futures::future::join_all;
 
 use super::{Context, Refusal};
@@ -8,7 +10,7 @@ use crate::{
     change::Change,
     haproxy::ProtocolError,
     inventory::Inventory,
-    model::{Node, NodeName, Via},
+    model::{Node, NodeName, Step, Via},
     node::{NodeError, RemoteNode},
 };
 
@@ -55,7 +57,7 @@ pub(super) async fn check_moves(cx: &Context, change: &Change) -> Result<(), Ref
 }
 
 fn shares_a_node(inventory: &Inventory, change: &Change) -> bool {
-    change.members.values().any(|it| inventory.leads_to(&it.node))
+    change.members.values().any(|it| inventory.leading_to(&it.node).next().is_some())
 }
 
 /// Why a change of this fleet's name may be another file's. Discovery may replace every node, but by others of new names.
@@ -68,6 +70,49 @@ pub(super) fn doubt(inventory: &Inventory, change: &Change) -> Option<Refusal> {
             .any(|name| inventory.discovery.is_none() || inventory.nodes.contains_key(name))
         && !shares_a_node(inventory, change);
     is_foreign.then(|| Refusal::Namesake { id: change.id.clone(), fleet: inventory.name.clone() })
+}
+
+/// Claims go by the names of fleet and node. So a new step is refused where an open change has its rows under other names.
+pub(super) async fn check_steps(
+    cx: &Context,
+    steps: &[&Step],
+    others: &[Arc<Change>],
+) -> Result<(), Refusal> {
+    let inventory = cx.inventory();
+    let mut others = others.to_vec();
+    // Fleets with a `name` may have the same addresses in different networks.
+    if inventory.is_named_by_file && !steps.is_empty() {
+        let foreign = cx.catalog.current(|key| key.fleet != inventory.name).await?;
+        others.extend(foreign.into_iter().filter_map(|it| it.change.ok()));
+    }
+    for other in others {
+        let is_ours = other.fleet == inventory.name;
+        for member in other.members.values().filter(|it| it.holds()) {
+            let theirs = &member.node;
+            if is_ours && inventory.nodes.contains_key(&theirs.name) {
+                continue;
+            }
+            let meets = |step: &&Step, ours: &Node| {
+                let mut held = member.holds.iter().filter(|(_, hold)| hold.is_held());
+                step.nodes.iter().any(|it| it.name == ours.name)
+                    && (step.field().is_none()
+                        || member.outage.is_some()
+                        || held.any(|(row, hold)| step.selects(&ours.name, row, hold.before.address)))
+            };
+            if let Some(ours) =
+                inventory.leading_to(theirs).find(|ours| steps.iter().any(|it| meets(it, ours)))
+            {
+                let (id, fleet) = (other.id.clone(), other.fleet.clone());
+                return Err(Refusal::OtherName {
+                    id,
+                    fleet,
+                    theirs: theirs.name.clone(),
+                    ours: ours.name.clone(),
+                });
+            }
+        }
+    }
+    Ok(())
 }
 
 /// Refuses while the fleet's name is in doubt. Returns warnings of open changes that have its nodes under another name.

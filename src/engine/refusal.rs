@@ -32,6 +32,11 @@ pub enum Refusal {
         range::fold(nodes)
     )]
     OtherMachines { id: ChangeId, nodes: Vec<NodeName> },
+    #[error(
+        "{ours} is held by the open change {id}, which knows it as the node {theirs} of the fleet {fleet}.\n\
+         Use the inventory that {id} was made with, until {id} is restored or released."
+    )]
+    OtherName { id: ChangeId, fleet: FleetName, theirs: NodeName, ours: NodeName },
     #[error("{0}\nJoin it with --change {id}, or restore or release it first.", id = .0.change)]
     Claimed(#[from] Box<Conflict>),
     #[error(

@@ -53,8 +53,8 @@ pub struct Inventory {
 }
 
 impl Inventory {
-    /// Whether one of its nodes is reached as `node` is, under any name.
-    pub fn leads_to(&self, node: &Node) -> bool {
+    /// Those of its nodes that are reached as `node` is, under any name.
+    pub fn leading_to<'a>(&'a self, node: &'a Node) -> impl Iterator<Item = &'a Node> {
         let file = |it: &Node| match (it.via, &it.socket) {
             (Via::Direct, Socket::Unix(path)) => std::fs::canonicalize(path).ok(),
             _ => None,
@@ -62,7 +62,7 @@ impl Inventory {
         let theirs = file(node);
         self.nodes
             .values()
-            .any(|ours| ours.is_reached_like(node) || (theirs.is_some() && file(ours) == theirs))
+            .filter(move |ours| ours.is_reached_like(node) || (theirs.is_some() && file(ours) == theirs))
     }
 
     /// Machines are as an old answer has them. Pods are not.

@@ -61,6 +61,26 @@ fn two_files_of_one_name_do_not_act_on_each_others_haproxy() {
 }
 
 #[test]
+fn a_new_name_for_the_node_or_the_file_does_not_get_round_a_hold() {
+    let (rig, home) = (Rig::with(1, TRIO), tempfile::tempdir().unwrap());
+    let run = |line: &str| Running::start(isolated(HAFLEET, home.path()).args(words(line))).finish();
+    let found = run(&format!("init --socket {}/admin.sock", rig.nodes[0].folder.display())).exits(0).stdout;
+    fs::create_dir(home.path().join("named")).unwrap();
+    let named = found.replace("[[nodes]]", "[[nodes]]\nname = 'lb1'");
+    for (file, text) in [("lb.toml", &found), ("copy.toml", &found), ("named/lb.toml", &named)] {
+        fs::write(home.path().join(file), text).unwrap();
+    }
+    run("-i lb.toml maint a --change C --yes").exits(0);
+    for file in ["copy.toml", "named/lb.toml"] {
+        for step in ["ready a", "evacuate a"] {
+            run(&format!("-i {file} {step} --yes")).exits(5).says("held by the open change C");
+        }
+    }
+    run("-i copy.toml drain b --yes").exits(0);
+    assert_eq!([rig.bits("web/a"), rig.bits("web/b")], [[1], [8]]);
+}
+
+#[test]
 fn init_reads_each_hosts_config_and_leaves_no_host_out() {
     // The lab's nodes share one list of processes. Each is shown its own.
     let rig =

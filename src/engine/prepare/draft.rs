@@ -75,6 +75,13 @@ fn step(cx: &Context, change: &Change, ask: &Ask, number: StepNo) -> Event {
 }
 
 impl Draft {
+    pub fn new_steps(&self) -> impl Iterator<Item = &Step> {
+        self.opening.iter().filter_map(|event| match event {
+            Event::Step { step } => Some(&**step),
+            _ => None,
+        })
+    }
+
     /// `opening` is recorded before the move's own records. A change that `is_watched` is enforced whole.
     pub fn new(
         cx: &Context,

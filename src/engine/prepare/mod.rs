@@ -20,7 +20,7 @@ use std::{
 };
 
 use self::way_back::Found;
-use super::{Context, Refusal, elsewhere, evidence, tables};
+use super::{Context, Refusal, elsewhere, evidence, namesakes, tables};
 use crate::{
     change::{Change, JobProgress, claims::Conflict},
     model::{ChangeId, Instruction, NodeName, Observation, RowId, text},
@@ -233,6 +233,8 @@ impl Drafts {
     /// The plan of the first. The guards speak for the later ones too.
     pub async fn plan(&self, cx: &Context, survey: &Survey, program: &Program) -> Result<Plan, Refusal> {
         let Self { first: draft, later } = self;
+        let steps = Vec::from_iter(self.all().flat_map(Draft::new_steps));
+        namesakes::check_steps(cx, &steps, &survey.others).await?;
         let mut plan = survey.plan(cx, draft, &survey.others)?;
         let selected = draft.selected();
         let seen = selected.keys().filter_map(|name| survey.observations.get(*name));
