@@ -95,9 +95,15 @@ pub(super) async fn look(cx: &Context, question: &Question) -> Result<Verified, 
         let all = verified.verdict.0.entry(name).or_default();
         all.extend(Vec::from_iter(problems.into_iter().filter(|it| !all.contains(it))));
     }
-    if (question.holding || !question.no_traffic.is_empty()) && cx.inventory().may_lack_nodes() {
-        let unlisted = Problem::Unknown("its list is old or incomplete, so others may be serving".into());
-        verified.verdict.add("discovery".parse().ok().zip(Some(unlisted)));
+    let lacks_nodes = match question.holding || !question.no_traffic.is_empty() {
+        true => cx.inventory().may_lack_nodes(),
+        false => {
+            cx.inventory().has_left_out
+                && verified.change.iter().any(|it| Scope::whole().is_open_to_newcomers(it))
+        }
+    };
+    if lacks_nodes {
+        verified.verdict.add_unlisted();
     }
     Ok(verified)
 }

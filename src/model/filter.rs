@@ -62,6 +62,11 @@ pub struct NodeFilter {
 }
 
 impl NodeFilter {
+    /// Whether it has names, and none with a wildcard.
+    pub fn names_its_nodes(&self) -> bool {
+        !self.names.is_empty() && self.names.iter().all(|it| it.matcher.is_none())
+    }
+
     pub fn matches(&self, node: &Node) -> bool {
         let fits = |globs: &[Glob], name: &str| globs.is_empty() || Glob::any(globs, name);
         fits(&self.zones, node.zone.as_ref())

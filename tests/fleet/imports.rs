@@ -82,6 +82,8 @@ fn bad_input_says_what_was_expected() {
         ("gcloud", "NAME ZONE\n", "not JSON"),
         ("hosts", "{\"rows\": []}", "line 1"),
         ("knife", "{\"rows\": [\"lb-1\", \"lb-2\"]}", "no zone found for lb-[1-2]"),
+        ("aws", r#"{"Reservations": [], "NextToken": "x"}"#, "only one page"),
+        ("pods", r#"{"items": [], "metadata": {"continue": "x"}}"#, "only one page"),
         ("hosts", "a b\na c\n", "both named a"),
         ("hosts", "lb-[1-999999] b", "limit of 100000"),
     ] {

@@ -179,13 +179,37 @@ fn one_bad_pod_hides_no_other() {
     cluster.list(&["p-0", "p-1", "p-2", "no name"]);
     edit(&rig.folder.join("pods.json"), |list| list.replacen("zone", "other", 2));
     rig.run("verify --no-traffic a").exits(4).says("p-[1-2]: web/a takes new requests");
-    rig.ok("resume C --interval 0 --yes");
+    rig.run("resume C --interval 0 --yes").exits(4).says("others may be serving");
     assert_eq!([1, 2].map(|node| landings(&rig.nodes[node], "")), [only([Origin::C]), only([Origin::C])]);
     rig.run("verify --no-traffic a").exits(4).says("others may be serving");
     rig.run("verify C --holding").exits(4).says("others may be serving");
     rig.run("doctor").exits(4).says("old or incomplete");
     cluster.list(&["p-0", "p-1", "p-2"]);
     rig.ok("verify --no-traffic a");
+}
+
+#[test]
+fn no_hold_is_done_while_discovery_is_known_to_lack_a_node() {
+    let cluster = Cluster::new(1, &["p-0"]);
+    let rig = &cluster.0;
+    let instance = json!({"InstanceId": "p-0", "Placement": {"AvailabilityZone": "a"}});
+    for (format, answer) in [
+        ("hosts", "p-0 a\np-1 a!\n".into()),
+        ("knife", json!({"results": 2, "rows": ["p-0"]}).to_string()),
+        ("aws", json!({"NextToken": "x", "Reservations": [{"Instances": [instance]}]}).to_string()),
+    ] {
+        let before = fs::read_to_string(rig.inventory()).unwrap();
+        rig.edit_inventory(|text| text.replace("format = \"pods\"", &format!("format = '{format}'")));
+        fs::write(rig.folder.join("pods.json"), answer).unwrap();
+        for line in ["evacuate a --change E --yes", "watch E --for 1ms"] {
+            rig.run(line).exits(4).says("others may be serving");
+        }
+        assert_eq!(cluster.bits(0), 1);
+        rig.ok(&format!("restore E {AT_ONCE}"));
+        rig.ok(&format!("maint a --node p-0 --change C {AT_ONCE}"));
+        rig.ok(&format!("restore C {AT_ONCE}"));
+        rig.edit_inventory(|_| before);
+    }
 }
 
 #[test]

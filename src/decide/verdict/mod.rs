@@ -70,6 +70,14 @@ impl Scope {
         !self.excused.contains(&step) && Some(step) >= self.since
     }
 
+    /// Whether a node that the inventory lacks might have to be held too. It would not where nodes were asked for by name.
+    pub fn is_open_to_newcomers(&self, change: &Change) -> bool {
+        let mut steps = change.live_steps().filter(|it| self.has(it.step.number));
+        change.restore_options().is_none()
+            && change.holds()
+            && steps.any(|it| !it.step.select.names_its_nodes())
+    }
+
     /// Whether there is anything to judge on the node.
     pub fn covers(&self, change: &Change, member: &Member) -> bool {
         self.excused.is_empty()
@@ -136,6 +144,11 @@ impl Verdict {
 
     pub fn add(&mut self, found: impl IntoIterator<Item = (NodeName, Problem)>) {
         found.into_iter().for_each(|(node, problem)| self.0.entry(node).or_default().push(problem));
+    }
+
+    /// Discovery stands for the nodes that it has not listed.
+    pub fn add_unlisted(&mut self) {
+        self.add("discovery".parse().ok().zip(Some(Problem::Unlisted)));
     }
 
     /// The nodes that are not as they should be, and why in a line.

@@ -17,6 +17,8 @@ use crate::{
 pub enum Problem {
     #[error("unknown: {0}")]
     Unknown(String),
+    #[error("unknown: its list is old or incomplete, so others may be serving")]
+    Unlisted,
     #[error("unknown: an earlier write may still land")]
     InDoubt,
     #[error("{0}")]

@@ -130,6 +130,9 @@ impl Rollout<'_> {
             verdict.0.values_mut().for_each(|it| it.push(Problem::Failed(missing.to_string())));
         }
         verdict.add(verdict::runbook::undercut(&change, |node| cx.inventory().nodes.contains_key(node)));
+        if cx.inventory().has_left_out && scope.is_open_to_newcomers(&change) {
+            verdict.add_unlisted();
+        }
 
         let interrupted = self.session.halt.get().is_cancelled();
         let matters = |name: &NodeName| change.part.is_none() || self.plan.nodes.contains(name);

@@ -105,6 +105,16 @@ impl Collector<'_> {
         Ok(())
     }
 
+    /// Objects if `answer` has a token for its next page under `key`.
+    fn unless_last_page(&mut self, answer: json::Json, key: &str) -> Result<(), Invalid> {
+        match answer.get(key)?.map(json::Json::tree).transpose()? {
+            Some(serde_json::Value::String(token)) if !token.is_empty() => self.unless_tolerated(Err(
+                Invalid(format!("the answer is only one page, since it has a `{key}`; ask for all")),
+            )),
+            _ => Ok(()),
+        }
+    }
+
     fn add(&mut self, record: Record) -> Result<(), Invalid> {
         match self.node_of(record) {
             Ok(None) => self.dead += 1,

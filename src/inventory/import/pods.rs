@@ -129,6 +129,9 @@ pub fn place<'a>(pods: impl IntoIterator<Item = &'a mut Found>, zones: &BTreeMap
 
 /// A pod that is being deleted may still carry traffic, so it counts until it has ended.
 pub(super) fn read(input: &str, out: &mut Collector) -> Result<(), Invalid> {
+    if let Some(metadata) = Json::parse(input)?.get("metadata")? {
+        out.unless_last_page(metadata, "continue")?;
+    }
     let mut zones = BTreeMap::new();
     for item in items(input)? {
         match item.tree() {

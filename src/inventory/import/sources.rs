@@ -105,7 +105,15 @@ fn named(data: Value, paths: &[&str], alive: bool) -> Result<Record, Invalid> {
 }
 
 fn knife(input: &str, out: &mut Collector) -> Result<(), Invalid> {
-    for row in Json::list(Json::parse(input)?.get("rows")?, "`rows`")? {
+    let answer = Json::parse(input)?;
+    let rows = Vec::from_iter(Json::list(answer.get("rows")?, "`rows`")?);
+    let results = answer.get("results")?.map(Json::tree).transpose()?.and_then(|it| it.as_u64());
+    // Somebody may have cut a file short on purpose, so an import goes on.
+    if let Some(results) = results.filter(|it| *it > rows.len() as u64) {
+        out.warn(format!("the answer counts {results} results, and has only {}", rows.len()));
+        out.unusable.iter_mut().for_each(|count| *count += 1);
+    }
+    for row in rows {
         out.add(match row.tree()? {
             // `-i` gives bare names, and `-a` one object a node under its name.
             Value::String(name) => Record { name: name.trim().into(), alive: true, data: Value::Null },
@@ -156,7 +164,9 @@ fn gcloud(input: &str, out: &mut Collector) -> Result<(), Invalid> {
 }
 
 fn aws(input: &str, out: &mut Collector) -> Result<(), Invalid> {
-    let reservations = Json::parse(input)?.get("Reservations")?;
+    let answer = Json::parse(input)?;
+    out.unless_last_page(answer, "NextToken")?;
+    let reservations = answer.get("Reservations")?;
     let each = |take: &mut dyn FnMut(Record) -> Result<(), Invalid>| {
         for reservation in Json::list(reservations, "`Reservations`")? {
             for instance in Json::list(reservation.get("Instances")?, "`Instances`")? {
