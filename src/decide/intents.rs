@@ -290,9 +290,16 @@ pub fn follow_a_return(intent: &mut Intent, now: &Snapshot) {
 }
 
 /// A held row that was somebody's to begin with, and that they have lifted, returns as they left it.
-pub fn lifted_by_its_owner(id: &RowId, hold: &Hold, found: Admin) -> Option<Intent> {
-    (hold.is_out() && !hold.is_leaving() && found < hold.baseline.admin())
-        .then(|| Intent { baseline: Value::State(found), ..hold.as_intent(id).1 })
+/// If a new config has, a later one may disable it again.
+pub fn lifted_by_its_owner(id: &RowId, hold: &Hold, row: &Row) -> Option<Intent> {
+    let (found, config_disabled) =
+        (row.bits.own(), hold.before.config_disabled && row.bits.config_disabled());
+    let before = RowCondition { config_disabled, ..hold.before };
+    (hold.is_out() && !hold.is_leaving() && found < hold.baseline.admin()).then(|| Intent {
+        baseline: Value::State(found),
+        before,
+        ..hold.as_intent(id).1
+    })
 }
 
 /// The states that the node's rows are heading for, as the screen shows them. While `rolling`, that

@@ -39,7 +39,7 @@ impl NodeReconciler {
     ) -> Vec<(Stage, Intent)> {
         let lifted = |(id, hold): (&RowId, &Hold)| {
             let row = snapshot.rows.get(id).filter(|row| hold.has_lapsed(row))?;
-            let intent = intents::lifted_by_its_owner(id, hold, row.bits.own())?;
+            let intent = intents::lifted_by_its_owner(id, hold, row)?;
             (self.session.drives(hold.last_step) && !state.withheld.contains(id))
                 .then_some((Stage::Do(hold.last_step), intent))
         };
