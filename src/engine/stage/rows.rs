@@ -36,14 +36,14 @@ use crate::{
 const ASK_AGAIN_AFTER: Duration = Duration::from_millis(200);
 
 /// Another change's row passes through DRAIN and MAINT on its way back, and that must not become our baseline. So such a row
-/// is read again once no other change is returning it.
+/// is read again once no other change is returning it. That holds without rivals too, since an evacuation may come at any time.
 async fn with_true_baselines(
     reconciler: &NodeReconciler,
     work: &StageWork<'_>,
     seen: Arc<Snapshot>,
 ) -> Result<Arc<Snapshot>, Failure> {
     let (session, node, began) = (&reconciler.session, reconciler.name(), Instant::now());
-    if !work.has_rivals || work.options.at_once {
+    if work.options.at_once {
         return Ok(seen);
     }
     let mut doubted = propose(reconciler, work.stage, &seen).intents;
