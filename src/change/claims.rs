@@ -112,7 +112,7 @@ impl Clashes {
     }
 
     /// A line returns to its place only among the lines that it left, so a change that takes one out of a
-    /// first-match map has that map to itself.
+    /// first-match map has that map to itself, until the line is back.
     pub fn check_entry(
         &mut self,
         node: &NodeName,
@@ -125,7 +125,8 @@ impl Clashes {
             if other.claims_entry(node, id) {
                 self.note(other, node, Some(id.to_string()));
             } else if theirs.any(|(held, hold)| {
-                held.table == id.table && (leaves_a_place || hold.before.is_displaced_by(&hold.want))
+                let mut values = hold.from.iter().chain([&hold.want]);
+                held.table == id.table && (leaves_a_place || values.any(|it| hold.before.is_displaced_by(it)))
             }) {
                 self.note(other, node, Some(format!("the order of {}", id.table)));
             }
