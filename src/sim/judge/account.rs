@@ -222,10 +222,11 @@ impl Account {
     }
 
     pub fn add(&mut self, ask: Ask, repeats: bool, now: Duration) {
+        let follows_a_part = self.live().last().is_some_and(|ask| !ask.gone.is_empty());
         if !self.is_open() && !repeats {
             self.opened = self.asks.len();
             (self.touched, self.went_back_out) = Default::default();
-        } else if self.phase != Phase::Open || repeats || !self.undone.is_empty() {
+        } else if self.phase != Phase::Open || repeats || follows_a_part || !self.undone.is_empty() {
             self.went_back_out.push(now);
         }
         self.phase = Phase::Open;
