@@ -47,6 +47,10 @@ pub struct Moves {
     pub letting_go: BTreeSet<RowId>,
 }
 
+fn is_newly_disabled(hold: &Hold, row: &Row) -> bool {
+    row.bits.own() == Admin::Maint && row.bits.config_disabled() && !hold.before.config_disabled
+}
+
 impl Situation<'_> {
     fn judge(&self) -> Judge<'_> {
         Judge { holds: self.holds, snapshot: self.snapshot, evidence: self.evidence }
@@ -96,12 +100,10 @@ impl Situation<'_> {
     /// Somebody has made the row stricter than we did, so it is not ours to lift.
     fn is_theirs(&self, id: &RowId, hold: &Hold, row: &Row) -> bool {
         let stricter = row.bits.own() > hold.strictest() && !self.is_our_pin(id, hold, row);
-        let newly_disabled =
-            row.bits.own() == Admin::Maint && row.bits.config_disabled() && !hold.before.config_disabled;
         let restoring = hold.lifecycle == Lifecycle::Restoring;
         hold.is_leaving()
             && !hold.passes
-            && (stricter || (restoring && newly_disabled && hold.want.admin() != Admin::Maint))
+            && (stricter || (restoring && is_newly_disabled(hold, row) && hold.want.admin() != Admin::Maint))
     }
 
     fn loosening(&self, id: &RowId, goal: Admin) -> Vec<Command> {
@@ -163,7 +165,11 @@ impl Situation<'_> {
                     now == Admin::Ready && row.health.takes_traffic() && (!self.new_worker || is_the_last());
                 if serving { Admin::Ready } else { Admin::Drain }
             } else if hold.passes {
-                if hold.strictest() > want { now.min(want.max((self.held_by_others)(id))) } else { now }
+                if hold.strictest() > want && !is_newly_disabled(hold, row) {
+                    now.min(want.max((self.held_by_others)(id)))
+                } else {
+                    now
+                }
             } else if hold.strictest() > want || self.is_our_pin(id, hold, row) {
                 want
             } else if now < want && hold.is_confirmed() {

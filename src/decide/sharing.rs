@@ -118,6 +118,30 @@ fn to_be_shifted<'a>(other: &'a Change, node: &'a NodeName, snapshot: &'a Snapsh
     coming.filter_map(|it| Shifting::of(other, &it.step, node, snapshot)).flat_map(|it| it.rows()).collect()
 }
 
+/// Whether other changes only drain the row, and somebody else or a new config has put it in MAINT since.
+pub fn is_stricter_than_held(
+    others: &[Arc<Change>],
+    node: &NodeName,
+    id: &RowId,
+    snapshot: &Snapshot,
+) -> bool {
+    let Some(row) = snapshot.rows.get(id).filter(|row| row.bits.own() == Admin::Maint) else { return false };
+    let only_drains = |(member, hold): (&Member, &Hold)| {
+        let is_new = snapshot.has_loaded(row) || member.worker.is_none_or(|(it, _)| it != snapshot.worker);
+        let may_be_its_pin =
+            member.may_have_pins() && is_new && pins::pinned_as(id, hold, snapshot) == Admin::Maint;
+        hold.is_confirmed()
+            && hold.want.admin() == Admin::Drain
+            && member.doubt.is_none()
+            && (!may_be_its_pin || (row.bits.config_disabled() && !hold.before.config_disabled))
+    };
+    let members = others.iter().filter_map(|other| other.members.get(node));
+    let mut holds = members.filter_map(|it| Some((it, it.holds.live(id, Field::State)?))).peekable();
+    holds.peek().is_some()
+        && holds.all(only_drains)
+        && others.iter().all(|other| kept_in(other, node, id) < Admin::Maint)
+}
+
 impl Sharing<'_> {
     /// Whether the intent has a field in hand that the change does not hold yet.
     pub fn is_new(change: &Change, node: &NodeName, intent: &Intent) -> bool {
@@ -156,6 +180,11 @@ impl Sharing<'_> {
                 && field.is_set_by_steps()
             {
                 self.fit_to_other_fields(&mut intent, snapshot, clashes);
+                if field == Field::State && is_stricter_than_held(self.others, self.node, &row, snapshot) {
+                    let maint = Value::State(Admin::Maint);
+                    (intent.baseline, intent.from, intent.to) = (maint, maint, maint);
+                    intent.before.config_disabled = snapshot.rows[&row].bits.config_disabled();
+                }
             }
             let is_muted = |other: &&Arc<Change>| {
                 other

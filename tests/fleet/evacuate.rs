@@ -105,3 +105,43 @@ fn the_restore_of_a_ready_that_moved_nothing_leaves_the_row_out() {
         assert_eq!(rig.bits("web/a"), [bits]);
     }
 }
+
+#[test]
+fn a_maint_that_somebody_has_put_over_a_drain_outlasts_whoever_shares_the_row() {
+    let rig = Rig::with(1, FOUR);
+    let node = &rig.nodes[0];
+    for (step, order) in
+        [(NOW, &["E", "C"][..]), (NOW, &["C", "E"]), ("roll a --drain 0 --run true --yes", &["C"])]
+    {
+        rig.ok(&format!("drain a --change C {AT_ONCE}"));
+        node.ask("set server web/a state maint").unwrap();
+        rig.ok(step);
+        for change in order {
+            rig.run(&format!("restore {change} {AT_ONCE}"));
+        }
+        assert_eq!(rig.bits("web/a"), [1], "{step} {order:?}");
+        node.ask("set server web/a state ready").unwrap();
+    }
+}
+
+#[test]
+fn a_shared_row_that_the_config_has_disabled_stays_out() {
+    for is_before in [true, false] {
+        let rig = Rig::with(1, TRIO);
+        let disable = || {
+            edit(&rig.nodes[0].folder.join("haproxy.cfg"), |text| {
+                let disabled =
+                    |line: &str| if line.trim().starts_with("server a ") { " disabled" } else { "" };
+                text.lines().map(|line| format!("{line}{}\n", disabled(line))).collect()
+            });
+            rig.nodes[0].reload().unwrap();
+        };
+        rig.ok(&format!("drain a --change C {AT_ONCE}"));
+        is_before.then(disable);
+        rig.ok(NOW);
+        (!is_before).then(disable);
+        rig.ok(&format!("restore E {AT_ONCE}"));
+        rig.run(&format!("restore C {AT_ONCE}")).exits(4);
+        assert!(!landings(&rig.nodes[0], "").contains(&Some(Origin::B)));
+    }
+}

@@ -2,7 +2,10 @@
 
 use crate::{
     change::claims::{Against, Clashes},
-    decide::{intents, sharing::Sharing},
+    decide::{
+        intents,
+        sharing::{self, Sharing},
+    },
     engine::{
         Failure,
         reconciler::{Freshness, NodeReconciler},
@@ -54,9 +57,12 @@ pub async fn claim(
     let evacuates = session.ledger.read(|change| change.evacuates(stage));
     let fitted = async {
         let (others, mut clashes) = (&session.others().await?, Clashes::default());
-        // It has not waited for rows on their way back, and a change that has returned one since the read holds it no more.
+        // A change that has returned a row since the read holds it no more, and an evacuation has not waited for that.
         let mut again = None;
-        if evacuates && intents.iter().any(may_stand_in) {
+        let is_doubted = |it: &Intent| {
+            may_stand_in(it) && (evacuates || sharing::is_stricter_than_held(others, node, &it.row, snapshot))
+        };
+        if intents.iter().any(is_doubted) {
             let now = again.insert(Box::pin(reconciler.converge(Freshness::Fresh)).await?.snapshot);
             intents.iter_mut().filter(|it| may_stand_in(it)).for_each(|it| intents::follow_a_return(it, now));
         }
