@@ -88,6 +88,9 @@ pub async fn advise(shell: &Shell, cx: &Context, id: &ChangeId, exit: Exit, was_
                 }
             )
         }
+        (_, Phase::Restored) if exit == Exit::Incomplete => {
+            format!("{id} is closed, and not all is as it was.{}{go_out}", line("the evidence", "report", ""))
+        }
         (_, Phase::Restored) => format!("{id} is restored.{}{go_out}", line("the evidence", "report", "")),
         (_, Phase::Restoring) => format!("{id} is open, and partly restored.{attended}{go_on}{go_out}{hold}"),
         (_, Phase::Holding) if exit != Exit::Incomplete && change.undone().next().is_some() => {
