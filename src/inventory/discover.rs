@@ -28,10 +28,9 @@ struct Answer {
     #[serde(default)]
     folder: Option<PathBuf>,
     nodes: Vec<Found>,
+    /// It, or a later answer, had something that could not be read.
     #[serde(default)]
     has_left_out: bool,
-    #[serde(default)]
-    is_outdated: bool,
 }
 
 pub struct Discovered {
@@ -81,7 +80,6 @@ pub async fn discover(inventory: Inventory, cache: &Path, keep: bool) -> Result<
                     folder: own_folder,
                     nodes,
                     has_left_out: unusable > 0,
-                    is_outdated: false,
                 };
                 let unsaved = keep.then(|| save(&answer, cache).err()).flatten();
                 let trouble = unsaved
@@ -96,12 +94,12 @@ pub async fn discover(inventory: Inventory, cache: &Path, keep: bool) -> Result<
     };
     let age = text::about(text::between(answer.at, Timestamp::now()));
     let warning = format!("{failure}; using its last good answer, {age} old");
-    if has_answered && !std::mem::replace(&mut answer.is_outdated, true) && keep {
+    if has_answered && !std::mem::replace(&mut answer.has_left_out, true) && keep {
         // This run has its warning either way.
         let _ = save(&answer, cache);
     }
-    let Answer { has_left_out, is_outdated, nodes, .. } = answer;
-    let inventory = Inventory { has_left_out, is_outdated, ..inventory.with_discovered(&nodes)? };
+    let Answer { has_left_out, nodes, .. } = answer;
+    let inventory = Inventory { has_left_out, ..inventory.with_discovered(&nodes)? };
     Ok(Discovered::without_answer(inventory, Some(warning)))
 }
 

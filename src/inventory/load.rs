@@ -175,7 +175,6 @@ fn build(path: &Path, text: &str) -> Result<Inventory, Fault> {
         approvals: file.approvals.map(|it| Approvals { signers: beside(path, &it.signers), ..it }),
         lists_every_pod: false,
         has_left_out: false,
-        is_outdated: false,
         defaults: file.defaults,
     })
 }

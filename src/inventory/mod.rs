@@ -47,10 +47,8 @@ pub struct Inventory {
     pub approvals: Option<Approvals>,
     /// Discovery has just listed the pods, so one that is not among the nodes has ended.
     pub lists_every_pod: bool,
-    /// The answer that the nodes are from had more, which could not be made nodes.
+    /// Discovery has printed something that could not be made a node.
     pub has_left_out: bool,
-    /// Discovery has given a later answer, which could not be read.
-    is_outdated: bool,
     defaults: keys::NodeKeys,
 }
 
@@ -70,7 +68,7 @@ impl Inventory {
     /// Machines are as an old answer has them. Pods are not.
     pub fn may_lack_nodes(&self) -> bool {
         let has_pods = self.discovery.as_ref().is_some_and(|it| it.format == Format::Pods);
-        self.has_left_out || self.is_outdated || (has_pods && !self.lists_every_pod)
+        self.has_left_out || (has_pods && !self.lists_every_pod)
     }
 
     pub fn site(&self) -> Site<'_> {
