@@ -196,6 +196,7 @@ fn no_hold_is_done_while_discovery_is_known_to_lack_a_node() {
     for (format, answer) in [
         ("hosts", "p-0 a\np-1 a!\n".into()),
         ("hosts", "p-0 a\np! a\n".into()),
+        ("hosts", "a-1 a\nname zone\np-0 a\n".into()),
         ("knife", json!({"results": 2, "rows": ["p-0"]}).to_string()),
         ("aws", json!({"NextToken": "x", "Reservations": [{"Instances": [instance]}]}).to_string()),
     ] {

@@ -53,11 +53,11 @@ pub fn read(input: &str, out: &mut Collector) -> Result<(), Invalid> {
         });
     };
     for title in &lines[..at] {
-        out.warn(format!(
-            "line {} is above the header, and is left out: {:.60}",
-            title.number,
-            title.text.trim()
-        ));
+        let warning =
+            format!("line {} is above the header, and is left out: {:.60}", title.number, title.text.trim());
+        // `sort` puts the header among the nodes.
+        let may_be_a_node = separator.cells(title.in_table(separator)).len() == columns.len();
+        if may_be_a_node { out.warn_of_a_gap(warning) } else { out.warn(warning) }
     }
     let mut known =
         columns.iter().filter(|column| *column == "name" || OTHERS.iter().any(|(key, _)| key == column));

@@ -84,6 +84,12 @@ impl Collector<'_> {
         self.warnings.entry(warning).or_default();
     }
 
+    /// A sign that nodes are missing, which somebody who has edited a file for `import` may have meant.
+    fn warn_of_a_gap(&mut self, warning: String) {
+        self.unusable.iter_mut().for_each(|count| *count += 1);
+        self.warn(warning);
+    }
+
     fn warn_of(&mut self, node: &str, warning: String) {
         self.warnings.entry(warning).or_default().insert(node.into());
     }

@@ -108,10 +108,8 @@ fn knife(input: &str, out: &mut Collector) -> Result<(), Invalid> {
     let answer = Json::parse(input)?;
     let rows = Vec::from_iter(Json::list(answer.get("rows")?, "`rows`")?);
     let results = answer.get("results")?.map(Json::tree).transpose()?.and_then(|it| it.as_u64());
-    // Somebody may have cut a file short on purpose, so an import goes on.
     if let Some(results) = results.filter(|it| *it > rows.len() as u64) {
-        out.warn(format!("the answer counts {results} results, and has only {}", rows.len()));
-        out.unusable.iter_mut().for_each(|count| *count += 1);
+        out.warn_of_a_gap(format!("the answer counts {results} results, and has only {}", rows.len()));
     }
     for row in rows {
         out.add(match row.tree()? {
