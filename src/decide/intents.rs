@@ -238,9 +238,8 @@ pub fn changed_by_others(
     others: &[Arc<Change>],
 ) -> Vec<(HoldId, Value)> {
     // A write of our own that was given up may be the cause.
-    if member.doubt.is_some() || member.worker.is_none_or(|(worker, _)| worker != snapshot.worker) {
-        return Vec::new();
-    }
+    let is_as_we_left_it =
+        member.doubt.is_none() && member.worker.is_some_and(|(it, _)| it == snapshot.worker);
     let differs = |(id, hold): (&RowId, &Hold)| {
         let (row, field) = (snapshot.rows.get(id).filter(|_| hold.is_confirmed())?, hold.field());
         let differs =
@@ -252,7 +251,13 @@ pub fn changed_by_others(
                 && hold.is_out()
                 && snapshot.backend(&id.backend).all(|(it, other)| it == id || !other.usable())
         };
-        (differs && !is_shared() && !is_all_that_serves())
+        // A change that shares the row has found it so, and will leave it so.
+        let was_found_stricter = || {
+            let theirs = others.iter().filter_map(|it| it.holds_on(&member.node.name)?.live(id, field));
+            let found = theirs.filter(|it| it.is_out()).map(|it| it.baseline.admin()).max();
+            hold.is_out() && found > Some(hold.want.admin().max(hold.baseline.admin()))
+        };
+        (differs && ((is_as_we_left_it && !is_shared() && !is_all_that_serves()) || was_found_stricter()))
             .then(|| (HoldId::new(id, field), Value::of(field, row)))
     };
     member.holds.states().iter().chain(member.holds.weights()).filter_map(differs).collect()

@@ -117,7 +117,7 @@ fn a_maint_that_somebody_has_put_over_a_drain_outlasts_whoever_shares_the_row() 
         node.ask("set server web/a state maint").unwrap();
         rig.ok(step);
         for change in order {
-            rig.run(&format!("restore {change} {AT_ONCE}"));
+            rig.run(&format!("restore {change} {AT_ONCE}")).exits(if *change == "C" { 4 } else { 0 });
         }
         assert_eq!(rig.bits("web/a"), [1], "{step} {order:?}");
         node.ask("set server web/a state ready").unwrap();
