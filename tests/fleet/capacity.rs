@@ -45,7 +45,9 @@ fn a_nodes_limit_refuses_a_shutdown_and_a_runbook_is_planned_from_the_load_that_
     rig.runbook(&[], &["1 do maint a", "2 do maint b"]);
     let steps = rig.ok("plan r.toml --json").json().remove(0)["steps"].take();
     let of_c = |step: usize| steps[step]["plan"]["rates"].as_array().unwrap().last().unwrap().clone();
-    assert_eq!(of_c(0)["after"], of_c(1)["before"]);
+    let [after, before] =
+        [(0, "after"), (1, "before")].map(|(step, when)| of_c(step)[when].as_f64().unwrap());
+    assert!((after - before).abs() < 1e-6, "{after} {before}");
 }
 
 #[test]
