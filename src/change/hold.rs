@@ -144,6 +144,11 @@ impl Hold {
             && self.before.config_disabled
     }
 
+    /// Whether a config has disabled the row since the hold began.
+    pub fn finds_newly_disabled(&self, row: &Row) -> bool {
+        row.bits.own() == Admin::Maint && row.bits.config_disabled() && !self.before.config_disabled
+    }
+
     /// Whether a reload could undo it.
     pub fn is_held(&self) -> bool {
         if self.field() == Field::State { self.is_out() || self.enables() } else { self.is_live() }

@@ -47,10 +47,6 @@ pub struct Moves {
     pub letting_go: BTreeSet<RowId>,
 }
 
-fn is_newly_disabled(hold: &Hold, row: &Row) -> bool {
-    row.bits.own() == Admin::Maint && row.bits.config_disabled() && !hold.before.config_disabled
-}
-
 impl Situation<'_> {
     fn judge(&self) -> Judge<'_> {
         Judge { holds: self.holds, snapshot: self.snapshot, evidence: self.evidence }
@@ -103,7 +99,8 @@ impl Situation<'_> {
         let restoring = hold.lifecycle == Lifecycle::Restoring;
         hold.is_leaving()
             && !hold.passes
-            && (stricter || (restoring && is_newly_disabled(hold, row) && hold.want.admin() != Admin::Maint))
+            && (stricter
+                || (restoring && hold.finds_newly_disabled(row) && hold.want.admin() != Admin::Maint))
     }
 
     fn loosening(&self, id: &RowId, goal: Admin) -> Vec<Command> {
@@ -165,7 +162,7 @@ impl Situation<'_> {
                     now == Admin::Ready && row.health.takes_traffic() && (!self.new_worker || is_the_last());
                 if serving { Admin::Ready } else { Admin::Drain }
             } else if hold.passes {
-                if hold.strictest() > want && !is_newly_disabled(hold, row) {
+                if hold.strictest() > want && !hold.finds_newly_disabled(row) {
                     now.min(want.max((self.held_by_others)(id)))
                 } else {
                     now

@@ -133,7 +133,7 @@ pub fn is_stricter_than_held(
         hold.is_confirmed()
             && hold.want.admin() == Admin::Drain
             && member.doubt.is_none()
-            && (!may_be_its_pin || (row.bits.config_disabled() && !hold.before.config_disabled))
+            && (!may_be_its_pin || hold.finds_newly_disabled(row))
     };
     let members = others.iter().filter_map(|other| other.members.get(node));
     let mut holds = members.filter_map(|it| Some((it, it.holds.live(id, Field::State)?))).peekable();

@@ -98,8 +98,8 @@ pub async fn discover(inventory: Inventory, cache: &Path, keep: bool) -> Result<
         // This run has its warning either way.
         let _ = save(&answer, cache);
     }
-    let Answer { has_left_out, nodes, .. } = answer;
-    let inventory = Inventory { has_left_out, ..inventory.with_discovered(&nodes)? };
+    let inventory =
+        Inventory { has_left_out: answer.has_left_out, ..inventory.with_discovered(&answer.nodes)? };
     Ok(Discovered::without_answer(inventory, Some(warning)))
 }
 
