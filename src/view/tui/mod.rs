@@ -60,7 +60,6 @@ pub fn run(
         // On drop a Terminal prints its errors, which panics once the terminal has hung up.
         let mut terminal = std::mem::ManuallyDrop::new(Terminal::new(CrosstermBackend::new(io::stdout()))?);
         loop {
-            let next_frame = Instant::now() + FRAME;
             match questions.try_recv() {
                 Ok(question) => app.questions.push_back(question),
                 Err(mpsc::TryRecvError::Disconnected) => return Ok(()),
@@ -75,6 +74,8 @@ pub fn run(
                     jiff::Timestamp::now(),
                 )
             })?;
+            // Counted from here, so that the keys are read even if a frame is slow to draw.
+            let next_frame = Instant::now() + FRAME;
             while let Some(left) = next_frame.checked_duration_since(Instant::now()) {
                 if event::poll(left)?
                     && let Some(control) =
