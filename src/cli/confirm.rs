@@ -22,7 +22,7 @@ impl Shell {
     ) -> Result<&'a str, Error> {
         for tries in 0..MOST_TRIES {
             let again = if tries > 0 { "That is not it; an empty line gives up.\n" } else { "" };
-            let asked = self.world.answer(format!("{again}{}: ", text::clean(question)), answers[0]);
+            let asked = self.world.answer(format!("{again}{}: ", text::clean(question)), answers);
             let typed = match self.signals.stop.run_until_cancelled(asked).await {
                 Some(Some(typed)) => typed.trim().to_lowercase(),
                 Some(None) => {

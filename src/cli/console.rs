@@ -259,20 +259,18 @@ impl Console {
     }
 
     /// `None` if the live screen is not open.
-    fn ask_on_screen(&self, text: &str, is_secret: bool) -> Option<oneshot::Receiver<String>> {
+    fn ask_on_screen(&self, text: &str, wants: tui::Wants) -> Option<oneshot::Receiver<String>> {
         let (answer, answered) = oneshot::channel();
         // If the screen has gone, so has the answer's sender.
-        let _ = self.state().screen.as_ref()?.questions.send(tui::Question {
-            text: text.into(),
-            is_secret,
-            answer,
-        });
+        let _ =
+            self.state().screen.as_ref()?.questions.send(tui::Question { text: text.into(), wants, answer });
         Some(answered)
     }
 
     /// A line that the operator types; `None` without a terminal.
-    pub async fn prompt(&self, question: String) -> Option<String> {
-        if let Some(answered) = self.ask_on_screen(&question, false) {
+    pub async fn prompt(&self, question: String, answers: &[&str]) -> Option<String> {
+        let wants = tui::Wants::OneOf(answers.iter().map(ToString::to_string).collect());
+        if let Some(answered) = self.ask_on_screen(&question, wants) {
             return answered.await.ok();
         }
         self.catch_up();
@@ -319,7 +317,7 @@ impl Operator for Console {
     fn ask(&self, text: String) -> BoxFuture<'_, Option<String>> {
         async move {
             let _one_at_a_time = self.asking.lock().await;
-            if let Some(answered) = self.ask_on_screen(&text, true) {
+            if let Some(answered) = self.ask_on_screen(&text, tui::Wants::Secret) {
                 return answered.await.ok();
             }
             let modes = termios::tcgetattr(io::stdin()).ok()?;

@@ -110,8 +110,8 @@ impl World for RealWorld {
 
 #[async_trait]
 impl Asked for RealWorld {
-    async fn answer(&self, question: String, _: &str) -> Option<String> {
-        self.0.prompt(question).await
+    async fn answer(&self, question: String, answers: &[&str]) -> Option<String> {
+        self.0.prompt(question, answers).await
     }
 
     fn forget_typing(&self) {

@@ -79,8 +79,8 @@ pub trait InventorySource: Send + Sync {
 /// The person who runs the command.
 #[async_trait::async_trait]
 pub trait Asked: Send + Sync {
-    /// What they type at a question that `expected` would agree to; `None` if nobody is there.
-    async fn answer(&self, question: String, expected: &str) -> Option<String>;
+    /// What they type at a question that has these `answers`, of which the first agrees; `None` if nobody is there.
+    async fn answer(&self, question: String, answers: &[&str]) -> Option<String>;
     /// Drops what they have typed so far, which cannot be meant for a question that they have not seen.
     fn forget_typing(&self) {}
 }

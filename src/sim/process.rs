@@ -148,12 +148,12 @@ impl World for SimWorld {
 
 #[async_trait]
 impl Asked for SimWorld {
-    async fn answer(&self, question: String, expected: &str) -> Option<String> {
+    async fn answer(&self, question: String, answers: &[&str]) -> Option<String> {
         tokio::time::sleep(self.ponders).await;
         // Asked what has become of a command, the operator goes and looks.
         while question.contains("`done`") && !self.sim.lock().fleet.deploys.is_empty() {
             tokio::time::sleep(Duration::from_secs(1)).await;
         }
-        Some(expected.into())
+        Some(answers[0].into())
     }
 }

@@ -41,7 +41,7 @@ pub async fn approve(shell: &Shell, path: &Path, key: &Path) -> Ending {
     // With no terminal, the key on the command line is word enough.
     if !shell.global.yes
         && let Some(typed) =
-            unless_stopped(shell, shell.world.answer("Type yes to sign it: ".into(), "yes")).await?
+            unless_stopped(shell, shell.world.answer("Type yes to sign it: ".into(), &["yes"])).await?
         && !["yes", "y"].contains(&&typed.trim().to_lowercase()[..])
     {
         return Err(Exit::Refused.because("not confirmed; nothing was signed"));

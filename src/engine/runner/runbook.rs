@@ -205,7 +205,8 @@ impl Runner<'_> {
             ledger.sync().await.ok()?;
             cx.asked.forget_typing();
             for _ in 0..MOST_TRIES {
-                let typed = cx.asked.answer(format!("{step}: {question} Type yes or no: "), "yes").await?;
+                let text = format!("{step}: {question} Type yes or no: ");
+                let typed = cx.asked.answer(text, &["yes", "y", "no", "n"]).await?;
                 match &typed.trim().to_lowercase()[..] {
                     "yes" | "y" => return Some(true),
                     "no" | "n" => return Some(false),

@@ -8,9 +8,24 @@ use crate::model::NodeName;
 /// What a login or a runbook is waiting for.
 pub struct Question {
     pub text: String,
-    /// A passphrase or a code.
-    pub is_secret: bool,
+    pub wants: Wants,
     pub answer: tokio::sync::oneshot::Sender<String>,
+}
+
+pub enum Wants {
+    /// A passphrase or a code.
+    Secret,
+    /// After any other word the question stays. If it closed, the letters of the next try would steer the run.
+    OneOf(Vec<String>),
+}
+
+impl Wants {
+    pub(super) fn takes(&self, typed: &str) -> bool {
+        match self {
+            Self::Secret => true,
+            Self::OneOf(words) => words.contains(&typed.trim().to_lowercase()),
+        }
+    }
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]

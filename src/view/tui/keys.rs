@@ -89,12 +89,12 @@ pub fn press(app: &mut App, key: KeyEvent) -> Option<Control> {
         app.stopping |= key.code == KeyCode::Char('c');
         return (key.code == KeyCode::Char('c')).then_some(Control::Interrupt);
     }
-    if !app.questions.is_empty() {
-        if let Some(accepted) = edit(&mut app.typed, key.code) {
-            let (question, typed) = (app.questions.pop_front()?, std::mem::take(&mut app.typed));
-            if accepted {
-                let _ = question.answer.send(typed);
-            }
+    if let Some(question) = app.questions.front() {
+        let (is_sent, typed) = (edit(&mut app.typed, key.code)?, std::mem::take(&mut app.typed));
+        if !is_sent {
+            app.questions.pop_front();
+        } else if question.wants.takes(&typed) {
+            let _ = app.questions.pop_front()?.answer.send(typed);
         }
         return None;
     }

@@ -27,7 +27,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-pub use app::{App, Question};
+pub use app::{App, Question, Wants};
 use crossterm::{event, terminal};
 pub use layout::draw;
 use ratatui::{Terminal, backend::CrosstermBackend};

@@ -8,7 +8,7 @@ use ratatui::{
     widgets::{Block, BorderType, Clear, Padding, Paragraph, Row, Table, Wrap},
 };
 
-use super::{App, app::Mode, keys::BINDINGS, layout::Scene, nodes, theme};
+use super::{App, Wants, app::Mode, keys::BINDINGS, layout::Scene, nodes, theme};
 use crate::{
     model::{Observation, text},
     view::Condition,
@@ -17,9 +17,9 @@ use crate::{
 pub fn draw(frame: &mut Frame, area: Rect, app: &mut App, scene: &Scene) {
     app.questions.retain(|question| !question.answer.is_closed());
     if let Some(question) = app.questions.front() {
-        let (title, typed) = match question.is_secret {
-            true => ("a login is waiting", "•".repeat(app.typed.chars().count())),
-            false => ("the runbook is waiting", text::clean(&app.typed)),
+        let (title, typed) = match question.wants {
+            Wants::Secret => ("a login is waiting", "•".repeat(app.typed.chars().count())),
+            Wants::OneOf(_) => ("the runbook is waiting", text::clean(&app.typed)),
         };
         let lines = vec![
             text::clean(&question.text).into(),

@@ -6,7 +6,7 @@ use crossterm::event::{KeyCode, KeyEvent};
 use jiff::Timestamp;
 use ratatui::{Terminal, backend::TestBackend};
 
-use super::{App, Question, draw, keys};
+use super::{App, Question, Wants, draw, keys};
 use crate::{
     events::{Activity, GateState},
     inventory::Inventory,
@@ -134,10 +134,21 @@ fn overlays() {
 #[test]
 fn a_passphrase_is_never_shown() {
     let (mut app, (answer, mut answered)) = (App::default(), tokio::sync::oneshot::channel());
-    app.questions.push_back(Question { text: "Passphrase for key:".into(), is_secret: true, answer });
+    app.questions.push_back(Question { text: "Passphrase for key:".into(), wants: Wants::Secret, answer });
     insta::assert_snapshot!(screen(&mut app, &rolling(), (80, 24), "sesame"));
     screen(&mut app, &rolling(), (80, 24), "\n");
     assert_eq!(answered.try_recv().unwrap(), "sesame");
+}
+
+#[test]
+fn a_question_stays_until_it_gets_one_of_its_answers() {
+    let (mut app, (answer, mut answered)) = (App::default(), tokio::sync::oneshot::channel());
+    let wants = Wants::OneOf(vec!["yes".into(), "no".into()]);
+    app.questions.push_back(Question { text: "Is the work over?".into(), wants, answer });
+    assert!(screen(&mut app, &rolling(), (80, 24), "\n\nyse\nnp\nq\n").contains("Is the work over?"));
+    assert!(answered.try_recv().is_err() && app.mode == Default::default());
+    assert!(!screen(&mut app, &rolling(), (80, 24), "Yes\n").contains("Is the work over?"));
+    assert_eq!(answered.try_recv().unwrap(), "Yes");
 }
 
 #[test]
