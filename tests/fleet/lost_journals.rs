@@ -64,17 +64,20 @@ fn an_unreadable_journal_blocks_new_steps_but_no_restore() {
 
 #[test]
 fn the_adhoc_journal_begins_new_volumes_and_keeps_its_holds() {
-    let rig = Rig::with(1, &format!("{PAIR} server-template s 3000 {{d}}\n"));
+    // Long names make a long journal of few rows.
+    let s = "s".repeat(240);
+    let rig = Rig::with(1, &format!("{PAIR} server-template {s} 500 {{d}}\n"));
     rig.ok(&format!("maint a {AT_ONCE}"));
     for _ in 0..12 {
-        rig.ok(&format!("drain 's[0-9]*' --allow concentration {AT_ONCE}"));
-        rig.ok(&format!("ready 's[0-9]*' {AT_ONCE}"));
+        rig.ok(&format!("drain 'ss*' --allow concentration {AT_ONCE}"));
+        rig.ok(&format!("ready 'ss*' {AT_ONCE}"));
     }
-    assert!(fs::metadata(rig.journal("adhoc")).unwrap().len() < 5 << 20);
-    rig.ok("report adhoc --json").says("\"web/s3000\"");
+    assert!(rig.journal("adhoc").with_extension("jsonl.2").exists());
+    assert!(fs::metadata(rig.journal("adhoc")).unwrap().len() < 3 << 20);
+    rig.ok("report adhoc --json").says(&format!("\"web/{s}500\""));
     rig.nodes[0].reload().unwrap();
     rig.ok("resume adhoc --yes");
-    assert_eq!((rig.bits("web/a"), rig.bits("web/s1")), (vec![1], vec![0]));
+    assert_eq!((rig.bits("web/a"), rig.bits(&format!("web/{s}1"))), (vec![1], vec![0]));
     rig.ok(&format!("restore adhoc {AT_ONCE}"));
     assert_eq!(rig.bits("web/a"), [0]);
 }

@@ -180,8 +180,9 @@ fn with_etcd_down_no_step_starts_and_the_watcher_alarms_and_stops_writing() {
 
 #[test]
 fn a_long_journal_moves_from_files_whole_is_paged_and_survives_compaction() {
-    let rig = Rig::with(1, "backend web\n server spare {c} backup\n server-template s 20000 {b}\n");
-    rig.ok(&format!("maint 's[0-9]*' --change BIG --timeout 30s {AT_ONCE}"));
+    let servers = format!("server-template {} 3000 {{b}}", "s".repeat(240));
+    let rig = Rig::with(1, &format!("backend web\n server spare {{c}} backup\n {servers}\n"));
+    rig.ok(&format!("maint 'ss*' --change BIG --timeout 30s {AT_ONCE}"));
     assert!(
         fs::metadata(rig.journal("BIG")).unwrap().len() > 1_600_000,
         "more than one etcd request can hold"
