@@ -1,8 +1,8 @@
 //! Fixed seeds, the scenarios that once failed, and tests of the simulation itself.
 
 use crate::{cli::Cli, model::Instruction};
-use clap::{CommandFactory, Parser};
-use std::{collections::BTreeSet, fs, ops::Range, path::Path};
+use clap::{CommandFactory, FromArgMatches};
+use std::{cmp::Reverse, collections::BTreeSet, fs, ops::Range, path::Path};
 use strum::VariantNames;
 
 use super::{
@@ -98,9 +98,11 @@ fn every_command_that_writes_is_generated() {
     // It only rewords its arguments for `maint`, `drain` or `ready`.
     let mut covered =
         BTreeSet::from_iter(writes_to_no_node.split(' ').chain(["set-server-state"]).map(String::from));
+    let mut cli = Cli::command();
     for act in (0..300).map(generate).flat_map(|it| it.operators.concat()) {
         let line = act.command.line();
-        Cli::try_parse_from(["hafleet"].into_iter().chain(line.split_whitespace())).expect(&line);
+        let words = ["hafleet"].into_iter().chain(line.split_whitespace());
+        cli.try_get_matches_from_mut(words).and_then(|it| Cli::from_arg_matches(&it)).expect(&line);
         covered.extend(line.split(' ').next().map(String::from));
     }
     assert_eq!(covered, Cli::command().get_subcommands().map(|it| it.get_name().to_owned()).collect());
@@ -109,7 +111,11 @@ fn every_command_that_writes_is_generated() {
 #[test]
 fn every_instruction_is_played() {
     let mut unplayed = BTreeSet::from_iter(Instruction::VARIANTS.iter().copied());
-    for (_, scenario) in small(0..200) {
+    let mut scenarios = Vec::from_iter(small(0..200).map(|(_, it)| it));
+    // A long runbook has the most kinds.
+    scenarios
+        .sort_by_key(|it| Reverse(it.operators.iter().flatten().map(|act| act.command.steps.len()).max()));
+    for scenario in scenarios {
         let played = play(&scenario).tally.instructions;
         unplayed.retain(|name| !played.contains_key(*name));
         if unplayed.is_empty() {
