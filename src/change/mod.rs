@@ -194,6 +194,28 @@ impl Change {
         self.members.values().any(|member| member.config_paused.is_some())
     }
 
+    /// The step for which config management has to stay paused on the node, whoever has paused it.
+    pub fn needs_pause(&self, member: &Member) -> Option<StepNo> {
+        let asks = |number: &StepNo| {
+            let step = &self.step(*number).step;
+            member.config_paused == Some(*number)
+                || step.options.pause_config
+                || (step.kind == StepKind::Shutdown && !step.leaves_running())
+        };
+        let is_returning = self.restore_options().is_some() || self.closed.is_some();
+        member.owed().into_iter().find(asks).filter(|_| !is_returning)
+    }
+
+    pub fn hook_variables(&self, node: &Node) -> Vec<(String, String)> {
+        let variables = [
+            ("HAFLEET_NODE", node.name.to_string()),
+            ("HAFLEET_CHANGE", self.id.to_string()),
+            ("HAFLEET_REASON", self.reason().into()),
+            ("HAFLEET_SUDO", node.sudo_prefix().trim().into()),
+        ];
+        variables.map(|(name, value)| (name.into(), value)).into()
+    }
+
     pub fn phase(&self) -> Phase {
         match self.closed {
             Some(_) if self.runbook().is_some() => Phase::Unfinished,

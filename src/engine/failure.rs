@@ -9,6 +9,7 @@ use crate::{
     model::{Command, Hook, Reply, RowId, text},
     node::{NodeError, PinError},
     plan::guards::Objection,
+    transport::Output,
 };
 
 #[derive(Debug, thiserror::Error)]
@@ -68,6 +69,10 @@ impl From<PinError> for Failure {
 }
 
 impl Failure {
+    pub(super) fn of_hook(hook: Hook, output: &Output) -> Self {
+        Self::Hook { hook, status: output.status().unwrap_or(-1), output: output.tail() }
+    }
+
     pub fn leaves(self, what: Undone) -> Self {
         match self {
             Self::Interrupted | Self::Store(_) => self,

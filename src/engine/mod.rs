@@ -20,6 +20,7 @@ mod migrate;
 pub mod namesakes;
 mod observe;
 mod pace;
+mod pauses;
 mod poll;
 mod prepare;
 mod programs;

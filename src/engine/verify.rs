@@ -10,7 +10,7 @@ use futures::future::join_all;
 use tokio::time::Instant;
 
 use super::counters;
-use super::{Context, Refusal, elsewhere, every_word_matches, evidence};
+use super::{Context, Refusal, elsewhere, every_word_matches, evidence, pauses::NeededPause};
 use crate::{
     change::{Change, Member},
     decide::verdict::{self, Problem, Scope, Verdict, traffic},
@@ -131,6 +131,13 @@ async fn of_change(cx: &Context, change: &Change, holding: bool) -> Verdict {
             observed.beneath.extend(counters::ways_around(&remote, &kept, &current, true).await);
         }
         let mut problems = verdict::problems(change, &Scope::whole(), member, &observed);
+        if let Some(pause) = NeededPause::of(cx, change, member)
+            && !matches!(observed.observation, Observation::Unknown(_))
+        {
+            problems.extend(
+                pause.problem(cx).await.unwrap_or_else(|why| Some(Problem::Unknown(why.to_string()))),
+            );
+        }
         problems.extend(change.roll().map(|_| Problem::Rolling));
         problems.extend(holding.then(|| verdict::short_of_holding(change, &member.node.name)).flatten());
         (member.node.name.clone(), problems)

@@ -178,17 +178,28 @@ impl RemoteNode {
         Ok(self.run(&NodeCommand::BootId, self.timeout).await?.success()?.trim().into())
     }
 
+    /// Runs a hook that changes nothing.
+    pub async fn ask_hook(
+        &self,
+        hook: Hook,
+        script: &str,
+        variables: &[(String, String)],
+        limit: Duration,
+    ) -> Result<Output, NodeError> {
+        let command = NodeCommand::AskHook { hook, script: script.into(), variables: variables.into() };
+        retry::briefly(self.timeout, || self.run(&command, limit)).await
+    }
+
     pub async fn run_hook(
         &self,
         permit: &Permit<'_>,
         hook: Hook,
         script: String,
-        variables: Vec<(&'static str, String)>,
+        variables: Vec<(String, String)>,
         limit: Duration,
         printed: Option<Printed<'_>>,
     ) -> Result<Output, WriteError> {
         let by = RunTag::new(permit.holder(), &self.node.name);
-        let variables = variables.into_iter().map(|(name, value)| (name.into(), value)).collect();
         let ran = self.run_aloud(&NodeCommand::Hook { hook, script, variables, by }, limit, printed).await;
         ran.map_err(|error| WriteError { error, may_land: MayLand::AsCommand })
     }

@@ -35,6 +35,8 @@ pub enum NodeCommand {
     SwapFile { path: String, checksum: String, text: String, by: RunTag },
     /// Prints what the hook prints, and exits as it does.
     Hook { hook: Hook, script: String, variables: Vec<(String, String)>, by: RunTag },
+    /// The same for a hook that only looks, and so may outlive its run.
+    AskHook { hook: Hook, script: String, variables: Vec<(String, String)> },
     /// Prints `PID PPID STATE ARGUMENTS` of every process.
     ListProcesses,
     /// The same between two lists of the socket's listeners, or nothing if only one HAProxy listens on it. A pool that has found `worker` alone looks again only `afresh`.
@@ -57,7 +59,7 @@ impl fmt::Display for NodeCommand {
             Self::ReadFile { path } => write!(f, "read {path}"),
             Self::SwapFile { path, .. } => write!(f, "replace {path}"),
             Self::ReadConfig { pid, .. } => write!(f, "read the config of {pid}"),
-            Self::Hook { hook, .. } => write!(f, "hook {hook}"),
+            Self::Hook { hook, .. } | Self::AskHook { hook, .. } => write!(f, "hook {hook}"),
             Self::ListProcesses
             | Self::ListRivals { .. }
             | Self::Uptime
@@ -106,20 +108,8 @@ impl NodeCommand {
                 );
                 writes(by, &on_file(path, &steps))
             }
-            Self::Hook { hook, script, variables, by } => {
-                let exports =
-                    variables.iter().map(|(name, value)| format!("export {name}={}\n", quote(value)));
-                let exports: String = exports.collect();
-                let run = format!("sh -c {} {hook} </dev/null", quote(script));
-                writes(
-                    by,
-                    &if *hook == Hook::Run {
-                        exports + &as_a_deploy(&run)
-                    } else {
-                        format!("{exports}{run} 2>&1")
-                    },
-                )
-            }
+            Self::Hook { hook, script, variables, by } => writes(by, &hook_line(*hook, script, variables)),
+            Self::AskHook { hook, script, variables } => looks(hook_line(*hook, script, variables)),
             Self::ListProcesses => looks(PS.into()),
             // Linux lists a listening socket under the name that HAProxy has bound it to, PATH.PID.tmp, whoever has the path now.
             Self::ListRivals { socket, .. } => {
@@ -147,6 +137,13 @@ impl NodeCommand {
             Self::Inspect(script) => looks(script.clone()),
         }
     }
+}
+
+fn hook_line(hook: Hook, script: &str, variables: &[(String, String)]) -> String {
+    let exports: String =
+        variables.iter().map(|(name, value)| format!("export {name}={}; ", quote(value))).collect();
+    let run = format!("sh -c {} {hook} </dev/null", quote(script));
+    if hook == Hook::Run { exports + &as_a_deploy(&run) } else { format!("{exports}{run} 2>&1") }
 }
 
 /// The status with which `timeout` says that it has ended the command.

@@ -75,7 +75,10 @@ impl Answer<'_> {
         let mut notes = Vec::new();
         for change in self.change.iter() {
             notes.extend(change.undone().map(|(node, step)| (node, Problem::Undone(step).to_string())));
-            let paused = change.members.iter().filter(|(_, member)| member.config_paused.is_some());
+            let paused = change
+                .members
+                .iter()
+                .filter(|(node, member)| member.config_paused.is_some() && !problems.contains_key(*node));
             notes.extend(paused.map(|(node, _)| (node, "the change has paused config management".into())));
         }
         let servers: std::collections::BTreeSet<_> =

@@ -190,6 +190,28 @@ fn a_node_that_was_let_go_is_no_newcomer_to_earlier_steps() {
 }
 
 #[test]
+fn a_lifted_pause_fails_verify_and_alarms_a_watcher_until_it_is_resumed() {
+    let (ours, theirs) = ("true", "touch chef-paused");
+    for (step, before) in
+        [("maint a --pause-config", ours), ("maint a --pause-config", theirs), ("shutdown", theirs)]
+    {
+        let rig = Rig::with(3, PAIR);
+        rig.edit_inventory(|text| text.replace("quiet_for = \"2s\"", "quiet_for = \"1s\""));
+        sh(&rig.nodes[0].folder, before);
+        rig.ok(&format!("{step} -z b --change C {AT_ONCE}"));
+        rig.ok("verify C");
+        sh(&rig.folder, "rm haproxy-*/chef-paused");
+        rig.run("verify C").exits(4).says("haproxy-main-01: config management is not paused any more");
+        rig.spawn("watch C").wait_for("config management is not paused any more");
+        rig.ok("resume C --yes");
+        assert_eq!(rig.nodes_with_file("chef-paused").len(), 1);
+        rig.ok("verify C");
+        rig.ok(&format!("restore C {AT_ONCE}"));
+        assert_eq!(rig.nodes_with_file("chef-paused").len(), 0);
+    }
+}
+
+#[test]
 fn two_changes_share_a_pause_and_the_last_restore_ends_it() {
     let rig = Rig::with(1, &format!("{PAIR} server c {{d}}\n"));
     rig.ok(&format!("maint a --change A --pause-config {AT_ONCE}"));

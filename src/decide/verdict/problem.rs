@@ -35,6 +35,8 @@ pub enum Problem {
     StopUnconfirmed,
     #[error("HAProxy is running, but the change wants it stopped")]
     Running,
+    #[error("config management is not paused any more; `resume` pauses it again")]
+    PauseLifted,
     #[error("{row} is {}, not {}", is.label(), wanted.label())]
     Differs { row: RowId, is: Admin, wanted: Admin },
     #[error("{row} is {is}, not {wanted}: somebody else changed it")]

@@ -3,6 +3,7 @@
 mod alarms;
 
 use std::{
+    convert::Infallible,
     sync::{Arc, atomic::Ordering::Relaxed},
     time::Duration,
 };
@@ -23,12 +24,15 @@ use crate::{
         verdict::{self, Observed, Problem, Scope},
     },
     events::Activity,
+    latest::Latest,
     model::{Event, Observation, Snapshot, text},
 };
 
 const LONGEST_BACKOFF: Duration = Duration::from_secs(5);
 /// A new node's guards read its whole role.
 const RETRY_NEW_NODE_AFTER: Duration = Duration::from_secs(30);
+/// A hook may take seconds of a node's time, as Puppet's does.
+const ASK_ABOUT_THE_PAUSE_EVERY: Duration = Duration::from_secs(60);
 
 /// What the loop knows of its own sight of the node.
 struct PollState<'a> {
@@ -40,12 +44,16 @@ struct PollState<'a> {
     at_rest: Option<(Arc<Snapshot>, Instant)>,
     /// Why a new node is not shut down, and when that was tried.
     refused: Option<(Instant, String)>,
+    /// What was last found wrong with the pause of config management.
+    pause: &'a Latest<Option<Problem>>,
     alarms: Alarms,
 }
 
 /// Runs until the reconciler is halted, or the journal breaks.
 pub async fn run(reconciler: Arc<NodeReconciler>) {
+    let pause = Latest::default();
     let mut state = PollState {
+        pause: &pause,
         reconciler: &reconciler,
         seen: reconciler.session.cx.clock.now(),
         lost: None,
@@ -58,6 +66,23 @@ pub async fn run(reconciler: Arc<NodeReconciler>) {
         biased;
         _ = state.rounds() => {}
         never = reconciler.listen_for_reloads() => match never {},
+        never = Box::pin(follow_the_pause(&reconciler, &pause)) => match never {},
+    }
+}
+
+/// A rollout asks at its end.
+async fn follow_the_pause(reconciler: &NodeReconciler, found: &Latest<Option<Problem>>) -> Infallible {
+    if reconciler.session.is_rollout() {
+        return std::future::pending().await;
+    }
+    loop {
+        // A node that cannot be reached has an alarm of its own.
+        if let Some(pause) = reconciler.needed_pause()
+            && let Ok(problem) = pause.problem(&reconciler.session.cx).await
+        {
+            found.set(problem);
+        }
+        tokio::time::sleep(ASK_ABOUT_THE_PAUSE_EVERY).await;
     }
 }
 
@@ -140,7 +165,8 @@ impl PollState<'_> {
         }
         // A live screen shows the traffic, and a doubt is ended only by a pass.
         let needs_all = reconciler.session.cx.steering.attended.load(Relaxed)
-            || reconciler.member(|member| member.doubt.is_some() || member.outage.is_some());
+            || reconciler.member(|member| member.doubt.is_some() || member.outage.is_some())
+            || self.pause.get().is_some();
         let is_young = |(passed, then): &&(Arc<Snapshot>, Instant)| now < *then + reads::whole_every(passed);
         let Some((passed, then)) = self.at_rest.as_ref().filter(is_young).filter(|_| !needs_all) else {
             return false;
@@ -200,12 +226,13 @@ impl PollState<'_> {
     fn judge(&mut self, observation: Observation, mut troubles: Vec<String>) {
         let (reconciler, session) = (self.reconciler, &self.reconciler.session);
         if !session.is_rollout() {
-            let problems = session.ledger.read(|change| {
+            let mut problems = session.ledger.read(|change| {
                 let member = &change.members[reconciler.name()];
                 let observed =
                     Observed { in_doubt: member.doubt.is_some(), ..Observed::of_worker(observation) };
                 verdict::problems(change, &Scope::whole(), member, &observed)
             });
+            problems.extend(self.pause.get());
             reconciler.in_order.set(problems.is_empty() && troubles.is_empty());
             if troubles.is_empty() {
                 troubles.extend(

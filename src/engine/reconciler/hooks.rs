@@ -6,20 +6,21 @@ use super::NodeReconciler;
 use crate::transport::deploy::Printed;
 use crate::{
     decide::goal::Obstacle,
-    engine::{Failure, evidence},
+    engine::{Failure, evidence, pauses::NeededPause},
     model::{Event, Hook},
     node::{NodeError, retry::Patience},
     transport::{Output, TransportError, deploy::GRACE},
 };
 
 impl NodeReconciler {
-    fn variables(&self) -> Vec<(&'static str, String)> {
-        vec![
-            ("HAFLEET_NODE", self.name().to_string()),
-            ("HAFLEET_CHANGE", self.session.key.id.to_string()),
-            ("HAFLEET_REASON", self.session.ledger.read(|change| change.reason().to_owned())),
-            ("HAFLEET_SUDO", self.node().sudo_prefix().trim().into()),
-        ]
+    fn variables(&self) -> Vec<(String, String)> {
+        self.session.ledger.read(|change| change.hook_variables(self.node()))
+    }
+
+    pub fn needed_pause(&self) -> Option<NeededPause> {
+        self.session
+            .ledger
+            .read(|change| NeededPause::of(&self.session.cx, change, &change.members[self.name()]))
     }
 
     /// Runs a roll's command, with `started` on record first. It is not safe to repeat, so it is run only once.
@@ -37,8 +38,8 @@ impl NodeReconciler {
         let variables = [
             self.variables(),
             vec![
-                ("HAFLEET_BATCH", batch.to_string()),
-                ("HAFLEET_RUN_TIMEOUT", limit.as_millis().div_ceil(1000).to_string()),
+                ("HAFLEET_BATCH".into(), batch.to_string()),
+                ("HAFLEET_RUN_TIMEOUT".into(), limit.as_millis().div_ceil(1000).to_string()),
             ],
         ]
         .concat();
@@ -67,11 +68,18 @@ impl NodeReconciler {
         Ok(())
     }
 
-    /// Runs the hook, if the inventory has it, and returns its exit status if that is `expected`.
+    /// Runs the hook, if the inventory has it.
+    pub(super) async fn run_hook(&self, hook: Hook) -> Result<(), Failure> {
+        let output = self.output_of(hook).await?;
+        if output.status() == Some(0) { Ok(()) } else { Err(Failure::of_hook(hook, &output)) }
+    }
+
     /// Hooks are safe to repeat, so one that was cut off is run again once it has ended.
-    pub(super) async fn run_hook(&self, hook: Hook, expected: &[i32]) -> Result<i32, Failure> {
+    pub(super) async fn output_of(&self, hook: Hook) -> Result<Output, Failure> {
         let (inventory, ledger) = (self.session.cx.inventory(), &self.session.ledger);
-        let Some(script) = inventory.hooks.script(hook) else { return Ok(0) };
+        let Some(script) = inventory.hooks.script(hook) else {
+            return Ok(Output { stdout: String::new(), failure: None });
+        };
         let variables = self.variables();
         let record =
             |status, output| ledger.record(Event::Hook { node: self.name().clone(), hook, status, output });
@@ -96,15 +104,8 @@ impl NodeReconciler {
             );
             let failed = match ran.await {
                 Ok(output) => {
-                    // sudo fails with 1, which is one of this hook's answers.
-                    let is_no_answer = hook == Hook::ConfigIsPaused && output.shows_a_program_did_not_start();
-                    let (status, output) = (output.status().unwrap_or(-1), output.tail());
-                    record(Some(status), output.clone());
-                    return if expected.contains(&status) && !is_no_answer {
-                        Ok(status)
-                    } else {
-                        Err(Failure::Hook { hook, status, output })
-                    };
+                    record(Some(output.status().unwrap_or(-1)), output.tail());
+                    return Ok(output);
                 }
                 Err(failed) => failed,
             };

@@ -7,7 +7,7 @@ use tokio::time::Instant;
 use super::{Freshness, NodeReconciler};
 use crate::{
     decide::goal::{Action, Awaited, Blocked, Facts, Goal, Probe, Seen},
-    engine::Failure,
+    engine::{Failure, pauses},
     model::{Command, Event, Hook, Milestone, RowId, StepNo},
     node::{observation, retry},
 };
@@ -55,9 +55,9 @@ impl NodeReconciler {
                 Ok(Action::Record(_)) => self.session.ledger.check().await?,
                 Ok(Action::Run(Hook::PauseConfig)) => {
                     Box::pin(self.await_others_resumes()).await?;
-                    self.run_hook(Hook::PauseConfig, &[0]).await?;
+                    self.run_hook(Hook::PauseConfig).await?;
                 }
-                Ok(Action::Run(hook)) => drop(self.run_hook(hook, &[0]).await?),
+                Ok(Action::Run(hook)) => self.run_hook(hook).await?,
                 Ok(Action::CutSessions(rows)) => self.cut_sessions(rows).await?,
                 Ok(Action::CheckAfresh) => Box::pin(self.check_afresh()).await?,
                 Ok(Action::RuleOutDoubt) => self.await_earlier(|_| true).await?,
@@ -100,7 +100,7 @@ impl NodeReconciler {
                 seen.others = Some(self.session.others().await?)
             }
             Probe::ConfigIsPaused => {
-                seen.config_is_paused = Some(self.run_hook(Hook::ConfigIsPaused, &[0, 1]).await? == 0)
+                seen.config_is_paused = Some(pauses::is_paused(&self.output_of(Hook::ConfigIsPaused).await?)?)
             }
         }
         Ok(())

@@ -88,6 +88,9 @@ impl Rollout<'_> {
             };
             join_all(sound().map(wait_again)).await;
         }
+        if is_last && rolled.is_ok() {
+            Box::pin(join_all(sound().map(|reconciler| self.renew_pause(reconciler)))).await;
+        }
         let freshness = self.last_gate_looked.get().map_or(Freshness::Fresh, Freshness::Since);
         let passes = last_passes(sound().collect(), rolled.is_ok(), freshness).await;
 
@@ -164,6 +167,15 @@ impl Rollout<'_> {
             ..Summary::default()
         };
         (summary, restored)
+    }
+
+    async fn renew_pause(&self, reconciler: Arc<NodeReconciler>) {
+        let Some(pause) = reconciler.needed_pause() else { return };
+        match stage::renew_pause(&reconciler, &pause).await {
+            Ok(()) => reconciler.show(Activity::Done),
+            Err(Failure::Interrupted) => {}
+            Err(failure) => self.fail(Stage::Do(pause.step), reconciler.name(), failure),
+        }
     }
 
     /// Also returns the sessions on the rows that the run took out.

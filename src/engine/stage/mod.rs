@@ -10,7 +10,7 @@ mod rows;
 pub use follow_up::{confirm_stop, follow_up};
 pub use rows::await_idleness;
 
-use super::{Failure, reconciler::NodeReconciler};
+use super::{Failure, pauses::NeededPause, reconciler::NodeReconciler};
 use crate::model::Guard;
 use crate::{
     change::Member,
@@ -87,6 +87,14 @@ async fn end_pause(reconciler: &NodeReconciler, stage: Stage) -> Result<(), Fail
         reconciler.pursue(step, ConfigResumed::default()).await?;
     }
     Ok(())
+}
+
+/// Pauses config management again, if somebody has lifted a pause that the change needs.
+pub async fn renew_pause(reconciler: &NodeReconciler, pause: &NeededPause) -> Result<(), Failure> {
+    match reconciler.unless_halted(pause.problem(&reconciler.session.cx)).await? {
+        Ok(None) => Ok(()),
+        _ => reconciler.pursue(pause.step, ConfigPaused::default()).await,
+    }
 }
 
 /// A reboot puts a node back in rotation, so one that has not the worker that was found idle leaves again.

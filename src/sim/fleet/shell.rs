@@ -154,6 +154,7 @@ impl State {
             }
             NodeCommand::ReadFile { .. } | NodeCommand::SwapFile { .. } => print(&machine.state_file),
             NodeCommand::Hook { hook, .. } => self.run_hook(node, run, *hook),
+            NodeCommand::AskHook { .. } => exits(i32::from(!machine.config_paused), ""),
             NodeCommand::ListProcesses => exits(0, self.list_processes(node)),
             NodeCommand::ListRivals { .. } => exits(0, ""),
             NodeCommand::ReadConfig { pid, .. } => {

@@ -26,7 +26,7 @@ use crate::{
 };
 
 /// A pool outlives an upgrade. Raise this when a message, or a script that one stands for, changes.
-pub const PROTOCOL: u32 = 2;
+pub const PROTOCOL: u32 = 3;
 /// How often a pool that is at work says so.
 pub const HEARTBEAT: Duration = Duration::from_millis(500);
 
