@@ -1,5 +1,6 @@
 //! Plain data that every other module shares. Nothing here does I/O.
 
+mod answers;
 mod argv;
 mod capacity;
 mod clock;
@@ -27,10 +28,12 @@ mod row;
 mod runbook;
 mod sample;
 mod settings;
+mod snapshot;
 mod step;
 pub mod text;
 mod weight;
 
+pub use answers::{Answers, Load};
 pub use argv::Argv;
 pub use capacity::Capacity;
 pub use clock::Clock;
@@ -56,13 +59,11 @@ pub use policy::{Gates, Guards, Shutdown};
 pub use processes::{ProcessList, Processes, Strays};
 pub use quantity::{Amount, Period, WaveSizes};
 pub use roll::{Identity, Release, Roll, RollKind, RunEnd, RunMark, Target};
-pub use row::{
-    Admin, AdminBits, Agent, AgentWord, Answers, Check, DnsName, Frontend, Health, Load, Observation, OddRow,
-    Oddity, Row, RowCondition, Snapshot, Stat, Weighting, Worker, release_of,
-};
+pub use row::{Admin, AdminBits, Agent, AgentWord, Check, DnsName, Health, Row, RowCondition, Weighting};
 pub use runbook::{Action, AppliedPlan, Approval, RollOrder, Runbook, RunbookStep, StepState, Title};
 pub use sample::{Flow, Sample};
 pub use settings::{RowSettings, RuntimeState};
+pub use snapshot::{Frontend, Observation, OddRow, Oddity, Snapshot, Stat, Worker, release_of};
 pub use step::{Ask, Guard, Options, Stage, Step, StepKind, StepNo};
 pub use weight::{HEAVIEST, Ramp, RampPoint, TrafficShare, Weight};
 
