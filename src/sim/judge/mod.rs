@@ -104,6 +104,7 @@ mod requests;
 mod restores;
 mod runbooks;
 mod shifts;
+mod workers;
 mod writes;
 
 #[derive(Default)]

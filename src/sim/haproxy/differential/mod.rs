@@ -1,6 +1,8 @@
 //! Sends the same seeded commands and reloads to the model and to the first haproxy on PATH.
 
-use crate::model::RowId;
+mod tables;
+mod traffic;
+
 use std::{
     collections::BTreeMap,
     fs,
@@ -14,7 +16,7 @@ use std::{
 use super::*;
 use crate::{
     lab::{self, Lab, LabNode, Shape},
-    model::Period,
+    model::{Period, RowId},
 };
 
 const DEAD: Origin = Origin(1);
@@ -342,92 +344,6 @@ fn an_old_worker_lives_for_its_sessions_and_is_reached_only_through_the_master()
 }
 
 #[test]
-fn requests_go_to_the_same_servers_and_are_counted_alike() {
-    let servers = " server a {b} weight 30 cookie a\n server b {c} weight 10\n server c {dead} weight 10\n server d {d} backup\n server e {canary} backup\n";
-    let line = |name, origin, weight| ServerLine {
-        weight,
-        backup: weight == 1,
-        ..ServerLine::new(RowId::new("web", name).unwrap(), Origin(origin))
-    };
-    let lines = [line("a", 0, 30), line("b", 2, 10), line("c", 1, 10), line("d", 3, 1), line("e", 4, 1)]
-        .map(Arc::new);
-    let origins = Origins { dead: vec![DEAD], bad: [Origin(2)].into(), ..Origins::default() };
-    for (balance, words) in [
-        (Balance::RoundRobin, ""),
-        (Balance::First, " balance first\n"),
-        (Balance::Cookie, " cookie S\n"),
-        (Balance::Persist, " cookie S\n option persist\n"),
-    ] {
-        let lab = Lab::start(Shape {
-            nodes: 1,
-            backends: Some(format!(
-                "backend web\n no option allbackups\n timeout connect 20ms\n retries 0\n{words}{servers}"
-            )),
-            ..Shape::default()
-        })
-        .unwrap();
-        lab.origins.set_sick(lab::Origin::C, true);
-        let backends =
-            vec![Backend { name: "web".parse().unwrap(), disabled: false, balance, servers: lines.to_vec() }];
-        let config =
-            Config { version: Version::V2_6, backends, port: 80, grace: Duration::ZERO, side: Bind::Nothing };
-        let mut model = Daemon::start(100, Arc::new(config), "1\n", Duration::ZERO).current;
-        for state in [
-            "a state ready",
-            "a state drain",
-            "b weight 0",
-            "c state maint",
-            "a state maint",
-            "d state maint",
-            "e state drain",
-        ] {
-            let (line, mut reply) = (format!("set server web/{state}"), String::new());
-            model.answer(&Request::parse(&line), Duration::ZERO, &mut reply);
-            lab.nodes[0].ask(&line).and(lab.nodes[0].ask("clear counters all")).unwrap();
-            model
-                .servers
-                .all
-                .iter_mut()
-                .for_each(|it| (it.total_sessions, it.answered_500, it.refused) = (0, 0, 0));
-            model.answers[0] = Default::default();
-            model.balance(100, &origins, Duration::ZERO);
-            for at in 0..100 {
-                let mut client = TcpStream::connect(("127.0.0.1", lab.nodes[0].port)).unwrap();
-                let cookie = if at % 10 == 0 { "cookie: S=a\r\n" } else { "" };
-                client
-                    .write_all(
-                        format!("GET / HTTP/1.1\r\nhost: x\r\n{cookie}connection: close\r\n\r\n").as_bytes(),
-                    )
-                    .unwrap();
-                client.read_to_end(&mut Vec::new()).unwrap();
-            }
-            model.answer(&Request::parse("show stat"), Duration::ZERO, &mut reply);
-            let counters = |reply: &str| {
-                let mut lines = reply
-                    .lines()
-                    .skip_while(|line| !line.starts_with("# "))
-                    .map(|line| Vec::from_iter(line.split(',')));
-                let header = lines.next().unwrap();
-                let columns = ["stot", "hrsp_5xx", "econ"]
-                    .map(|name| header.iter().position(|it| *it == name).unwrap());
-                let wanted = |row: &Vec<&str>| {
-                    columns
-                        .map(|at| row[at].parse::<u32>().unwrap_or(0))
-                        .into_iter()
-                        .take(if row[1] == "BACKEND" { 2 } else { 3 })
-                };
-                Vec::from_iter(lines.filter(|row| row[0] == "web").flat_map(|row| wanted(&row)))
-            };
-            let (real, model) = (counters(&lab.nodes[0].ask("show stat").unwrap()), counters(&reply));
-            // HAProxy is somewhere in its round when the counting begins.
-            let are_close = real.len() == model.len()
-                && real.iter().zip(&model).all(|(real, model)| real.abs_diff(*model) <= 3);
-            assert!(are_close, "{balance:?}, after {state}: {real:?} against the model's {model:?}");
-        }
-    }
-}
-
-#[test]
 fn an_idle_admin_connection_is_listed_until_its_timeout_closes_it() {
     let mut pair = Pair::start(Checks::Once);
     let mut idle = BufReader::new(UnixStream::connect(pair.real().folder.join("admin.sock")).unwrap());
@@ -449,59 +365,4 @@ fn an_idle_admin_connection_is_listed_until_its_timeout_closes_it() {
 
     idle.get_mut().set_read_timeout(Some(Duration::from_secs(20))).unwrap();
     idle.read_to_end(&mut Vec::new()).expect("HAProxy closes the connection");
-}
-
-#[test]
-fn maps_and_acls_take_the_same_commands_alike() {
-    let folder = tempfile::tempdir().unwrap();
-    let files = ["routes.map", "blocked.acl"].map(|name| folder.path().join(name).display().to_string());
-    files.iter().zip(TABLE_FILES).for_each(|(file, (_, text))| fs::write(file, text).unwrap());
-    let [map, acl] = &files;
-    let backends = format!(
-        "backend web\n http-request set-header x %[path,map_sub({map})]\n http-request deny if {{ path -f {acl} }}\n"
-    );
-    let lab = Lab::start(Shape { nodes: 1, backends: Some(backends), ..Shape::default() }).unwrap();
-    let (mut model, mut random) =
-        (TABLE_FILES.map(|(_, text)| Table::load(text)), fastrand::Rng::with_seed(1));
-    let (mut version, mut history) = (0, Vec::new());
-    for round in 1..=300 {
-        let (table, key) = (usize::from(random.u8(..3) == 0), format!("k{}", random.u8(..4)));
-        let (kind, value) = (["map", "acl"][table], ["v1", "v2"][random.usize(..2)]);
-        let lines = match (random.u8(..5), table) {
-            (0, _) => vec![format!("del {kind} FILE {key}")],
-            (1, _) => vec![format!("get {kind} FILE {key}")],
-            (_, 1) => vec![format!("add acl FILE {key}")],
-            (2, _) => vec![format!("set map FILE {key} {value}")],
-            (3, _) => vec![format!("add map FILE {key} {value}")],
-            _ => {
-                version += 1;
-                let add = format!("add map @{version} FILE {key} {value}");
-                let commit = format!("commit map @{version} FILE");
-                vec![add.clone(), "prepare map FILE".into(), add, commit.clone(), commit]
-            }
-        };
-        for line in lines.into_iter().flat_map(|line| [line, format!("show {kind} FILE")]) {
-            let Request::Table(_, request) = Request::parse(&line.replace("FILE", TABLE_FILES[table].0))
-            else {
-                panic!("the model does not know {line}");
-            };
-            let (real, mut ours) =
-                (lab.nodes[0].ask(&line.replace("FILE", &files[table])).unwrap(), String::new());
-            model[table].answer(table == 0, &request, &mut ours);
-            history.push(line);
-            let words = |reply: &str| {
-                Vec::from_iter(reply.split_whitespace().filter(|it| !it.starts_with("0x")).map(String::from))
-            };
-            assert_eq!(
-                words(&real),
-                words(&ours),
-                "after {:#?}",
-                &history[history.len().saturating_sub(12)..]
-            );
-        }
-        if round % 100 == 0 {
-            lab.nodes[0].reload().unwrap();
-            (model, version) = (TABLE_FILES.map(|(_, text)| Table::load(text)), 0);
-        }
-    }
 }
