@@ -11,6 +11,7 @@ use super::{
     wiring::Shell,
 };
 use crate::{
+    decide::verdict::processes,
     engine::explore::{Explored, explore},
     events::EventSink,
     inventory::{self, Format, Inventory, Mapping},
@@ -50,6 +51,9 @@ pub async fn run(shell: &Shell, Init { hosts, socket, ssh_config }: Init) -> End
             Err(why) => drop(failed.insert(name.clone(), why.to_string())),
         }
     }
+    let read = Vec::from_iter(found.iter().map(|it| (&it.node, it.snapshot.clone())));
+    let odd = processes::problems(&read, found.iter().map(|it| &it.node));
+    failed.extend(odd.into_iter().map(|(name, problem)| (name, problem.to_string())));
     // An inventory that lacks a node would let a run pass that has not reached it.
     if !failed.is_empty() {
         let causes =

@@ -105,6 +105,12 @@ fn init_reads_each_hosts_config_and_leaves_no_host_out() {
     ));
     let failed = rig.run(&format!("init {} lost --ssh-config ssh_config --timeout 1s", node.name));
     assert_eq!(failed.exits(3).says("lost:").stdout, "");
+
+    let config = std::fs::read_to_string(rig.folder.join("ssh_config")).unwrap();
+    let both = config.replace(&format!("Host {}\n", node.name), &format!("Host {} alias\n", node.name));
+    std::fs::write(rig.folder.join("ssh_config"), both).unwrap();
+    let twice = rig.run(&format!("init {} alias --ssh-config ssh_config", node.name));
+    assert_eq!(twice.exits(3).says("alias: it is the same HAProxy process").stdout, "");
 }
 
 #[test]
