@@ -117,7 +117,7 @@ pub fn describe(event: &Event) -> Option<(Tone, String)> {
         Event::Left { node, hold, found } => (
             Tone::Notable,
             format!(
-                "{node}: {} is left {} {found}: somebody else changed it",
+                "{node}: {} is left {} {found}: somebody else changed it, or the config did",
                 hold.row,
                 if hold.field == Field::State { "in" } else { "at" }
             ),

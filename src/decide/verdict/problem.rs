@@ -39,7 +39,7 @@ pub enum Problem {
     PauseLifted,
     #[error("{row} is {}, not {}", is.label(), wanted.label())]
     Differs { row: RowId, is: Admin, wanted: Admin },
-    #[error("{row} is {is}, not {wanted}: somebody else changed it")]
+    #[error("{row} is {is}, not {wanted}: somebody else changed it, or the config did")]
     Left { row: RowId, is: Value, wanted: Value },
     #[error("ready has no effect on {row}: it tracks {tracked}, which is {}", is.label())]
     Tracks { row: RowId, tracked: RowId, is: Admin },
