@@ -10,8 +10,8 @@ use super::pins;
 use crate::{
     change::{Change, Member, OutageState},
     model::{
-        Admin, Agent, Command, Field, ProxyName, Reply, Row, RowId, RowSettings, RuntimeState, Snapshot,
-        Value,
+        Admin, Agent, Command, Config, Field, ProxyName, Reply, Row, RowId, RowSettings, RuntimeState,
+        Snapshot, Value,
     },
 };
 
@@ -43,7 +43,11 @@ impl Frontends {
 }
 
 /// What a stop would lose of each row. What one of `members` holds is a change's to set.
-pub fn runtime_states(snapshot: &Snapshot, members: &[&Member]) -> BTreeMap<RowId, RuntimeState> {
+pub fn runtime_states(
+    snapshot: &Snapshot,
+    members: &[&Member],
+    config: Option<&Config>,
+) -> BTreeMap<RowId, RuntimeState> {
     let held = Vec::from_iter(members.iter().map(|member| &member.holds));
     let claimed = |id: &RowId| {
         members.iter().any(|it| it.holds.has_held(id, Field::State) || pins::stands_in(id, it, snapshot))
@@ -52,11 +56,10 @@ pub fn runtime_states(snapshot: &Snapshot, members: &[&Member]) -> BTreeMap<RowI
         let weighed =
             held.iter().find_map(|holds| holds.live(id, Field::Weight).or(holds.live(id, Field::Ramp)));
         let (own, config_disabled) = (row.bits.own(), row.bits.config_disabled());
-        // A slot that is disabled in the config and in use has been filled at run time.
-        let filled = config_disabled && own != Admin::Maint;
+        let is_enabled = config_disabled && own != Admin::Maint;
         let settings = RowSettings {
             admin: Some(own)
-                .filter(|own| (filled || (!config_disabled && *own != Admin::Ready)) && !claimed(id)),
+                .filter(|own| (is_enabled || (!config_disabled && *own != Admin::Ready)) && !claimed(id)),
             // An agent that sets the weight will do so again.
             weight: weighed
                 .map_or(Some(row.weight), |hold| hold.baseline.weight(row.configured_weight))
@@ -65,7 +68,11 @@ pub fn runtime_states(snapshot: &Snapshot, members: &[&Member]) -> BTreeMap<RowI
                 *agent == Agent::Disabled && !held.iter().any(|holds| holds.live(id, Field::Agent).is_some())
             }),
             check_off: row.check_off,
-            address: row.address().filter(|_| config_disabled && (filled || claimed(id))),
+            address: row.address().filter(|at| {
+                config_disabled
+                    && (is_enabled || claimed(id))
+                    && config.is_none_or(|it| it.has_been_filled(id, *at, snapshot.worker))
+            }),
         };
         let state = RuntimeState { settings, config_disabled, configured_weight: row.configured_weight };
         (settings != RowSettings::default()).then(|| (id.clone(), state))
@@ -111,7 +118,9 @@ fn wanted_on_return(
         settings.weight = settings.weight.filter(|_| {
             state.configured_weight == row.configured_weight && member.holds.weight_of(id).is_none()
         });
-        settings.address = settings.address.filter(|_| still_disabled);
+        let has_resolved = row.address().is_some()
+            && row.name.as_ref().is_some_and(|it| it.host.as_deref() != Some("localhost"));
+        settings.address = settings.address.filter(|_| still_disabled && !has_resolved);
         wanted.insert(id.clone(), settings);
     }
     for theirs in others.iter().filter_map(|other| other.holds_on(&member.node.name)) {

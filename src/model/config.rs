@@ -1,8 +1,13 @@
 //! What a node's haproxy.cfg says that the runtime API does not.
 
-use std::{collections::BTreeMap, net::IpAddr, path::PathBuf, time::Duration};
+use std::{
+    collections::BTreeMap,
+    net::{IpAddr, SocketAddr},
+    path::PathBuf,
+    time::Duration,
+};
 
-use super::{ProxyName, RowId, ServerName};
+use super::{ProxyName, RowId, ServerName, Worker};
 
 /// Whether a backend reads the global state file.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -74,8 +79,22 @@ impl Config {
         self.backend(&row.backend)?.servers.get(row.server.as_ref())
     }
 
+    /// Whether a row that it disables can have got its address only at run time.
+    ///
+    /// After an edit, the address that the worker has read is unknown. Then only a slot's address counts as set at run
+    /// time: the config gives a slot the same address as its neighbours, or one that is no other machine's.
+    pub fn has_been_filled(&self, row: &RowId, at: SocketAddr, worker: Worker) -> bool {
+        let Some((backend, server)) = self.backend(&row.backend).zip(self.server(row)) else { return true };
+        let Some(ip) = server.ip else { return true };
+        let alike = backend.servers.values().filter(|it| (it.ip, it.port) == (server.ip, server.port));
+        let is_a_slot =
+            alike.count() > 1 || ip.is_unspecified() || (ip.is_loopback() && !at.ip().is_loopback());
+        let differs = ip != at.ip() || server.port != Some(at.port());
+        differs && (is_a_slot || self.was_read_by(worker))
+    }
+
     /// Whether it is what the worker has read, and not an edit that waits for a reload.
-    pub fn was_read_by(&self, worker: super::Worker) -> bool {
+    pub fn was_read_by(&self, worker: Worker) -> bool {
         self.written <= worker.started_us / 1_000_000
     }
 }

@@ -2,7 +2,10 @@
 
 use std::fs;
 
-use crate::support::*;
+use crate::support::{
+    clients::{landings, only},
+    *,
+};
 
 fn fleet(nodes: usize, ssh: bool) -> Rig {
     let rig = Rig::new(Shape { nodes, ssh, outer: true, backends: Some(PAIR.into()), ..Shape::default() });
@@ -249,6 +252,31 @@ fn what_was_set_at_run_time_comes_back_after_the_stop() {
         (4, 1, "7".into())
     );
     assert!(response(send(node.port, "/", "")).starts_with("HTTP/1.1 200"));
+}
+
+#[test]
+fn an_enabled_server_follows_the_config_to_a_new_address_and_a_filled_slot_keeps_its_own() {
+    for is_edited_first in [false, true] {
+        let backends = "backend web\n server green {b} disabled\n server-template slot 2 {dead} disabled\n";
+        let rig = Rig::with(3, backends);
+        rig.edit_inventory(|text| text.replace("quiet_for = \"2s\"", "quiet_for = \"1s\""));
+        let [old, new, filled] = [Origin::B, Origin::C, Origin::D].map(|it| rig.origins.port(it));
+        for node in &rig.nodes {
+            let fill = format!("set server web/slot1 addr 127.0.0.1 port {filled}");
+            node.ask(&format!("{fill}; set server web/slot1 state ready; set server web/green state ready"))
+                .unwrap();
+        }
+        let node = &rig.nodes[0];
+        let edit = || {
+            node.edit_config(|config| config.replace(&format!(":{old} "), &format!(":{new} "))).unwrap();
+            sh(&node.folder, "touch -d '+2 seconds' haproxy.cfg");
+        };
+        is_edited_first.then(edit);
+        rig.ok(&format!("shutdown -z b --change S {AT_ONCE}"));
+        edit();
+        rig.ok(&format!("restore S {AT_ONCE}"));
+        assert_eq!(landings(node, ""), only([Origin::C, Origin::D]));
+    }
 }
 
 #[test]

@@ -206,7 +206,8 @@ impl Goal for Stopped {
 }
 
 fn runtime_states(facts: &Facts, snapshot: &Snapshot) -> Result<BTreeMap<RowId, RuntimeState>, Blocked> {
-    Ok(outage::runtime_states(snapshot, &facts.in_every_change()?))
+    let config = known(&facts.seen.config, Probe::Config)?.as_deref();
+    Ok(outage::runtime_states(snapshot, &facts.in_every_change()?, config))
 }
 
 fn departure(facts: &Facts, in_rotation: bool) -> Result<Milestone, Blocked> {

@@ -59,7 +59,9 @@ async fn on_node(
     let (mut wanted, mut found) = (hooks_of(&step.options, is_whole, stops), Vec::new());
     if step.options.reboots {
         let config = remote.config(seen.worker).await.ok().flatten();
-        if let Some(rows) = Exposed::of(members, &outage::runtime_states(seen, members), config.as_deref()) {
+        if let Some(rows) =
+            Exposed::of(members, &outage::runtime_states(seen, members, None), config.as_deref())
+        {
             wanted.extend([Hook::DisableAtBoot, Hook::EnableAtBoot, Hook::Start]);
             found.extend(
                 (!Exposed::is_covered_by(hooks)).then(|| Found::Refusal(Guard::RebootLeak, rows.to_string())),

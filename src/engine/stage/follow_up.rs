@@ -68,8 +68,9 @@ async fn keep_runtime_current(reconciler: &NodeReconciler, snapshot: &Snapshot) 
     let Some(recorded @ (step, worker, _)) = &session.ledger.read(runs_on) else { return Ok(()) };
     let others = session.others().await?;
     let held = Vec::from_iter(others.iter().filter_map(|other| other.members.get(node)));
+    let config = reconciler.unless_halted(reconciler.remote.config(snapshot.worker)).await??;
     let runtime_of = |seen: &Snapshot| {
-        let now = outage::runtime_states(seen, &held);
+        let now = outage::runtime_states(seen, &held, config.as_deref());
         if Some(seen.worker) == *worker { now } else { outage::laid_over(&recorded.2, now) }
     };
     let now = runtime_of(snapshot);
