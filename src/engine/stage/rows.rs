@@ -129,7 +129,8 @@ pub async fn move_rows(
         after = look(reconciler).await?;
     }
     after = carry_out(reconciler, work, kind, after, |intents| intents).await?;
-    if options.at_once {
+    let is_for_a_command = reconciler.session.ledger.read(|change| change.step(step).step.under_command);
+    if options.at_once || (forward && has_rivals && is_for_a_command) {
         after = outlast_other_runs(reconciler, &rows).await?.unwrap_or(after);
     }
     if forward && matches!(kind, StepKind::Weight | StepKind::Ready) {
@@ -157,7 +158,7 @@ pub async fn move_rows(
     Ok(if is_ramping() { StageEnd::Ramping { changed } } else { StageEnd::Done { changed } })
 }
 
-/// A run that was returning or draining an evacuated row may have a write under way, or have given one up. It looks at
+/// A run that was returning or draining a row that is now shared may have a write under way, or have given one up. It looks at
 /// the other changes before its next, and then leaves the row. Returns the node after that, if there was such a run.
 async fn outlast_other_runs(
     reconciler: &NodeReconciler,
