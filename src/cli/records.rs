@@ -50,15 +50,14 @@ pub async fn release(shell: &Shell, id: &ChangeId, gone: &[NodeName], lock: &Loc
             change.fleet
         ));
     }
-    let mut verdict = Verdict::default();
+    let mut ended = engine::Released { verdict: Verdict::default(), is_done: true };
     if !dry_run && !change.is_closed() {
         shell
             .confirm(&format!("release {what} of fleet {}", change.fleet), "nodes", members().count())
             .await?;
-        verdict = engine::release(&cx, &change, gone).await?;
+        ended = engine::release(&cx, &change, gone).await?;
     }
-    let pins_left = verdict.summary();
-    let released = !dry_run && (pins_left.is_empty() || !gone.is_empty());
+    let (pins_left, released) = (ended.verdict.summary(), ended.is_done && !dry_run);
     shell.console.answer(
         &json!({"change": id, "released": released, "stays": stays, "pins_left": pins_left}),
         || {
@@ -66,8 +65,7 @@ pub async fn release(shell: &Shell, id: &ChangeId, gone: &[NodeName], lock: &Loc
             if released { format!("{left}released {what}\n") } else { left }
         },
     );
-    // A node that is gone for good is not expected to answer.
-    Ok(if gone.is_empty() { verdict.outcome().into() } else { Exit::Done })
+    Ok(if ended.is_done { Exit::Done } else { ended.verdict.outcome().into() })
 }
 
 fn remaining(pins_left: &BTreeMap<NodeName, String>) -> String {

@@ -64,7 +64,7 @@ pub use observe::observe;
 pub use pace::Steering;
 pub use prepare::{cut, every_word_matches};
 pub use refusal::Refusal;
-pub use release::{orphans, release, unpin};
+pub use release::{Released, orphans, release, unpin};
 pub use runner::{Current, Played, UnknownRun, UnknownRuns, plan, play, step_in_hand};
 pub use setting::Setting;
 pub use verify::{Question, Verified, verify};

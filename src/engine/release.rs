@@ -25,6 +25,13 @@ pub struct Orphans {
     pub nodes: BTreeMap<NodeName, Pinned>,
 }
 
+pub struct Released {
+    /// The nodes whose pins remain.
+    pub verdict: Verdict,
+    /// Such a node stays in the change, unless it is gone for good: it was named, and has not answered at all.
+    pub is_done: bool,
+}
+
 /// Leaves out the nodes that have none.
 async fn find_pins(
     cx: &Context,
@@ -73,8 +80,8 @@ async fn remove(cx: &Context, ledger: &Ledger, nodes: BTreeMap<NodeName, Pinned>
     Verdict(join_all(nodes.into_iter().map(remove)).await.into_iter().collect())
 }
 
-/// Closes the change, or lets only the nodes in `gone` go. The verdict has the nodes whose pins remain.
-pub async fn release(cx: &Context, change: &Change, gone: &[NodeName]) -> Result<Verdict, Refusal> {
+/// Closes the change, or lets only the nodes in `gone` go.
+pub async fn release(cx: &Context, change: &Change, gone: &[NodeName]) -> Result<Released, Refusal> {
     // A roll or an evacuation would return a row that it shares to a baseline that it has from this change.
     let shares = |it: &Change| it.roll().is_some() || it.live_steps().any(|it| it.step.options.at_once);
     let mut shared = Clashes::default();
@@ -142,9 +149,14 @@ pub async fn release(cx: &Context, change: &Change, gone: &[NodeName]) -> Result
     };
     verdict.add(join_all(with_entries.iter().map(unpin)).await.into_iter().flatten());
     verdict.0.extend(in_doubt.into_iter().flatten().map(|name| (name, vec![Problem::InDoubt])));
+    let kept = BTreeSet::from_iter(verdict.summary().into_keys());
     verdict.0.extend(unread.into_iter().map(|(name, why)| (name, vec![Problem::Failed(why)])));
     let operator = || cx.operator.clone();
-    ledger.record_all(gone.iter().map(|node| Event::Forgotten { node: node.clone(), operator: operator() }));
+    ledger.record_all(
+        gone.iter()
+            .filter(|node| !kept.contains(*node))
+            .map(|node| Event::Forgotten { node: node.clone(), operator: operator() }),
+    );
     ledger.record(match verdict.outcome() {
         Outcome::Done if gone.is_empty() => Event::Closed { how: Closure::Released, operator: operator() },
         _ => Event::Yielded { operator: operator() },
@@ -158,9 +170,9 @@ pub async fn release(cx: &Context, change: &Change, gone: &[NodeName]) -> Result
                 "the release is not recorded, so a watcher writes them again: {error}"
             )))
         }),
-        Ok(()) => {}
+        Ok(()) => return Ok(Released { verdict, is_done: kept.is_empty() }),
     }
-    Ok(verdict)
+    Ok(Released { verdict, is_done: false })
 }
 
 /// Looks on `nodes` for pins of `id` whose rows its journal, if it has one, does not have.
