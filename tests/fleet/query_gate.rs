@@ -49,6 +49,7 @@ fn a_comparison_must_hold_for_every_series() {
         ("(0.01 > err)", false),
         ("err < bool 0.01", false),
         ("idle < 1", false),
+        ("idle != 1", false),
         ("missing < 1", false),
         ("calm < on(at) load", true),
         ("calm < 0.01 and err < 0.01", false),

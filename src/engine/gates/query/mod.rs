@@ -40,6 +40,10 @@ pub async fn check(
         return Err(String::from("returned an infinite value").into());
     }
     let Some(claims) = claims(query) else { return all_true(&typed) };
+    // It passes `!=`.
+    if typed.iter().any(|value| value.is_nan()) {
+        return Err(String::from("returned NaN").into());
+    }
     for claim in claims {
         let verdict = async { all_true(&samples(&ask(cx, &claim, limit).await?)?) };
         verdict
