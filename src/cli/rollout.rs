@@ -156,14 +156,14 @@ pub async fn restore(shell: &Shell, args: &RestoreArgs) -> Ending {
     let mut part = None;
     if !select.is_everything() {
         // The words are matched against the change's own nodes, whether or not they are still listed.
-        let mut members = Inventory::clone(&cx.inventory());
+        let (listed, mut members) = (cx.inventory(), Inventory::clone(&cx.inventory()));
         members.nodes = cx
             .find(id)
             .await?
             .change?
             .members
             .iter()
-            .map(|(name, member)| (name.clone(), member.node.clone()))
+            .map(|(name, member)| (name.clone(), listed.nodes.get(name).unwrap_or(&member.node).clone()))
             .collect();
         part = Some(Part::Nodes(
             members.select(&select.filter(&members)?).into_iter().map(|node| node.name).collect(),

@@ -163,3 +163,21 @@ fn a_pin_or_a_hook_that_is_cut_off_is_waited_out_and_done_again() {
         );
     }
 }
+
+#[test]
+fn a_later_step_reaches_a_node_of_its_change_that_is_no_longer_listed() {
+    let rig = Rig::with(3, &format!("{PAIR} server c {{d}}\n"));
+    rig.ok(&format!("maint a --change C {AT_ONCE}"));
+    rig.unlist_last_node();
+    rig.ok(&format!("maint b --change C {AT_ONCE}")).says("3 nodes verified");
+    assert_eq!(rig.bits("web/b"), [1, 1, 1]);
+}
+
+#[test]
+fn a_restore_of_a_zone_goes_by_the_zones_that_the_nodes_have_now() {
+    let rig = Rig::with(3, PAIR);
+    rig.ok(&format!("maint a --change C {AT_ONCE}"));
+    rig.edit_inventory(|text| text.replace("us-east1-c", "us-east1-b"));
+    rig.ok(&format!("restore C -z b {AT_ONCE}"));
+    assert_eq!(rig.bits("web/a"), [0, 0, 1]);
+}
