@@ -51,7 +51,20 @@ pub(super) async fn not_to_follow(cx: &Context, moves: &[(Node, Node)]) -> Vec<N
     join_all(moves.iter().map(is_another)).await.into_iter().flatten().collect()
 }
 
+/// A list from another cluster would show the change's pods as gone, and strangers as their successors.
+pub(super) fn check_cluster(inventory: &Inventory, change: &Change) -> Result<(), Refusal> {
+    let members =
+        change.members.values().filter(|it| it.holds() || (change.is_open() && !change.id.is_adhoc()));
+    let theirs = Vec::from_iter(members.filter_map(|it| it.node.pod.as_ref()));
+    let listed = Vec::from_iter(inventory.nodes.values().filter_map(|it| it.pod.as_ref()));
+    let is_the_same = theirs.is_empty()
+        || listed.is_empty()
+        || theirs.iter().any(|pod| listed.iter().any(|it| it.is_beside(pod)));
+    if is_the_same { Ok(()) } else { Err(Refusal::OtherCluster(change.id.clone())) }
+}
+
 pub(super) async fn check_moves(cx: &Context, change: &Change) -> Result<(), Refusal> {
+    check_cluster(&cx.inventory(), change)?;
     let nodes = not_to_follow(cx, &moves(cx, change)).await;
     if nodes.is_empty() { Ok(()) } else { Err(Refusal::OtherMachines { id: change.id.clone(), nodes }) }
 }

@@ -79,6 +79,9 @@ impl Reconcilers {
     pub async fn follow_inventory(&self, scope: &Scope, paced: bool) {
         let ChangeSession { cx, ledger, .. } = &*self.session;
         self.follow_definitions().await;
+        if ledger.read(|change| namesakes::check_cluster(&cx.inventory(), change)).is_err() {
+            return;
+        }
         for news in ledger.read(|change| cx.news(change, scope, paced)) {
             let Event::Newcomer { node, .. } = &news else { continue };
             let name = node.name.clone();
@@ -91,6 +94,9 @@ impl Reconcilers {
     /// Takes on what the inventory now says of the change's nodes, such as a new address.
     pub async fn follow_definitions(&self) {
         let ChangeSession { cx, ledger, .. } = &*self.session;
+        if let Err(why) = ledger.read(|change| namesakes::check_cluster(&cx.inventory(), change)) {
+            return cx.sink.alarm(None, format!("NOT following the inventory: {why}"));
+        }
         let (redefined, moves) = ledger.read(|change| (cx.redefined(change), namesakes::moves(cx, change)));
         let nodes = Box::pin(namesakes::not_to_follow(cx, &moves)).await;
         if !nodes.is_empty() {

@@ -33,6 +33,15 @@ pub enum Refusal {
     )]
     OtherMachines { id: ChangeId, nodes: Vec<NodeName> },
     #[error(
+        "{0} was made in another cluster than discovery now finds, and none of its pods is there.\n\
+         Use the kubeconfig and context that {0} was made with. If that cluster is gone, `release {0}` closes the change."
+    )]
+    OtherCluster(ChangeId),
+    #[error(
+        "discovery's list is incomplete, so the roll would miss nodes. Correct it, or name each node with --node"
+    )]
+    Unlisted,
+    #[error(
         "{ours} is held by the open change {id}, which knows it as the node {theirs} of the fleet {fleet}.\n\
          Use the inventory that {id} was made with, until {id} is restored or released."
     )]

@@ -95,14 +95,9 @@ pub(super) async fn look(cx: &Context, question: &Question) -> Result<Verified, 
         let all = verified.verdict.0.entry(name).or_default();
         all.extend(Vec::from_iter(problems.into_iter().filter(|it| !all.contains(it))));
     }
-    let lacks_nodes = match question.holding || !question.no_traffic.is_empty() {
-        true => cx.inventory().may_lack_nodes(),
-        false => {
-            cx.inventory().has_left_out
-                && verified.change.iter().any(|it| Scope::whole().is_open_to_newcomers(it))
-        }
-    };
-    if lacks_nodes {
+    let (inventory, is_strict) = (cx.inventory(), question.holding || !question.no_traffic.is_empty());
+    let may_miss = |change| Scope::whole().may_miss_a_node(change, |it| inventory.has_missed(it));
+    if (is_strict && inventory.may_lack_nodes()) || verified.change.iter().any(may_miss) {
         verified.verdict.add_unlisted();
     }
     Ok(verified)

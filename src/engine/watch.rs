@@ -105,7 +105,7 @@ async fn keep_watch(
     // After a rollout it is too late to refuse, and its holds need a watcher that waits for the store.
     let mut may_refuse = !cx.catalog.has_written.load(std::sync::atomic::Ordering::Relaxed);
     if let Some(id) = only.filter(|_| may_refuse) {
-        cx.find(id).await?.change?;
+        namesakes::check_cluster(&cx.inventory(), &*cx.find(id).await?.change?)?;
     }
     cx.sink.run(RunNews::Watching);
     let fleet = cx.inventory().name.clone();
@@ -183,6 +183,11 @@ impl Watcher<'_> {
         });
         self.open = known.iter().filter_map(|known| known.change.clone().ok()).collect();
         cx.sink.run(RunNews::OpenChanges(self.open.iter().map(|it| (it.id.clone(), it.expires())).collect()));
+        known.retain(|known| {
+            let why =
+                known.change.as_ref().ok().and_then(|it| namesakes::check_cluster(&cx.inventory(), it).err());
+            why.map(|why| self.said.alarm(cx, format!("NOT watching: {why}"))).is_none()
+        });
         self.abandoned.retain(|_, at| at.elapsed() < RETRY_DRILL_AFTER);
         for Known { key, listing, change } in &known {
             let is_running = listing.holder.as_ref().is_some_and(|it| it.doing == HolderRole::Rollout);

@@ -56,16 +56,16 @@ pub async fn discover(inventory: Inventory, cache: &Path, keep: bool) -> Result<
     let kept = std::fs::read(cache).ok().and_then(|bytes| serde_json::from_slice::<Answer>(&bytes).ok());
     let own_folder =
         folder.as_ref().filter(|_| inventory.is_named_by_file).and_then(|it| it.canonicalize().ok());
-    let kept = kept.filter(|answer| answer.command == discovery.command && answer.folder == own_folder);
+    let kept = kept.filter(|answer| answer.folder == own_folder);
     let earlier = kept.as_ref().map_or(&[][..], |answer| &answer.nodes);
     let fresh = ask(&inventory, &discovery, &folder.unwrap_or(".".into()), earlier).await;
     let has_answered = fresh.is_ok();
     let failure =
         match fresh.flatten().and_then(|found| Ok((inventory.clone().with_discovered(&found.nodes)?, found)))
         {
-            Ok((mut merged, Findings { nodes, mut warnings, unusable, .. })) => {
+            Ok((mut merged, Findings { nodes, mut warnings, unusable, lacks_zones, .. })) => {
                 merged.lists_every_pod = discovery.format == Format::Pods && unusable == 0;
-                merged.has_left_out = unusable > 0;
+                (merged.has_left_out, merged.lacks_zones) = (unusable > 0, lacks_zones);
                 let zoneless = nodes.iter().filter(|found| {
                     found.zone.is_none() && merged.nodes[&found.name].zone == Zone::default()
                 });
@@ -89,7 +89,7 @@ pub async fn discover(inventory: Inventory, cache: &Path, keep: bool) -> Result<
             }
             Err(failure) => format!("discovery ({}) failed: {failure}", discovery.command[0]),
         };
-    let Some(mut answer) = kept else {
+    let Some(mut answer) = kept.filter(|answer| answer.command == discovery.command) else {
         return Err(Invalid(format!("{failure}; there is no earlier answer to use")));
     };
     let age = text::about(text::between(answer.at, Timestamp::now()));
@@ -103,7 +103,7 @@ pub async fn discover(inventory: Inventory, cache: &Path, keep: bool) -> Result<
     Ok(Discovered::without_answer(inventory, Some(warning)))
 }
 
-/// `earlier` are the nodes of the last good answer. The inner error is for an answer that cannot be read.
+/// `earlier` are the nodes of the last good answer, even to another command. The inner error is for an answer that cannot be read.
 async fn ask(
     inventory: &Inventory,
     discovery: &Discovery,
@@ -130,10 +130,7 @@ async fn ask(
             match kubectl::arguments(exec).and_then(|words| kubectl::option(words, kubectl::CONTEXT)) {
                 Some(of_exec) => Some(of_exec.into()),
                 None => {
-                    let (first, current) = (
-                        earlier.iter().find_map(|it| it.pod.as_ref()?.context.clone()),
-                        kubectl.current_context().await,
-                    );
+                    let (first, current) = (kubectl.context_of(earlier), kubectl.current_context().await);
                     switched = first.clone().filter(|first| Some(first) != current.as_ref());
                     first.or(current)
                 }
@@ -145,12 +142,16 @@ async fn ask(
         Ok(findings) => findings,
         unreadable => return Ok(unreadable),
     };
-    let of_exec = Kubectl::of(exec, folder, limit);
-    let elsewhere = of_exec.as_ref().filter(|it| it.context.is_some() && it.context != kubectl.context);
-    if let Some(way) = elsewhere.or(is_a_script.then_some(&kubectl))
-        && let Some(doubt) = way.doubt(&findings.nodes, earlier).await
+    let of_exec = Kubectl::of(exec, folder, limit).map(|it| it.or(&kubectl));
+    let way = of_exec.as_ref().unwrap_or(&kubectl);
+    let cluster = way.cluster().await;
+    let known = Vec::from_iter(earlier.iter().filter(|it| it.pod.iter().any(|pod| pod.cluster == cluster)));
+    if (is_a_script || !way.is_like(&kubectl))
+        && let Some(doubt) = way.doubt(&findings.nodes, &known).await
     {
-        return Err(Invalid(format!("{doubt}; give `exec` the --context that `command` lists")));
+        return Err(Invalid(format!(
+            "{doubt}; give `exec` the --context and the kubeconfig that `command` has"
+        )));
     }
     findings.warnings.extend((of_exec.is_none() && !exec.is_empty()).then(|| {
         "`exec` is not kubectl, so it has to name the pods' context, namespace and container itself".into()
@@ -158,9 +159,9 @@ async fn ask(
     findings.warnings.extend(switched.map(|first| {
         format!("this fleet stays in the context {first}, which is no longer kubectl's current one; give `command` a --context")
     }));
-    kubectl.mark(&mut findings.nodes);
+    kubectl.mark(&mut findings.nodes, cluster);
     if mapping.zone.is_none() && inventory.defaults.zone.is_none() {
-        let known = earlier.iter().filter_map(|it| it.pod.as_ref()?.machine.clone().zip(it.zone.clone()));
+        let known = known.iter().filter_map(|it| it.pod.as_ref()?.machine.clone().zip(it.zone.clone()));
         kubectl.find_zones(&mut findings, &known.collect()).await;
     }
     Ok(Ok(findings))

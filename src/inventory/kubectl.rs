@@ -6,6 +6,8 @@ use std::{
     time::Duration,
 };
 
+use serde_json::Value;
+
 use super::{
     discover::output_of,
     import::{Findings, Found, pods},
@@ -75,11 +77,45 @@ impl Kubectl {
         Some(printed.trim().to_owned()).filter(|name| !name.is_empty() && !name.contains(['\n', '{']))
     }
 
-    /// Notes in each pod which cluster it is in.
-    pub fn mark(&self, found: &mut [Found]) {
+    /// With the kubeconfig and the context of `other`, where it names none.
+    pub fn or(self, other: &Self) -> Self {
+        let kubeconfig = self.kubeconfig.or_else(|| other.kubeconfig.clone());
+        Self { kubeconfig, context: self.context.or_else(|| other.context.clone()), ..self }
+    }
+
+    /// Whether both are sure to reach one cluster. The program's own path does not matter.
+    pub fn is_like(&self, other: &Self) -> bool {
+        let way = |it: &Self| {
+            let mut words = it.start.clone();
+            place_in(&it.start).map(|at| words.remove(at));
+            (words, it.kubeconfig.clone(), it.context.clone())
+        };
+        way(self) == way(other)
+    }
+
+    /// What tells its cluster from others: the server and its certificate authority. That takes no request, and no right.
+    pub async fn cluster(&self) -> Option<String> {
+        let ask = ["config", "view", "--minify", "--raw", "-o", "jsonpath={.clusters[0].cluster}"];
+        let entry = self.run(ask).await.ok().and_then(|it| serde_json::from_str::<Value>(&it).ok());
+        let digest = |entry: Value| {
+            let text = format!("{} {}", entry["server"].as_str()?, entry["certificate-authority-data"]);
+            Some(format!("{:08x}", crc32fast::hash(text.as_bytes())))
+        };
+        entry.and_then(digest).or_else(|| self.context.clone())
+    }
+
+    /// Notes in each pod how it is reached.
+    pub fn mark(&self, found: &mut [Found], cluster: Option<String>) {
         for pod in found.iter_mut().filter_map(|it| it.pod.as_mut()) {
             (pod.kubeconfig, pod.context) = (self.kubeconfig.clone(), self.context.clone());
+            pod.cluster.clone_from(&cluster);
         }
+    }
+
+    /// The context in which `pods` were found, if that was with this kubeconfig.
+    pub fn context_of(&self, pods: &[Found]) -> Option<String> {
+        let pod = pods.iter().find_map(|it| it.pod.as_ref())?;
+        pod.context.clone().filter(|_| pod.kubeconfig == self.kubeconfig)
     }
 
     /// Gives each pod that has no zone that of its Node. Only Nodes that are not `known` are asked about.
@@ -102,16 +138,19 @@ impl Kubectl {
             .and_then(|it| if it.trim().is_empty() { Ok(BTreeMap::new()) } else { pods::zones_in(&it) })
         {
             Ok(zones) => pods::place(&mut findings.nodes, &zones),
-            Err(why) => findings.warnings.push(format!("the zones of the pods' Nodes cannot be read: {why}")),
+            Err(why) => {
+                findings.warnings.push(format!("the zones of the pods' Nodes cannot be read: {why}"));
+                findings.lacks_zones = findings.nodes.iter().any(|it| it.zone.is_some());
+            }
         }
     }
 
     /// Why the pods may be in another cluster than its context's. Those that are `known` to be there need no look.
-    pub async fn doubt(&self, found: &[Found], known: &[Found]) -> Option<String> {
+    pub async fn doubt(&self, found: &[Found], known: &[&Found]) -> Option<String> {
         let (context, pods) = (self.context.as_ref()?, Vec::from_iter(with_uids(found)));
         let has = |uid: &str| pods.iter().any(|(_, theirs)| *theirs == uid);
         let (first, _) = pods.first()?;
-        if with_uids(known).any(|(pod, uid)| pod.context == self.context && has(uid)) {
+        if with_uids(known.iter().copied()).any(|(_, uid)| has(uid)) {
             return None;
         }
         let namespace = first.namespace.as_ref().map(|it| format!("--namespace={it}"));
@@ -124,8 +163,10 @@ impl Kubectl {
     }
 }
 
-fn with_uids(found: &[Found]) -> impl Iterator<Item = (&pods::Pod, &str)> {
-    found.iter().filter_map(|it| it.pod.as_ref()).filter_map(|pod| Some((pod, pod.uid.as_deref()?)))
+fn with_uids<'a>(
+    found: impl IntoIterator<Item = &'a Found>,
+) -> impl Iterator<Item = (&'a pods::Pod, &'a str)> {
+    found.into_iter().filter_map(|it| it.pod.as_ref()).filter_map(|pod| Some((pod, pod.uid.as_deref()?)))
 }
 
 /// For `import`, whose input does not say which context it came from. The current one counts only if it has the pods.
@@ -145,7 +186,7 @@ pub async fn complete(findings: &mut Findings, context: Option<String>) -> Resul
         );
         return Ok(());
     }
-    kubectl.mark(&mut findings.nodes);
+    kubectl.mark(&mut findings.nodes, None);
     kubectl.find_zones(findings, &BTreeMap::new()).await;
     Ok(())
 }

@@ -70,7 +70,8 @@ impl Inventory {
             if !self.nodes.contains_key(name) {
                 let node = resolve(name.clone(), host.clone(), &keys, &self.defaults, &self.path)?;
                 let exec = node.exec.map(|exec| pod.iter().fold(exec, |exec, pod| pod.complete(exec)));
-                self.nodes.insert(name.clone(), Node { ephemeral: pod.is_some(), exec, ..node });
+                let (ephemeral, pod) = (pod.is_some(), pod.as_ref().and_then(|it| it.id()));
+                self.nodes.insert(name.clone(), Node { ephemeral, pod, exec, ..node });
             }
         }
         Ok(self)
@@ -175,6 +176,7 @@ fn build(path: &Path, text: &str) -> Result<Inventory, Fault> {
         approvals: file.approvals.map(|it| Approvals { signers: beside(path, &it.signers), ..it }),
         lists_every_pod: false,
         has_left_out: false,
+        lacks_zones: false,
         defaults: file.defaults,
     })
 }
@@ -279,6 +281,7 @@ fn resolve(
         pin_maps: key!(pin_maps).unwrap_or(false),
         state_file: key!(state_file).map(|path| place(path.trim().into())),
         ephemeral: false,
+        pod: None,
         name,
     })
 }

@@ -13,7 +13,10 @@ mod settings;
 use std::{collections::BTreeMap, path::PathBuf};
 
 use crate::{
-    model::{Capacity, FleetName, Gates, Guards, Hooks, Node, NodeName, RowPattern, Shutdown, Socket, Via},
+    model::{
+        Capacity, FleetName, Gates, Guards, Hooks, Node, NodeFilter, NodeName, RowPattern, Shutdown, Socket,
+        Via,
+    },
     plan::Site,
 };
 
@@ -48,7 +51,9 @@ pub struct Inventory {
     /// Discovery has just listed the pods, so one that is not among the nodes has ended.
     pub lists_every_pod: bool,
     /// Discovery has printed something that could not be made a node.
-    pub has_left_out: bool,
+    has_left_out: bool,
+    /// It could not look up the zones of some nodes.
+    lacks_zones: bool,
     defaults: keys::NodeKeys,
 }
 
@@ -63,6 +68,11 @@ impl Inventory {
         self.nodes
             .values()
             .filter(move |ours| ours.is_reached_like(node) || (theirs.is_some() && file(ours) == theirs))
+    }
+
+    /// Whether discovery is known to have missed nodes that `select` may mean.
+    pub fn has_missed(&self, select: &NodeFilter) -> bool {
+        !select.names_its_nodes() && (self.has_left_out || (self.lacks_zones && !select.zones.is_empty()))
     }
 
     /// Machines are as an old answer has them. Pods are not.

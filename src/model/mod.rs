@@ -52,7 +52,7 @@ pub use hooks::Hooks;
 pub use instruction::{Batch, Instruction, Job, JobKind};
 pub(crate) use keyword::{keyword, serde_as_text};
 pub use name::{ChangeId, FleetName, Host, NodeName, ProxyName, Role, RowId, ServerName, Zone};
-pub use node::{Hook, Node, Socket, Via};
+pub use node::{Hook, Node, PodId, Socket, Via};
 pub use operator::{Control, Touch};
 pub use pin::{LetGo, Pin, Pins, Saved, StartsAs};
 pub use policy::{Gates, Guards, Shutdown};

@@ -84,6 +84,24 @@ pub struct Node {
     /// A pod that discovery has found. When it has ended, nothing of it is left to hold or restore.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub ephemeral: bool,
+    /// Of such a pod, if kubectl has found it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pod: Option<PodId>,
+}
+
+/// Pods in different clusters may have the same names, and contexts of the same name may lead to them.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PodId {
+    /// A digest of the cluster's entry in the kubeconfig, or else the context's name.
+    pub cluster: String,
+    pub uid: Option<String>,
+}
+
+impl PodId {
+    /// Two operators' entries for one cluster may differ. Then only the same pod shows that it is one.
+    pub fn is_beside(&self, other: &Self) -> bool {
+        self.cluster == other.cluster || (self.uid.is_some() && self.uid == other.uid)
+    }
 }
 
 impl Node {

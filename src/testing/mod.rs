@@ -37,6 +37,7 @@ pub fn node(name: &str, zone: &str, role: &str) -> Node {
         state_file: None,
         pin_maps: false,
         ephemeral: false,
+        pod: None,
     }
 }
 

@@ -166,6 +166,9 @@ fn an_imported_pod_is_reached_in_its_namespace_and_container() {
         .says(r#"exec = ["kubectl", "exec", "-i", "-n", "ingress", "{host}", "--"]"#)
         .never_says("sudo");
     import(&pods.replace("\"Pod\"", "\"Deployment\"")).exits(2).says("not a pod");
+    let containers = ["public", "internal"].map(|name| json!({"name": name, "image": "haproxy"}));
+    let two = json!({"metadata": {"name": "p", "labels": {"zone": "a"}}, "spec": {"containers": containers}});
+    import(&two.to_string()).exits(0).says(r#""public" and "internal" both look like HAProxy"#);
     import("NAME READY STATUS\n").exits(2).says("kubectl get pods -o json");
 }
 
@@ -207,6 +210,7 @@ fn no_hold_is_done_while_discovery_is_known_to_lack_a_node() {
             rig.run(line).exits(4).says("others may be serving");
         }
         assert_eq!(cluster.bits(0), 1);
+        rig.run("roll-nodes --in-rotation --run true --yes").exits(3).says("would miss nodes");
         rig.ok(&format!("restore E {AT_ONCE}"));
         rig.ok(&format!("maint a --node p-0 --change C {AT_ONCE}"));
         rig.ok(&format!("restore C {AT_ONCE}"));
@@ -280,7 +284,7 @@ fn discovery_names_each_pods_container_and_context_and_asks_its_node_for_the_zon
         r#"cd "${0%/*}"
         case $* in
         'config current-context') exec cat context;;
-        'get pods -o json --context=east') exec cat pods.json;;
+        'get pods -o json'*' --context=east') exec cat pods.json;;
         'get nodes '*' --context=east') exec cat nodes.json;;
         'exec -i p-'?' --context east -n edge -c proxy -- sh') cd "pods/$3" && exec sh;;
         esac
@@ -302,7 +306,50 @@ fn discovery_names_each_pods_container_and_context_and_asks_its_node_for_the_zon
     sh(&rig.folder, "echo east > context");
     rig.ok(&format!("maint a -z b --change C {AT_ONCE}"));
     assert_eq!([0, 1].map(|node| cluster.bits(node)), [0, 1]);
+    edit(&rig.folder.join("pods.json"), |list| list.replace("n-1", "n-2"));
+    sh(&rig.folder, "rm nodes.json");
+    rig.run(&format!("maint a -z a --change D {AT_ONCE}")).exits(4).says("others may be serving");
+    rig.ok(&format!("restore D {AT_ONCE}"));
+
     sh(&rig.folder, "echo west > context");
+    rig.edit_inventory(|text| text.replace(r#""json""#, r#""json", "--request-timeout=9s""#));
     rig.ok(&format!("restore C {AT_ONCE}")).says("stays in the context east");
+    assert_eq!([0, 1].map(|node| cluster.bits(node)), [0, 0]);
+}
+
+/// `$KUBECONFIG` is a cluster's name, with anything after a `+`. Each has one context, `default`, and one pod.
+const TWO_CLUSTERS: &str = r#"cd "${0%/*}"; cluster=${KUBECONFIG%+*}
+case $* in
+'config current-context') exec echo default;;
+'config view'*) exec echo "{\"server\": \"https://$KUBECONFIG\"}";;
+'get pods -o jsonpath'*) exec echo "$cluster";;
+'get pods'*) exec echo "{\"items\": [{\"metadata\": {\"name\": \"$(cat "$cluster")\", \"uid\": \"$cluster\"}}]}";;
+"exec -i $(cat "$cluster") "*) cd "pods/$cluster" && exec sh;;
+esac
+echo "not found: $*" >&2; exit 1"#;
+
+#[test]
+fn a_change_stays_in_the_cluster_that_it_was_made_in() {
+    let cluster = Cluster::new(2, &["east", "west"]);
+    let rig = &cluster.0;
+    rig.script("kubectl", TWO_CLUSTERS);
+    let start =
+        |kubeconfig: &str, line: &str| Running::start(rig.command(line).env("KUBECONFIG", kubeconfig));
+    sh(&rig.folder, "echo p-0 > east");
+    start("east", &format!("maint a --change C {AT_ONCE}")).finish().exits(0);
+    for pod in ["p-0", "p-1"] {
+        sh(&rig.folder, &format!("echo {pod} > west"));
+        for line in ["restore C --yes", "verify C", "maint b --change C --yes", "watch C"] {
+            start("west", line).finish().exits(3).says("made in another cluster");
+        }
+        start("west", "watch --for 300ms").finish().exits(4).says("made in another cluster");
+    }
+    assert_eq!([0, 1].map(|node| cluster.bits(node)), [1, 0]);
+    start("east+proxy", &format!("restore C {AT_ONCE}")).finish().exits(0);
+    assert_eq!([0, 1].map(|node| cluster.bits(node)), [0, 0]);
+
+    rig.edit_inventory(|text| text.replace("command = [", r#"command = ["env", "KUBECONFIG=east", "#));
+    sh(&rig.folder, "echo p-0 > west");
+    start("west", &format!("maint a {AT_ONCE}")).finish().exits(3).says("not in kubectl's context default");
     assert_eq!([0, 1].map(|node| cluster.bits(node)), [0, 0]);
 }

@@ -10,8 +10,8 @@ use super::{entries, idle::Sessions, intents, shares::Shifting, sharing};
 use crate::{
     change::{Change, Hold, JobProgress, Lifecycle, Member, OutageState, Phase},
     model::{
-        Admin, Agent, ChangeId, Closure, Field, Intent, NodeName, Observation, Outcome, Row, RowFilter,
-        RowId, RunEnd, ServerName, Snapshot, StepKind, StepNo, Target, Value, Weight, text,
+        Admin, Agent, ChangeId, Closure, Field, Intent, NodeFilter, NodeName, Observation, Outcome, Row,
+        RowFilter, RowId, RunEnd, ServerName, Snapshot, StepKind, StepNo, Target, Value, Weight, text,
     },
 };
 
@@ -70,12 +70,10 @@ impl Scope {
         !self.excused.contains(&step) && Some(step) >= self.since
     }
 
-    /// Whether a node that the inventory lacks might have to be held too. It would not where nodes were asked for by name.
-    pub fn is_open_to_newcomers(&self, change: &Change) -> bool {
+    /// Whether a node that the inventory lacks might have to be held too.
+    pub fn may_miss_a_node(&self, change: &Change, has_missed: impl Fn(&NodeFilter) -> bool) -> bool {
         let mut steps = change.live_steps().filter(|it| self.has(it.step.number));
-        change.restore_options().is_none()
-            && change.holds()
-            && steps.any(|it| !it.step.select.names_its_nodes())
+        change.restore_options().is_none() && change.holds() && steps.any(|it| has_missed(&it.step.select))
     }
 
     /// Whether there is anything to judge on the node.

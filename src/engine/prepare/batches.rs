@@ -21,6 +21,9 @@ pub fn cut_by(
     order: &RollOrder,
     seen: &BTreeMap<NodeName, Observation>,
 ) -> Result<Cut, Refusal> {
+    if cx.inventory().has_missed(&order.roll.select) {
+        return Err(Refusal::Unlisted);
+    }
     let nodes = cx.inventory().select(&order.roll.select);
     let seen = BTreeMap::from_iter(
         nodes.iter().filter_map(|it| Some((it.name.clone(), seen.get(&it.name)?.clone()))),

@@ -133,7 +133,7 @@ impl Rollout<'_> {
             verdict.0.values_mut().for_each(|it| it.push(Problem::Failed(missing.to_string())));
         }
         verdict.add(verdict::runbook::undercut(&change, |node| cx.inventory().nodes.contains_key(node)));
-        if cx.inventory().has_left_out && scope.is_open_to_newcomers(&change) {
+        if scope.may_miss_a_node(&change, |it| cx.inventory().has_missed(it)) {
             verdict.add_unlisted();
         }
 

@@ -56,6 +56,8 @@ pub struct Findings {
     pub dead: usize,
     /// Entries that could not be made nodes. Only discovery goes on without them.
     pub unusable: usize,
+    /// Some nodes have zones, and those of others could not be looked up.
+    pub lacks_zones: bool,
     /// What the input says that the nodes do not.
     pub warnings: Vec<String>,
 }
@@ -201,7 +203,13 @@ pub fn find(format: Format, input: &str, mapping: &Mapping, tolerant: bool) -> R
         _ => format!("{}: {warning}", range::fold(about)),
     };
     let warnings = warnings.into_iter().map(warning).collect();
-    Ok(Findings { nodes: nodes.into_values().collect(), dead, unusable: unusable.unwrap_or(0), warnings })
+    Ok(Findings {
+        nodes: nodes.into_values().collect(),
+        dead,
+        unusable: unusable.unwrap_or(0),
+        lacks_zones: false,
+        warnings,
+    })
 }
 
 fn parsed<T: std::str::FromStr<Err: std::fmt::Display>>(text: Option<String>) -> Result<Option<T>, Invalid> {

@@ -8,7 +8,7 @@ use serde_json::Value;
 use super::{Collector, Found, Record, field::at, json::Json};
 use crate::{
     inventory::kubectl,
-    model::{Argv, Host, Invalid, Zone},
+    model::{Argv, Host, Invalid, PodId, Zone},
 };
 
 const ZONE_LABELS: [&str; 2] =
@@ -37,6 +37,8 @@ const SIDECARS: [&str; 14] = [
 pub struct Pod {
     pub kubeconfig: Option<String>,
     pub context: Option<String>,
+    /// As in `PodId`.
+    pub cluster: Option<String>,
     pub namespace: Option<Host>,
     /// Only if the pod has several.
     container: Option<Host>,
@@ -54,6 +56,10 @@ impl Pod {
             uid: at(data, "metadata.uid"),
             ..Self::default()
         })
+    }
+
+    pub fn id(&self) -> Option<PodId> {
+        Some(PodId { cluster: self.cluster.clone()?, uid: self.uid.clone() })
     }
 
     /// The options of `kubectl exec` that lead to it, without those that `given` has.
@@ -83,7 +89,12 @@ impl Pod {
 
 /// `None` leaves it to kubectl: there is only one, or nothing tells them apart.
 fn haproxys_container(pod: &Value) -> Option<String> {
-    let containers = pod["spec"]["containers"].as_array().filter(|all| all.len() > 1)?;
+    likeliest_containers(pod).into_iter().next()
+}
+
+/// Several, if nothing makes one of them likelier than the others to be HAProxy's.
+fn likeliest_containers(pod: &Value) -> Vec<String> {
+    let containers = pod["spec"]["containers"].as_array().filter(|all| all.len() > 1);
     let usual = at(pod, "metadata.annotations.kubectl.kubernetes.io/default-container");
     let likeness = |container: &Value| {
         let (name, image) = (at(container, "name")?, at(container, "image").unwrap_or_default());
@@ -95,7 +106,9 @@ fn haproxys_container(pod: &Value) -> Option<String> {
         let rank = (name == "haproxy", !is_a_sidecar(&name), by_image, is_usual, by_name);
         (by_image || (by_name && !is_a_sidecar(&name))).then_some((rank, name))
     };
-    containers.iter().rev().filter_map(likeness).max_by_key(|(rank, _)| *rank).map(|(_, name)| name)
+    let ranked = Vec::from_iter(containers.into_iter().flatten().filter_map(likeness));
+    let best = ranked.iter().map(|(rank, _)| *rank).max();
+    ranked.into_iter().filter(|(rank, _)| Some(*rank) == best).map(|(_, name)| name).collect()
 }
 
 fn items(input: &str) -> Result<Vec<Json<'_>>, Invalid> {
@@ -137,7 +150,14 @@ pub(super) fn read(input: &str, out: &mut Collector) -> Result<(), Invalid> {
         match item.tree() {
             Ok(machine) if is_a_machine(&machine) => zones.extend(zone_of(&machine)),
             pod => match pod.and_then(record) {
-                Ok(record) => out.add(record)?,
+                Ok(record) => {
+                    if let [first, other, ..] = &likeliest_containers(&record.data)[..] {
+                        out.warn_of(&record.name, format!(
+                            "the containers {first:?} and {other:?} both look like HAProxy. Only the first is used, unless `exec` has a -c"
+                        ));
+                    }
+                    out.add(record)?
+                }
                 Err(why) => out.unless_tolerated(Err(why))?,
             },
         }

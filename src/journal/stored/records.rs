@@ -20,7 +20,9 @@ stored_struct! {
         user: Option<Host>, socket: Socket, sudo: bool, master_socket: Option<Socket>,
         state_file: Option<String>, #[serde(default)] ephemeral: bool,
         #[serde(default, skip_serializing_if = "Not::not")] pin_maps: bool,
+        pod: Option<PodId>,
     }
+    PodId { cluster: String, uid: Option<String> }
     NodeFilter { zones: Vec<Glob>, roles: Vec<Glob>, names: Vec<Glob> }
     Step { number: StepNo, operator: String, nodes: Vec<Node>, #[serde(flatten)] ask: Ask }
     Ask {
