@@ -97,7 +97,9 @@ fn one_process_list_that_misses_a_reload_does_not_end_the_wait_for_it() {
     let (path, lists) = (std::env::var("PATH").unwrap(), rig.folder.join("lists"));
     rig.without_keys(&["master_socket"]);
     sh(&rig.folder, "mkdir bin; touch lists");
-    let misses = format!("echo >>{lists:?}; [ $(($(wc -l <{lists:?}) % 5)) = 0 ] && hide='s/ -sf [0-9]*//'");
+    // None near the end, where the real ps can miss it too.
+    let misses =
+        format!("echo >>{lists:?}; case $(wc -l <{lists:?}) in 5|10|15|20) hide='s/ -sf [0-9]*//';; esac");
     rig.script("bin/ps", &format!("{misses}; PATH='{path}' ps \"$@\" | sed \"${{hide-}}\""));
     let reload = SlowReload::begin(&rig);
     let mut maint = rig.command(&format!("maint a --change C {AT_ONCE}"));
