@@ -142,7 +142,7 @@ fn still_held(other: &Change) -> String {
     let what = [
         (!servers.is_empty()).then(|| text::some_of(&servers, 3)),
         (!entries.is_empty()).then(|| text::some_of(&entries, 3)),
-        (nodes > 0).then(|| format!("{} shut down", text::count(nodes, "node"))),
+        (nodes > 0).then(|| format!("{} being rolled or shut down", text::count(nodes, "node"))),
     ];
     format!(
         "\nSTILL HELD by the open change {}: {}",

@@ -261,6 +261,12 @@ fn headline(summary: &Summary) -> String {
         (count(summary.rows_changed, "row"), text::about(Duration::from_millis(summary.elapsed_ms)));
     match outcome {
         Outcome::Done => format!("done: {} verified, {rows} changed, in {took}", count(*nodes, "node")),
+        _ if problems.is_empty() => {
+            format!(
+                "{}: the run has stopped early, {rows} changed, in {took}",
+                outcome.to_string().to_uppercase()
+            )
+        }
         _ => format!(
             "{}: {} of {} not done, {rows} changed, in {took}",
             outcome.to_string().to_uppercase(),

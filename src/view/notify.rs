@@ -227,7 +227,10 @@ fn ending(summary: &Summary, run: Option<Run>) -> (Happening, String) {
         Outcome::Incomplete => "HALTED",
         Outcome::Interrupted => "INTERRUPTED",
     };
-    let headline = format!("{how} with {} of {all} not done, {rows} changed", summary.problems.len());
+    let headline = match summary.problems.len() {
+        0 => format!("{how}, {rows} changed"),
+        wrong => format!("{how} with {wrong} of {all} not done, {rows} changed"),
+    };
     let details = details(summary).into_iter().take(MOST_DETAILS).map(|line| quoted(&line));
     (Happening::Halt, text::join(std::iter::once(headline).chain(details), "\n"))
 }

@@ -401,7 +401,7 @@ impl ErrorGate {
             () if !queues.is_empty() => {
                 return Err(GateFailure { why: text::some_of(queues, 2), kind: Kind::Definite });
             }
-            () if !awaited.is_empty() => Judged::Wanting(text::some_of(awaited, 3)),
+            () if !awaited.is_empty() => Judged::Wanting(text::some_of(BTreeSet::from_iter(awaited), 3)),
             () if self.seen.values().all(|seen| *seen == 0) => Judged::NoTraffic,
             () if !untried.is_empty() => Judged::TooLittle(text::some_of(untried, 3)),
             () => Judged::Passed,
