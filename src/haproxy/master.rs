@@ -34,9 +34,13 @@ impl Master {
 
     /// The statistics of every old worker that is still running. After a failed reload HAProxy
     /// 3.4 lists the `current` one among them.
-    pub async fn old_workers(&mut self, current: Option<u32>) -> Result<Vec<Stat>, ProtocolError> {
+    pub async fn old_workers(
+        &mut self,
+        listed: Processes,
+        current: Option<u32>,
+    ) -> Result<Vec<Stat>, ProtocolError> {
         let mut stats = Vec::new();
-        for pid in self.processes().await?.old_workers.into_iter().filter(|pid| Some(*pid) != current) {
+        for pid in listed.old_workers.into_iter().filter(|pid| Some(*pid) != current) {
             // A worker that is exiting stops answering a moment before it leaves the list.
             for tries_left in (0..4).rev() {
                 match parse::stat(&self.ask(&format!("@!{pid} show stat")).await?) {
@@ -70,9 +74,15 @@ impl Master {
         Ok(parse::info(info).and_then(|info| parse::snapshot(at, info, true, state, stat)).ok())
     }
 
-    /// Old workers refuse `shutdown sessions server`, so their sessions are ended one by one.
-    pub async fn cut_old_sessions(&mut self, rows: &[RowId]) -> Result<(), ProtocolError> {
-        for pid in self.processes().await?.old_workers {
+    /// Old workers refuse `shutdown sessions server`, so their sessions are ended one by one. A master that
+    /// lacks the `current` worker may be another HAProxy's.
+    pub async fn cut_old_sessions(
+        &mut self,
+        current: Option<u32>,
+        rows: &[RowId],
+    ) -> Result<(), ProtocolError> {
+        let listed = self.processes().await?;
+        for pid in listed.old_workers.iter().filter(|_| current.is_some_and(|it| listed.has(it))) {
             let listing = self.ask(&format!("@!{pid} show sess")).await?;
             for (session, _) in parse::sessions(&listing).filter(|(_, row)| rows.contains(row)) {
                 self.ask(&format!("@!{pid} shutdown session {session:#x}")).await?;
@@ -114,6 +124,7 @@ mod tests {
         let (reader, writer) = tokio::io::split(ours);
         let mut master =
             Master::open(Box::new(reader), Box::new(writer), Duration::from_secs(1)).await.unwrap();
-        assert!(master.old_workers(Some(3)).await.unwrap().is_empty());
+        let listed = master.processes().await.unwrap();
+        assert!(master.old_workers(listed, Some(3)).await.unwrap().is_empty());
     }
 }

@@ -20,6 +20,10 @@ pub struct Processes {
 }
 
 impl Processes {
+    pub fn has(&self, worker: u32) -> bool {
+        self.workers.contains(&worker) || self.old_workers.contains(&worker)
+    }
+
     /// Whether the master has been asked to reload since `before`, and that has failed.
     pub fn has_failed_since(&self, before: &Self) -> bool {
         before.master == self.master && before.reloads < self.reloads && self.failed

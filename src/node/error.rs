@@ -21,6 +21,8 @@ pub enum NodeError {
     Stopping,
     #[error("HAProxy is running, but its master socket does not answer; it may be in a long reload")]
     MasterAway,
+    #[error("the master socket belongs to another HAProxy than the admin socket")]
+    OtherMaster,
     #[error("the socket is below admin level; give it `level admin`")]
     NotAdmin,
     #[error("the connection was lost while a command ran on the node")]

@@ -1,5 +1,7 @@
 //! A node's master socket, and its old workers.
 
+use std::time::Duration;
+
 use tracing::Instrument;
 
 use super::{NodeError, RemoteNode, retry, span};
@@ -38,13 +40,17 @@ impl RemoteNode {
     /// `None` if the node has no master socket.
     pub async fn old_worker_stats(&self) -> Result<Option<Vec<Stat>>, NodeError> {
         let count = || async {
+            let current = self.worker.last().map(|snapshot| snapshot.worker);
             let Some(mut master) = self.master().await? else { return Ok(None) };
-            Ok(Some(
-                master
-                    .old_workers(self.worker.last().map(|snapshot| snapshot.worker.pid))
-                    .instrument(span(&self.node))
-                    .await?,
-            ))
+            let listed = master.processes().instrument(span(&self.node)).await?;
+            // It was the current worker both before and after the list.
+            if let Some(unlisted) = current.filter(|it| !listed.has(it.pid))
+                && self.worker.current_at(unlisted, Duration::ZERO).await.is_some()
+            {
+                return Err(NodeError::OtherMaster);
+            }
+            let stats = master.old_workers(listed, current.map(|it| it.pid));
+            Ok(Some(stats.instrument(span(&self.node)).await?))
         };
         retry::briefly(self.timeout, count).await
     }
@@ -112,7 +118,11 @@ impl RemoteNode {
     ) -> Result<bool, NodeError> {
         let Some(mut master) = self.master().await? else { return Ok(false) };
         let steer = async {
-            let mut listening = master.old_workers(Some(current.worker.pid)).await?;
+            let listed = master.processes().await?;
+            if !listed.has(current.worker.pid) {
+                return Ok(false);
+            }
+            let mut listening = master.old_workers(listed, Some(current.worker.pid)).await?;
             listening.retain(|stat| stat.frontends.values().any(|frontend| frontend.open));
             for Stat { pid, .. } in &listening {
                 let commands = master.on_old_worker(*pid, &[], current.at).await?.map(|old| decide(&old));
@@ -127,6 +137,7 @@ impl RemoteNode {
 
     pub async fn cut_old_sessions(&self, _: &Permit<'_>, rows: &[RowId]) -> Result<(), NodeError> {
         let Some(mut master) = self.master().await? else { return Ok(()) };
-        Ok(master.cut_old_sessions(rows).instrument(span(&self.node)).await?)
+        let current = self.worker.last().map(|snapshot| snapshot.worker.pid);
+        Ok(master.cut_old_sessions(current, rows).instrument(span(&self.node)).await?)
     }
 }

@@ -250,3 +250,15 @@ fn a_held_machine_that_serves_in_a_renamed_backend_fails_verify() {
     assert!(landings(&rig.nodes[0], "").contains(&Some(Origin::B)));
     rig.run("verify C --holding").exits(4).says("now serves as renamed/a");
 }
+
+#[test]
+fn the_master_socket_of_another_haproxy_vouches_for_nothing() {
+    let rig = Rig::with(2, PAIR);
+    rig.unlist_last_node();
+    rig.ok(&format!("maint a --change C {AT_ONCE}"));
+    let [ours, theirs] = [0, 1].map(|at| format!("{}/master.sock", rig.nodes[at].name));
+    rig.edit_inventory(|text| text.replace(&ours, &theirs));
+    for line in ["doctor", "verify --no-traffic a"] {
+        rig.run(line).exits(4).says("belongs to another HAProxy");
+    }
+}
