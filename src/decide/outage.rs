@@ -8,7 +8,7 @@ use std::{
 
 use super::pins;
 use crate::{
-    change::{Change, Member, OutageState},
+    change::{Change, Member, Outage, OutageState},
     model::{
         Admin, Agent, Command, Config, Field, ProxyName, Reply, Row, RowId, RowSettings, RuntimeState,
         Snapshot, Value,
@@ -102,13 +102,17 @@ fn wanted_on_return(
     member: &Member,
     others: &[Arc<Change>],
     snapshot: &Snapshot,
+    is_new_worker: bool,
 ) -> BTreeMap<RowId, RowSettings> {
     let mut wanted = BTreeMap::<RowId, RowSettings>::new();
     let restarted = member
         .outage
         .iter()
         .filter(|outage| outage.stop.as_ref().is_some_and(|stop| stop.worker != Some(snapshot.worker)));
-    for (id, state) in restarted.flat_map(|outage| &outage.runtime) {
+    // `leave_rotation` may have set one of these, as on a dummy server that a health check counts. `join_rotation` undoes that.
+    let is_set_already =
+        |outage: &&Outage| outage.by_hook && outage.state == OutageState::Joining && !is_new_worker;
+    for (id, state) in restarted.filter(|it| !is_set_already(it)).flat_map(|outage| &outage.runtime) {
         let Some(row) = snapshot.rows.get(id) else { continue };
         let (mut settings, own) = (state.settings, row.bits.own());
         let still_disabled = state.config_disabled && row.bits.config_disabled();
@@ -181,6 +185,7 @@ pub fn commands(
     others: &[Arc<Change>],
     snapshot: &Snapshot,
     told: &Frontends,
+    is_new_worker: bool,
 ) -> (Vec<Command>, Vec<Command>) {
     let Some(outage) = &member.outage else { return Default::default() };
     let present = || outage.frontends.iter().filter_map(|name| snapshot.frontends.get_key_value(name));
@@ -196,7 +201,7 @@ pub fn commands(
         before.extend(open.map(|(name, _)| Command::DisableFrontend(name.clone())));
     }
     if outage.is_ending() {
-        for (id, wanted) in wanted_on_return(member, others, snapshot) {
+        for (id, wanted) in wanted_on_return(member, others, snapshot, is_new_worker) {
             before.extend(commands_for(&id, wanted, &snapshot.rows[&id]));
         }
     }

@@ -287,7 +287,7 @@ impl NodeReconciler {
             [] => situation.moves(),
             theirs => Moves { commands: theirs.into(), ..Moves::default() },
         };
-        let (before, after) = outage::commands(member, others, snapshot, &state.frontends);
+        let (before, after) = outage::commands(member, others, snapshot, &state.frontends, new_worker);
         moves.commands = [before, moves.commands, after].concat();
         moves.lapsed.sort();
         moves.lapsed.dedup();
