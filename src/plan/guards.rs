@@ -251,6 +251,10 @@ impl Findings {
             .unpublished
             .iter()
             .for_each(|backend| lost(format!("{backend} is unpublished, and would take traffic again")));
+        let closed = snapshot.frontends.iter().filter(|(_, it)| !it.open);
+        closed.for_each(|(name, _)| {
+            lost(format!("the frontend {name} is disabled, and would take clients again"))
+        });
         // An edit that waits for the restart is meant to change things.
         let Some(config) = config.filter(|config| config.was_read_by(snapshot.worker)) else { return };
         for (id, row) in &snapshot.rows {
