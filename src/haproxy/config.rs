@@ -28,7 +28,11 @@ pub fn read(printed: &str) -> Option<Config> {
         let sure = |loads| if conditions == 0 { loads } else { Loads::Unknown };
         match words[..] {
             ["hafleet-unreadable"] => return None,
-            ["hafleet-written", at] => config.written = config.written.max(at.parse().ok()?),
+            // Not every `date` has nanoseconds.
+            ["hafleet-written", seconds, ref rest @ ..] => {
+                let nanos = rest.first().and_then(|it| it.parse().ok()).filter(|it| *it < 1_000_000_000);
+                config.written = config.written.max(Duration::new(seconds.parse().ok()?, nanos.unwrap_or(0)))
+            }
             [".if", ..] => conditions += 1,
             [".endif", ..] => conditions = conditions.saturating_sub(1),
             ["stats", "socket", address, ref options @ ..] => {

@@ -21,8 +21,8 @@ pub enum Loads {
 
 #[derive(Debug, Default)]
 pub struct Config {
-    /// When its newest file was written, in seconds since 1970.
-    pub written: u64,
+    /// When its newest file was written, since 1970.
+    pub written: Duration,
     /// `server-state-file`, under `server-state-base`.
     pub state_file: Option<PathBuf>,
     /// That is under an `.if`, so HAProxy may read another file, or none.
@@ -95,6 +95,8 @@ impl Config {
 
     /// Whether it is what the worker has read, and not an edit that waits for a reload.
     pub fn was_read_by(&self, worker: Worker) -> bool {
-        self.written <= worker.started_us / 1_000_000
+        // Some versions give the start in whole seconds.
+        let rounding = if worker.started_us.is_multiple_of(1_000_000) { 1000 } else { 100 };
+        self.written < Duration::from_micros(worker.started_us) + Duration::from_millis(rounding)
     }
 }

@@ -128,7 +128,9 @@ impl RemoteNode {
     /// A second HAProxy beside the worker. A pool may answer from its last look, unless it is to look `afresh`.
     pub async fn strays(&self, worker: Worker, afresh: bool) -> Option<Strays> {
         let mut known = self.strays.lock().await;
-        known.take_if(|(at, beside, _)| *beside != worker || at.elapsed() > STRAYS_KEPT);
+        known.take_if(|(at, beside, found)| {
+            *beside != worker || at.elapsed() > STRAYS_KEPT || (afresh && found.is_some())
+        });
         if known.is_none() && self.node.has_shell() {
             let command =
                 NodeCommand::ListRivals { socket: self.node.socket.clone(), worker: worker.pid, afresh };

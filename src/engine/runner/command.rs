@@ -38,6 +38,7 @@ pub async fn run(reconcilers: &Reconcilers, batch: &Batch) -> Result<Option<Stri
         let (earlier, held) = ledger.read(|change| {
             (change.job.as_ref().and_then(|job| job.run_of(&planned)).cloned(), change.as_held(&planned))
         });
+        let is_a_retry = earlier.is_some();
         // Only the operator can say what has become of such a command.
         if earlier.as_ref().is_some_and(|run| run.end == RunEnd::Unknown) {
             return;
@@ -75,7 +76,7 @@ pub async fn run(reconcilers: &Reconcilers, batch: &Batch) -> Result<Option<Stri
             });
         };
         let ran = match &target {
-            Target::Node { node } => on_node(&reconcilers.of(node), batch, &target).await,
+            Target::Node { node } => on_node(&reconcilers.of(node), batch, &target, is_a_retry).await,
             Target::Step { .. } => return,
             Target::Name { server, .. } | Target::Address { server, .. } => {
                 here(reconcilers, batch, place, server, &target).await
@@ -222,6 +223,7 @@ async fn on_node(
     reconciler: &NodeReconciler,
     batch: &Batch,
     target: &Target,
+    is_a_retry: bool,
 ) -> Result<(RunEnd, String), Failure> {
     let (remote, halt) = (&reconciler.remote, reconciler.session.halt.get());
     stage::make_sure_it_is_out(reconciler).await?;
@@ -234,7 +236,7 @@ async fn on_node(
             Box::pin(stage::make_it_safe_to_reboot(reconciler)).await?;
             boot = Some(retry::briefly(remote.timeout, || remote.boot_id()).await?);
         } else {
-            before = Some(Before::of(remote).await);
+            before = Some(Before::of(remote, is_a_retry).await);
         }
         if !stage::make_sure_it_is_out(reconciler).await? {
             break;
@@ -265,8 +267,8 @@ async fn on_node(
     };
     if let Some(before) = before {
         let (end, output) = ended(run.await?);
-        let failed = if end == RunEnd::Succeeded { before.failed_reload(remote).await } else { None };
-        return Ok(failed.map_or((end, output), |why| (RunEnd::Failed, why.into())));
+        let failed = if end == RunEnd::Succeeded { before.not_loaded(remote).await } else { None };
+        return Ok(failed.map_or((end, output), |why| (RunEnd::Failed, why.to_string())));
     }
 
     // The old boot may go on answering for a while, and the connection may hang when it goes.

@@ -1,12 +1,14 @@
-//! What a roll of nodes asks of their configs: `--check` before it, and after each command that no reload has failed.
+//! What a roll of nodes asks of their configs: `--check` before it, and after each command that HAProxy has loaded them.
 
 use std::{collections::BTreeMap, time::Duration};
 
+use futures::future::{join, join3};
 use tokio::time::Instant;
 
 use crate::{
+    decide::verdict::Problem,
     engine::{Context, Refusal, counters},
-    model::{Node, Processes, Worker},
+    model::{Config, Node, Processes, Worker},
     node::RemoteNode,
     transport::{NodeCommand, quote},
 };
@@ -42,43 +44,71 @@ pub async fn check(cx: &Context, command: &str, nodes: &[Node]) -> Result<(), Re
 pub struct Before {
     worker: Option<Worker>,
     master: Option<Processes>,
-    config_written: Option<u64>,
+    config_written: Option<Duration>,
+    /// The command has failed here before, and may have left a config that it now finds in place.
+    is_a_retry: bool,
+}
+
+/// Why HAProxy is not as a command that has exited 0 should have left it.
+#[derive(Debug, thiserror::Error)]
+pub enum NotLoaded {
+    #[error("the reload has failed, and the old worker serves on")]
+    ReloadFailed,
+    #[error("the config has changed, and HAProxy has not loaded it")]
+    Unread,
+    #[error(transparent)]
+    Second(Problem),
 }
 
 async fn master(remote: &RemoteNode) -> Option<Processes> {
     Some(remote.ask_master().await.ok()??.0)
 }
 
-async fn config_written(remote: &RemoteNode, worker: Worker) -> Option<u64> {
-    Some(remote.read_config(worker).await.ok()??.written)
+async fn config(remote: &RemoteNode, worker: Worker) -> Option<Config> {
+    remote.read_config(worker).await.ok()?
 }
 
 impl Before {
-    pub async fn of(remote: &RemoteNode) -> Self {
+    pub async fn of(remote: &RemoteNode, is_a_retry: bool) -> Self {
         let Some(worker) = remote.worker.last().map(|snapshot| snapshot.worker) else {
-            return Self { worker: None, master: None, config_written: None };
+            return Self { worker: None, master: None, config_written: None, is_a_retry };
         };
-        let (master, config_written) =
-            futures::future::join(master(remote), config_written(remote, worker)).await;
-        Self { worker: Some(worker), master, config_written }
+        let (master, config) = join(master(remote), config(remote, worker)).await;
+        Self { worker: Some(worker), master, config_written: config.map(|it| it.written), is_a_retry }
     }
 
-    /// Why the worker from before still runs, if it should not.
-    pub async fn failed_reload(&self, remote: &RemoteNode) -> Option<&'static str> {
-        let (worker, began) = (self.worker?, Instant::now());
+    pub async fn not_loaded(&self, remote: &RemoteNode) -> Option<NotLoaded> {
+        let began = Instant::now();
         loop {
-            counters::look_at_rest(remote, false).await.0.snapshot().filter(|now| now.worker == worker)?;
-            let masters = self.master.as_ref().zip(master(remote).await);
-            if masters.is_some_and(|(before, now)| now.has_failed_since(before)) {
-                return Some("the reload has failed, and the old worker serves on");
+            match self.look(remote).await? {
+                NotLoaded::Unread | NotLoaded::Second(_) if began.elapsed() < RELOAD_BEGINS => {
+                    tokio::time::sleep(RELOAD_BEGINS / 8).await
+                }
+                found => return Some(found),
             }
-            self.config_written
-                .zip(config_written(remote, worker).await)
-                .filter(|(before, now)| before != now)?;
-            if began.elapsed() > RELOAD_BEGINS {
-                return Some("the config has changed, and HAProxy has not loaded it");
-            }
-            tokio::time::sleep(RELOAD_BEGINS / 8).await;
         }
+    }
+
+    async fn look(&self, remote: &RemoteNode) -> Option<NotLoaded> {
+        let now = counters::look_at_rest(remote, false).await.0.snapshot()?.clone();
+        let (master, config, second) =
+            join3(master(remote), config(remote, now.worker), counters::strays(remote, &now)).await;
+        let is_edited = self.config_written.zip(config.as_ref()).is_some_and(|(then, it)| then != it.written);
+        // A file that was copied with its time may have one from the future.
+        let present = Duration::from_micros(now.worker.started_us) + now.uptime + Duration::from_secs(1);
+        let is_newer = config.is_some_and(|it| !it.was_read_by(now.worker) && it.written < present);
+        let has_failed = |master: Processes| {
+            let is_news = self
+                .master
+                .as_ref()
+                .is_some_and(|it| (it.master, it.reloads) != (master.master, master.reloads));
+            master.failed && master.has(now.worker.pid) && (is_news || is_newer)
+        };
+        if master.is_some_and(has_failed) {
+            return Some(NotLoaded::ReloadFailed);
+        }
+        let is_unread =
+            (is_edited && self.worker == Some(now.worker)) || (is_newer && (is_edited || self.is_a_retry));
+        is_unread.then_some(NotLoaded::Unread).or(second.map(NotLoaded::Second))
     }
 }
