@@ -30,10 +30,12 @@ pub struct Follower {
 
 #[async_trait::async_trait]
 impl InventorySource for Follower {
-    async fn newer(&self, current: &Inventory) -> (Option<Inventory>, Option<String>) {
+    async fn newer(&self, current: &Inventory, at_once: bool) -> (Option<Inventory>, Option<String>) {
         let (text, discovered) = &mut *self.last.lock().await;
-        let due =
-            current.discovery.as_ref().is_some_and(|discovery| discovered.elapsed() >= discovery.every.0);
+        let due = current
+            .discovery
+            .as_ref()
+            .is_some_and(|discovery| at_once || discovered.elapsed() >= discovery.every.0);
         if std::mem::replace(text, self.world.read(&current.path, LARGEST_INPUT).ok()) == *text && !due {
             return (None, None);
         }

@@ -73,8 +73,9 @@ pub use watch::{Watched, watch};
 /// Where the inventory comes from while a run lasts: its file, and the discovery command.
 #[async_trait::async_trait]
 pub trait InventorySource: Send + Sync {
-    /// A newer inventory if there is one, and what the operator should hear of it.
-    async fn newer(&self, current: &Inventory) -> (Option<Inventory>, Option<String>);
+    /// A newer inventory if there is one, and what the operator should hear of it. Discovery runs when it is due,
+    /// or `at_once`.
+    async fn newer(&self, current: &Inventory, at_once: bool) -> (Option<Inventory>, Option<String>);
 }
 
 /// The person who runs the command.
@@ -117,8 +118,8 @@ impl Context {
     }
 
     /// One that breaks leaves the last good one in use.
-    async fn refresh_inventory(&self) {
-        let (newer, trouble) = self.inventory_source.newer(&self.inventory()).await;
+    async fn refresh_inventory(&self, at_once: bool) {
+        let (newer, trouble) = self.inventory_source.newer(&self.inventory(), at_once).await;
         trouble.into_iter().for_each(|trouble| self.sink.alarm(None, trouble));
         newer.into_iter().for_each(|newer| self.inventory.set(Arc::new(newer)));
     }
@@ -128,7 +129,7 @@ impl Context {
         let follow = async {
             loop {
                 tokio::time::sleep(Duration::from_millis(500)).await;
-                self.refresh_inventory().await;
+                self.refresh_inventory(false).await;
             }
         };
         tokio::select! { biased; done = work => done, never = follow => never }

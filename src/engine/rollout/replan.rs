@@ -25,7 +25,7 @@ impl Rollout<'_> {
     /// `None` if nothing is left but nodes that have failed.
     pub(super) async fn replan(&self) -> Result<Option<Plan>, Halt> {
         let (cx, ledger, scope) = (self.cx(), self.ledger(), &self.draft.scope);
-        cx.refresh_inventory().await;
+        cx.refresh_inventory(false).await;
         self.reconcilers.follow_inventory(scope, true).await;
         let change = ledger.read(Clone::clone);
         let stages: Vec<_> = prepare::stages_left(&change, scope)

@@ -111,6 +111,8 @@ impl Runner<'_> {
         if cx.wind_down.is_cancelled() {
             return Err(Halt::Interrupted);
         }
+        // The last step may have added nodes.
+        session.unless_halted(cx.refresh_inventory(true)).await?;
         // The gates compare with the traffic just before the step, and not with that of hours ago.
         self.reconcilers.all().iter().for_each(|it| it.first_read.set(None));
         let change = ledger.read(Clone::clone);
