@@ -142,7 +142,10 @@ impl Change {
             Event::Forgotten { node, .. } => {
                 self.revision += 1;
                 self.members.remove(node);
-                self.steps.iter_mut().for_each(|progress| progress.forget(node));
+                for progress in &mut self.steps {
+                    progress.released.extend(progress.includes(node).then(|| node.clone()));
+                    progress.forget(node);
+                }
                 self.job.as_mut().map(|job| job.released.insert(node.clone()));
             }
             Event::Departed { node } => {
@@ -241,6 +244,8 @@ impl Change {
             pending: step.nodes.iter().map(|node| node.name.clone()).collect(),
             reached: BTreeSet::new(),
             forgotten: step.except_nodes.clone(),
+            released: BTreeSet::new(),
+            restored_in: BTreeSet::new(),
             ended: false,
             turned_back: false,
         });

@@ -23,8 +23,8 @@ use jiff::Timestamp;
 
 use crate::model::Guard;
 use crate::model::{
-    ChangeId, Closure, Field, FleetName, Holder, Load, Node, NodeName, Options, Part, ProxyName, RowId,
-    Stage, Step, StepKind, StepNo, keyword,
+    ChangeId, Closure, Field, FleetName, Holder, Load, Node, NodeName, Options, Part, ProxyName, Role, RowId,
+    Stage, Step, StepKind, StepNo, Zone, keyword, text,
 };
 
 pub use entries::{Entries, EntryHold};
@@ -44,6 +44,10 @@ pub struct StepProgress {
     pub reached: BTreeSet<NodeName>,
     /// Nodes that were let go, and are no newcomers to this step.
     pub forgotten: BTreeSet<NodeName>,
+    /// Those of them that `release --node` has let go.
+    pub released: BTreeSet<NodeName>,
+    /// A restore has returned all of its nodes that have this zone and role. Their successors are no newcomers either.
+    pub restored_in: BTreeSet<(Zone, Role)>,
     /// A restore or release has ended the step, so it reaches no more nodes or rows.
     pub ended: bool,
     /// It has been undone by itself, and asks for nothing any more.
@@ -264,15 +268,33 @@ impl Change {
     pub fn newcomers<'a>(&self, listed: impl Iterator<Item = &'a Node> + Clone) -> Vec<(StepNo, &'a Node)> {
         let (mut found, mut to_hold) = (Vec::new(), BTreeSet::new());
         for progress in self.live_steps().filter(|it| !it.turned_back) {
-            let known = |name| progress.includes(name) || progress.forgotten.contains(name);
-            for node in listed.clone().filter(|node| !known(&node.name) && progress.step.select.matches(node))
-            {
+            let is_known = |node: &Node| {
+                progress.includes(&node.name)
+                    || progress.forgotten.contains(&node.name)
+                    || progress
+                        .restored_in
+                        .iter()
+                        .any(|(zone, role)| (zone, role) == (&node.zone, &node.role))
+            };
+            for node in listed.clone().filter(|node| !is_known(node) && progress.step.select.matches(node)) {
                 to_hold.extend((progress.step.kind != StepKind::Ready).then_some(&node.name));
                 // A `ready` matters to a newcomer only in that it ends an earlier step's claim.
                 found.extend(to_hold.contains(&node.name).then_some((progress.step.number, node)));
             }
         }
         found
+    }
+
+    /// The nodes that a `release` has taken from a step, and that no later step of the same words has held again.
+    pub fn let_go(&self) -> impl Iterator<Item = &NodeName> {
+        self.live_steps().filter(|it| !it.turned_back).flat_map(move |earlier| {
+            let words =
+                |it: &StepProgress| (it.step.kind, text::join(&it.step.rows.0, " "), it.step.entry.clone());
+            let is_held_again = move |node: &NodeName| {
+                self.live_steps().any(|it| it.includes(node) && words(it) == words(earlier))
+            };
+            earlier.released.iter().filter(move |node| !is_held_again(node))
+        })
     }
 
     /// Nodes on which a restore that was given up has undone rows that no step holds again.

@@ -86,7 +86,14 @@ impl Change {
                 }
                 Part::Steps(_) => Vec::new(),
             };
+            let place = |name: &NodeName| {
+                self.members.get(name).map(|it| (it.node.zone.clone(), it.node.role.clone()))
+            };
+            let left =
+                Vec::from_iter(leaving.iter().filter(|node| progress.includes(node)).filter_map(place));
             leaving.iter().for_each(|node| progress.forget(node));
+            let held = BTreeSet::from_iter(progress.pending.union(&progress.reached).filter_map(place));
+            progress.restored_in.extend(left.into_iter().filter(|it| !held.contains(it)));
         }
     }
 }

@@ -33,7 +33,7 @@ pub enum Refusal {
     )]
     OtherMachines { id: ChangeId, nodes: Vec<NodeName> },
     #[error(
-        "{0} was made in another cluster than discovery now finds, and none of its pods is there.\n\
+        "{0} was made in another cluster or namespace than discovery now finds, and none of its pods is there.\n\
          Use the kubeconfig and context that {0} was made with. If that cluster is gone, `release {0}` closes the change."
     )]
     OtherCluster(ChangeId),

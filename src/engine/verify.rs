@@ -154,6 +154,8 @@ async fn of_change(cx: &Context, change: &Change, holding: bool) -> Verdict {
         });
         verdict.0.extend(gone.map(|node| (node.clone(), vec![Problem::LetGo])));
     }
+    let back_again = change.let_go().filter(|node| holding && change.members.contains_key(node));
+    verdict.add(BTreeSet::from_iter(back_again).into_iter().map(|node| (node.clone(), Problem::LetGo)));
     verdict
 }
 
@@ -182,8 +184,8 @@ async fn of_traffic(cx: &Context, words: &[(String, RowFilter)]) -> Result<Verif
         return Ok(verified);
     }
     let known = cx.catalog.current(|key| key.fleet == cx.inventory().name).await.unwrap_or_default();
-    let changes: Vec<_> =
-        known.into_iter().filter_map(|known| known.change.ok()).filter(|change| change.is_open()).collect();
+    let open = known.into_iter().filter_map(|known| known.change.ok()).filter(|change| change.is_open());
+    let changes = join_all(open.map(|change| cx.without_departed(Change::clone(&change)))).await;
     let members = || changes.iter().flat_map(|change| change.members.values());
     let mut nodes: BTreeMap<_, _> =
         members().map(|member| (member.node.name.clone(), member.node.clone())).collect();

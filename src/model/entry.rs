@@ -31,7 +31,7 @@ pub type Values = Vec<String>;
 pub type EntryIntent = Intent<EntryId, Values, EntryCondition>;
 
 /// What a step asks of an entry.
-#[derive(Debug, Clone, Serialize)]
+#[derive(Debug, Clone, PartialEq, Serialize)]
 pub struct EntryAsk {
     #[serde(flatten)]
     pub id: EntryId,

@@ -92,15 +92,15 @@ pub struct Node {
 /// Pods in different clusters may have the same names, and contexts of the same name may lead to them.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PodId {
-    /// A digest of the cluster's entry in the kubeconfig, or else the context's name.
-    pub cluster: String,
+    /// Its cluster and its namespace.
+    pub place: String,
     pub uid: Option<String>,
 }
 
 impl PodId {
     /// Two operators' entries for one cluster may differ. Then only the same pod shows that it is one.
     pub fn is_beside(&self, other: &Self) -> bool {
-        self.cluster == other.cluster || (self.uid.is_some() && self.uid == other.uid)
+        self.place == other.place || (self.uid.is_some() && self.uid == other.uid)
     }
 }
 

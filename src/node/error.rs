@@ -49,6 +49,13 @@ impl NodeError {
         matches!(self, Self::Transport(TransportError::NotListening(_)))
     }
 
+    pub fn is_silence(&self) -> bool {
+        matches!(
+            self,
+            Self::Transport(TransportError::TimedOut { .. }) | Self::Protocol(ProtocolError::Silent(_))
+        )
+    }
+
     pub fn may_pass(&self) -> bool {
         matches!(
             self,

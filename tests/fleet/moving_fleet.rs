@@ -181,3 +181,38 @@ fn a_restore_of_a_zone_goes_by_the_zones_that_the_nodes_have_now() {
     rig.ok(&format!("restore C -z b {AT_ONCE}"));
     assert_eq!(rig.bits("web/a"), [0, 0, 1]);
 }
+
+#[test]
+fn an_adhoc_ready_reaches_a_held_node_that_is_no_longer_listed() {
+    let rig = Rig::with(2, PAIR);
+    rig.ok(&format!("maint a {AT_ONCE}"));
+    rig.unlist_last_node();
+    rig.ok(&format!("ready a {AT_ONCE}"));
+    assert_eq!(rig.bits("web/a"), [0, 0]);
+}
+
+#[test]
+fn a_released_node_is_short_of_holding_until_the_same_step_is_taken_again() {
+    let rig = Rig::with(2, &format!("{PAIR} server c {{d}}\n"));
+    rig.ok(&format!("maint a --change C {AT_ONCE}"));
+    rig.ok(&format!("release C --node {} --yes", rig.nodes[1].name));
+    rig.nodes[1].reload().unwrap();
+    rig.ok(&format!("maint b --change C {AT_ONCE}"));
+    rig.run("verify C --holding").exits(4).says("has been released");
+    rig.ok(&format!("maint a --change C {AT_ONCE}"));
+    rig.ok("verify C --holding");
+}
+
+#[test]
+fn a_new_node_in_a_zone_that_has_been_restored_is_not_held() {
+    let rig = Rig::with(3, PAIR);
+    rig.edit_inventory(|text| text.replace("us-east1-d", "us-east1-b"));
+    let whole = rig.unlist_last_node();
+    rig.ok(&format!("maint a --change C {AT_ONCE}"));
+    rig.ok(&format!("restore C -z b {AT_ONCE}"));
+    rig.edit_inventory(|_| whole);
+    rig.ok("resume C --yes");
+    assert_eq!(rig.bits("web/a"), [0, 1, 0]);
+    rig.ok(&format!("reapply C {AT_ONCE}"));
+    assert_eq!(rig.bits("web/a"), [1, 1, 1]);
+}

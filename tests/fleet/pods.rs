@@ -112,6 +112,10 @@ fn with_no_watcher_only_a_pod_that_is_unlisted_and_silent_is_let_go() {
     // p-1 has only lost its label.
     cluster.list(&["p-2"]);
     rig.ok("verify C --holding").says("on 2 nodes");
+    rig.ok("verify --no-traffic a");
+    rig.script("kubectl", &format!("[ \"$3\" != p-1 ] || exec sleep 5\n{KUBECTL}"));
+    rig.run("verify C --timeout 500ms").exits(4).says("p-1");
+    rig.script("kubectl", KUBECTL);
     edit(&rig.folder.join("pods.json"), |_| "the server is down".into());
     rig.run("verify C").exits(4).says("using its last good answer").says("p-0");
     cluster.list(&["p-2"]);
@@ -322,8 +326,8 @@ const TWO_CLUSTERS: &str = r#"cd "${0%/*}"; cluster=${KUBECONFIG%+*}
 case $* in
 'config current-context') exec echo default;;
 'config view'*) exec echo "{\"server\": \"https://$KUBECONFIG\"}";;
-'get pods -o jsonpath'*) exec echo "$cluster";;
-'get pods'*) exec echo "{\"items\": [{\"metadata\": {\"name\": \"$(cat "$cluster")\", \"uid\": \"$cluster\"}}]}";;
+'get pods -o jsonpath'*) exec echo "$cluster$NS";;
+'get pods'*) exec echo "{\"items\": [{\"metadata\": {\"name\": \"$(cat "$cluster")\", \"uid\": \"$cluster$NS\", \"namespace\": \"${NS:-edge}\"}}]}";;
 "exec -i $(cat "$cluster") "*) cd "pods/$cluster" && exec sh;;
 esac
 echo "not found: $*" >&2; exit 1"#;
@@ -344,6 +348,8 @@ fn a_change_stays_in_the_cluster_that_it_was_made_in() {
         }
         start("west", "watch --for 300ms").finish().exits(4).says("made in another cluster");
     }
+    let mut in_staging = rig.command("restore C --yes");
+    Running::start(in_staging.envs([("KUBECONFIG", "east"), ("NS", "staging")])).finish().exits(3);
     assert_eq!([0, 1].map(|node| cluster.bits(node)), [1, 0]);
     start("east+proxy", &format!("restore C {AT_ONCE}")).finish().exits(0);
     assert_eq!([0, 1].map(|node| cluster.bits(node)), [0, 0]);
@@ -352,4 +358,19 @@ fn a_change_stays_in_the_cluster_that_it_was_made_in() {
     sh(&rig.folder, "echo p-0 > west");
     start("west", &format!("maint a {AT_ONCE}")).finish().exits(3).says("not in kubectl's context default");
     assert_eq!([0, 1].map(|node| cluster.bits(node)), [0, 0]);
+}
+
+#[test]
+fn a_runbooks_verify_sees_a_pod_that_its_last_step_has_started() {
+    let cluster = Cluster::new(2, &["p-0", "p-1"]);
+    let rig = &cluster.0;
+    rig.edit_inventory(|text| text.replace("200ms", "1h"));
+    sh(&rig.folder, "cp pods.json both.json");
+    cluster.list(&["p-0"]);
+    rig.runbook(
+        &[],
+        &["out do maint a", "scale run cp both.json pods.json", "idle do verify --no-traffic a"],
+    );
+    rig.ok(crate::runbooks::APPLY).says("passed on 2 nodes");
+    assert_eq!(landings(&rig.nodes[1], ""), only([Origin::C]));
 }

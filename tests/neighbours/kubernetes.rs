@@ -134,7 +134,7 @@ fn a_discovered_pod_is_held_in_its_container_and_its_nodes_zone() {
     cluster.sh("kubectl config use-context west");
     cluster.rig.nodes[0].reload().unwrap();
     until("the new pod and the reloaded one are held", || cluster.landings() == [1, 2, 1]);
-    let digest = cluster.sh("grep -ho '\"cluster\":\"[0-9a-f]\\{8\\}\"' -r . --include=C.jsonl | sort -u");
+    let digest = cluster.sh("grep -ho '\"place\":\"[0-9a-f]\\{8\\}/edge\"' -r . --include=C.jsonl | sort -u");
     assert_eq!(digest.stdout.lines().count(), 1, "kubectl has shown its entry for the cluster");
     cluster.sh(&format!("hafleet restore C {AT_ONCE}")).says("stays in the context east");
     assert_eq!(cluster.landings(), [2, 2, 2]);

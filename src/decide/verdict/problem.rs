@@ -120,7 +120,7 @@ pub enum Problem {
     NotHolding(Phase),
     #[error("step {0} was undone by a restore and is NOT held")]
     Undone(StepNo),
-    #[error("it has been released, so nothing is held on it")]
+    #[error("it has been released, so the steps before that hold nothing on it")]
     LetGo,
     #[error("{0} takes new requests")]
     Serves(RowId),

@@ -59,17 +59,16 @@ pub fn options_beside(change: &Change, stage: Stage, run: Option<&Options>) -> O
     }
 }
 
-/// A step keeps the nodes of earlier ones, whatever the inventory lists by now. The steps of adhoc are unrelated.
+/// A step keeps the nodes of earlier ones, whatever the inventory lists by now. In adhoc, only a `ready` does.
 fn step(cx: &Context, change: &Change, ask: &Ask, number: StepNo) -> Event {
     let goes_on = ask.repeats.is_some()
         || (!change.id.is_adhoc() && change.closed.is_none())
         || change.job.as_ref().is_some_and(|job| job.position > 0);
     let (inventory, is_new) = (cx.inventory(), ask.repeats.is_none() && change.job.is_none());
-    let members = change
-        .members
-        .iter()
-        .map(|(name, member)| inventory.nodes.get(name).filter(|_| is_new).unwrap_or(&member.node));
-    let members = members.filter(|node| goes_on && ask.select.matches(node));
+    let kept = change.members.iter().filter(|(_, it)| goes_on || (ask.kind == StepKind::Ready && it.holds()));
+    let members = kept
+        .map(|(name, member)| inventory.nodes.get(name).filter(|_| is_new).unwrap_or(&member.node))
+        .filter(|node| ask.select.matches(node));
     let listed = if ask.repeats.is_some() { Vec::new() } else { inventory.select(&ask.select) };
     let mut ask = ask.clone();
     ask.except_nodes.extend(change.job.iter().flat_map(|job| job.released.clone()));

@@ -26,7 +26,7 @@ use crate::{
         verdict::{self, Observed, Problem, Scope, Verdict},
     },
     engine::{
-        Failure, evidence,
+        Failure, evidence, namesakes,
         pace::Halt,
         prepare,
         reconciler::{Freshness, NodeReconciler},
@@ -133,6 +133,9 @@ impl Rollout<'_> {
             verdict.0.values_mut().for_each(|it| it.push(Problem::Failed(missing.to_string())));
         }
         verdict.add(verdict::runbook::undercut(&change, |node| cx.inventory().nodes.contains_key(node)));
+        if let Err(why) = namesakes::check_cluster(&cx.inventory(), &change) {
+            verdict.0.values_mut().for_each(|it| it.push(Problem::Unknown(why.cause())));
+        }
         if scope.may_miss_a_node(&change, |it| cx.inventory().has_missed(it)) {
             verdict.add_unlisted();
         }

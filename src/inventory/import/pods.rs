@@ -37,7 +37,7 @@ const SIDECARS: [&str; 14] = [
 pub struct Pod {
     pub kubeconfig: Option<String>,
     pub context: Option<String>,
-    /// As in `PodId`.
+    /// A digest of its entry in the kubeconfig, or else the context's name.
     pub cluster: Option<String>,
     pub namespace: Option<Host>,
     /// Only if the pod has several.
@@ -59,7 +59,8 @@ impl Pod {
     }
 
     pub fn id(&self) -> Option<PodId> {
-        Some(PodId { cluster: self.cluster.clone()?, uid: self.uid.clone() })
+        let namespace = self.namespace.as_ref().map_or("", AsRef::as_ref);
+        Some(PodId { place: format!("{}/{namespace}", self.cluster.as_ref()?), uid: self.uid.clone() })
     }
 
     /// The options of `kubectl exec` that lead to it, without those that `given` has.

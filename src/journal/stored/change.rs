@@ -22,6 +22,7 @@ stored_struct! {
     StepProgress {
         step: Arc<Step>, at: Timestamp, pending: BTreeSet<NodeName>, reached: BTreeSet<NodeName>,
         forgotten: BTreeSet<NodeName>, ended: bool, #[serde(default)] turned_back: bool,
+        #[serde(default)] released: BTreeSet<NodeName>, #[serde(default)] restored_in: BTreeSet<(Zone, Role)>,
     }
     Member {
         node: Node, holds: Holds, state_files: BTreeSet<String>, worker: Option<(Worker, Timestamp)>,

@@ -22,7 +22,7 @@ stored_struct! {
         #[serde(default, skip_serializing_if = "Not::not")] pin_maps: bool,
         pod: Option<PodId>,
     }
-    PodId { cluster: String, uid: Option<String> }
+    PodId { place: String, uid: Option<String> }
     NodeFilter { zones: Vec<Glob>, roles: Vec<Glob>, names: Vec<Glob> }
     Step { number: StepNo, operator: String, nodes: Vec<Node>, #[serde(flatten)] ask: Ask }
     Ask {
