@@ -28,6 +28,9 @@ pub fn read(printed: &str) -> Option<Config> {
         let sure = |loads| if conditions == 0 { loads } else { Loads::Unknown };
         match words[..] {
             ["hafleet-unreadable"] => return None,
+            ["hafleet-sum", ref sum @ ..] => {
+                config.checksums.extend(sum.first().and_then(|it| it.parse::<u32>().ok()))
+            }
             // Not every `date` has nanoseconds.
             ["hafleet-written", seconds, ref rest @ ..] => {
                 let nanos = rest.first().and_then(|it| it.parse().ok()).filter(|it| *it < 1_000_000_000);

@@ -23,6 +23,8 @@ pub enum Loads {
 pub struct Config {
     /// When its newest file was written, since 1970.
     pub written: Duration,
+    /// Of its files, in order. None where the node has no `cksum`.
+    pub checksums: Vec<u32>,
     /// `server-state-file`, under `server-state-base`.
     pub state_file: Option<PathBuf>,
     /// That is under an `.if`, so HAProxy may read another file, or none.
@@ -93,10 +95,14 @@ impl Config {
         differs && (is_a_slot || self.was_read_by(worker))
     }
 
+    pub fn is_the_same_as(&self, other: &Self) -> bool {
+        self.checksums == other.checksums && (!self.checksums.is_empty() || self.written == other.written)
+    }
+
     /// Whether it is what the worker has read, and not an edit that waits for a reload.
     pub fn was_read_by(&self, worker: Worker) -> bool {
         // Some versions give the start in whole seconds.
-        let rounding = if worker.started_us.is_multiple_of(1_000_000) { 1000 } else { 100 };
+        let rounding = if worker.started_us.is_multiple_of(1_000_000) { 1000 } else { 10 };
         self.written < Duration::from_micros(worker.started_us) + Duration::from_millis(rounding)
     }
 }

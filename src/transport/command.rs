@@ -125,7 +125,7 @@ impl NodeCommand {
             // HAProxy reads a folder's *.cfg in the C locale's order, and takes files after `--` too.
             Self::ReadConfig { pid, .. } => looks(format!(
                 "export LC_ALL=C; set -f; last=; \
-                 show() {{ grep -hsE {} \"$1\"; [ $? -le 1 ] && echo && echo hafleet-written $(date -r \"$1\" '+%s %N') || echo hafleet-unreadable; }}; \
+                 show() {{ grep -hsE {} \"$1\"; [ $? -le 1 ] && echo && echo hafleet-written $(date -r \"$1\" '+%s %N') && echo hafleet-sum $(cksum <\"$1\") || echo hafleet-unreadable; }}; \
                  for word in $(tr '\\0' ' ' 2>/dev/null </proc/{pid}/cmdline || ps -ww -o args= -p {pid}); do set +f; case $last in -f|--) \
                  case $word in /*) c=$word;; *) c=/proc/{pid}/cwd/$word;; esac; \
                  if [ -d \"$c\" ] && [ -r \"$c\" ]; then for c in \"$c\"/*.cfg; do [ ! -e \"$c\" ] || show \"$c\"; done; else show \"$c\"; fi;; \

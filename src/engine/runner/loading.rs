@@ -1,6 +1,6 @@
 //! What a roll of nodes asks of their configs: `--check` before it, and after each command that HAProxy has loaded them.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use futures::future::{join, join3};
 use tokio::time::Instant;
@@ -44,7 +44,9 @@ pub async fn check(cx: &Context, command: &str, nodes: &[Node]) -> Result<(), Re
 pub struct Before {
     worker: Option<Worker>,
     master: Option<Processes>,
-    config_written: Option<Duration>,
+    config: Option<Config>,
+    /// What the worker has read, if this process has seen that. An undo may put it back.
+    loaded: Option<Arc<Config>>,
     /// The command has failed here before, and may have left a config that it now finds in place.
     is_a_retry: bool,
 }
@@ -71,10 +73,11 @@ async fn config(remote: &RemoteNode, worker: Worker) -> Option<Config> {
 impl Before {
     pub async fn of(remote: &RemoteNode, is_a_retry: bool) -> Self {
         let Some(worker) = remote.worker.last().map(|snapshot| snapshot.worker) else {
-            return Self { worker: None, master: None, config_written: None, is_a_retry };
+            return Self { worker: None, master: None, config: None, loaded: None, is_a_retry };
         };
         let (master, config) = join(master(remote), config(remote, worker)).await;
-        Self { worker: Some(worker), master, config_written: config.map(|it| it.written), is_a_retry }
+        let loaded = remote.config(worker).await.ok().flatten().filter(|it| it.was_read_by(worker));
+        Self { worker: Some(worker), master, config, loaded, is_a_retry }
     }
 
     pub async fn not_loaded(&self, remote: &RemoteNode) -> Option<NotLoaded> {
@@ -93,7 +96,13 @@ impl Before {
         let now = counters::look_at_rest(remote, false).await.0.snapshot()?.clone();
         let (master, config, second) =
             join3(master(remote), config(remote, now.worker), counters::strays(remote, &now)).await;
-        let is_edited = self.config_written.zip(config.as_ref()).is_some_and(|(then, it)| then != it.written);
+        let is_the_old_worker = self.worker == Some(now.worker);
+        let is_loaded = |it: &Config| {
+            is_the_old_worker && self.loaded.as_ref().is_some_and(|then| it.is_the_same_as(then))
+        };
+        let config = config.filter(|it| !is_loaded(it));
+        let is_edited =
+            self.config.as_ref().zip(config.as_ref()).is_some_and(|(then, it)| !it.is_the_same_as(then));
         // A file that was copied with its time may have one from the future.
         let present = Duration::from_micros(now.worker.started_us) + now.uptime + Duration::from_secs(1);
         let is_newer = config.is_some_and(|it| !it.was_read_by(now.worker) && it.written < present);
@@ -107,8 +116,7 @@ impl Before {
         if master.is_some_and(has_failed) {
             return Some(NotLoaded::ReloadFailed);
         }
-        let is_unread =
-            (is_edited && self.worker == Some(now.worker)) || (is_newer && (is_edited || self.is_a_retry));
+        let is_unread = (is_edited && is_the_old_worker) || (is_newer && (is_edited || self.is_a_retry));
         is_unread.then_some(NotLoaded::Unread).or(second.map(NotLoaded::Second))
     }
 }
