@@ -12,7 +12,7 @@ use crate::{
             traffic::{self, Look},
         },
     },
-    model::{Observation, RowId, Snapshot},
+    model::{Observation, Processes, RowId, Snapshot},
     node::RemoteNode,
 };
 
@@ -63,6 +63,12 @@ pub async fn look_at_rest(remote: &RemoteNode, in_any_case: bool) -> (Observatio
         )
         .await;
     }
+}
+
+/// What the master says, if there is one, once no reload is under way.
+pub async fn master_at_rest(remote: &RemoteNode) -> Option<Processes> {
+    look_at_rest(remote, false).await.0.snapshot()?;
+    Some(remote.ask_master().await.ok()??.0)
 }
 
 /// The look that follows `first` after the quiet time.

@@ -32,6 +32,8 @@ pub enum Failure {
     KeepsReloading,
     #[error("the {hook} hook failed: exit status {status}: {}", output.lines().last().unwrap_or("no output"))]
     Hook { hook: Hook, status: i32, output: String },
+    #[error("the {0} hook has reloaded HAProxy, and that has failed")]
+    HooksReload(Hook),
     #[error("the {hook} hook failed: {cause}")]
     HookUnfinished { hook: Hook, cause: NodeError },
     #[error(

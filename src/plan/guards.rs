@@ -16,8 +16,8 @@ use crate::model::{Config, Footprint, Snapshot, StepKind};
 use crate::{
     change::Change,
     model::{
-        Admin, Agent, Glob, Guard, Guards, Intent, Node, NodeName, Observation, Role, RowId, Stage, Value,
-        Weight, range, text,
+        Admin, Agent, Glob, Guard, Guards, Health, Intent, Node, NodeName, Observation, Role, Row, RowId,
+        Stage, Value, Weight, range, text,
     },
 };
 
@@ -254,6 +254,17 @@ impl Findings {
         let closed = snapshot.frontends.iter().filter(|(_, it)| !it.open);
         closed.for_each(|(name, _)| {
             lost(format!("the frontend {name} is disabled, and would take clients again"))
+        });
+        let is_marked_down = |row: &Row| {
+            row.would_serve()
+                && row.health == Health::Down
+                && row.check.is_none()
+                && row.tracks.is_none()
+                && row.agent == Agent::None
+        };
+        let down = snapshot.rows.iter().filter(|(_, row)| is_marked_down(row));
+        down.for_each(|(id, _)| {
+            lost(format!("{id} is marked down and has no check, so it would serve again"))
         });
         // An edit that waits for the restart is meant to change things.
         let Some(config) = config.filter(|config| config.was_read_by(snapshot.worker)) else { return };

@@ -183,6 +183,20 @@ fn a_node_that_joins_the_zone_during_a_shutdown_is_shut_down_too() {
 }
 
 #[test]
+fn a_resume_confirms_the_stop_of_a_new_node_whose_watcher_has_died() {
+    let rig = fleet(4, false);
+    rig.edit_inventory(|text| text.replace("role = \"ci\"", "role = \"main\""));
+    rig.ok(&format!("shutdown -z b --change S {AT_ONCE}"));
+    let watcher = rig.watcher("S", "");
+    rig.edit_inventory(|text| text.replace("us-east1-d", "us-east1-b"));
+    watcher.wait_for("hook stop exited 0");
+    watcher.stop("KILL");
+    rig.ok("resume S --yes");
+    rig.ok("verify S --holding");
+    assert!(!running(&rig)[2]);
+}
+
+#[test]
 fn without_a_rotation_hook_the_frontends_are_disabled() {
     let rig = fleet(3, false);
     rig.without_keys(&["leave_rotation", "join_rotation"]);

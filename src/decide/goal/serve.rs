@@ -198,11 +198,11 @@ fn unfit(outage: &Outage, facts: &Facts) -> Result<Option<Unfit>, Blocked> {
 /// that is empty for any other reason would answer 503.
 fn is_dead(backend: &ProxyName, snapshot: &Snapshot) -> bool {
     let rows = || snapshot.backend(backend).map(|(_, row)| row).filter(|row| !row.bits.unresolved());
-    let in_service = rows().any(|row| row.bits.effective() == Admin::Ready);
-    let held = rows().any(|row| {
-        row.bits.effective() != Admin::Ready
-            && !(row.bits.config_disabled() && row.bits.own() == Admin::Maint)
-    });
+    let is_out =
+        |row: &Row| row.bits.effective() != Admin::Ready || (row.weight == 0 && row.configured_weight > 0);
+    let in_service = rows().any(|row| !is_out(row));
+    let held =
+        rows().any(|row| is_out(row) && !(row.bits.config_disabled() && row.bits.own() == Admin::Maint));
     snapshot.backends.contains_key(backend)
         && (in_service || !held)
         && !rows().any(|row| row.usable() && row.looks_passed())

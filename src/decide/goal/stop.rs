@@ -58,6 +58,9 @@ pub struct Stopped {
     leaves_running: bool,
     /// What the last look found that a stop would lose.
     runtime: BTreeMap<RowId, RuntimeState>,
+    /// The same before it left, since the hook may reload HAProxy, and the worker that the hook has left.
+    before: Option<(Worker, BTreeMap<RowId, RuntimeState>)>,
+    after_the_hook: Option<Worker>,
     phase: Phase,
 }
 
@@ -75,12 +78,28 @@ impl Stopped {
             was_found_stopped: false,
             leaves_running: false,
             runtime: BTreeMap::new(),
+            before: None,
+            after_the_hook: None,
             phase: Phase::Departing,
         }
     }
 
     pub fn leaving_it_running(self, leaves_running: bool) -> Self {
         Self { leaves_running, ..self }
+    }
+
+    fn runtime_states(
+        &self,
+        facts: &Facts,
+        now: &Snapshot,
+    ) -> Result<BTreeMap<RowId, RuntimeState>, Blocked> {
+        let found = runtime_states(facts, now)?;
+        Ok(match &self.before {
+            Some((worker, lost)) if *worker != now.worker && self.after_the_hook == Some(now.worker) => {
+                outage::laid_over(lost, found)
+            }
+            _ => found,
+        })
     }
 
     fn then(&mut self, phase: Phase, action: Action) -> Result<Action, Blocked> {
@@ -97,7 +116,10 @@ impl Stopped {
 impl Goal for Stopped {
     fn next(&mut self, facts: &Facts) -> Result<Action, Blocked> {
         let outage = facts.member.outage.as_ref();
-        matches!(self.phase, Phase::Draining).then(|| self.left.0.get_or_insert(facts.now));
+        if matches!(self.phase, Phase::Draining) && self.left.0.is_none() {
+            self.after_the_hook = facts.worker()?.snapshot().map(|it| it.worker);
+            self.left.0 = Some(facts.now);
+        }
         if matches!(self.phase, Phase::Draining) && matches!(facts.worker()?, Observation::Up(_)) {
             self.was_found_stopped = false;
         }
@@ -109,7 +131,11 @@ impl Goal for Stopped {
                 self.go_to(Phase::Leaving, facts)
             }
             Phase::Departing => {
-                self.then(Phase::Leaving, Action::Record(departure(facts, self.in_rotation)?))
+                let departure = departure(facts, self.in_rotation)?;
+                if let Some(seen) = facts.worker()?.snapshot().filter(|_| outage.is_none()) {
+                    self.before = Some((seen.worker, runtime_states(facts, seen)?));
+                }
+                self.then(Phase::Leaving, Action::Record(departure))
             }
             Phase::Leaving if self.in_rotation => self.go_to(Phase::Listing { remarked: true }, facts),
             Phase::Leaving => {
@@ -162,7 +188,7 @@ impl Goal for Stopped {
                     outage.state != OutageState::Stopped
                         && outage.stop.as_ref().is_none_or(|stop| stop.worker == Some(snapshot.worker))
                 });
-                let runtime = first.then(|| runtime_states(facts, snapshot)).transpose()?;
+                let runtime = first.then(|| self.runtime_states(facts, snapshot)).transpose()?;
                 // A change may have let go of a row between the look at the node and that at the journals.
                 if let Some(found) = runtime.as_ref().filter(|found| **found != self.runtime) {
                     self.runtime = found.clone();

@@ -11,6 +11,7 @@ mod way_back;
 pub use batches::{cut, cut_by};
 pub use checks::every_word_matches;
 pub(super) use checks::{obstacle, possible};
+pub use configs::lost_by_restarts;
 pub(super) use draft::{Draft, options_beside, stages_left};
 pub(super) use way_back::lacks_a_relay;
 

@@ -2,11 +2,12 @@
 
 use std::time::Duration;
 
-use super::NodeReconciler;
+use super::{NodeReconciler, reloads::MasterSignal};
 use crate::transport::deploy::Printed;
 use crate::{
+    change::Outage,
     decide::goal::Obstacle,
-    engine::{Failure, evidence, pauses::NeededPause},
+    engine::{Failure, counters, evidence, pauses::NeededPause},
     model::{Event, Hook},
     node::{NodeError, retry::Patience},
     transport::{Output, TransportError, deploy::GRACE},
@@ -72,6 +73,31 @@ impl NodeReconciler {
     pub(super) async fn run_hook(&self, hook: Hook) -> Result<(), Failure> {
         let output = self.output_of(hook).await?;
         if output.status() == Some(0) { Ok(()) } else { Err(Failure::of_hook(hook, &output)) }
+    }
+
+    /// A hook may end before the reload that it has asked for, and has no effect if that fails.
+    pub(super) async fn run_hook_and_its_reload(&self, hook: Hook) -> Result<(), Failure> {
+        let before = self.master.get();
+        self.run_hook(hook).await?;
+        let after = self.unless_halted(counters::master_at_rest(&self.remote)).await?;
+        match (before, after) {
+            (MasterSignal::Running(_, before), Some(after)) if after.has_failed_since(&before) => {
+                Err(Failure::HooksReload(hook))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// A restart ends whatever `leave_rotation` has set through the admin socket.
+    pub async fn stay_out_of_rotation(&self) -> Result<(), Failure> {
+        let now = self.observe().await?.snapshot().map(|it| it.worker);
+        let is_replaced = |outage: &Outage| {
+            outage.by_hook && now.is_some() && outage.stop.as_ref().is_some_and(|stop| stop.worker != now)
+        };
+        if self.member(|member| member.outage.as_ref().is_some_and(is_replaced)) {
+            self.run_hook_and_its_reload(Hook::LeaveRotation).await?;
+        }
+        Ok(())
     }
 
     /// Hooks are safe to repeat, so one that was cut off is run again once it has ended.

@@ -57,6 +57,9 @@ impl NodeReconciler {
                     Box::pin(self.await_others_resumes()).await?;
                     self.run_hook(Hook::PauseConfig).await?;
                 }
+                Ok(Action::Run(hook @ (Hook::LeaveRotation | Hook::JoinRotation))) => {
+                    Box::pin(self.run_hook_and_its_reload(hook)).await?
+                }
                 Ok(Action::Run(hook)) => self.run_hook(hook).await?,
                 Ok(Action::CutSessions(rows)) => self.cut_sessions(rows).await?,
                 Ok(Action::CheckAfresh) => Box::pin(self.check_afresh()).await?,

@@ -83,7 +83,14 @@ pub async fn run(reconcilers: &Reconcilers, batch: &Batch) -> Result<Option<Stri
             }
         };
         match ran {
-            Ok((end, output)) => ledger.record(Event::RunEnded { target, end, output }),
+            Ok((end, output)) => {
+                ledger.record(Event::RunEnded { target: target.clone(), end, output });
+                if let (Target::Node { node }, RunEnd::Failed) = (&target, end)
+                    && let Err(why) = Box::pin(reconcilers.of(node).stay_out_of_rotation()).await
+                {
+                    cx.sink.alarm(Some(node), format!("it may be in rotation: {why}"));
+                }
+            }
             Err(Failure::Interrupted) => {}
             Err(failure) => cx.sink.alarm(None, format!("{target}: the command has not run: {failure}")),
         }

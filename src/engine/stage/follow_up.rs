@@ -14,7 +14,7 @@ use crate::{
         failure::Undone,
         reconciler::{Freshness, NodeReconciler},
     },
-    model::{Milestone, Snapshot, StepNo},
+    model::{Milestone, Snapshot, StepNo, text},
     plan::guards::Findings,
 };
 
@@ -42,10 +42,12 @@ pub async fn follow_up(reconciler: &NodeReconciler, snapshot: &Snapshot) -> Resu
     Ok(acted || released)
 }
 
-/// Sees a repeated stop through, on a node that no longer answers: its processes may still be there.
+/// Sees a stop through that no wave has made, on a node that no longer answers: its processes may still be there.
 pub async fn confirm_stop(reconciler: &NodeReconciler) -> Result<(), Failure> {
     let unconfirmed = || {
-        let again = reconciler.member(|member| member.outage.as_ref().is_some_and(|it| it.stopping_again));
+        let again = reconciler.member(|member| {
+            member.outage.as_ref().is_some_and(|it| it.stopping_again || it.state == OutageState::Leaving)
+        });
         again.then(|| to_be_stopped(reconciler)).flatten()
     };
     if unconfirmed().is_none() {
@@ -69,9 +71,12 @@ async fn keep_runtime_current(reconciler: &NodeReconciler, snapshot: &Snapshot) 
     let others = session.others().await?;
     let held = Vec::from_iter(others.iter().filter_map(|other| other.members.get(node)));
     let config = reconciler.unless_halted(reconciler.remote.config(snapshot.worker)).await??;
+    let began = session.ledger.read(|change| change.step(*step).at);
     let runtime_of = |seen: &Snapshot| {
         let now = outage::runtime_states(seen, &held, config.as_deref());
-        if Some(seen.worker) == *worker { now } else { outage::laid_over(&recorded.2, now) }
+        // A worker that the rotation's hook has started lacks what its forerunner had.
+        let has_served = Some(seen.worker) == *worker && seen.uptime > text::between(began, seen.at);
+        if has_served { now } else { outage::laid_over(&recorded.2, now) }
     };
     let now = runtime_of(snapshot);
     // A change may have let go of a row between the look at the node and that at the journals.

@@ -10,7 +10,9 @@ mod rows;
 pub use follow_up::{confirm_stop, follow_up};
 pub use rows::await_idleness;
 
-use super::{Failure, pauses::NeededPause, reconciler::NodeReconciler};
+use std::collections::BTreeMap;
+
+use super::{Failure, pauses::NeededPause, prepare, reconciler::NodeReconciler};
 use crate::model::Guard;
 use crate::{
     change::Member,
@@ -119,6 +121,13 @@ pub async fn make_it_safe_to_reboot(reconciler: &NodeReconciler) -> Result<(), F
 
 async fn shut_down(reconciler: &NodeReconciler, step: StepNo, options: &Options) -> Result<(), Failure> {
     let leaves_running = reconciler.session.ledger.read(|change| change.step(step).step.leaves_running());
+    // People may have changed the node since the plan.
+    if reconciler.member(|member| member.outage.is_none()) && !reconciler.session.allows(Guard::LosesState) {
+        let (cx, node) = (&reconciler.session.cx, reconciler.node());
+        let seen = BTreeMap::from([(node.name.clone(), reconciler.observe().await?)]);
+        let lost = Box::pin(prepare::lost_by_restarts(cx, vec![node], &seen));
+        reconciler.unless_halted(lost).await?.0.unless_allowed(&options.allow)?;
+    }
     if options.pause_config || !leaves_running {
         reconciler.pursue(step, ConfigPaused::default()).await?;
     }
