@@ -65,9 +65,8 @@ pub async fn look_at_rest(remote: &RemoteNode, in_any_case: bool) -> (Observatio
     }
 }
 
-/// What the master says, if there is one, once no reload is under way.
-pub async fn master_at_rest(remote: &RemoteNode) -> Option<Processes> {
-    look_at_rest(remote, false).await.0.snapshot()?;
+/// What the master says, if there is one that answers.
+pub async fn master(remote: &RemoteNode) -> Option<Processes> {
     Some(remote.ask_master().await.ok()??.0)
 }
 

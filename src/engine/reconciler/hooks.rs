@@ -2,14 +2,17 @@
 
 use std::time::Duration;
 
-use super::{NodeReconciler, reloads::MasterSignal};
+use super::NodeReconciler;
 use crate::transport::deploy::Printed;
 use crate::{
     change::Outage,
     decide::goal::Obstacle,
     engine::{Failure, counters, evidence, pauses::NeededPause},
     model::{Event, Hook},
-    node::{NodeError, retry::Patience},
+    node::{
+        NodeError,
+        retry::{self, Patience},
+    },
     transport::{Output, TransportError, deploy::GRACE},
 };
 
@@ -77,13 +80,15 @@ impl NodeReconciler {
 
     /// A hook may end before the reload that it has asked for, and has no effect if that fails.
     pub(super) async fn run_hook_and_its_reload(&self, hook: Hook) -> Result<(), Failure> {
-        let before = self.master.get();
+        let before = self.unless_halted(counters::master(&self.remote)).await?;
         self.run_hook(hook).await?;
-        let after = self.unless_halted(counters::master_at_rest(&self.remote)).await?;
-        match (before, after) {
-            (MasterSignal::Running(_, before), Some(after)) if after.has_failed_since(&before) => {
-                Err(Failure::HooksReload(hook))
-            }
+        let (seen, _) = self.unless_halted(counters::look_at_rest(&self.remote, false)).await?;
+        let Some(before) = before.filter(|_| seen.snapshot().is_some()) else { return Ok(()) };
+        // After a failed reload the master is away for a moment, although nothing else shows a reload.
+        let after =
+            self.unless_halted(retry::briefly(self.remote.timeout, || self.remote.ask_master())).await?;
+        match after.ok().flatten() {
+            Some((after, _)) if after.has_failed_since(&before) => Err(Failure::HooksReload(hook)),
             _ => Ok(()),
         }
     }

@@ -62,10 +62,6 @@ pub enum NotLoaded {
     Second(Problem),
 }
 
-async fn master(remote: &RemoteNode) -> Option<Processes> {
-    Some(remote.ask_master().await.ok()??.0)
-}
-
 async fn config(remote: &RemoteNode, worker: Worker) -> Option<Config> {
     remote.read_config(worker).await.ok()?
 }
@@ -75,7 +71,7 @@ impl Before {
         let Some(worker) = remote.worker.last().map(|snapshot| snapshot.worker) else {
             return Self { worker: None, master: None, config: None, loaded: None, is_a_retry };
         };
-        let (master, config) = join(master(remote), config(remote, worker)).await;
+        let (master, config) = join(counters::master(remote), config(remote, worker)).await;
         let loaded = remote.config(worker).await.ok().flatten().filter(|it| it.was_read_by(worker));
         Self { worker: Some(worker), master, config, loaded, is_a_retry }
     }
@@ -95,7 +91,7 @@ impl Before {
     async fn look(&self, remote: &RemoteNode) -> Option<NotLoaded> {
         let now = counters::look_at_rest(remote, false).await.0.snapshot()?.clone();
         let (master, config, second) =
-            join3(master(remote), config(remote, now.worker), counters::strays(remote, &now)).await;
+            join3(counters::master(remote), config(remote, now.worker), counters::strays(remote, &now)).await;
         let is_the_old_worker = self.worker == Some(now.worker);
         let is_loaded = |it: &Config| {
             is_the_old_worker && self.loaded.as_ref().is_some_and(|then| it.is_the_same_as(then))
