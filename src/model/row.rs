@@ -234,6 +234,12 @@ impl Row {
         self.weight > 0 && self.bits.effective() == Admin::Ready && !self.bits.unresolved()
     }
 
+    /// Somebody has marked it down, and no check, agent or tracked server will bring it up.
+    pub fn is_marked_down(&self) -> bool {
+        let has_a_judge = self.check.is_some() || self.tracks.is_some() || self.agent != Agent::None;
+        self.would_serve() && self.health == Health::Down && !has_a_judge
+    }
+
     pub fn usable(&self) -> bool {
         self.would_serve() && self.health.takes_traffic()
     }

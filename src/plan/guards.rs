@@ -16,8 +16,8 @@ use crate::model::{Config, Footprint, Snapshot, StepKind};
 use crate::{
     change::Change,
     model::{
-        Admin, Agent, Glob, Guard, Guards, Health, Intent, Node, NodeName, Observation, Role, Row, RowId,
-        Stage, Value, Weight, range, text,
+        Admin, Agent, Glob, Guard, Guards, Intent, Node, NodeName, Observation, Role, Row, RowId, Stage,
+        Value, Weight, range, text,
     },
 };
 
@@ -238,14 +238,15 @@ impl Findings {
     }
 
     /// What a restart of the node would lose that its return cannot put back. The rows `with_lines` in its state
-    /// file have their ports from there.
+    /// file have their ports from there. Returns the differences that may instead come from an edit of the config, which is
+    /// meant to change things.
     pub fn check_restart(
         &mut self,
         node: &NodeName,
         snapshot: &Snapshot,
         config: Option<&Config>,
         with_lines: &BTreeSet<RowId>,
-    ) {
+    ) -> Vec<String> {
         let mut lost = |detail| self.add(Guard::LosesState, detail, node);
         snapshot
             .unpublished
@@ -255,33 +256,27 @@ impl Findings {
         closed.for_each(|(name, _)| {
             lost(format!("the frontend {name} is disabled, and would take clients again"))
         });
-        let is_marked_down = |row: &Row| {
-            row.would_serve()
-                && row.health == Health::Down
-                && row.check.is_none()
-                && row.tracks.is_none()
-                && row.agent == Agent::None
-        };
-        let down = snapshot.rows.iter().filter(|(_, row)| is_marked_down(row));
+        let down = snapshot.rows.iter().filter(|(_, row)| row.is_marked_down());
         down.for_each(|(id, _)| {
             lost(format!("{id} is marked down and has no check, so it would serve again"))
         });
-        // An edit that waits for the restart is meant to change things.
-        let Some(config) = config.filter(|config| config.was_read_by(snapshot.worker)) else { return };
-        for (id, row) in &snapshot.rows {
-            let Some(backend) = config.backend(&id.backend).filter(|it| !it.is_conditional) else { continue };
-            match (backend.servers.get(id.server.as_ref()), row.address()) {
-                (None, _) => lost(format!("{id} is not in the config, and would be gone")),
-                (Some(server), Some(at)) if !row.bits.config_disabled() => {
-                    let has_moved = server.ip.is_some_and(|ip| ip != at.ip())
-                        || (server.port.is_some_and(|port| port != at.port()) && !with_lines.contains(id));
-                    has_moved.then(|| {
-                        lost(format!("{id} has been moved to {at}, and would get the config's address again"))
-                    });
-                }
-                _ => {}
-            }
+        let Some(config) = config else { return Vec::new() };
+        let difference = |(id, row): (&RowId, &Row)| {
+            let backend = config.backend(&id.backend).filter(|it| !it.is_conditional)?;
+            let Some(server) = backend.servers.get(id.server.as_ref()) else {
+                return Some(format!("{id} is not in the config, and would be gone"));
+            };
+            let at = row.address().filter(|_| !row.bits.config_disabled())?;
+            let has_moved = server.ip.is_some_and(|ip| ip != at.ip())
+                || (server.port.is_some_and(|port| port != at.port()) && !with_lines.contains(id));
+            has_moved
+                .then(|| format!("{id} has been moved to {at}, and would get the config's address again"))
+        };
+        let mut differences = Vec::from_iter(snapshot.rows.iter().filter_map(difference));
+        if config.was_read_by(snapshot.worker) {
+            differences.drain(..).for_each(lost);
         }
+        differences
     }
 
     /// The guards on a shutdown of `leaving`. Returns how much more load the other nodes take.

@@ -96,6 +96,21 @@ fn a_node_that_leaves_by_a_weight_returns_and_stays_out_after_a_failed_command()
 }
 
 #[test]
+fn a_node_that_leaves_by_a_server_that_is_marked_down_returns() {
+    let rig = with_a_dummy(["health down", "health up"]);
+    rig.ok("roll-nodes -z b --run true --yes");
+    assert_eq!(state_column(&rig.nodes[0], "rotation/dummy", "srv_op_state"), "2");
+}
+
+#[test]
+fn an_edited_config_does_not_hide_that_a_restart_drops_a_server() {
+    let rig = Rig::with(1, PAIR);
+    rig.nodes[0].ask("add server web/new 127.0.0.1:1").unwrap();
+    sh(&rig.nodes[0].folder, "touch -d '+2 seconds' haproxy.cfg");
+    rig.ok("roll-nodes --in-rotation --run true --dry-run").says("web/new is not in the config");
+}
+
+#[test]
 fn a_reload_in_the_rotations_hooks_loses_no_hold_and_no_state() {
     let reload = format!("[ ! -e haproxy.pid ] || {RELOAD}");
     let rig = with_hooks(&format!("{PAIR} server c {{d}}\n"), [reload.clone(), reload]);

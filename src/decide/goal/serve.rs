@@ -198,8 +198,11 @@ fn unfit(outage: &Outage, facts: &Facts) -> Result<Option<Unfit>, Blocked> {
 /// that is empty for any other reason would answer 503.
 fn is_dead(backend: &ProxyName, snapshot: &Snapshot) -> bool {
     let rows = || snapshot.backend(backend).map(|(_, row)| row).filter(|row| !row.bits.unresolved());
-    let is_out =
-        |row: &Row| row.bits.effective() != Admin::Ready || (row.weight == 0 && row.configured_weight > 0);
+    let is_out = |row: &Row| {
+        row.bits.effective() != Admin::Ready
+            || (row.weight == 0 && row.configured_weight > 0)
+            || row.is_marked_down()
+    };
     let in_service = rows().any(|row| !is_out(row));
     let held =
         rows().any(|row| is_out(row) && !(row.bits.config_disabled() && row.bits.own() == Admin::Maint));

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use crate::{
     engine::Context,
-    model::{Config, Node, NodeName, Observation, Snapshot},
+    model::{Config, Node, NodeName, Observation, Snapshot, range, text},
     node::retry,
     plan::guards::Findings,
 };
@@ -38,12 +38,12 @@ pub async fn samples(
         .collect()
 }
 
-/// What the restarts of `leaving` would lose, and the nodes where that cannot be told.
+/// What the restarts of `leaving` would lose, and warnings for the nodes where that cannot be told.
 pub async fn lost_by_restarts(
     cx: &Context,
     leaving: Vec<&Node>,
     seen: &BTreeMap<NodeName, Observation>,
-) -> (Findings, Vec<NodeName>) {
+) -> (Findings, Vec<String>) {
     let read = async |node: &Node| {
         let (remote, snapshot) = (cx.fleet.remote(node), seen[&node.name].snapshot()?);
         let config = retry::briefly(remote.timeout, || remote.config(snapshot.worker));
@@ -51,12 +51,17 @@ pub async fn lost_by_restarts(
             futures::future::join(config, retry::briefly(remote.timeout, || remote.rows_with_lines())).await;
         Some((node.name.clone(), snapshot, config.ok().flatten(), with_lines.unwrap_or_default()))
     };
-    let (mut findings, mut unread) = (Findings::default(), Vec::new());
+    let (mut findings, mut doubts) = (Findings::default(), BTreeMap::<_, Vec<_>>::new());
     for (name, snapshot, config, with_lines) in
         futures::future::join_all(leaving.into_iter().map(read)).await.into_iter().flatten()
     {
-        findings.check_restart(&name, snapshot, config.as_deref(), &with_lines);
-        unread.extend(config.is_none().then_some(name));
+        let unsure = findings.check_restart(&name, snapshot, config.as_deref(), &with_lines);
+        let doubt = match config {
+            None => "the config cannot be read, so servers that were added or moved at run time cannot be told; a restart loses them".into(),
+            Some(_) if unsure.is_empty() => continue,
+            Some(_) => format!("after an edit of the config, or a change at run time, {}", text::some_of(unsure, 3)),
+        };
+        doubts.entry(doubt).or_default().push(name);
     }
-    (findings, unread)
+    (findings, doubts.into_iter().map(|(doubt, nodes)| format!("{doubt} ({})", range::fold(nodes))).collect())
 }

@@ -272,7 +272,7 @@ impl Drafts {
             Vec::from_iter(leaving.filter(|it| survey.observations[&it.name].snapshot().is_some()));
         leaving.sort_by_key(|it| &it.name);
         leaving.dedup_by_key(|it| &it.name);
-        let ((mut lost, unread), way_back) = futures::future::join(
+        let ((mut lost, doubts), way_back) = futures::future::join(
             configs::lost_by_restarts(cx, leaving.clone(), &survey.observations),
             Box::pin(way_back::check(cx, self.all().collect(), survey)),
         )
@@ -292,7 +292,7 @@ impl Drafts {
         let (overrides, refusals) = lost.split(&allowed);
         plan.overrides.extend(overrides);
         plan.refusals.extend(refusals);
-        plan.warnings.extend((!unread.is_empty()).then(|| format!("the config cannot be read, so servers that were added or moved at run time cannot be told; a restart loses them ({})", range::fold(unread))));
+        plan.warnings.extend(doubts);
         // Another job will have moved on by then.
         let staying = Vec::from_iter(
             survey.others.iter().filter(|other| other.roll().is_none_or(JobProgress::has_failed)).cloned(),
