@@ -2,10 +2,10 @@
 
 use std::{cell::LazyCell, collections::BTreeSet};
 
-use crate::{change::Holds, model::Command};
+use super::pins;
 use crate::{
-    change::{Change, Hold, Member},
-    model::{Admin, Agent, Field, Glob, Guard, Guards, Intent, Row, RowId, Snapshot, Stage},
+    change::{Change, Hold, Holds, Member},
+    model::{Admin, Agent, Command, Field, Glob, Guard, Guards, Intent, Row, RowId, Snapshot, Stage, Value},
 };
 
 /// Rows that are to be out and are all that serves their backends now, although the plan left those serving. A new
@@ -56,6 +56,21 @@ pub fn to_enable_again(member: &Member, snapshot: &Snapshot) -> Vec<(Stage, Inte
         let (stage, intent) = hold.as_intent(id);
         (row.bits.config_disabled() && row.address() == hold.before.address)
             .then_some((stage, Intent { from: hold.baseline, ..intent }))
+    };
+    member.holds.states().iter().filter_map(again).collect()
+}
+
+/// Rows that were being passed to another change when the run ended, and that a new worker has as the pin that was
+/// left behind. If that change has returned them meanwhile, nobody else will.
+pub fn passed_but_pinned(member: &Member, snapshot: &Snapshot) -> Vec<(Stage, Intent)> {
+    let again = |(id, hold): (&RowId, &Hold)| {
+        let row = snapshot.rows.get(id).filter(|_| hold.passes && hold.is_out() && member.may_have_pins())?;
+        let ((stage, intent), own) = (hold.as_intent(id), row.bits.own());
+        let is_pinned = own == pins::pinned_as(id, hold, snapshot) && snapshot.has_loaded(row);
+        (is_pinned && own > hold.baseline.admin() && !hold.finds_newly_disabled(row)).then_some((
+            stage,
+            Intent { from: Value::State(own), to: hold.baseline, passes: false, ..intent },
+        ))
     };
     member.holds.states().iter().filter_map(again).collect()
 }

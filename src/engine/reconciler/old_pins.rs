@@ -47,6 +47,8 @@ impl NodeReconciler {
         let mut found = self.member(|member| repairs::to_enable_again(member, snapshot));
         found.retain(|(stage, _)| self.session.drives(stage.step()));
         state.lapsed.extend(found.iter().map(|(_, intent)| intent.row.clone()));
+        let passed = self.member(|member| repairs::passed_but_pinned(member, snapshot));
+        found.extend(passed.into_iter().filter(|(stage, _)| self.session.drives(stage.step())));
         found.extend(self.loaded_from_old_pins(state, snapshot));
         if found.is_empty() {
             return Ok(());
